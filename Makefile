@@ -1,0 +1,82 @@
+# Every target first installs what it needs; `make help` lists them.
+
+JOBS ?= $(shell nproc)
+export JOBS
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
+
+BIN := .venv/bin
+PY := $(BIN)/python
+DEV := build/dev
+SITE_PACKAGES = $(shell $(PY) -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
+CPP_FILES = $(shell find src python tests/cpp bench -name '*.cpp' -o -name '*.h')
+# It lives in the environment, so that a new environment gets a new install.
+INSTALLED := .venv/fusee-installed
+
+.PHONY: help build demo test test-slow sanitize bench lint format wheel install-check clean
+.PHONY: setup setup-demo setup-test setup-bench setup-lint setup-wheel
+# Set-up must come before the build; the builds are parallel within themselves.
+.NOTPARALLEL:
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
+
+demo: setup-demo build ## Embed sentences with MiniLM, and compare with eager
+	@$(PY) examples/demo.py
+
+test: setup-test build ## The C++ tests, then the Python tests (ARGS go to pytest)
+	$(DEV)/tests/cpp/fusee_tests --gtest_brief=1
+	$(PY) -m pytest tests/python -m "not slow" $(ARGS)
+
+test-slow: setup-test build ## The Python tests that `make test` leaves out
+	$(PY) -m pytest tests/python -m slow $(ARGS)
+
+sanitize: ## The C++ tests under ASan and UBSan
+	@scripts/setup.sh --system-only
+	cmake -S . -B build/sanitize -G Ninja -DCMAKE_BUILD_TYPE=RelWithDebInfo \
+	  -DFUSEE_PYTHON=OFF -DFUSEE_TESTS=ON -DFUSEE_SANITIZE=ON
+	cmake --build build/sanitize --target fusee_tests
+	UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 build/sanitize/tests/cpp/fusee_tests --gtest_brief=1
+
+bench: setup-bench build ## Time Fusee beside its peers (ARGS=--help lists the options)
+	@$(PY) -m bench $(ARGS)
+
+lint: setup-lint $(INSTALLED) ## Check formatting, lints and types
+	@echo "clang-format-19 --dry-run" && clang-format-19 --dry-run --Werror $(CPP_FILES)
+	$(BIN)/ruff format --check --quiet
+	$(BIN)/ruff check --quiet
+	$(BIN)/mypy
+	@cmake --build $(DEV) --target build.ninja >/dev/null
+	scripts/lint_cpp.sh $(DEV)
+
+format: setup-lint ## Format all C++ and Python
+	@echo "clang-format-19 -i" && clang-format-19 -i $(CPP_FILES)
+	$(BIN)/ruff check --quiet --select I --fix
+	$(BIN)/ruff format --quiet
+
+build: setup $(INSTALLED) ## Build in build/dev, and install into .venv as an editable package
+	@cmake --build $(DEV)
+	@cmake --install $(DEV) --component python --prefix "$(SITE_PACKAGES)" >/dev/null
+
+wheel: setup-wheel ## Build a self-contained wheel in dist/
+	rm -rf build/unrepaired dist/fusee-*.whl
+	$(PY) -m pip wheel --no-deps --no-build-isolation -Cbuild-dir=build/wheel --wheel-dir build/unrepaired .
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/auditwheel repair --wheel-dir dist build/unrepaired/*.whl
+
+install-check: setup-demo wheel ## Run the demo outside the checkout, installed from the wheel and from git
+	@scripts/install_check.sh
+
+clean: ## Remove what was built, but keep .venv
+	rm -rf build dist $(INSTALLED)
+
+setup:
+	@scripts/setup.sh
+
+setup-demo setup-test setup-bench setup-lint setup-wheel:
+	@scripts/setup.sh $(@:setup-%=%)
+
+# Done again when the metadata changes or the build folder is gone.
+$(INSTALLED): pyproject.toml $(if $(wildcard $(DEV)/build.ninja),,setup)
+	@echo "==> Building Fusee in $(DEV) and installing it into .venv; the first time, this takes several minutes"
+	$(PY) -m pip install --no-deps --no-build-isolation --editable . \
+	  -Cbuild-dir=$(DEV) -Ccmake.build-type=Release -Ccmake.define.FUSEE_TESTS=ON -Cinstall.strip=false
+	@touch $@
