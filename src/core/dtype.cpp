@@ -1,0 +1,53 @@
+#include "core/dtype.h"
+
+#include <algorithm>
+#include <array>
+
+namespace fusee {
+namespace {
+
+struct Traits {
+  std::string_view name;
+  int64_t bytes;
+};
+
+constexpr std::array<Traits, 10> traits{{{"bool", 1},
+                                         {"u8", 1},
+                                         {"i8", 1},
+                                         {"i16", 2},
+                                         {"i32", 4},
+                                         {"i64", 8},
+                                         {"f16", 2},
+                                         {"bf16", 2},
+                                         {"f32", 4},
+                                         {"f64", 8}}};
+
+}  // namespace
+
+std::string_view name_of(DType dtype) { return traits[static_cast<size_t>(dtype)].name; }
+
+std::optional<DType> dtype_named(std::string_view name) {
+  const auto* found = std::ranges::find(traits, name, &Traits::name);
+  if (found == traits.end()) return std::nullopt;
+  return static_cast<DType>(found - traits.begin());
+}
+
+int64_t byte_size(DType dtype) { return traits[static_cast<size_t>(dtype)].bytes; }
+
+DType promote(DType a, DType b) {
+  const DType low = std::min(a, b);
+  const DType high = std::max(a, b);
+  if (low == DType::u8 && high == DType::i8) return DType::i16;
+  if (low == DType::f16 && high == DType::bf16) return DType::f32;
+  return high;
+}
+
+int64_t lowest_integer(DType dtype) { return is_signed_integer(dtype) ? -highest_integer(dtype) - 1 : 0; }
+
+int64_t highest_integer(DType dtype) {
+  if (dtype == DType::boolean) return 1;
+  if (dtype == DType::u8) return 255;
+  return INT64_MAX >> (64 - 8 * byte_size(dtype));
+}
+
+}  // namespace fusee

@@ -1,0 +1,127 @@
+#include "graph/graph.h"
+
+#include <algorithm>
+#include <cmath>
+#include <unordered_set>
+
+#include "core/error.h"
+
+namespace fusee {
+namespace {
+
+std::vector<Type> types_of(const std::vector<Node*>& nodes) {
+  std::vector<Type> types(nodes.size());
+  std::ranges::transform(nodes, types.begin(), &Node::type);
+  return types;
+}
+
+}  // namespace
+
+Dims Node::dims(size_t i) const {
+  Dims result;
+  for (const Sym& dim : shape(i)) result.push_back(static_cast<int>(dim.constant()));
+  return result;
+}
+
+std::optional<double> Node::number() const {
+  if (op != Prim::full) return std::nullopt;
+  if (const auto* value = std::get_if<double>(&attributes[2])) return *value;
+  if (sym(2).is_constant()) return static_cast<double>(sym(2).constant());
+  return std::nullopt;
+}
+
+Sym Graph::add_size(int64_t lowest, int64_t hint) {
+  return sizes.emplace_back(Sym::size(static_cast<int>(sizes.size()), lowest, hint));
+}
+
+Node* Graph::add(Prim op, std::vector<Node*> operands, Attributes attributes) {
+  Type type = infer_type(op, types_of(operands), attributes);
+  nodes.push_back(
+      std::make_unique<Node>(Node{op, std::move(operands), std::move(attributes), std::move(type), {}, origin}));
+  return nodes.back().get();
+}
+
+Node* Graph::full(const Type& type, double value) {
+  return add(Prim::full, {},
+             {type.dtype, type.sizes, is_float(type.dtype) ? Attribute(value) : Sym(std::llround(value))});
+}
+
+Node* Graph::reshape(Node* value, const Shape& sizes) {
+  return value->sizes() == sizes ? value : add(Prim::reshape, {value}, {sizes});
+}
+
+Node* Graph::permute(Node* value, const Dims& dims) {
+  return std::ranges::is_sorted(dims) ? value : add(Prim::permute, {value}, {as_shape(dims)});
+}
+
+Node* Graph::replay(const Node& node, Node* source) {
+  std::vector<Node*> operands = node.operands;
+  operands[0] = source;
+  return add(node.op, std::move(operands), node.attributes);
+}
+
+std::vector<Node*> Graph::inputs() const {
+  std::vector<Node*> found;
+  for (const auto& node : nodes)
+    if (node->op == Prim::input) found.push_back(node.get());
+  return found;
+}
+
+Users users_of(const Graph& graph) {
+  Users users;
+  for (const auto& node : graph.nodes) {
+    users.try_emplace(node.get());
+    for (const Node* operand : node->operands) users[operand].push_back(node.get());
+  }
+  return users;
+}
+
+const Node* viewed(const Node* node) {
+  while (node->is(Family::view)) node = node->operands[0];
+  return node;
+}
+
+Index source_index(const Node& view, const Index& index) {
+  const Shape& source_sizes = view.operands[0]->sizes();
+  Index source = index;
+  switch (view.op) {
+    case Prim::reshape:
+      return reshape_index(index, view.sizes(), source_sizes);
+    case Prim::permute:
+      return pick(index, inverse_permutation(view.dims(0)));
+    case Prim::expand:
+      for (size_t dim = 0; dim < source.size(); ++dim)
+        if (source_sizes[dim] == 1) source[dim] = 0;
+      return source;
+    case Prim::slice:
+      source[view.dim(0)] = view.sym(1) + index[view.dim(0)] * view.sym(3);
+      return source;
+    case Prim::window:
+      source[view.dim(0)] = index[view.dim(0)] * view.sym(2) + index.back() * view.sym(4);
+      source.pop_back();
+      return source;
+    default:
+      fail("{} is not a view", view.traits().name);
+  }
+}
+
+void verify(const Graph& graph) {
+  std::unordered_set<const Node*> defined;
+  std::unordered_set<const Node*> overwritten;
+  for (const auto& node : graph.nodes) {
+    const size_t position = defined.size();
+    for (const Node* operand : node->operands) {
+      require(defined.contains(operand), "%{} uses a value that is not defined before it", position);
+      require(!overwritten.contains(viewed(operand)), "%{} reads a value that an update has overwritten", position);
+    }
+    const Type type = infer_type(node->op, types_of(node->operands), node->attributes);
+    require(type == node->type, "%{} is marked {} but gives {}", position, node->type.str(), type.str());
+    require(node->layout.order.empty() || std::ranges::is_permutation(node->layout.order, all_dims(node->rank())),
+            "%{} has a layout that does not fit its rank", position);
+    if (node->op == Prim::update) overwritten.insert(node->operands[0]);
+    defined.insert(node.get());
+  }
+  for (const Node* output : graph.outputs) require(defined.contains(output), "an output is not defined");
+}
+
+}  // namespace fusee

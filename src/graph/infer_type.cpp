@@ -1,0 +1,240 @@
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/join.h"
+#include "graph/graph.h"
+
+namespace fusee {
+namespace {
+
+/// Two sizes that must be equal. Different expressions can be, by a guard, so the example's values decide.
+bool agree(const Sym& a, const Sym& b) { return a.hint() == b.hint(); }
+
+bool agree(std::span<const Sym> a, std::span<const Sym> b) {
+  return std::ranges::equal(a, b, [](const Sym& x, const Sym& y) { return agree(x, y); });
+}
+
+std::span<const Sym> batch_of(const Type& type) { return std::span(type.sizes).first(type.rank() - 2); }
+
+class Inference {
+ public:
+  Inference(Prim op, const std::vector<Type>& operands, const Attributes& attributes)
+      : traits_(traits_of(op)), in_(operands), attributes_(attributes) {}
+
+  Type type() const {
+    expect(traits_.operands < 0 ? !in_.empty() || traits_.op == Prim::call_out : std::ssize(in_) == traits_.operands,
+           "has the wrong number of operands");
+    const auto declared = traits_.attributes.empty() ? 0 : std::ranges::count(traits_.attributes, ',') + 1;
+    expect(std::ssize(attributes_) == declared, "has the wrong number of attributes");
+    check_domain();
+    switch (traits_.family) {
+      case Family::source:
+        return source();
+      case Family::elementwise:
+        return elementwise();
+      case Family::view:
+        return view();
+      case Family::assembly:
+        return assembly();
+      case Family::anchor:
+        return anchor();
+      default:
+        return storage();
+    }
+  }
+
+ private:
+  void expect(bool condition, std::string_view problem) const {
+    if (!condition) fail("{}({}) {}", traits_.name, join(in_, &Type::str), problem);
+  }
+
+  template <class T>
+  const T& get(size_t i) const {
+    expect(std::holds_alternative<T>(attributes_[i]), "has an attribute of the wrong kind");
+    return std::get<T>(attributes_[i]);
+  }
+
+  int checked_dim(const Sym& dim) const {
+    expect(dim.is_constant() && dim.constant() >= 0 && dim.constant() < in_[0].rank(),
+           "names a dimension that it lacks");
+    return static_cast<int>(dim.constant());
+  }
+
+  Dims dims(size_t i) const {
+    Dims result;
+    for (const Sym& dim : get<Shape>(i)) result.push_back(checked_dim(dim));
+    return result;
+  }
+
+  void check_domain() const {
+    if (traits_.domain == Domain::any) return;
+    const DType dtype = in_[0].dtype;
+    expect(std::ranges::all_of(in_, [&](const Type& type) { return type.dtype == dtype; }), "mixes dtypes");
+    expect(!is_half(dtype), "must be widened first");
+    if (traits_.domain == Domain::floats) expect(is_float(dtype), "needs floating point");
+    if (traits_.domain == Domain::bits) expect(!is_float(dtype), "needs integers or bools");
+    if (traits_.domain == Domain::numbers) expect(dtype != DType::boolean, "needs numbers");
+  }
+
+  void expect_inside(const Sym& first, const Sym& count, const Sym& last, const Sym& size) const {
+    const auto inside = [&](const Sym& position) { return position.hint() >= 0 && position.hint() < size.hint(); };
+    expect(count.hint() == 0 || (count.hint() > 0 && inside(first) && inside(last)), "reaches outside its operand");
+  }
+
+  Type source() const {
+    if (traits_.op == Prim::iota) return {DType::i64, {get<Sym>(0)}};
+    Type type{get<DType>(0), get<Shape>(1)};
+    if (traits_.op == Prim::input || traits_.op == Prim::result) {
+      expect(get<Shape>(2).size() == type.sizes.size(), "needs a stride per dimension");
+    } else if (traits_.op == Prim::constant) {
+      expect(product(type.sizes) * byte_size(type.dtype) == std::ssize(get<std::string>(2)),
+             "has the wrong number of bytes");
+    } else if (!is_float(type.dtype) || !std::holds_alternative<double>(attributes_[2])) {
+      get<Sym>(2);
+    }
+    return type;
+  }
+
+  Type elementwise() const {
+    for (const Type& type : in_) expect(agree(type.sizes, in_[0].sizes), "mixes shapes");
+    if (traits_.op == Prim::cast) return {get<DType>(0), in_[0].sizes};
+    if (traits_.op == Prim::check_index) expect(in_[0].dtype == DType::i64, "needs i64");
+    if (traits_.op == Prim::where) {
+      expect(in_[0].dtype == DType::boolean && in_[1].dtype == in_[2].dtype,
+             "needs a bool and two values of one dtype");
+      return {in_[1].dtype, in_[0].sizes};
+    }
+    return {traits_.domain == Domain::comparison ? DType::boolean : in_[0].dtype, in_[0].sizes};
+  }
+
+  Type view() const {
+    Type type = in_[0];
+    if (traits_.op == Prim::reshape) {
+      expect(agree(product(get<Shape>(0)), product(type.sizes)), "changes the number of elements");
+      type.sizes = get<Shape>(0);
+    } else if (traits_.op == Prim::permute) {
+      expect(std::ranges::is_permutation(dims(0), all_dims(type.rank())), "needs a permutation");
+      type.sizes = pick(type.sizes, dims(0));
+    } else if (traits_.op == Prim::expand) {
+      expect(std::ranges::equal(type.sizes, get<Shape>(0),
+                                [](const Sym& from, const Sym& to) { return from == 1 || agree(from, to); }),
+             "can only repeat dimensions of size 1");
+      type.sizes = get<Shape>(0);
+    } else if (Sym& size = type.sizes[checked_dim(get<Sym>(0))]; traits_.op == Prim::slice) {
+      expect_inside(get<Sym>(1), get<Sym>(2), get<Sym>(1) + (get<Sym>(2) - 1) * get<Sym>(3), size);
+      size = get<Sym>(2);
+    } else {
+      expect_inside(0, get<Sym>(1) * get<Sym>(3), (get<Sym>(1) - 1) * get<Sym>(2) + (get<Sym>(3) - 1) * get<Sym>(4),
+                    size);
+      size = get<Sym>(1);
+      type.sizes.push_back(get<Sym>(3));
+    }
+    return type;
+  }
+
+  /// The operands from `first` on are the indices: one per dimension of operand 0, all of one shape.
+  const Shape& index_shape(size_t first) const {
+    expect(in_.size() > first && in_.size() - first == in_[0].sizes.size(), "needs an index per dimension");
+    for (const Type& index : std::span(in_).subspan(first))
+      expect(index.dtype == DType::i64 && agree(index.sizes, in_[first].sizes), "needs i64 indices of one shape");
+    return in_[first].sizes;
+  }
+
+  Type assembly() const {
+    if (traits_.op == Prim::gather) return {in_[0].dtype, index_shape(1)};
+    const int dim = checked_dim(get<Sym>(0));
+    Sym total = 0;
+    for (Type part : in_) {
+      expect(part.dtype == in_[0].dtype && part.rank() == in_[0].rank(), "mixes dtypes or ranks");
+      total = total + std::exchange(part.sizes[dim], in_[0].sizes[dim]);
+      expect(agree(part.sizes, in_[0].sizes), "mixes shapes");
+    }
+    Type type = in_[0];
+    if (traits_.op == Prim::concat) {
+      type.sizes[dim] = total;
+    } else {
+      expect_inside(get<Sym>(1), in_[1].sizes[dim], get<Sym>(1) + (in_[1].sizes[dim] - 1) * get<Sym>(2),
+                    type.sizes[dim]);
+    }
+    return type;
+  }
+
+  Type reduce() const {
+    const auto& kind = get<std::string>(1);
+    const bool finds_position = kind == "argmax" || kind == "argmin";
+    expect(finds_position || kind == "sum" || kind == "mean" || kind == "prod" || kind == "max" || kind == "min",
+           "is of no known kind");
+    Type type{finds_position ? DType::i64 : in_[0].dtype, in_[0].sizes};
+    for (int dim : dims(0)) type.sizes[dim] = 1;
+    return type;
+  }
+
+  void expect_matrices() const {
+    for (const Type& type : in_)
+      expect(type.rank() >= 2 && agree(batch_of(type), batch_of(in_[0])), "needs matrices of one batch shape");
+  }
+
+  Type convolution() const {
+    const Type& weight = in_[1];
+    const size_t spatial = get<Shape>(0).size();
+    expect(in_[0].sizes.size() == spatial + 2 && weight.rank() == in_[0].rank() && get<Shape>(1).size() == spatial,
+           "mixes ranks");
+    expect(agree(in_[0].sizes[1], weight.sizes[1] * get<Sym>(2)), "has the wrong number of channels");
+    Type type = in_[0];
+    type.sizes[1] = weight.sizes[0];
+    for (size_t i = 0; i < spatial; ++i)
+      type.sizes[i + 2] = (type.sizes[i + 2] - get<Shape>(1)[i] * (weight.sizes[i + 2] - 1) - 1) / get<Shape>(0)[i] + 1;
+    return type;
+  }
+
+  Type anchor() const {
+    Type type = in_[0];
+    const int last = type.rank() - 1;
+    switch (traits_.op) {
+      case Prim::scatter:
+        expect(agree(index_shape(2), in_[1].sizes) && in_[1].dtype == type.dtype, "needs a value for each index");
+        return type;
+      case Prim::reduce:
+        return reduce();
+      case Prim::convolution:
+        return convolution();
+      case Prim::matmul:
+        expect_matrices();
+        expect(agree(type.sizes[last], in_[1].sizes[last - 1]), "has inner sizes that differ");
+        type.sizes[last] = in_[1].sizes[last];
+        return type;
+      case Prim::attention:
+        expect(in_.size() == 3 || in_.size() == 4, "needs queries, keys, values and at most a mask");
+        expect_matrices();
+        expect(agree(type.sizes[last], in_[1].sizes[last]) && agree(in_[1].sizes[last - 1], in_[2].sizes[last - 1]),
+               "has sizes that differ");
+        type.sizes[last] = in_[2].sizes[last];
+        return type;
+      default:
+        dims(0);
+        return type;
+    }
+  }
+
+  Type storage() const {
+    if (traits_.op == Prim::call_out) return {DType::boolean, {}};
+    if (traits_.op == Prim::result) return source();
+    if (traits_.op == Prim::copy) expect(get<Shape>(0).size() == in_[0].sizes.size(), "needs a stride per dimension");
+    if (traits_.op == Prim::update)
+      expect(in_[1].dtype == in_[2].dtype && agree(in_[1].sizes, in_[2].sizes),
+             "needs a value of its destination's type");
+    return in_[0];
+  }
+
+  const PrimitiveTraits& traits_;
+  const std::vector<Type>& in_;
+  const Attributes& attributes_;
+};
+
+}  // namespace
+
+Type infer_type(Prim op, const std::vector<Type>& operands, const Attributes& attributes) {
+  return Inference(op, operands, attributes).type();
+}
+
+}  // namespace fusee

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+namespace fusee {
+
+/// A count that only rises, and that threads can wait on: they spin briefly, then yield, then sleep.
+class alignas(64) Progress {
+ public:
+  void advance(int64_t amount);
+  void wait_for(int64_t target);
+
+ private:
+  std::atomic<int64_t> count_{0};
+  std::atomic<int32_t> sleepers_{0};
+  std::atomic<int32_t> wake_ups_{0};
+};
+
+}  // namespace fusee

@@ -1,0 +1,115 @@
+#include "runtime/threads.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include <atomic>
+#include <fstream>
+#include <memory>
+#include <sstream>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "runtime/progress.h"
+
+namespace fusee {
+namespace {
+
+/// Whether this process was forked, with no exec since, before Fusee was loaded: PF_FORKNOEXEC in proc(5)'s flags
+/// field.
+bool started_by_fork() {
+  std::string status;
+  std::getline(std::ifstream("/proc/self/stat"), status);
+  std::istringstream fields(status.substr(status.rfind(')') + 1));
+  std::string skipped;
+  for (int field = 3; field < 9; ++field) fields >> skipped;
+  unsigned flags = 0;
+  fields >> flags;
+  return (flags & 0x40) != 0;
+}
+
+/// How many forks lie between the start of the program and this process.
+std::atomic<int> forks = [] {
+  pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  return started_by_fork() ? 1 : 0;
+}();
+
+class Pool {
+ public:
+  explicit Pool(int threads) {
+    try {
+      for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
+    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the threads that did start do all the work.
+    }
+  }
+
+  ~Pool() {
+    work_ = nullptr;
+    started_.advance(1);
+  }
+
+  void run(FunctionRef<void(int)> work) {
+    work_ = &work;
+    started_.advance(1);
+    work(0);
+    finished_.wait_for(expected_ += std::ssize(workers_));
+  }
+
+ private:
+  void serve(int thread) {
+    for (int64_t round = 1;; ++round) {
+      started_.wait_for(round);
+      if (work_ == nullptr) return;
+      (*work_)(thread);
+      finished_.advance(1);
+    }
+  }
+
+  Progress started_;
+  Progress finished_;
+  int64_t expected_ = 0;
+  const FunctionRef<void(int)>* work_ = nullptr;
+  std::vector<std::jthread> workers_;
+};
+
+struct CallersPool {
+  std::unique_ptr<Pool> pool;
+  int threads = 0;
+  int forks_when_made = 0;
+
+  /// A pool that came through a fork has no threads to join, so it is abandoned.
+  void drop() {
+    if (forks_when_made != forks) std::ignore = pool.release();
+    pool.reset();
+  }
+
+  ~CallersPool() { drop(); }
+};
+
+}  // namespace
+
+void launch_on_own_threads(int threads, FunctionRef<void(int)> work) {
+  thread_local CallersPool mine;
+  if (mine.threads != threads || mine.forks_when_made != forks) {
+    mine.drop();
+    mine.pool = std::make_unique<Pool>(threads);
+    mine.threads = threads;
+    mine.forks_when_made = forks;
+  }
+  mine.pool->run(work);
+}
+
+void launch_on_openmp(int threads, FunctionRef<void(int)> work) {
+  using Parallel = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
+  static const auto parallel = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+  static const auto thread_number = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_thread_num"));
+  if (parallel == nullptr || thread_number == nullptr || forks > 0) {
+    launch_on_own_threads(threads, work);
+    return;
+  }
+  parallel([](void* argument) { (*static_cast<FunctionRef<void(int)>*>(argument))(thread_number()); }, &work, threads,
+           0);
+}
+
+}  // namespace fusee
