@@ -1,3 +1,4 @@
+import logging
 import pathlib
 import sys
 
@@ -8,6 +9,9 @@ sys.path.append(str(pathlib.Path(__file__).parents[2]))  # For `bench.workloads`
 pytest.register_assert_rewrite("agreement")
 
 from agreement import INSTRUCTION_SETS  # noqa: E402
+
+# pytest would capture Dynamo's structured trace, and print pages of it under each failure.
+logging.getLogger("torch.__trace").disabled = True
 
 
 @pytest.fixture(autouse=True)

@@ -63,7 +63,7 @@ ARITHMETIC = [
     "{a}.amax({d}, keepdim={flag})",
     "{a}.narrow({d}, 0, min({size}, 300)).cumsum({d})",
     "{a}.float() @ {matrix}",
-    "{a}.float() @ {same}.float().mT",
+    "{a}.float() @ {same}.float().transpose(-1, -2)",
     "F.linear({a}.float(), {matrix}.t()).relu()",
     "F.conv2d({a}.float(), {filters}, stride={step}, padding=1)",
     "F.max_pool2d({a}.float(), 3, {step}, 1)",
