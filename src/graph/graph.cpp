@@ -15,6 +15,13 @@ std::vector<Type> types_of(const std::vector<Node*>& nodes) {
   return types;
 }
 
+bool writes_into_base(const Node& update) {
+  const Node* base = update.operands[0];
+  const Node* destination = update.operands[1];
+  while (destination->is(Family::view) || destination->op == Prim::gather) destination = destination->operands[0];
+  return destination == base && (base->op == Prim::input || base->op == Prim::copy || base->op == Prim::update);
+}
+
 }  // namespace
 
 Dims Node::dims(size_t i) const {
@@ -115,10 +122,13 @@ void verify(const Graph& graph) {
       require(!overwritten.contains(viewed(operand)), "%{} reads a value that an update has overwritten", position);
     }
     const Type type = infer_type(node->op, types_of(node->operands), node->attributes);
-    require(type == node->type, "%{} is marked {} but gives {}", position, node->type.str(), type.str());
+    if (type != node->type) fail("%{} is marked {} but gives {}", position, node->type.str(), type.str());
     require(node->layout.order.empty() || std::ranges::is_permutation(node->layout.order, all_dims(node->rank())),
             "%{} has a layout that does not fit its rank", position);
-    if (node->op == Prim::update) overwritten.insert(node->operands[0]);
+    if (node->op == Prim::update) {
+      require(writes_into_base(*node), "%{} has a destination that does not lie in its base's storage", position);
+      overwritten.insert(node->operands[0]);
+    }
     defined.insert(node.get());
   }
   for (const Node* output : graph.outputs) require(defined.contains(output), "an output is not defined");
