@@ -1,0 +1,143 @@
+#include "passes/pipeline.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <cstring>
+#include <set>
+
+#include "core/counters.h"
+#include "core/environment.h"
+#include "core/error.h"
+#include "core/join.h"
+#include "core/log.h"
+#include "graph/text.h"
+#include "passes/choose_layouts.h"
+#include "passes/fold_constants.h"
+#include "passes/lower_convolution.h"
+#include "passes/lower_scatter.h"
+#include "passes/merge_duplicates.h"
+#include "passes/recognize_attention.h"
+#include "passes/recognize_gelu.h"
+#include "passes/recognize_layer_norm.h"
+#include "passes/recognize_rms_norm.h"
+#include "passes/reinplace.h"
+#include "passes/remove_dead_code.h"
+#include "passes/remove_noops.h"
+#include "passes/split_reductions.h"
+
+namespace fusee {
+namespace {
+
+struct Pass {
+  const char* name;
+  int (*run)(Graph&);
+  /// A lowering removes a primitive that has no kernel, so it cannot be switched off.
+  bool is_lowering = false;
+};
+
+constexpr Pass pipeline[] = {
+    // Folding compiles kernels, so it gets a graph with less to fold. Its results may be neutral operands in turn.
+    {"remove_noops", remove_noops},
+    {"fold_constants", fold_constants},
+    {"remove_noops", remove_noops},
+    // Patterns ask that a value used twice is one node.
+    {"merge_duplicates", merge_duplicates},
+    {"remove_dead_code", remove_dead_code},
+    // A layer norm is an RMS norm of the centred value, so the larger pattern goes first.
+    {"recognize_layer_norm", recognize_layer_norm},
+    {"recognize_rms_norm", recognize_rms_norm},
+    {"recognize_gelu", recognize_gelu},
+    {"recognize_attention", recognize_attention},
+    // A dead reader of an input's old contents would keep a write from moving up.
+    {"remove_dead_code", remove_dead_code},
+    {"reinplace", reinplace},
+    // The scatters that are left need a copy to write into.
+    {"lower_scatter", lower_scatter, true},
+    // These two hide the reductions and matmuls that the patterns look for.
+    {"lower_convolution", lower_convolution, true},
+    {"split_reductions", split_reductions},
+    // The passes above add views freely.
+    {"remove_noops", remove_noops},
+    {"merge_duplicates", merge_duplicates},
+    {"remove_dead_code", remove_dead_code},
+    // A layout suits a value's readers, so these must be final.
+    {"choose_layouts", choose_layouts},
+};
+
+/// Writes the stages of one graph to FUSEE_DUMP_DIR, if it is set, under names that sort in the order of writing.
+class Dump {
+ public:
+  Dump() {
+    const std::string directory = read_environment().dump_dir;
+    if (directory.empty()) return;
+    // A failure here shows when the first file is opened.
+    for (size_t end = 0; end != std::string::npos;) {
+      end = directory.find('/', end + 1);
+      mkdir(directory.substr(0, end).c_str(), 0777);
+    }
+    static std::atomic<int> graphs{0};
+    prefix_ = fmt::format("{}/{}-graph{:03}", directory, getpid(), graphs++);
+  }
+
+  void write(const Graph& graph, std::string_view stage) {
+    if (prefix_.empty()) return;
+    const std::string path = fmt::format("{}-{:02}-{}.txt", prefix_, stages_++, stage);
+    const std::string text = to_text(graph);
+    std::FILE* file = std::fopen(path.c_str(), "w");
+    const bool written = file != nullptr && std::fputs(text.c_str(), file) >= 0;
+    if (file == nullptr || std::fclose(file) != 0 || !written)
+      fail("fusee: cannot write {}: {}. Set FUSEE_DUMP_DIR to a writable directory.", path, std::strerror(errno));
+  }
+
+ private:
+  std::string prefix_;
+  int stages_ = 0;
+};
+
+bool is_enabled(const Pass& pass, const PassOptions& options) {
+  const auto found = options.enabled.find(pass.name);
+  return found == options.enabled.end() || found->second;
+}
+
+void verify_stage(const Graph& graph, std::string_view stage) {
+  try {
+    verify(graph);
+  } catch (const Error& error) {
+    fail("fusee: the graph is malformed after {}: {}", stage, error.what());
+  }
+}
+
+}  // namespace
+
+void validate(const PassOptions& options) {
+  if (options.enabled.empty()) return;
+  std::set<std::string> valid;
+  for (const Pass& pass : pipeline)
+    if (!pass.is_lowering) valid.insert(pass.name);
+  for (const auto& [name, enabled] : options.enabled)
+    require(valid.contains(name), "fusee: unknown pass '{}'. The valid ones are: {}", name, join(valid));
+}
+
+void run_passes(Graph& graph, const PassOptions& options) {
+  validate(options);
+  Dump dump;
+  if (options.verify) verify_stage(graph, "recording");
+  dump.write(graph, "recorded");
+  for (const Pass& pass : pipeline) {
+    std::atomic<double>& total = counter(fmt::format("rewrites.{}", pass.name));
+    if (!is_enabled(pass, options)) continue;
+    Stopwatch stopwatch;
+    const int rewrites = pass.run(graph);
+    total += rewrites;
+    log_line(fmt::format("{}: {} rewrites, {} nodes, {:.2f} ms", pass.name, rewrites, graph.nodes.size(),
+                         stopwatch.lap() * 1e3));
+    if (options.verify && rewrites > 0) verify_stage(graph, pass.name);
+    dump.write(graph, pass.name);
+  }
+}
+
+}  // namespace fusee

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "graph/graph.h"
+
+namespace fusee {
+
+struct PassOptions {
+  /// Passes by name. Those that are not named run.
+  std::map<std::string, bool> enabled;
+  /// Checks the graph after every pass.
+  bool verify = true;
+};
+
+/// Throws, listing the valid names, if the options name a pass that does not exist.
+void validate(const PassOptions& options);
+
+/// Runs the passes in order. Afterwards only primitives that have kernels are left.
+void run_passes(Graph& graph, const PassOptions& options);
+
+}  // namespace fusee
