@@ -1,0 +1,10 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace fusee {
+
+void bind_recording(nanobind::module_& module);
+void bind_runner(nanobind::module_& module);
+
+}  // namespace fusee

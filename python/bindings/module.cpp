@@ -1,0 +1,39 @@
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "compile/compile.h"
+#include "compile/cpu_key.h"
+#include "core/counters.h"
+#include "core/log.h"
+#include "ops/operators.h"
+
+namespace nb = nanobind;
+using namespace fusee;
+
+NB_MODULE(_native, module) {
+  // Dynamo's caches keep compiled graphs alive until the interpreter is gone.
+  nb::set_leak_warnings(false);
+  register_cpu_key();
+
+  // Translators are tried newest first, so a derived exception comes after its base.
+  const nb::exception<Unsupported> unsupported(module, "Unsupported", PyExc_RuntimeError);
+  const nb::exception<NeedsNumber> needs_number(module, "NeedsNumber", unsupported);
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const IndexOutOfRange& error) {
+      PyErr_SetString(PyExc_IndexError, error.what());
+    }
+  });
+
+  module.def("instruction_sets", instruction_sets);
+  module.def("schemas", [] { return operators().schemas(); });
+  module.def("counters", read_counters);
+  module.def("count", [](const std::string& name, double amount) { counter(name) += amount; });
+  module.def("log", [](const std::string& message) { log_line(message); });
+  module.def("validate_passes", [](std::map<std::string, bool> passes) { validate(PassOptions{std::move(passes)}); });
+  bind_recording(module);
+  bind_runner(module);
+}

@@ -1,0 +1,86 @@
+"""Runs an operator in PyTorch from inside a program."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
+
+from fusee import _native
+
+# Memory (None if there are no elements), dtype, sizes and strides.
+Buffer = tuple[memoryview | None, torch.dtype, list[int], list[int]]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Stands in a call's arguments for one of its tensors, or for one of its integers."""
+
+    index: int
+    is_integer: bool = False
+
+
+@dataclass
+class CallOut:
+    op: OpOverload
+    args: list[Any]
+    kwargs: dict[str, Any]
+    # For each operand: the position of the graph's argument that it is, if it is one.
+    positions: list[int | None]
+    # A program's operands never change, so the operator writes to copies of these. They are the first results.
+    written: list[int]
+    # For each further result: its place among what the operator returns, or None if nothing reads it.
+    returned: list[int | None]
+    is_custom: bool
+    is_fallback: bool
+
+    def run(self, arguments: Sequence[Any], operands: list[Buffer], results: list[Buffer], integers: list[int]) -> None:
+        if self.is_fallback:
+            _native.count("fallback_calls", 1)
+        # The graph already holds autocast's casts.
+        with torch.no_grad(), torch._C._DisableAutocast():
+            tensors = [self._operand(index, buffer, arguments) for index, buffer in enumerate(operands)]
+            destinations = [_tensor_in(buffer) for buffer in results]
+            for index, destination in zip(self.written, destinations, strict=False):
+                tensors[index] = torch.empty_strided(
+                    destination.shape, destination.stride(), dtype=destination.dtype, device="cpu"
+                ).copy_(tensors[index])
+
+            def filled(value: Any) -> Any:
+                if isinstance(value, Slot):
+                    return integers[value.index] if value.is_integer else tensors[value.index]
+                return [filled(item) for item in value] if isinstance(value, list) else value
+
+            returned = tree_leaves(
+                self.op(*filled(self.args), **{name: filled(value) for name, value in self.kwargs.items()})
+            )
+            values = [tensors[index] for index in self.written] + [
+                None if place is None else returned[place] for place in self.returned
+            ]
+            for destination, value in zip(destinations, values, strict=True):
+                if value is not None:
+                    self._store(destination, value)
+
+    def _operand(self, index: int, buffer: Buffer, arguments: Sequence[Any]) -> torch.Tensor:
+        position = self.positions[index]
+        if position is not None:
+            return arguments[position]
+        # A user's operator may keep its operand, but the buffer is reused after the call.
+        return _tensor_in(buffer).clone() if self.is_custom else _tensor_in(buffer)
+
+    def _store(self, destination: torch.Tensor, value: torch.Tensor) -> None:
+        if value.shape != destination.shape or value.dtype != destination.dtype:
+            raise RuntimeError(
+                f"fusee: {self.op.name()} gave a {value.dtype} tensor of shape {list(value.shape)}, but its fake "
+                f"kernel promised a {destination.dtype} tensor of shape {list(destination.shape)}."
+            )
+        destination.copy_(value)
+
+
+def _tensor_in(buffer: Buffer) -> torch.Tensor:
+    memory, dtype, sizes, strides = buffer
+    if memory is None:
+        return torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
+    return torch.frombuffer(memory, dtype=dtype).as_strided(sizes, strides)

@@ -1,0 +1,135 @@
+"""A graph's compiled variants, the choice among them at each call, and the way back to PyTorch."""
+
+import threading
+import time
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._guards import TracingContext
+from torch._subclasses import FakeTensorMode
+
+from fusee import _native
+from fusee._dynamo_graph import DynamoGraph
+from fusee._options import Options
+from fusee._storages import Group, group_by_storage, whole_storage
+from fusee._symbols import NeedsExample
+from fusee._tracing import Trace
+from fusee._variant import Variant
+
+# Each holds code and an arena, so a size that is new at every call must not keep adding more.
+_MOST_SPECIALIZATIONS = 64
+
+
+class CompiledGraph:
+    """The general variant serves all that Dynamo's guards let through, if it can.
+
+    A call that breaks one of its own assumptions gets a variant for exactly its sizes, numbers and overlaps.
+    """
+
+    def __init__(self, module: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> None:
+        self._graph = DynamoGraph(module)
+        self._attributes = self._graph.attributes
+        self._options = options
+        self._general: Variant | None = None
+        self._specialized: dict[Hashable, Variant] = {}
+        self._addressed: set[int] = set()
+        self._runs_eagerly = False
+        self._warned_of: set[str] = set()
+        self._lock = threading.Lock()
+
+        context = TracingContext.try_get()
+        try:
+            self._graph.check()
+            if context is not None and isinstance(context.fake_mode, FakeTensorMode):
+                self._general = self._compile((*example_inputs, *self._attributes), symbolic_mode=context.fake_mode)
+        except NeedsExample as need:
+            self._note(need)
+        except _native.Unsupported as reason:
+            self._give_up(reason)
+
+    def run(self, *arguments: Any) -> Any:
+        outputs = self._general.run(arguments + self._attributes) if self._general else None
+        if outputs is None and not self._runs_eagerly:
+            try:
+                outputs = self._run_specialized(arguments + self._attributes)
+            except _native.Unsupported as reason:
+                self._give_up(reason)
+        if outputs is None:
+            _native.count("fallback_calls", 1)
+            return self._graph.module(*arguments)
+        return outputs
+
+    def _run_specialized(self, arguments: tuple[Any, ...]) -> Sequence[Any]:
+        while True:
+            groups = group_by_storage(arguments, self._addressed, self._general is None or bool(self._general.written))
+            extended = (*arguments, *(whole_storage(arguments[group[0]]) for group in groups))
+            try:
+                variant = self._specialize(extended, groups)
+                break
+            except NeedsExample as need:
+                if not self._note(need):
+                    raise _native.Unsupported("it depends on a size that is not among its arguments") from None
+        outputs = variant.run(extended)
+        if outputs is None:
+            raise _native.Unsupported("it writes an input that overlaps one of another dtype or storage")
+        return outputs
+
+    def _specialize(self, arguments: tuple[Any, ...], groups: list[Group]) -> Variant:
+        key = (
+            tuple(
+                (value.shape, value.stride()) if isinstance(value, torch.Tensor) else _number(value)
+                for value in arguments
+            ),
+            tuple(arguments[position].item().hex() for position in self._graph.floats.values()),
+            tuple((group, *(arguments[position].storage_offset() for position in group)) for group in groups),
+        )
+        variant = self._specialized.get(key)
+        if variant is None:
+            with self._lock:
+                variant = self._specialized.get(key) or self._compile(arguments, groups=groups)
+                self._specialized[key] = variant
+                if len(self._specialized) > _MOST_SPECIALIZATIONS:
+                    del self._specialized[next(iter(self._specialized))]
+        return variant
+
+    def _note(self, need: NeedsExample) -> bool:
+        """Returns whether recording again could end differently."""
+        if need.addressed is None:
+            return False
+        self._addressed.add(need.addressed)
+        return True
+
+    def _compile(
+        self, arguments: Sequence[Any], symbolic_mode: FakeTensorMode | None = None, groups: Sequence[Group] = ()
+    ) -> Variant:
+        start = time.perf_counter()
+        trace = Trace(self._graph, arguments, symbolic_mode, groups)
+        _native.log(f"recorded in {1000 * (time.perf_counter() - start):.1f} ms")
+        self._report_missing(trace.missing)
+        variant = trace.compile(self._options.passes)
+        _native.count("graphs", 1)
+        _native.count("compile_seconds", time.perf_counter() - start)
+        return variant
+
+    def _report_missing(self, missing: dict[str, str]) -> None:
+        unreported = [place for name, place in missing.items() if name not in self._warned_of]
+        if unreported:
+            self._fall_back(f"cannot compile {'; '.join(unreported)}")
+        self._warned_of.update(missing)
+
+    def _give_up(self, reason: Exception) -> None:
+        self._fall_back(f"cannot compile this graph: {reason}")
+        self._runs_eagerly = True
+
+    def _fall_back(self, problem: str) -> None:
+        if not self._options.fallback:
+            raise RuntimeError(f"fusee: {problem}. With the option 'fallback' on, it would run in PyTorch.") from None
+        warnings.warn(f"fusee: {problem}. It runs in PyTorch instead.", UserWarning, stacklevel=1)
+
+
+def _number(argument: Any) -> Any:
+    """Other objects reach a graph only through operators that are left to PyTorch."""
+    return argument if isinstance(argument, int | float) else None

@@ -1,0 +1,36 @@
+"""PyTorch's dtypes and ours."""
+
+import torch
+
+from fusee import _native
+
+# In the order of `_native.DType`.
+TORCH_DTYPES = [
+    torch.bool,
+    torch.uint8,
+    torch.int8,
+    torch.int16,
+    torch.int32,
+    torch.int64,
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+]
+_NATIVE_DTYPES = dict(zip(TORCH_DTYPES, _native.DType, strict=True))
+
+
+def native_dtype(dtype: torch.dtype) -> _native.DType:
+    try:
+        return _NATIVE_DTYPES[dtype]
+    except KeyError:
+        raise _native.Unsupported(f"there are no kernels for {dtype}") from None
+
+
+def checked_dtype(tensor: torch.Tensor) -> _native.DType:
+    """The dtype of a tensor that kernels can read. Raises Unsupported for any other."""
+    if tensor.device.type != "cpu":
+        raise _native.Unsupported(f"there are no kernels for the device '{tensor.device}'")
+    if tensor.layout != torch.strided:
+        raise _native.Unsupported(f"there are no kernels for the layout {tensor.layout}")
+    return native_dtype(tensor.dtype)

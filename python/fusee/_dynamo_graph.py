@@ -1,0 +1,62 @@
+"""The parts of a graph from Dynamo that recording needs, and the reasons not to try."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import HigherOrderOperator
+
+from fusee import _native
+from fusee._origins import line_of
+
+
+class NeedsGradients(_native.Unsupported):
+    def __init__(self) -> None:
+        super().__init__("it needs gradients, and Fusee compiles only inference: call the model under torch.no_grad()")
+
+
+class DynamoGraph:
+    def __init__(self, module: fx.GraphModule) -> None:
+        self.module = module
+        nodes = list(module.graph.nodes)
+        placeholders = [node for node in nodes if node.op == "placeholder"]
+        attributes = [node for node in nodes if node.op == "get_attr"]
+        # What the module holds is passed after the call's own arguments, so that changes to it are seen.
+        self.attributes = tuple(operator.attrgetter(node.target)(module) for node in attributes)
+        self.inputs = placeholders + attributes
+        self.argument_count = len(self.inputs)
+        self.calls = [node for node in nodes if node.op.startswith("call_")]
+        self.outputs = nodes[-1].args[0]
+        # Dynamo passes a Python float that may change as a tensor, and calls `item`. This gives the tensor's position.
+        self.floats = {node: placeholders.index(node.args[0]) for node in self.calls if _unwraps_float(node)}
+
+    def examples(self, arguments: Sequence[Any]) -> list[Any]:
+        """The arguments as Dynamo saw them, with symbols for the sizes that may change."""
+        return [node.meta.get("example_value", argument) for node, argument in zip(self.inputs, arguments, strict=True)]
+
+    def check(self) -> None:
+        """Raises Unsupported if the graph as a whole must run in PyTorch."""
+        if not isinstance(self.outputs, tuple | list):
+            raise _native.Unsupported("it does not return a sequence")
+        for output in self.outputs:
+            example = (
+                output.meta.get("example_value") if isinstance(output, fx.Node) and output.op != "placeholder" else None
+            )
+            if isinstance(example, torch.Tensor) and example.grad_fn is not None:
+                raise NeedsGradients
+        for node in self.calls:
+            if node.op == "call_module" or isinstance(node.target, HigherOrderOperator):
+                raise _native.Unsupported(f"{node.target} at {line_of(node)} has a body of its own")
+            if node.meta.get("unbacked_bindings"):
+                name = getattr(node.target, "__name__", node.target)
+                raise _native.Unsupported(f"{name} at {line_of(node)} gives a number or a size that depends on data")
+
+
+def _unwraps_float(node: fx.Node) -> bool:
+    if node.op != "call_method" or node.target != "item":
+        return False
+    source, example = node.args[0], node.meta.get("example_value")
+    is_known = isinstance(example, torch.SymFloat) and example.node.hint is not None
+    return is_known and isinstance(source, fx.Node) and source.op == "placeholder"

@@ -1,0 +1,237 @@
+"""Hands each operator call that a graph makes on fake tensors to the dispatcher."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from fusee import _native
+from fusee._call_outs import CallOut, Slot
+from fusee._dtypes import checked_dtype, native_dtype
+from fusee._operators import Description, describe
+from fusee._symbols import NeedsExample, Symbols
+from fusee._values import Values, example_sizes, is_expanded
+
+aten = torch.ops.aten
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_AS_STRIDED = (aten.as_strided.default, aten.as_strided_.default)
+_TAKING_CONSTANTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.recording = _native.Recording(native_dtype(torch.get_default_dtype()))
+        self.symbols = Symbols(self.recording)
+        self.values = Values(self.recording, self.symbols)
+        self.line = "the graph's inputs"
+        self.origin = self.line
+        # For each operator that had to be left to PyTorch: where that first happened, and why.
+        self.missing: dict[str, str] = {}
+        self._call_outs: list[tuple[CallOut, list[Any]]] = []
+
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        about = describe(func)
+        if about.is_query:
+            return self._answer(func, args, kwargs)
+        if about.native is None and about.decomposes:
+            with self:
+                result = func.decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+
+        self.origin = f"{about.name} at {self.line}"
+        self.recording.set_origin(self.origin)
+        if func in _TAKING_CONSTANTS and not isinstance(args[0], torch._subclasses.FakeTensor):
+            return self._add_constant(func, args[0])
+        if about.changes_view:
+            self._prepare_change_of_view(args[0])
+        if func in _AS_STRIDED:
+            return self._as_strided(func, about, args, kwargs)
+
+        result = func(*args, **kwargs)
+        written = self._written(about, args, kwargs) if about.written and not about.changes_view else []
+        try:
+            self._record(about, args, kwargs, result, written)
+        except _native.Unsupported as reason:
+            if about.gives_view or about.changes_view:
+                raise
+            self._call_out(func, about, args, kwargs, result, written)
+            if not about.belongs_in_pytorch:
+                self.missing.setdefault(about.name, f"{self.origin} ({reason})")
+        return result
+
+    def call_outs(self) -> list[CallOut]:
+        """Fake kernels are careless about results that only gradients need, so those that nothing read are dropped."""
+        for call, returned in self._call_outs:
+            call.returned = [
+                place if place is not None and self.values.was_read(returned[place]) else None
+                for place in call.returned
+            ]
+        return [call for call, _ in self._call_outs]
+
+    def _answer(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        if isinstance(result, _SYMBOLIC) and torch.Tag.data_dependent_output in func.tags:
+            raise _native.Unsupported(f"{func.name()} reads a number out of a tensor")
+        return result
+
+    def _add_constant(self, func: OpOverload, real: torch.Tensor) -> torch.Tensor:
+        dtype = checked_dtype(real)
+        if not real.is_contiguous():
+            raise _native.Unsupported("a constant is not contiguous")
+        fake = func(real)
+        self.values.bind(
+            fake, self.recording.add_constant(dtype, list(real.shape), ctypes.string_at(real.data_ptr(), real.nbytes))
+        )
+        return fake
+
+    def _prepare_change_of_view(self, fake: torch.Tensor) -> None:
+        root = self.values.root(fake)
+        if root.position is not None and (fake is root.fake or root.is_whole_storage):
+            raise _native.Unsupported("the sizes or strides of an input are changed in place")
+        if fake is root.fake:
+            root.fake = aten.alias.default(fake)
+
+    def _as_strided(self, func: OpOverload, about: Description, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        root = self.values.root(args[0])
+        if not root.is_whole_storage:
+            raise NeedsExample(root.position)
+        result = func(*args, **kwargs)
+        root.value.set_storage_strides(self.values.strides(root.fake))
+        arguments = [
+            root.value,
+            self.values.sizes(result),
+            self.values.strides(result),
+            self.values.offset(result, root),
+        ]
+        self.values.bind(result, self.recording.call(about.native, arguments, {})[0])
+        return result
+
+    def _written(self, about: Description, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        arguments = [args[position] if position < len(args) else kwargs.get(name) for name, position in about.written]
+        targets = [target for target in tree_leaves(arguments) if target is not None]
+        for target in targets:
+            if self.values[target].example_sizes != example_sizes(target):
+                raise _native.Unsupported("an output argument is resized")
+            if is_expanded(target) and about.name not in ("aten::fill_", "aten::zero_"):
+                raise _native.Unsupported("several elements of a tensor that is written share one address")
+        return targets
+
+    def _record(
+        self, about: Description, args: Sequence[Any], kwargs: dict[str, Any], result: Any, written: list[torch.Tensor]
+    ) -> None:
+        if about.native is None:
+            raise _native.Unsupported("it has no kernel")
+        if written:
+            outputs = dict(about.written)
+            kwargs = {name: value for name, value in kwargs.items() if name not in outputs}
+        try:
+            values = self._call(about.native, args, kwargs, fixes_floats=False)
+        except _native.NeedsNumber:
+            values = self._call(about.native, args, kwargs, fixes_floats=True)
+
+        if written:
+            if not about.native_writes:
+                for target, value in zip(written, values, strict=True):
+                    self.recording.write(self.values[target], value)
+            return
+        for fake, value in zip([result] if isinstance(result, torch.Tensor) else result, values, strict=True):
+            if checked_dtype(fake) is not value.dtype:
+                raise _native.Unsupported(f"it has no kernel that gives {fake.dtype}")
+            self.values.bind(fake, value)
+
+    def _call(
+        self, op: _native.Operator, args: Sequence[Any], kwargs: dict[str, Any], fixes_floats: bool
+    ) -> list[_native.Tensor]:
+        positional = [self._convert(value, fixes_floats) for value in args]
+        return self.recording.call(
+            op, positional, {name: self._convert(value, fixes_floats) for name, value in kwargs.items()}
+        )
+
+    def _convert(self, value: Any, fixes_floats: bool) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self.values[value]
+        if isinstance(value, int | float | str | None):
+            return value
+        if isinstance(value, list | tuple):
+            return [self._convert(item, fixes_floats) for item in value]
+        if isinstance(value, torch.SymInt):
+            return self.symbols.integer(value)
+        if isinstance(value, torch.SymFloat) and not fixes_floats:
+            return self.symbols.real(value)
+        if isinstance(value, _SYMBOLIC):
+            return self.symbols.fix(value)
+        if isinstance(value, torch.dtype):
+            return native_dtype(value)
+        return str(value) if isinstance(value, torch.device | torch.layout | torch.memory_format) else value
+
+    def _call_out(
+        self,
+        func: OpOverload,
+        about: Description,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        result: Any,
+        written: list[torch.Tensor],
+    ) -> None:
+        operands: dict[int, torch.Tensor] = {}
+        integers: list[Any] = []
+
+        def slotted(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                operands.setdefault(id(value), value)
+                return Slot(list(operands).index(id(value)))
+            if isinstance(value, torch.SymInt):
+                integers.append(self.symbols.integer(value))
+                return Slot(len(integers) - 1, is_integer=True)
+            if isinstance(value, list | tuple):
+                return [slotted(item) for item in value]
+            return self.symbols.fix(value) if isinstance(value, _SYMBOLIC) else value
+
+        template = slotted(args), {name: slotted(value) for name, value in kwargs.items()}
+        for target in written:
+            if about.is_custom and any(
+                other is not target and self.values.root(other) is self.values.root(target)
+                for other in operands.values()
+            ):
+                raise _native.Unsupported("it writes a tensor that shares its storage with another of its arguments")
+        returned = tree_leaves(result)
+        places = [place for place, leaf in enumerate(returned) if leaf is not None and id(leaf) not in operands]
+        fresh = [returned[place] for place in places]
+        if not all(isinstance(fake, torch.Tensor) and not is_expanded(fake) for fake in fresh):
+            raise _native.Unsupported("it gives something other than plain tensors")
+
+        types = [
+            *(
+                (
+                    checked_dtype(fake),
+                    self.values.sizes(fake),
+                    self.values.strides(fake) if self.values[fake].is_invertible else None,
+                )
+                for fake in written
+            ),
+            *((checked_dtype(fake), self.values.sizes(fake), self.values.strides(fake)) for fake in fresh),
+        ]
+        stored = [(self.values[fake], self.values.strides(fake)) for fake in operands.values()]
+        values = self.recording.call_out(len(self._call_outs), about.name, stored, integers, types)
+        call = CallOut(
+            func,
+            *template,
+            positions=[self.values.unchanged_argument(fake) for fake in operands.values()],
+            written=[slotted(target).index for target in written],
+            returned=list(places),
+            is_custom=about.is_custom,
+            is_fallback=not about.belongs_in_pytorch,
+        )
+        self._call_outs.append((call, returned))
+        for target, value in zip(written, values, strict=False):
+            self.recording.write(self.values[target], value)
+        for fake, value in zip(fresh, values[len(written) :], strict=True):
+            self.values.bind(fake, value)

@@ -1,0 +1,183 @@
+"""Runs one of Dynamo's graphs once on fake tensors, and compiles what the recorder saw."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import FakeTensor, FakeTensorMode
+
+from fusee import _native
+from fusee._dtypes import TORCH_DTYPES, checked_dtype
+from fusee._dynamo_graph import DynamoGraph, NeedsGradients
+from fusee._origins import line_of
+from fusee._outputs import OutputPlan
+from fusee._recorder import Recorder
+from fusee._storages import Group
+from fusee._symbols import NeedsExample
+from fusee._variant import Variant
+
+_CPU = torch.device("cpu")
+
+
+class Trace:
+    """With `symbolic_mode`, the fake mode of a running Dynamo compile, sizes stay as symbolic as Dynamo left them.
+
+    Without it they are those of `arguments`, and each of `groups` becomes views of a storage that follows the graph's
+    own arguments.
+    """
+
+    def __init__(
+        self,
+        graph: DynamoGraph,
+        arguments: Sequence[Any],
+        symbolic_mode: FakeTensorMode | None = None,
+        groups: Sequence[Group] = (),
+    ) -> None:
+        self._graph = graph
+        self._arguments = arguments
+        self._groups = groups
+        self._is_symbolic = symbolic_mode is not None
+        self._mode = symbolic_mode or FakeTensorMode()
+        self._recorder = Recorder()
+        self._guards = self._mode.shape_env.guards if self._mode.shape_env else []
+        self._earlier_guards = len(self._guards)
+        self.missing = self._recorder.missing
+
+        grad_mode, autocast = torch.is_grad_enabled(), _autocast_state()
+        try:
+            self._record()
+            self._grad_mode = None if torch.is_grad_enabled() == grad_mode else not grad_mode
+            if _autocast_state() != autocast:
+                raise _native.Unsupported("the graph leaves autocast changed")
+        finally:
+            torch._C._set_grad_enabled(grad_mode)
+            torch.set_autocast_enabled("cpu", autocast[0])
+            torch.set_autocast_dtype("cpu", autocast[1])
+
+    def compile(self, passes: dict[str, bool]) -> Variant:
+        recorder = self._recorder
+        signature = self._signature()
+        recorder.recording.set_origin("the graph's outputs")
+        runner = _native.Runner(recorder.recording.compile(self._outputs.stored, passes), signature, TORCH_DTYPES)
+        members = {self._graph.argument_count + index: group for index, group in enumerate(self._groups)}
+        bases = [signature.inputs[index] for index in self._written]
+        written = [position for base in bases for position in members.get(base, [base])]
+        return Variant(runner, recorder.call_outs(), self._outputs, written, self._grad_mode)
+
+    def _record(self) -> None:
+        recorder = self._recorder
+        fakes = self._add_inputs()
+        floats = self._add_floats(fakes)
+        histories = [root.fake.grad_fn for root in recorder.values.inputs]
+        with self._mode, enable_python_dispatcher(), recorder:
+            self._view_storages(fakes)
+            outputs = self._interpret(dict(zip(self._graph.inputs, fakes, strict=False)) | floats)
+        if any(
+            root.fake.grad_fn is not history for root, history in zip(recorder.values.inputs, histories, strict=True)
+        ):
+            raise NeedsGradients
+        self._written = [index for index in range(len(histories)) if recorder.recording.is_written(index)]
+        for index in self._written:
+            if not recorder.recording.has_distinct_elements(index):
+                raise NeedsExample(recorder.values.inputs[index].position)
+        self._outputs = OutputPlan(recorder, outputs, fakes)
+
+    def _add_inputs(self) -> list[Any]:
+        examples = self._graph.examples(self._arguments) if self._is_symbolic else self._arguments
+        for position, example in enumerate(examples):
+            if isinstance(example, torch.SymInt):
+                self._recorder.symbols.bind_integer(position, example)
+        fakes = list(examples)
+        grouped = {position for group in self._groups for position in group}
+        for position, real in enumerate(self._arguments):
+            if isinstance(real, torch.Tensor) and position not in grouped:
+                fakes[position] = self._fake_like(real, examples[position])
+                self._recorder.values.add_input(fakes[position], position, position >= self._graph.argument_count)
+        return fakes
+
+    def _fake_like(self, real: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
+        """A fake in storage of its own: how arguments overlap is a matter for each call."""
+        if type(real) not in (torch.Tensor, torch.nn.Parameter) or real.is_nested or real.is_neg():
+            raise _native.Unsupported(f"an input is a {type(real).__name__}, not a plain tensor")
+        checked_dtype(real)
+        meta = torch.empty_strided(example.shape, example.stride(), dtype=real.dtype, device="meta")
+        fake = FakeTensor(self._mode, meta, _CPU).requires_grad_(real.requires_grad)
+        if real.grad_fn is None:
+            return fake
+        with torch.enable_grad():  # Unlike a leaf, it may be written in place.
+            return torch._C._functions.DelayedError("a fake input has no gradient", 1)(fake)  # type: ignore[attr-defined]
+
+    def _view_storages(self, fakes: list[Any]) -> None:
+        for storage, group in zip(fakes[self._graph.argument_count :], self._groups, strict=False):
+            for position in group:
+                real = self._arguments[position]
+                fakes[position] = storage.as_strided(real.shape, real.stride(), real.storage_offset())
+
+    def _add_floats(self, fakes: list[Any]) -> dict[fx.Node, Any]:
+        if not self._is_symbolic:
+            return {node: self._arguments[position].item() for node, position in self._graph.floats.items()}
+        for node, position in self._graph.floats.items():
+            self._recorder.symbols.bind_float(
+                position, node.meta["example_value"], self._recorder.values[fakes[position]]
+            )
+        return {node: node.meta["example_value"] for node in self._graph.floats}
+
+    def _interpret(self, known: dict[fx.Node, Any]) -> Sequence[Any]:
+        pending = (node for node in self._graph.calls if node not in known)
+        try:
+            for node in pending:
+                self._recorder.origin = self._recorder.line = line_of(node)
+                known[node] = _run_node(node, known)
+        except Exception as error:
+            origin = self._recorder.origin
+            _leave_contexts(pending, known)
+            if isinstance(error, NeedsExample):
+                raise
+            if isinstance(error, _native.Unsupported):
+                raise _native.Unsupported(f"{origin}: {error}") from None
+            raise RuntimeError(f"fusee: could not record {origin}: {error}") from error
+        return fx.map_arg(self._graph.outputs, known.__getitem__)
+
+    def _signature(self) -> _native.Signature:
+        values, symbols = self._recorder.values, self._recorder.symbols
+        signature = _native.Signature()
+        signature.sizes = symbols.size_positions
+        signature.inputs = positions = [root.position for root in values.inputs]
+        signature.written = self._written
+        signature.integers = self._outputs.integers
+        fixed = symbols.fixed_floats(self._guards[self._earlier_guards :])
+        signature.fixed_floats = [(positions.index(position), value) for position, value in fixed]
+        if self._written:
+            signature.extents = [self._extent(root.fake) for root in values.inputs]
+        return signature
+
+    def _extent(self, fake: torch.Tensor) -> _native.Sym:
+        """The number of bytes from a tensor's first element to the end of its last."""
+        sizes, strides = self._recorder.values.sizes(fake), self._recorder.values.strides(fake)
+        if 0 in sizes:
+            return _native.Sym(0)
+        reaches = ((_native.Sym(-1) + size) * stride for size, stride in zip(sizes, strides, strict=True))
+        return sum(reaches, _native.Sym(1)) * fake.element_size()
+
+
+def _autocast_state() -> tuple[bool, torch.dtype]:
+    return torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+
+
+def _run_node(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
+    args: Any = fx.map_arg(node.args, known.__getitem__)
+    kwargs: Any = fx.map_arg(node.kwargs, known.__getitem__)
+    if isinstance(node.target, str):
+        return getattr(args[0], node.target)(*args[1:], **kwargs)
+    return node.target(*args, **kwargs)
+
+
+def _leave_contexts(remaining: Iterator[fx.Node], known: dict[fx.Node, Any]) -> None:
+    """After a failure, runs the nodes that touch no value: among them are the exits of `with` blocks."""
+    for node in remaining:
+        if all(operand in known for operand in node.all_input_nodes):
+            involved = [node.meta.get("example_value"), *(known[operand] for operand in node.all_input_nodes)]
+            if not any(isinstance(value, torch.Tensor | tuple | list) for value in involved):
+                known[node] = _run_node(node, known)

@@ -1,0 +1,84 @@
+"""Pairs each fake tensor of a recording with its value in the graph."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fusee import _native
+from fusee._dtypes import checked_dtype
+from fusee._symbols import Integer, Symbols, example_of
+
+
+@dataclass
+class Root:
+    """The tensor that a storage was made for."""
+
+    value: _native.Tensor
+    fake: torch.Tensor
+    # Its position among the call's arguments, if it is one.
+    position: int | None = None
+    # False for an argument: what else its storage holds is unknown.
+    is_whole_storage: bool = True
+
+
+class Values:
+    def __init__(self, recording: _native.Recording, symbols: Symbols) -> None:
+        self._recording = recording
+        self._symbols = symbols
+        # By `id`, which is safe because the entry keeps its fake alive.
+        self._pairs: dict[int, tuple[torch.Tensor, _native.Tensor]] = {}
+        self._roots: dict[int, Root] = {}
+        self._read: set[int] = set()
+        self.inputs: list[Root] = []
+
+    def add_input(self, fake: torch.Tensor, position: int, is_whole_storage: bool = False) -> None:
+        value = self._recording.add_input(checked_dtype(fake), self.sizes(fake), self.strides(fake))
+        self._roots[value.storage] = root = Root(value, fake, position, is_whole_storage)
+        self.inputs.append(root)
+        self.bind(fake, value)
+
+    def bind(self, fake: torch.Tensor, value: _native.Tensor) -> None:
+        self._pairs[id(fake)] = fake, value
+        if value.storage not in self._roots:
+            self._roots[value.storage] = Root(value, fake)
+
+    def __getitem__(self, fake: torch.Tensor) -> _native.Tensor:
+        if id(fake) not in self._pairs:
+            raise _native.Unsupported("a tensor comes from outside the graph without being one of its inputs")
+        self._read.add(id(fake))
+        return self._pairs[id(fake)][1]
+
+    def was_read(self, fake: torch.Tensor) -> bool:
+        return id(fake) in self._read
+
+    def root(self, fake: torch.Tensor) -> Root:
+        return self._roots[self[fake].storage]
+
+    def unchanged_argument(self, fake: torch.Tensor) -> int | None:
+        """The position of the argument that `fake` is, if it is one and has not been written so far."""
+        for index, root in enumerate(self.inputs):
+            if root.fake is fake and not self._recording.is_written(index):
+                return root.position
+        return None
+
+    def sizes(self, fake: torch.Tensor) -> list[Integer]:
+        return self._symbols.integers(fake.shape)
+
+    def strides(self, fake: torch.Tensor) -> list[Integer]:
+        return self._symbols.integers(fake.stride())
+
+    def offset(self, fake: torch.Tensor, root: Root) -> Integer:
+        """How many elements after its root's first one a tensor starts."""
+        return self._symbols.integer(fake.storage_offset() - root.fake.storage_offset())
+
+
+def example_sizes(fake: torch.Tensor) -> list[Any]:
+    return [example_of(size) for size in fake.shape]
+
+
+def is_expanded(fake: torch.Tensor) -> bool:
+    sizes = example_sizes(fake)
+    return 0 not in sizes and any(
+        size > 1 and example_of(stride) == 0 for size, stride in zip(sizes, fake.stride(), strict=True)
+    )

@@ -1,0 +1,83 @@
+#include "dispatch/alias.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "dispatch/trace.h"
+
+namespace fusee {
+namespace {
+
+bool only_rearranges(const Node* step) { return step->op == Prim::reshape || step->op == Prim::permute; }
+
+Tensor functional_tensor(const Type& type, Alias alias) {
+  return {.type = type, .keys = {Key::functionalize, Key::trace}, .alias = std::make_shared<Alias>(std::move(alias))};
+}
+
+/// The step's operand, changed so that the step gives `value`.
+Node* invert(Graph& graph, const Node& step, Node* value) {
+  if (step.op == Prim::reshape) return graph.reshape(value, step.operands[0]->sizes());
+  if (step.op == Prim::permute) return graph.permute(value, inverse_permutation(step.dims(0)));
+  return graph.add(Prim::slice_scatter, {step.operands[0], value}, {step.sym(0), step.sym(1), step.sym(3)});
+}
+
+/// Works for any steps: applied to the root's positions, they tell where each element of `value` belongs.
+Node* scatter_through(Graph& graph, Node* root, const std::vector<Node*>& steps, Node* value) {
+  const Sym count = product(root->sizes());
+  Node* positions = graph.reshape(graph.add(Prim::iota, {}, {count}), root->sizes());
+  for (const Node* step : steps) positions = graph.replay(*step, positions);
+  if (value->rank() == 0) {
+    value = graph.reshape(value, {1});
+    positions = graph.reshape(positions, {1});
+  }
+  return graph.reshape(graph.add(Prim::scatter, {graph.reshape(root, {count}), value, positions}, {false}),
+                       root->sizes());
+}
+
+}  // namespace
+
+Node* Alias::read() {
+  if (steps.empty()) return storage->contents;
+  if (writes != storage->writes) {
+    Node* value = storage->contents;
+    for (Node*& step : steps) value = step = traced_graph().replay(*step, value);
+    writes = storage->writes;
+  }
+  return steps.back();
+}
+
+void Alias::write(Node* value) {
+  Graph& graph = traced_graph();
+  if (is_invertible()) {
+    read();
+    for (auto step = steps.rbegin(); step != steps.rend(); ++step) value = invert(graph, **step, value);
+  } else {
+    value = scatter_through(graph, storage->contents, steps, value);
+  }
+  storage->contents = value;
+  ++storage->writes;
+}
+
+bool Alias::is_invertible() const {
+  return std::ranges::all_of(steps, [](const Node* step) { return only_rearranges(step) || step->op == Prim::slice; });
+}
+
+bool Alias::covers_storage() const { return std::ranges::all_of(steps, only_rearranges); }
+
+Tensor with_new_storage(Node* contents) {
+  return functional_tensor(contents->type, {.storage = std::make_shared<Storage>(Storage{.contents = contents})});
+}
+
+Tensor view_of(Alias& source, Node* view) {
+  const Node* start = source.read();
+  std::vector<Node*> added;
+  for (Node* step = view; step != start; step = step->operands[0]) {
+    require(step->is(Family::view) || step->op == Prim::gather, "a view cannot be made with {}", step->traits().name);
+    added.push_back(step);
+  }
+  Alias alias{source.storage, source.steps, source.storage->writes};
+  alias.steps.insert(alias.steps.end(), added.rbegin(), added.rend());
+  return functional_tensor(view->type, std::move(alias));
+}
+
+}  // namespace fusee

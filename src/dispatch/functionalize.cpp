@@ -1,0 +1,49 @@
+#include "dispatch/functionalize.h"
+
+#include <algorithm>
+
+#include "dispatch/alias.h"
+#include "dispatch/trace.h"
+
+namespace fusee {
+namespace {
+
+void unwrap(Tensor& tensor) {
+  if (!tensor.alias) return;
+  tensor.node = std::exchange(tensor.alias, nullptr)->read();
+  tensor.keys = tensor.keys - KeySet{Key::functionalize};
+}
+
+}  // namespace
+
+Node* read(const Tensor& tensor) { return tensor.alias ? tensor.alias->read() : node_of(tensor); }
+
+void write(const Tensor& target, const Tensor& value) {
+  require(target.alias != nullptr, "only a tensor with the Functionalize key can be written");
+  require<Unsupported>(std::ranges::equal(target.sizes(), value.sizes(), assume_equal),
+                       "a write would resize its target");
+  Node* contents = read(value);
+  if (value.dtype() != target.dtype()) contents = traced_graph().add(Prim::cast, {contents}, {target.dtype()});
+  target.alias->write(contents);
+}
+
+Value functionalize(const Operator& op, KeySet keys, Stack& arguments) {
+  const Schema::Aliasing aliasing = op.schema().aliasing;
+  const Tensor first = aliasing == Schema::Aliasing::none ? Tensor() : unbox<Tensor>(arguments[0]);
+  require(aliasing == Schema::Aliasing::none || first.alias, "{} needs a tensor with the Functionalize key",
+          op.schema().name);
+  for (Value& argument : arguments) for_each_tensor(argument, &unwrap);
+
+  const KeyScope below({.excluded = {Key::functionalize}});
+  Value results = op.redispatch(keys.below(Key::functionalize), arguments);
+  if (aliasing == Schema::Aliasing::write) {
+    write(first, unbox<Tensor>(results));
+    return first;
+  }
+  for_each_tensor(results, [&](Tensor& result) {
+    result = first.alias ? view_of(*first.alias, node_of(result)) : with_new_storage(node_of(result));
+  });
+  return results;
+}
+
+}  // namespace fusee

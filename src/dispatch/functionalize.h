@@ -1,0 +1,17 @@
+#pragma once
+
+#include "dispatch/registry.h"
+
+namespace fusee {
+
+/// The fallback of the Functionalize key: below it, every operator is a pure function of values. By the schema, results
+/// get storage of their own or become views of the first argument, or the one result is written into it.
+Value functionalize(const Operator& op, KeySet keys, Stack& arguments);
+
+/// Puts `value`, cast if need be, into the storage behind `target`. An operator `foo_` is `foo` and then this.
+void write(const Tensor& target, const Tensor& value);
+
+/// The present value of any tensor, as a node of this thread's trace.
+Node* read(const Tensor& tensor);
+
+}  // namespace fusee

@@ -1,0 +1,100 @@
+#include "dispatch/recording.h"
+
+#include <algorithm>
+
+#include "dispatch/alias.h"
+#include "dispatch/functionalize.h"
+#include "dispatch/trace.h"
+
+namespace fusee {
+
+void Recording::set_origin(std::string origin) {
+  graph_.origin = std::make_shared<const std::string>(std::move(origin));
+}
+
+Sym Recording::add_size(std::optional<int64_t> lowest, int64_t hint) {
+  const Sym size = graph_.add_size(lowest.value_or(INT64_MIN), hint);
+  if (lowest) graph_.guards.push_back({size - *lowest});
+  return size;
+}
+
+bool Recording::assume_at_most(const Sym& a, const Sym& b) {
+  const TraceScope trace(graph_, default_float_);
+  return fusee::assume_at_most(a, b);
+}
+
+Tensor Recording::add_input(const StridedType& input) {
+  Node* node = graph_.input(input.type, input.strides);
+  return inputs_.emplace_back(Input{node, with_new_storage(node)}).tensor;
+}
+
+Tensor Recording::add_constant(const Tensor& host) {
+  const TraceScope trace(graph_, default_float_);
+  return with_new_storage(node_of(host));
+}
+
+Value Recording::call(const Operator& op, Stack positional, Keywords keywords) {
+  const TraceScope trace(graph_, default_float_);
+  const KeyScope factories_too({.included = {Key::functionalize}});
+  return op.call_boxed(std::move(positional), std::move(keywords));
+}
+
+void Recording::write(const Tensor& target, const Tensor& value) {
+  const TraceScope trace(graph_, default_float_);
+  fusee::write(target, value);
+}
+
+Tensors Recording::call_out(int id, const std::string& name, const std::vector<StridedTensor>& operands,
+                            const Shape& integers, const std::vector<StridedType>& results) {
+  const TraceScope trace(graph_, default_float_);
+  std::vector<Node*> stored;
+  for (const auto& [tensor, strides] : operands) {
+    Node* value = read(tensor);
+    // Eager's strides overlap after an expand or an unfold, and a copy's cannot.
+    const bool keeps_strides = tensor.alias && tensor.alias->is_invertible() &&
+                               std::ranges::none_of(strides, [](const Sym& stride) { return stride == 0; });
+    if (value->op != Prim::input)
+      value = keeps_strides ? graph_.add(Prim::copy, {value}, {strides}) : graph_.copy(value);
+    stored.push_back(value);
+  }
+  Node* call = graph_.add(Prim::call_out, std::move(stored), {Sym(id), name, integers});
+  Tensors values;
+  for (const auto& [type, strides] : results)
+    values.push_back(with_new_storage(graph_.add(Prim::result, {call}, {type.dtype, type.sizes, strides})));
+  return values;
+}
+
+bool Recording::is_written(size_t input) const { return inputs_.at(input).tensor.alias->storage->writes > 0; }
+
+bool Recording::has_distinct_elements(size_t input) {
+  const Node& node = *inputs_.at(input).node;
+  const Shape& strides = node.shape(2);
+  const Dims outermost_first = dims_by_stride(strides);
+  if (product(node.sizes()) == 0) return true;
+  Sym extent = 1;
+  for (auto dim = outermost_first.rbegin(); dim != outermost_first.rend(); ++dim) {
+    if (node.sizes()[*dim] == 1) continue;
+    if (!assume_at_most(extent, strides[*dim])) return false;
+    extent = extent + (node.sizes()[*dim] - 1) * strides[*dim];
+  }
+  return true;
+}
+
+Graph Recording::finish(const std::vector<StridedTensor>& outputs) {
+  const TraceScope trace(graph_, default_float_);
+  for (const auto& [tensor, strides] : outputs)
+    graph_.outputs.push_back(graph_.add(Prim::copy, {read(tensor)}, {strides}));
+
+  std::vector<std::pair<Node*, Node*>> updates;
+  for (const auto& [node, tensor] : inputs_) {
+    Node* contents = read(tensor);
+    if (contents == node) continue;
+    // A view of an input that is updated first would show the new contents.
+    const auto is_viewed = [&](const auto& earlier) { return earlier.first == viewed(contents); };
+    updates.emplace_back(node, std::ranges::any_of(updates, is_viewed) ? graph_.copy(contents) : contents);
+  }
+  for (const auto& [input, contents] : updates) graph_.add(Prim::update, {input, input, contents}, {false});
+  return std::move(graph_);
+}
+
+}  // namespace fusee

@@ -1,0 +1,61 @@
+#pragma once
+
+#include "dispatch/registry.h"
+
+namespace fusee {
+
+/// A tensor's type, and how it lies in the host's memory.
+struct StridedType {
+  Type type;
+  Shape strides;
+};
+
+/// A tensor that the host will see, and the strides that it has in eager.
+struct StridedTensor {
+  Tensor tensor;
+  Shape strides;
+};
+
+/// Builds the graph of a program whose tensors may be viewed and written, one operator call at a time.
+class Recording {
+ public:
+  explicit Recording(DType default_float = DType::f32) : default_float_(default_float) {}
+  Recording(const Recording&) = delete;
+  Recording& operator=(const Recording&) = delete;
+
+  /// Names the operator and the user's line for what is recorded next.
+  void set_origin(std::string origin);
+
+  /// A size that the caller passes. `lowest` is checked at each call.
+  Sym add_size(std::optional<int64_t> lowest, int64_t hint);
+  /// Guards `a <= b`, and returns false if the example itself breaks that.
+  bool assume_at_most(const Sym& a, const Sym& b);
+  Tensor add_input(const StridedType& input);
+  Tensor add_constant(const Tensor& host);
+
+  Value call(const Operator& op, Stack positional, Keywords keywords = {});
+  void write(const Tensor& target, const Tensor& value);
+  /// Has the host run the operator that it knows by `id`, and returns the results.
+  Tensors call_out(int id, const std::string& name, const std::vector<StridedTensor>& operands, const Shape& integers,
+                   const std::vector<StridedType>& results);
+
+  /// Whether an input has been written, by its position among the inputs.
+  bool is_written(size_t input) const;
+  /// Whether an input's elements all have addresses of their own, as writing it needs. A yes is guarded.
+  bool has_distinct_elements(size_t input);
+
+  /// Stores the outputs, writes the inputs back, and gives up the graph.
+  Graph finish(const std::vector<StridedTensor>& outputs);
+
+ private:
+  struct Input {
+    Node* node;
+    Tensor tensor;
+  };
+
+  Graph graph_;
+  DType default_float_;
+  std::vector<Input> inputs_;
+};
+
+}  // namespace fusee

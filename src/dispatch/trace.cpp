@@ -1,0 +1,65 @@
+#include "dispatch/trace.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/error.h"
+
+namespace fusee {
+namespace {
+
+thread_local const TraceScope* innermost = nullptr;
+
+void record(const Guard& guard) {
+  if (innermost == nullptr) return;
+  std::vector<Guard>& guards = traced_graph().guards;
+  if (std::ranges::find(guards, guard) == guards.end()) guards.push_back(guard);
+}
+
+}  // namespace
+
+TraceScope::TraceScope(Graph& graph, DType default_float)
+    : graph_(graph),
+      default_float_(default_float),
+      outer_(std::exchange(innermost, this)),
+      keys_({.included = {Key::trace}}) {}
+
+TraceScope::~TraceScope() { innermost = outer_; }
+
+Graph& traced_graph() {
+  require(innermost != nullptr, "a traced tensor was used outside its trace");
+  return innermost->graph_;
+}
+
+DType default_float() { return innermost == nullptr ? DType::f32 : innermost->default_float_; }
+
+Node* node_of(const Tensor& tensor) {
+  if (tensor.node != nullptr) return tensor.node;
+  return traced_graph().add(Prim::constant, {}, {tensor.dtype(), tensor.sizes(), tensor.bytes()});
+}
+
+bool assume_at_most(const Sym& a, const Sym& b) {
+  if (a.hint() > b.hint()) return false;
+  if (!proves_at_most(a, b)) record({b - a});
+  return true;
+}
+
+bool assume_equal(const Sym& a, const Sym& b) {
+  if (a == b) return true;
+  if (a.hint() != b.hint()) return false;
+  record({a - b, true});
+  return true;
+}
+
+bool is_at_most(const Sym& a, const Sym& b) { return assume_at_most(a, b) || !assume_at_most(b + 1, a); }
+
+bool is_equal(const Sym& a, const Sym& b) {
+  return assume_equal(a, b) || !(assume_at_most(a + 1, b) || assume_at_most(b + 1, a));
+}
+
+int64_t specialize(const Sym& value) {
+  assume_equal(value, value.hint());
+  return value.hint();
+}
+
+}  // namespace fusee

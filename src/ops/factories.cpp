@@ -1,0 +1,123 @@
+// Operators that make or fill tensors. Values have no strides, so layouts and memory formats play no part.
+
+#include <cmath>
+
+#include "dispatch/trace.h"
+#include "ops/arithmetic.h"
+#include "ops/operators.h"
+#include "ops/promotion.h"
+#include "ops/shapes.h"
+
+namespace fusee {
+namespace {
+
+using MaybeDType = std::optional<DType>;
+
+constexpr std::string_view options =
+    "*, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None";
+
+std::string schema(std::string_view name, std::string_view arguments, bool takes_memory_format = false) {
+  return fmt::format("aten::{}({}, {}{}) -> Tensor", name, arguments, options,
+                     takes_memory_format ? ", MemoryFormat? memory_format=None" : "");
+}
+
+double real_value(const Operand& number) {
+  if (number.tensor() != nullptr) fail<NeedsNumber>("a range needs bounds that are known while tracing");
+  const std::optional<Sym> integer = number.integer();
+  return integer ? static_cast<double>(specialize(*integer)) : *number.constant();
+}
+
+Tensor sequence(const Tensor& steps, const Operand& start, const Operand& step) {
+  return start.constant() == 0 ? scaled(steps, step) : scaled(steps, step) + start;
+}
+
+Tensor arange(const Operand& start, const Operand& end, const Operand& step, MaybeDType dtype) {
+  if (start.integer() && end.integer() && step.integer()) {
+    const Sym distance = *end.integer() - *start.integer();
+    const Sym count =
+        is_at_most(0, *step.integer()) ? ceil_div(distance, *step.integer()) : ceil_div(-distance, -*step.integer());
+    require(assume_at_most(0, count), "a range's step leads away from its end");
+    return cast(sequence(iota(count), start, step), dtype.value_or(DType::i64));
+  }
+  require<Unsupported>(is_float(dtype.value_or(default_float())), "a range of integers needs integer bounds");
+  const double count = std::ceil((real_value(end) - real_value(start)) / real_value(step));
+  require(count >= 0 && count < 0x1p62, "a range cannot have {} elements", count);
+  return cast(sequence(cast(iota(static_cast<int64_t>(count)), DType::f64), start, step),
+              dtype.value_or(default_float()));
+}
+
+Tensor linspace(double start, double end, const Sym& count, MaybeDType dtype) {
+  const Type type{dtype.value_or(default_float()), {count}};
+  require<Unsupported>(type.dtype >= DType::f32, "only f32 and f64 are spaced evenly");
+  if (is_at_most(count, 1)) return full(type, start);
+  const Tensor steps = iota(count);
+  const Tensor step = (full(type, end) - start) / (count - 1);
+  // Each half counts from its own end, so that both ends are exact.
+  return where(less(steps, count / 2), start + step * cast(steps, type.dtype),
+               end - step * cast((count - 1) - steps, type.dtype));
+}
+
+Tensor eye(const Sym& rows, const Sym& columns, MaybeDType dtype) {
+  return cast(equal(positions({rows, columns}, 0), positions({rows, columns}, 1)), dtype.value_or(default_float()));
+}
+
+Tensor fill(const Tensor& x, const Operand& value) { return full(x.type, value); }
+
+/// `zeros`, `ones` and `empty`, each in three forms.
+void define_constant(Registry& ops, const std::string& name, int value) {
+  const bool is_empty = name == "empty";
+  ops.composite(
+      schema(is_empty ? "empty.memory_format" : name, "SymInt[] size", is_empty),
+      [value](const Shape& sizes, MaybeDType dtype) { return full({dtype.value_or(default_float()), sizes}, value); });
+  ops.composite(schema(name + "_like", "Tensor self", true), [value](const Tensor& x, MaybeDType dtype) {
+    return full({dtype.value_or(x.dtype()), x.sizes()}, value);
+  });
+  ops.composite(schema("new_" + name, "Tensor self, SymInt[] size"),
+                [value](const Tensor& x, const Shape& sizes, MaybeDType dtype) {
+                  return full({dtype.value_or(x.dtype()), sizes}, value);
+                });
+}
+
+}  // namespace
+
+void define_factories(Registry& ops) {
+  define_constant(ops, "zeros", 0);
+  define_constant(ops, "ones", 1);
+  define_constant(ops, "empty", 0);
+  ops.composite(
+      schema("empty_strided", "SymInt[] size, SymInt[] stride"),
+      [](const Shape& sizes, Ignored, MaybeDType dtype) { return full({dtype.value_or(default_float()), sizes}, 0); });
+  ops.composite(schema("full", "SymInt[] size, Scalar fill_value"),
+                [](const Shape& sizes, const Operand& value, MaybeDType dtype) {
+                  return full({dtype.value_or(result_type({value})), sizes}, value);
+                });
+  ops.composite(schema("full_like", "Tensor self, Scalar fill_value", true),
+                [](const Tensor& x, const Operand& value, MaybeDType dtype) {
+                  return full({dtype.value_or(x.dtype()), x.sizes()}, value);
+                });
+  ops.composite(schema("new_full", "Tensor self, SymInt[] size, Scalar fill_value"),
+                [](const Tensor& x, const Shape& sizes, const Operand& value, MaybeDType dtype) {
+                  return full({dtype.value_or(x.dtype()), sizes}, value);
+                });
+  ops.composite(schema("scalar_tensor", "Scalar s"), [](const Operand& value, MaybeDType dtype) {
+    return full({dtype.value_or(default_float()), {}}, value);
+  });
+
+  ops.composite(schema("arange", "Scalar end"),
+                [](const Operand& end, MaybeDType dtype) { return arange(0, end, 1, dtype); });
+  ops.composite(
+      schema("arange.start", "Scalar start, Scalar end"),
+      [](const Operand& start, const Operand& end, MaybeDType dtype) { return arange(start, end, 1, dtype); });
+  ops.composite(schema("arange.start_step", "Scalar start, Scalar end, Scalar step=1"), arange);
+  ops.composite(schema("linspace", "Scalar start, Scalar end, int steps"), linspace);
+  ops.composite(schema("eye", "SymInt n"), [](const Sym& size, MaybeDType dtype) { return eye(size, size, dtype); });
+  ops.composite(schema("eye.m", "SymInt n, SymInt m"), eye);
+
+  ops.composite("aten::fill.Scalar(Tensor self, Scalar value) -> Tensor", fill);
+  ops.composite("aten::fill.Tensor(Tensor self, Tensor value) -> Tensor", fill);
+  ops.composite("aten::zero_(Tensor(a!) self) -> Tensor(a!)", [](const Tensor& x) { return fill(x, 0); });
+  ops.composite("aten::copy(Tensor self, Tensor src, bool non_blocking=False) -> Tensor", fill);
+  ops.composite("aten::copy_(Tensor(a!) self, Tensor src, bool non_blocking=False) -> Tensor(a!)", fill);
+}
+
+}  // namespace fusee

@@ -1,0 +1,103 @@
+// Layer, group and batch normalisation. The statistics that they also give are nodes of their own, which die if unused.
+
+#include "ops/arithmetic.h"
+#include "ops/operators.h"
+#include "ops/primitives.h"
+#include "ops/promotion.h"
+#include "ops/shapes.h"
+
+namespace fusee {
+namespace {
+
+using MaybeTensor = std::optional<Tensor>;
+
+struct Normalized {
+  Tensor values;
+  Tensor mean;
+  Tensor inverse_deviation;
+};
+
+Normalized normalize(const Tensor& x, int first_dim, double eps) {
+  require(first_dim >= 0 && first_dim < x.rank(), "a tensor of rank {} is too small to be normalised", x.rank());
+  Dims dims = all_dims(x.rank());
+  dims.erase(dims.begin(), dims.begin() + first_dim);
+  const Tensor values = x.numel() == 0 ? x : call_primitive(Prim::layer_norm, {x}, {as_shape(dims), eps});
+  const Tensor mean = reduce(x, dims, "mean");
+  const Tensor centred = x - mean;
+  return {values, mean, rsqrt(reduce(centred * centred, dims, "mean") + eps)};
+}
+
+/// `x * weight + bias`, for parameters whose dimensions are those of `x` from `dim` on.
+Tensor affine(Tensor x, const MaybeTensor& weight, const MaybeTensor& bias, int dim) {
+  if (weight) x = x * placed_at(cast(*weight, x.dtype()), dim, x.rank());
+  if (bias) x = x + placed_at(cast(*bias, x.dtype()), dim, x.rank());
+  return x;
+}
+
+/// Statistics have the parameters' dtype, which may be f32 for an operand of half precision.
+DType statistics_type(const Tensor& x, const MaybeTensor& weight, const MaybeTensor& bias) {
+  return weight.value_or(bias.value_or(x)).dtype();
+}
+
+Tensors layer_norm(const Tensor& x, const Shape& normalized_shape, const MaybeTensor& weight, const MaybeTensor& bias,
+                   double eps) {
+  const int first_dim = x.rank() - static_cast<int>(normalized_shape.size());
+  const auto [values, mean, inverse_deviation] = normalize(widen(x), first_dim, eps);
+  const DType dtype = statistics_type(x, weight, bias);
+  return {cast(affine(values, weight, bias, first_dim), x.dtype()), cast(mean, dtype), cast(inverse_deviation, dtype)};
+}
+
+Tensors group_norm(const Tensor& x, const MaybeTensor& weight, const MaybeTensor& bias, const Sym& batch,
+                   const Sym& channels, const Sym& pixels, const Sym& groups, double eps) {
+  const auto [values, mean, inverse_deviation] =
+      normalize(reshape(widen(x), {batch, groups, channels / groups, pixels}), 2, eps);
+  const DType dtype = statistics_type(x, weight, bias);
+  return {cast(affine(reshape(values, x.sizes()), weight, bias, 1), x.dtype()), cast(squeeze(mean, {2, 3}), dtype),
+          cast(squeeze(inverse_deviation, {2, 3}), dtype)};
+}
+
+/// The arithmetic on the channels' vectors comes first, so that each element costs one product and one sum.
+Tensors batch_norm(const Tensor& x, const MaybeTensor& weight, const MaybeTensor& bias, const Tensor& mean,
+                   const Tensor& variance, Ignored, double eps) {
+  const Tensor wide = widen(x);
+  const Tensor scale = affine(rsqrt(cast(variance, wide.dtype()) + eps), weight, std::nullopt, 0);
+  const Tensor offset = cast(mean, wide.dtype()) * scale;
+  const Tensor shift = bias ? cast(*bias, wide.dtype()) - offset : -offset;
+  const Tensor unused = full({mean.dtype(), {0}}, 0);
+  return {cast(affine(wide, scale, shift, 1), x.dtype()), unused, unused};
+}
+
+/// With the statistics of the batch itself, as instance normalisation asks.
+Tensors batch_norm_without_statistics(const Tensor& x, const MaybeTensor& weight, const MaybeTensor& bias, Ignored,
+                                      Ignored, double eps) {
+  const auto [values, mean, inverse_deviation] = normalize(transpose(widen(x), 0, 1), 1, eps);
+  const Type per_channel{statistics_type(x, weight, bias), {x.size(1)}};
+  return {cast(affine(transpose(values, 0, 1), weight, bias, 1), x.dtype()),
+          full(per_channel, reshape(mean, per_channel.sizes)),
+          full(per_channel, reshape(inverse_deviation, per_channel.sizes))};
+}
+
+}  // namespace
+
+void define_norms(Registry& ops) {
+  ops.composite(
+      "aten::native_layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, float eps) -> "
+      "(Tensor, Tensor, Tensor)",
+      layer_norm);
+  ops.composite(
+      "aten::native_group_norm(Tensor input, Tensor? weight, Tensor? bias, SymInt N, SymInt C, SymInt HxW, int group, "
+      "float eps) "
+      "-> (Tensor, Tensor, Tensor)",
+      group_norm);
+  ops.composite(
+      "aten::_native_batch_norm_legit_no_training(Tensor input, Tensor? weight, Tensor? bias, Tensor running_mean, "
+      "Tensor running_var, float momentum, float eps) -> (Tensor, Tensor, Tensor)",
+      batch_norm);
+  ops.composite(
+      "aten::_native_batch_norm_legit.no_stats(Tensor input, Tensor? weight, Tensor? bias, bool training, float "
+      "momentum, float eps) "
+      "-> (Tensor, Tensor, Tensor)",
+      batch_norm_without_statistics);
+}
+
+}  // namespace fusee

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "dispatch/registry.h"
+
+namespace fusee {
+
+/// The process's operators: the primitives as `prim::`, and PyTorch's as composites of them.
+Registry& operators();
+
+void define_primitives(Registry& ops);
+void define_unary(Registry& ops);
+void define_activations(Registry& ops);
+void define_binary(Registry& ops);
+void define_selection(Registry& ops);
+void define_factories(Registry& ops);
+void define_views(Registry& ops);
+void define_copies(Registry& ops);
+void define_indexing(Registry& ops);
+void define_reductions(Registry& ops);
+void define_norms(Registry& ops);
+void define_products(Registry& ops);
+void define_pooling(Registry& ops);
+
+}  // namespace fusee

@@ -1,0 +1,52 @@
+#include "ops/promotion.h"
+
+#include <array>
+
+#include "dispatch/trace.h"
+#include "ops/arithmetic.h"
+#include "ops/shapes.h"
+
+namespace fusee {
+namespace {
+
+int category(DType dtype) { return is_float(dtype) ? 2 : static_cast<int>(dtype != DType::boolean); }
+
+}  // namespace
+
+DType result_type(const std::vector<Operand>& operands) {
+  enum Tier : uint8_t { with_dimensions, rank_zero, number };
+  std::array<std::optional<DType>, 3> tiers;
+  for (const Operand& operand : operands) {
+    const Tensor* tensor = operand.tensor();
+    Tier tier = number;
+    if (tensor != nullptr && !tensor->is_wrapped_number) tier = tensor->rank() > 0 ? with_dimensions : rank_zero;
+    const DType dtype = tier == number && is_float(operand.dtype()) ? default_float() : operand.dtype();
+    tiers[tier] = promote(tiers[tier].value_or(dtype), dtype);
+  }
+  DType result = DType::boolean;
+  for (const std::optional<DType>& dtype : tiers)
+    if (dtype && category(*dtype) > category(result)) result = *dtype;
+  return result;
+}
+
+DType floating(DType dtype) { return is_float(dtype) ? dtype : default_float(); }
+
+Tensor widen(const Tensor& x) { return cast(x, compute_type(x.dtype())); }
+
+Tensor widened(const Tensor& x, FunctionRef<Tensor(const Tensor&)> compute) {
+  return cast(compute(widen(x)), x.dtype());
+}
+
+Tensors promoted(const std::vector<Operand>& operands, DType dtype) {
+  Shape sizes;
+  for (const Operand& operand : operands)
+    if (const Tensor* tensor = operand.tensor()) sizes = broadcast_shapes(sizes, tensor->sizes());
+  Tensors results;
+  for (const Operand& operand : operands) {
+    const Tensor* tensor = operand.tensor();
+    results.push_back(broadcast_to(widen(full({dtype, tensor != nullptr ? tensor->sizes() : sizes}, operand)), sizes));
+  }
+  return results;
+}
+
+}  // namespace fusee

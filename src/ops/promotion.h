@@ -1,0 +1,22 @@
+#pragma once
+
+#include "dispatch/value.h"
+
+namespace fusee {
+
+/// The dtype that PyTorch gives these operands together. Tensors of rank 0, and after them numbers, count only if they
+/// are of a higher category: bool, integer, floating point.
+DType result_type(const std::vector<Operand>& operands);
+
+/// `dtype` if it is floating point, and else the default that is.
+DType floating(DType dtype);
+
+/// `x` in the type that arithmetic is done in.
+Tensor widen(const Tensor& x);
+/// Computes in that type, and rounds the result to the dtype of `x`.
+Tensor widened(const Tensor& x, FunctionRef<Tensor(const Tensor&)> compute);
+
+/// The operands rounded to `dtype`, widened, and broadcast against each other.
+Tensors promoted(const std::vector<Operand>& operands, DType dtype);
+
+}  // namespace fusee
