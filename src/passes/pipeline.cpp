@@ -35,8 +35,8 @@ namespace {
 struct Pass {
   const char* name;
   int (*run)(Graph&);
-  /// A lowering removes a primitive that has no kernel, so it cannot be switched off.
-  bool is_lowering = false;
+  /// A primitive without a kernel that the pass replaces. Such a pass cannot be switched off.
+  std::optional<Prim> lowers;
 };
 
 constexpr Pass pipeline[] = {
@@ -56,9 +56,9 @@ constexpr Pass pipeline[] = {
     {"remove_dead_code", remove_dead_code},
     {"reinplace", reinplace},
     // The scatters that are left need a copy to write into.
-    {"lower_scatter", lower_scatter, true},
+    {"lower_scatter", lower_scatter, Prim::scatter},
     // These two hide the reductions and matmuls that the patterns look for.
-    {"lower_convolution", lower_convolution, true},
+    {"lower_convolution", lower_convolution, Prim::convolution},
     {"split_reductions", split_reductions},
     // The passes above add views freely.
     {"remove_noops", remove_noops},
@@ -117,7 +117,7 @@ void validate(const PassOptions& options) {
   if (options.enabled.empty()) return;
   std::set<std::string> valid;
   for (const Pass& pass : pipeline)
-    if (!pass.is_lowering) valid.insert(pass.name);
+    if (!pass.lowers) valid.insert(pass.name);
   for (const auto& [name, enabled] : options.enabled)
     require(valid.contains(name), "fusee: unknown pass '{}'. The valid ones are: {}", name, join(valid));
 }
@@ -132,6 +132,8 @@ void run_passes(Graph& graph, const PassOptions& options) {
     if (!is_enabled(pass, options)) continue;
     Stopwatch stopwatch;
     const int rewrites = pass.run(graph);
+    // Dead as they are, the replaced nodes would reach the kernels if remove_dead_code were off.
+    if (pass.lowers) std::erase_if(graph.nodes, [&](const auto& node) { return node->op == pass.lowers; });
     total += rewrites;
     log_line(fmt::format("{}: {} rewrites, {} nodes, {:.2f} ms", pass.name, rewrites, graph.nodes.size(),
                          stopwatch.lap() * 1e3));
