@@ -1,0 +1,169 @@
+#include <gtest/gtest.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <thread>
+
+#include "graph_checks.h"
+#include "runtime/executable.h"
+
+namespace fusee {
+namespace {
+
+/// A program whose steps use these temporaries, which lie in these slots.
+Program planned(const std::vector<int>& slots, const std::vector<std::vector<int>>& steps) {
+  Program program{.slot_count = 2};
+  program.code.functions.emplace_back();
+  for (const int slot : slots) program.temporaries.push_back({64, slot});
+  for (const std::vector<int>& used : steps) {
+    KernelStep step;
+    for (const int index : used) step.buffers.push_back({BufferId::Space::temporary, index});
+    program.steps.emplace_back(std::move(step));
+  }
+  return program;
+}
+
+TEST(MemoryPlan, AllowsReuseAfterTheLastRead) {
+  EXPECT_NO_THROW(verify(planned({0, 1, 0}, {{0}, {0, 1}, {1, 2}, {2}})));
+}
+
+TEST(MemoryPlan, RefusesBadPlans) {
+  const auto refusal = [](const Program& program) { return error_of([&] { Executable executable(program); }); };
+  EXPECT_EQ(refusal(planned({0, 0}, {{0}, {0, 1}})), "the memory plan overlaps temporaries 0 and 1 at step 1");
+  EXPECT_EQ(refusal(planned({0, 0}, {{0}, {1}, {0}})), "the memory plan overlaps temporaries 0 and 1 at step 2");
+  EXPECT_EQ(refusal(planned({2}, {{0}})), "temporary 0 has no slot");
+  EXPECT_EQ(refusal(planned({0}, {{1}})), "step 0 names a missing buffer");
+}
+
+/// Launches that count how often each of their tasks ran, and whether all tasks before theirs had.
+class CountingLaunches {
+ public:
+  explicit CountingLaunches(const std::vector<int64_t>& task_counts) : stages_(task_counts.size()) {
+    for (size_t i = 0; i < stages_.size(); ++i) {
+      stages_[i].runs.resize(task_counts[i]);
+      stages_[i].previous = i > 0 ? &stages_[i - 1] : nullptr;
+      stages_[i].argument = &stages_[i];
+      launches_.push_back({count, &stages_[i].argument, task_counts[i]});
+    }
+  }
+
+  void fault_at(size_t launch, int64_t task) { stages_[launch].faulting_task = task; }
+
+  std::optional<LaunchFault> run(Team team) {
+    std::vector<int64_t> scratch(team.threads);
+    return run_launches(launches_, nullptr, {reinterpret_cast<std::byte*>(scratch.data()), sizeof(int64_t)}, team);
+  }
+
+  bool ran(size_t launch, int times) const {
+    return !stages_[launch].disorder &&
+           std::ranges::all_of(stages_[launch].runs, [&](int runs) { return runs == times; });
+  }
+
+  bool all_ran_once() const {
+    for (size_t launch = 0; launch < stages_.size(); ++launch)
+      if (!ran(launch, 1)) return false;
+    return true;
+  }
+
+ private:
+  struct Stage {
+    std::vector<int> runs;
+    const Stage* previous = nullptr;
+    void* argument = nullptr;
+    int64_t faulting_task = -1;
+    std::atomic<bool> disorder = false;
+  };
+
+  static void count(void* const* buffers, const int64_t*, int64_t task, void* scratch, int32_t* fault) {
+    Stage& stage = *static_cast<Stage*>(buffers[0]);
+    // The scratch word is fresh, or what a task of this same launch left.
+    const auto mark = reinterpret_cast<int64_t>(&stage);
+    const int64_t found = std::exchange(*static_cast<int64_t*>(scratch), mark);
+    if (found != -1 && found != mark) stage.disorder = true;
+    if (stage.previous != nullptr && std::ranges::count(stage.previous->runs, 0) > 0) stage.disorder = true;
+    ++stage.runs[task];
+    if (task == stage.faulting_task) *fault = 3;
+  }
+
+  std::vector<Stage> stages_;
+  std::vector<Launch> launches_;
+};
+
+const std::vector<int64_t> uneven_tasks{100, 1, 0, 7, 16, 17, 300, 2};
+
+TEST(Scheduler, RunsEachTaskOnceAndInOrder) {
+  for (int threads = 1; threads <= 16; ++threads)
+    for (int round = 0; round < 5; ++round) {
+      CountingLaunches launches(uneven_tasks);
+      EXPECT_FALSE(launches.run({.threads = threads}));
+      EXPECT_TRUE(launches.all_ran_once()) << threads << " threads";
+    }
+}
+
+TEST(Scheduler, FinishesWhenOnlyTheCallerTakesPart) {
+  CountingLaunches launches(uneven_tasks);
+  launches.run({[](int, FunctionRef<void(int)> work) { work(0); }, 8});
+  EXPECT_TRUE(launches.all_ran_once());
+}
+
+TEST(Scheduler, StopsAfterAFault) {
+  for (const int threads : {1, 4}) {
+    CountingLaunches launches({20, 20, 20});
+    launches.fault_at(1, 13);
+    const LaunchFault fault = launches.run({.threads = threads}).value_or(LaunchFault{});
+    EXPECT_EQ(fault.launch, 1U);
+    EXPECT_EQ(fault.fault, 2);
+    EXPECT_TRUE(launches.ran(0, 1) && launches.ran(2, 0));
+  }
+}
+
+bool runs_on(ThreadLauncher launcher) {
+  CountingLaunches launches(uneven_tasks);
+  return !launches.run({launcher, 3}) && launches.all_ran_once();
+}
+
+TEST(Scheduler, ServesConcurrentCallers) {
+  std::atomic<int> good = 0;
+  std::vector<std::thread> callers(4);
+  for (std::thread& caller : callers)
+    caller = std::thread([&] {
+      for (int round = 0; round < 10; ++round) good += runs_on(launch_on_own_threads) ? 1 : 0;
+    });
+  for (std::thread& caller : callers) caller.join();
+  EXPECT_EQ(good, 40);
+}
+
+TEST(Scheduler, WorksInAForkedChild) {
+  ASSERT_TRUE(runs_on(launch_on_own_threads));
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(20);
+    _exit(runs_on(launch_on_own_threads) && runs_on(launch_on_openmp) ? 0 : 1);
+  }
+  int status = -1;
+  ASSERT_EQ(waitpid(child, &status, 0), child);
+  EXPECT_EQ(status, 0);
+}
+
+TEST(Executable, RaisesOnAFaultAndRunsAgain) {
+  const Executable executable(compile(runnable_graph(R"(size s0 >= 2 hint 2 guard -1*s0 + 2 >= 0
+    %n = input(i64, [s0], [1]) %i = check_index(%n; 5, true) %q = div(%n, %i) return %q)"),
+                                      {}));
+  std::vector<int64_t> result(2);
+  const auto call = [&](std::vector<int64_t> values) {
+    const int64_t sizes[] = {std::ssize(values)};
+    void* const inputs[] = {values.data()};
+    void* const outputs[] = {result.data()};
+    return error_of([&] { executable.run({.sizes = sizes, .inputs = inputs, .outputs = outputs}); });
+  };
+  EXPECT_NE(call({0, 1}).find("division by zero"), std::string::npos);
+  EXPECT_NE(call({1, 5}), "");
+  EXPECT_NE(call({1, 1, 1}).find("not compiled for these sizes"), std::string::npos);
+  EXPECT_EQ(call({3, -4}), "");
+  EXPECT_EQ(result, (std::vector<int64_t>{1, -4}));
+}
+
+}  // namespace
+}  // namespace fusee
