@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernel/target.h"
+
+namespace fusee::cpu {
+
+struct InstructionSet {
+  kernel::Target target;
+  /// As LLVM names them.
+  const char* triple;
+  const char* processor;
+  const char* features;
+};
+
+/// The names of those that this host can run, best first.
+std::vector<std::string> host_instruction_sets();
+
+/// Throws, listing the names, if there is no such set.
+InstructionSet instruction_set_named(const std::string& name);
+
+/// The best that the host has, and that FUSEE_CPU allows.
+InstructionSet default_instruction_set();
+
+}  // namespace fusee::cpu

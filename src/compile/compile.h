@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "graph/graph.h"
+#include "passes/pipeline.h"
+#include "runtime/program.h"
+
+namespace fusee {
+
+struct CompileOptions {
+  PassOptions passes;
+  /// The instruction set. If empty, the best that the host has and FUSEE_CPU allows.
+  std::string instruction_set;
+};
+
+/// The instruction sets that this host can run, best first.
+std::vector<std::string> instruction_sets();
+
+/// The program's inputs are the graph's `input` nodes in order, and its outputs and sizes are the graph's.
+Program compile(Graph graph, const CompileOptions& options);
+
+}  // namespace fusee

@@ -1,0 +1,172 @@
+// A task is one panel of one head's queries. The lanes run along the queries, so keys and values are the broadcast
+// operands of both products, read where they lie, and the softmax needs no work across lanes.
+
+#include <cmath>
+
+#include "core/error.h"
+#include "kernel/math.h"
+#include "kernel/panels.h"
+#include "kernel/templates.h"
+
+namespace fusee::kernel {
+namespace {
+
+/// The scores of this many keys are held at a time: whole tiles, that fit in level 1 beside the queries.
+constexpr int key_block = 22 * tile_rows;
+
+class Attention {
+ public:
+  explicit Attention(Emitter& out)
+      : out_(out),
+        anchor_(*out.group.anchor),
+        dtype_(anchor_.type.dtype),
+        lanes_(out.target.lanes(dtype_)),
+        width_(panel_width(out.target, dtype_)),
+        mask_(anchor_.operands.size() == 4 ? anchor_.operands[3] : nullptr) {}
+
+  void emit() {
+    Shape grid(anchor_.sizes().begin(), anchor_.sizes().end() - 1);
+    const Sym query_count = std::exchange(grid.back(), ceil_div(grid.back(), width_));
+    Index batch = out_.task_in(grid);
+    queries_ = piece(batch.back(), width_, query_count);
+    batch.pop_back();
+    const Slab query{anchor_.operands[0], batch, true};
+    key_ = {anchor_.operands[1], batch, false};
+    value_ = {anchor_.operands[2], batch, true};
+
+    const Sym features = round_up(value_.rows(), tile_rows);
+    query_panel_ = out_.scratch(dtype_, panel_size(out_, query));
+    scores_ = out_.scratch(dtype_, key_block * width_);
+    weighted_ = out_.scratch(dtype_, features * width_);
+    highest_ = out_.scratch(dtype_, width_);
+    total_ = out_.scratch(dtype_, width_);
+
+    pack_panels(out_, query, queries_, query_panel_);
+    for_each_query([&](const Sym&, const Sym& column) {
+      out_.write_padded(highest_, column, number(-INFINITY));
+      out_.write_padded(total_, column, number(0));
+    });
+    const Sym key_count = keys_in_reach();
+    out_.loop(whole(max(ceil_div(key_count, key_block), 1)), [&](const Sym& block) {
+      const Range keys{block * key_block, min((block + 1) * key_block, key_count), key_.rows()};
+      multiply(key_, keys, whole(key_.columns()), query_panel_, scores_, 0);
+      for_each_query([&](const Sym& position, const Sym& column) { weigh(keys, block, position, column); });
+      multiply(value_, whole(value_.rows()), keys, scores_, weighted_, block);
+    });
+    for_each_query([&](const Sym&, const Sym& column) {
+      const Value total = out_.read(total_, column);
+      const Value inverse = number(1) / total;
+      rescale(column, anchor_.flag(2) ? select(equal(total, number(0)), number(0), inverse) : inverse);
+    });
+    store_block(out_, {&anchor_, batch, true}, whole(value_.rows()), queries_, {weighted_, 0, width_}, value_.rows());
+  }
+
+ private:
+  Value number(double value) const { return out_.number(value, dtype_); }
+
+  /// Gives each vector of queries as positions in the sequence and as columns of the panel.
+  void for_each_query(FunctionRef<void(const Sym&, const Sym&)> body) {
+    out_.vector_loop(queries_, lanes_, [&](const Sym& position) { body(position, position - queries_.begin); });
+  }
+
+  Value mask_at(const Sym& query, const Sym& key) {
+    return out_.evaluate(mask_, Slab{mask_, key_.batch}.index(query, key));
+  }
+
+  /// Keys after the last that any of these queries may see are skipped.
+  Sym keys_in_reach() {
+    Sym limit = anchor_.flag(1) ? min(queries_.end, key_.rows()) : key_.rows();
+    const bool is_boolean = mask_ != nullptr && mask_->type.dtype == DType::boolean;
+    if (mask_ == nullptr || (is_boolean && anchor_.real(3) != -INFINITY)) return limit;
+    const Variable reach(out_.integer(0));
+    out_.loop(whole(limit), [&](const Sym& from_end) {
+      out_.branch(equal(reach.get(), out_.integer(0)), [&] {
+        const Sym key = out_.bind(out_.value_of(limit - 1 - from_end), key_.rows());
+        for_each_query([&](const Sym& query, const Sym&) {
+          const Value entry = mask_at(query, key);
+          const Value visible = is_boolean ? entry : !equal(cast(entry, dtype_), number(-INFINITY));
+          reach.set(select(any(out_.if_active(visible, visible.like(0))), out_.value_of(key + 1), reach.get()));
+        });
+      });
+    });
+    return out_.bind(reach.get(), key_.rows() + 1);
+  }
+
+  void multiply(const Slab& slab, const Range& rows, const Range& depth, const Buffer& panel, const Buffer& result,
+                const Sym& continues) {
+    out_.loop({0, ceil_div(rows.size(), tile_rows), ceil_div(slab.rows(), tile_rows)}, [&](const Sym& tile) {
+      const auto source = in_memory(out_, slab, rows.begin + tile * tile_rows, depth.begin);
+      require(source.has_value(), "attention's keys or values are not in memory");
+      const TileProduct product{.broadcast = source->matrix,
+                                .depth_stride = source->column_stride,
+                                .panel = {panel, 0, width_},
+                                .result = {result, tile * tile_rows * width_, width_},
+                                .rows = rows.size() - tile * tile_rows,
+                                .depth = depth.size(),
+                                .continues = continues,
+                                .prefetch_distance = tile_rows * source->matrix.stride};
+      multiply_panel(out_, product, queries_.size(), {slab.rows(), queries_.extent});
+    });
+  }
+
+  Value masked_score(Value product, const Sym& query, const Sym& key) {
+    Value score = product * anchor_.real(0);
+    if (mask_ != nullptr) {
+      const Value entry = mask_at(query, key);
+      score =
+          entry.dtype() == DType::boolean ? select(entry, score, number(anchor_.real(3))) : score + cast(entry, dtype_);
+    }
+    return anchor_.flag(1) ? select(out_.is_less(query, key), number(-INFINITY), score) : score;
+  }
+
+  /// One step of the online softmax: turns scores into weights, and brings earlier sums to the new maximum.
+  void weigh(const Range& keys, const Sym& block, const Sym& query, const Sym& column) {
+    const auto place = [&](const Sym& key) { return (key - keys.begin) * width_ + column; };
+    const Value earlier = splat(out_.read(highest_, column), out_.lanes());
+    const Variable highest(earlier);
+    out_.loop(keys, [&](const Sym& key) {
+      const Value score = masked_score(out_.read(scores_, place(key)), query, key);
+      out_.write_padded(scores_, place(key), score);
+      highest.set(larger(highest.get(), score));
+    });
+    const Value shift = select(equal(highest.get(), number(-INFINITY)), number(0), highest.get());
+    const Value decay = exp_of_negative(earlier - shift);
+    const Variable total(out_.read(total_, column) * decay);
+    out_.loop(keys, [&](const Sym& key) {
+      const Value weight = exp_of_negative(out_.read(scores_, place(key)) - shift);
+      out_.write_padded(scores_, place(key), weight);
+      total.set(total.get() + weight);
+    });
+    out_.write_padded(highest_, column, highest.get());
+    out_.write_padded(total_, column, total.get());
+    if (block != 0) out_.branch(out_.is_less(0, block), [&] { rescale(column, decay); });
+  }
+
+  void rescale(const Sym& column, Value factor) {
+    out_.loop(whole(value_.rows()), [&](const Sym& feature) {
+      out_.write_padded(weighted_, feature * width_ + column, out_.read(weighted_, feature * width_ + column) * factor);
+    });
+  }
+
+  Emitter& out_;
+  const Node& anchor_;
+  const DType dtype_;
+  const int lanes_;
+  const int width_;
+  const Node* mask_;
+  Slab key_;
+  Slab value_;
+  Range queries_;
+  // In scratch, each with a column per query.
+  Buffer query_panel_;
+  Buffer scores_;
+  Buffer weighted_;
+  Buffer highest_;
+  Buffer total_;
+};
+
+}  // namespace
+
+void emit_attention(Emitter& out) { Attention(out).emit(); }
+
+}  // namespace fusee::kernel

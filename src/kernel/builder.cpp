@@ -1,0 +1,193 @@
+#include "kernel/builder.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/error.h"
+
+namespace fusee::kernel {
+namespace {
+
+std::vector<int> ids_of(const std::vector<Value>& values) {
+  std::vector<int> ids(values.size());
+  std::ranges::transform(values, ids.begin(), &Value::id);
+  return ids;
+}
+
+/// An instruction that works lane by lane, on as many lanes as its widest operand has.
+Value lanewise(Op op, DType dtype, std::vector<Value> operands, Prim prim = Prim::add) {
+  const int lanes = std::ranges::max(operands, {}, &Value::lanes).lanes();
+  for (Value& operand : operands) operand = splat(operand, lanes);
+  return operands[0].builder->emit({.op = op, .type = {dtype, lanes}, .operands = ids_of(operands), .prim = prim});
+}
+
+Value access_memory(Op op, ValueType type, std::vector<Value> operands, const Mask& mask, bool never_changes = false) {
+  if (mask) operands.push_back(splat(*mask, type.lanes));
+  return operands[0].builder->emit({.op = op, .type = type, .operands = ids_of(operands), .integer = never_changes});
+}
+
+/// A bool takes a byte in memory.
+DType stored_as(DType dtype) { return dtype == DType::boolean ? DType::u8 : dtype; }
+
+Value widen_bf16(Value value) { return bitcast(cast(bitcast(value, DType::i16), DType::i32) << 16, DType::f32); }
+
+Value round_to_bf16(Value value) {
+  const Value bits = bitcast(value, DType::i32);
+  const Value to_even = (bits + ((bits >> 16) & bits.like(1)) + 0x7fff) >> 16;
+  return bitcast(cast(select(is_nan(value), bits.like(0x7fc0), to_even), DType::i16), DType::bf16);
+}
+
+}  // namespace
+
+ValueType Value::type() const { return builder->instruction(*this).type; }
+Value Value::like(double number) const { return builder->number(number, dtype()); }
+
+Variable::Variable(Value initial) : cell_(initial.builder->emit({.op = Op::variable, .type = initial.type()})) {
+  set(initial);
+}
+Value Variable::get() const {
+  return cell_.builder->emit({.op = Op::get, .type = cell_.type(), .operands = {cell_.id}});
+}
+void Variable::set(Value value) const {
+  cell_.builder->emit({.op = Op::set, .operands = {cell_.id, splat(value, cell_.lanes()).id}});
+}
+
+Value Builder::emit(Instruction instruction) {
+  function_.body.push_back(std::move(instruction));
+  return {this, static_cast<int>(function_.body.size()) - 1};
+}
+
+Value Builder::parameter(ValueType type) {
+  return emit({.op = Op::parameter, .type = type, .integer = std::ssize(function_.body)});
+}
+
+Value Builder::integer(int64_t value, DType dtype) {
+  return emit({.op = Op::constant, .type = {dtype}, .integer = dtype == DType::boolean ? value != 0 : value});
+}
+
+Value Builder::number(double value, DType dtype) {
+  if (!is_float(dtype)) return integer(static_cast<int64_t>(value), dtype);
+  return cast(emit({.op = Op::constant, .type = {compute_type(dtype)}, .real = value}), dtype);
+}
+
+Value Builder::lane_numbers(int lanes, DType dtype) { return emit({.op = Op::lane_numbers, .type = {dtype, lanes}}); }
+
+void Builder::repeat(Value begin, Value end, FunctionRef<void(Value)> body) {
+  body(emit({.op = Op::loop, .operands = {begin.id, end.id}}));
+  emit({.op = Op::end});
+}
+
+void Builder::branch(Value condition, FunctionRef<void()> then, FunctionRef<void()> otherwise) {
+  emit({.op = Op::branch, .operands = {condition.id}});
+  then();
+  emit({.op = Op::otherwise});
+  otherwise();
+  emit({.op = Op::end});
+}
+
+void Builder::call(std::string name, const std::vector<Value>& arguments) {
+  emit({.op = Op::call, .operands = ids_of(arguments), .name = std::move(name)});
+}
+
+Value arithmetic(Prim op, Value a) { return lanewise(Op::arithmetic, a.dtype(), {a}, op); }
+
+Value arithmetic(Prim op, Value a, Value b) {
+  require(a.dtype() == b.dtype(), "a kernel's {} mixes {} and {}", traits_of(op).name, name_of(a.dtype()),
+          name_of(b.dtype()));
+  return lanewise(Op::arithmetic, traits_of(op).domain == Domain::comparison ? DType::boolean : a.dtype(), {a, b}, op);
+}
+
+Value fma(Value a, Value b, Value c) { return lanewise(Op::fma, a.dtype(), {a, b, c}); }
+Value quotient(Value a, Value b) { return lanewise(Op::quotient, a.dtype(), {a, b}); }
+
+Value select(Value condition, Value if_true, Value if_false) {
+  if (!if_true.type().is_pointer) return lanewise(Op::select, if_true.dtype(), {condition, if_true, if_false});
+  return condition.builder->emit(
+      {.op = Op::select, .type = pointer_type, .operands = ids_of({condition, if_true, if_false})});
+}
+
+Value cast(Value value, DType dtype) {
+  const DType from = value.dtype();
+  if (from == dtype) return value;
+  // Half precision is reached only through f32, as in PyTorch.
+  if ((is_half(from) || is_half(dtype)) && from != DType::f32 && dtype != DType::f32)
+    return cast(cast(value, DType::f32), dtype);
+  if (from == DType::bf16) return widen_bf16(value);
+  if (dtype == DType::bf16) return round_to_bf16(value);
+  if (dtype == DType::boolean) return arithmetic(Prim::not_equal, value, value.like(0));
+  if (is_float(from) && dtype < DType::i32)
+    return cast(cast(value, dtype == DType::u8 ? DType::i64 : DType::i32), dtype);
+  return lanewise(Op::cast, dtype, {value});
+}
+
+Value bitcast(Value value, DType dtype) { return lanewise(Op::bitcast, dtype, {value}); }
+
+Value call_libm(std::string name, const std::vector<Value>& scalars) {
+  return scalars[0].builder->emit(
+      {.op = Op::libm, .type = scalars[0].type(), .operands = ids_of(scalars), .name = std::move(name)});
+}
+
+Value splat(Value value, int lanes) {
+  if (value.lanes() == lanes) return value;
+  require(value.lanes() == 1, "a kernel mixes vectors of {} and {} lanes", value.lanes(), lanes);
+  return value.builder->emit({.op = Op::splat, .type = {value.dtype(), lanes}, .operands = {value.id}});
+}
+
+Value shuffle(Value a, Value b, std::vector<int> picks) {
+  const ValueType type{a.dtype(), static_cast<int>(picks.size())};
+  return a.builder->emit({.op = Op::shuffle, .type = type, .operands = {a.id, b.id}, .picks = std::move(picks)});
+}
+
+Value half_of(Value vector, int which) {
+  if (vector.lanes() == 2) return extract(vector, vector.builder->integer(which));
+  std::vector<int> picks(vector.lanes() / 2);
+  std::iota(picks.begin(), picks.end(), which * vector.lanes() / 2);
+  return shuffle(vector, vector, std::move(picks));
+}
+
+Value extract(Value vector, Value lane) {
+  if (vector.lanes() == 1) return vector;
+  return vector.builder->emit({.op = Op::extract, .type = {vector.dtype()}, .operands = {vector.id, lane.id}});
+}
+
+Value any(Value mask) {
+  if (mask.lanes() == 1) return mask;
+  return mask.builder->emit({.op = Op::any, .type = {DType::boolean}, .operands = {mask.id}});
+}
+
+Value sum_of_lanes(Value vector) {
+  return vector.lanes() == 1 ? vector : sum_of_lanes(half_of(vector, 0) + half_of(vector, 1));
+}
+
+Value advance(Value pointer, Value bytes) {
+  return pointer.builder->emit({.op = Op::advance, .type = pointer_type, .operands = {pointer.id, bytes.id}});
+}
+
+Value advance(Value pointer, int64_t bytes) {
+  return bytes == 0 ? pointer : advance(pointer, pointer.builder->integer(bytes));
+}
+
+Value load(Value pointer, ValueType type, const Mask& mask, bool never_changes) {
+  const ValueType stored{stored_as(type.dtype), type.lanes, type.is_pointer};
+  return cast(access_memory(Op::load, stored, {pointer}, mask, never_changes), type.dtype);
+}
+
+void store(Value pointer, Value value, const Mask& mask) {
+  value = cast(value, stored_as(value.dtype()));
+  access_memory(Op::store, value.type(), {pointer, value}, mask);
+}
+
+Value gather(Value pointer, Value offsets, DType dtype, const Mask& mask) {
+  return cast(access_memory(Op::gather, {stored_as(dtype), offsets.lanes()}, {pointer, offsets}, mask), dtype);
+}
+
+void scatter(Value pointer, Value offsets, Value value, const Mask& mask) {
+  value = splat(cast(value, stored_as(value.dtype())), offsets.lanes());
+  access_memory(Op::scatter, value.type(), {pointer, offsets, value}, mask);
+}
+
+void prefetch(Value pointer, int cache_level) {
+  pointer.builder->emit({.op = Op::prefetch, .operands = {pointer.id}, .integer = cache_level});
+}
+
+}  // namespace fusee::kernel

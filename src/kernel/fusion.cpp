@@ -1,0 +1,180 @@
+#include "kernel/fusion.h"
+
+#include <algorithm>
+#include <map>
+#include <ranges>
+
+#include "kernel/placement.h"
+
+namespace fusee::kernel {
+namespace {
+
+/// These bound a kernel's code, and so the time to compile it.
+constexpr int longest_epilogue = 64;
+constexpr int largest_group = 256;
+constexpr int dearest_index_math = 32;
+
+bool only_renames(const Node& node) { return node.op == Prim::reshape || node.op == Prim::permute; }
+
+/// How the kernels that take a node in would come to evaluate it.
+struct Demand {
+  const Node* kernel = nullptr;
+  /// The last node on the way that changed the index. Through the same one, all readers want the same element.
+  const Node* route = nullptr;
+  bool repeats = false;
+};
+
+class Planner {
+ public:
+  explicit Planner(const Graph& graph) : graph_(graph), users_(users_of(graph)) {
+    for (const auto& node : graph.nodes) positions_.emplace(node.get(), positions_.size());
+  }
+
+  std::unordered_set<const Node*> plan() {
+    for (const auto& node : graph_.nodes) store_what_it_requires(*node);
+    // Later anchors choose first: what joins two of them can only follow the second.
+    for (const auto& node : std::views::reverse(graph_.nodes))
+      if (node->is(Family::anchor)) stored_.insert(claim_epilogue(*node));
+    for (const auto& node : graph_.nodes) note_index_math(*node);
+    for (const auto& node : std::views::reverse(graph_.nodes)) store_or_inline(*node);
+    return std::move(stored_);
+  }
+
+ private:
+  void store_what_it_requires(const Node& node) {
+    if (node.is(Family::storage) || node.op == Prim::input || node.op == Prim::constant || may_fault(node))
+      stored_.insert(&node);
+    if (node.op == Prim::matmul) store_as_matrix(node.operands[broadcast_operand(node)]);
+    if (node.op == Prim::attention)
+      for (int keys_or_values : {1, 2}) store_as_matrix(node.operands[keys_or_values]);
+    if (node.op == Prim::update) store_readers(*node.operands[0], node);
+  }
+
+  void store_as_matrix(const Node* operand) {
+    stored_.insert(viewed(operand));
+    if (!matrix_strides(operand)) stored_.insert(operand);
+  }
+
+  static bool is_destination(const Node* node, const Node& update) {
+    for (const Node* link = update.operands[1]; link != update.operands[0]; link = link->operands[0])
+      if (link == node) return true;
+    return false;
+  }
+
+  /// Whether an update's value reads only the very element that it replaces, as in `x += 1`.
+  bool works_in_place(const Node& reader, const Node& update) const {
+    const Node* base = update.operands[0];
+    const Node* destination = update.operands[1];
+    for (const Node* link = destination; link != base; link = link->operands[0])
+      if (!only_renames(*link) && link->op != Prim::slice) return false;
+    return &reader == update.operands[2] && reader.is(Family::elementwise) && users_.at(&reader).size() == 1 &&
+           std::ranges::all_of(reader.operands,
+                               [&](const Node* operand) { return operand == destination || viewed(operand) != base; });
+  }
+
+  /// What reads the old contents must be computed where it stands, and not inside a kernel that runs later.
+  void store_readers(const Node& old, const Node& update) {
+    if (&old == update.operands[2] && old.is(Family::view)) stored_.insert(&old);
+    for (const Node* user : users_.at(&old)) {
+      if (user == &update) continue;
+      if (user->is(Family::view)) {
+        store_readers(*user, update);
+      } else if (!works_in_place(*user, update) && !(is_destination(user, update) && users_.at(user).size() == 1)) {
+        stored_.insert(user);
+      }
+    }
+  }
+
+  /// Follows an anchor's users to the last node that every path from it passes through, element for element.
+  const Node* claim_epilogue(const Node& anchor) {
+    std::map<size_t, const Node*> frontier{{positions_.at(&anchor), &anchor}};
+    std::vector<const Node*> taken;
+    size_t kept = 1;
+    while (!frontier.empty() && std::ssize(taken) < longest_epilogue) {
+      const Node* node = frontier.extract(frontier.begin()).mapped();
+      const bool alone = frontier.empty();
+      const bool fits =
+          node->is(Family::elementwise) ? !may_fault(*node) : alone && (only_renames(*node) || node->op == Prim::copy);
+      if (node != &anchor && (!fits || anchored_.contains(node))) break;
+      taken.push_back(node);
+      if (alone && !only_renames(*node)) kept = taken.size();
+      if (stored_.contains(node)) break;
+      for (const Node* user : users_.at(node)) frontier.emplace(positions_.at(user), user);
+    }
+    taken.resize(kept);
+    anchored_.insert(taken.begin(), taken.end());
+    return taken.back();
+  }
+
+  /// Values that follow from positions alone are quicker to compute again than to load.
+  void note_index_math(const Node& node) {
+    if (stored_.contains(&node) || anchored_.contains(&node)) return;
+    int cost = node.traits().cost;
+    for (const Node* operand : node.operands) {
+      const auto found = index_math_cost_.find(operand);
+      if (found == index_math_cost_.end()) return;
+      cost += found->second;
+    }
+    if (cost <= dearest_index_math) index_math_cost_[&node] = cost;
+  }
+
+  bool is_free_to_repeat(const Node& node) const {
+    if (node.is(Family::view) || index_math_cost_.contains(&node)) return true;
+    if (node.op == Prim::cast) return byte_size(node.type.dtype) > byte_size(node.operands[0]->type.dtype);
+    return node.op == Prim::slice_scatter && node.operands[0]->op == Prim::full;
+  }
+
+  static bool rereads(const Node& node, size_t operand) {
+    if (node.op == Prim::attention) return operand != 0;
+    if (node.is(Family::anchor)) return node.op != Prim::reduce && node.op != Prim::scan;
+    if (node.op == Prim::expand) return node.sizes() != node.operands[0]->sizes();
+    return node.op == Prim::window || (node.op == Prim::gather && operand == 0);
+  }
+
+  void store_or_inline(const Node& node) {
+    Demand demand = demands_[&node];
+    if (demand.kernel == nullptr && !stored_.contains(&node)) return;
+    if (!anchored_.contains(&node) && !node.is(Family::source) && !node.is(Family::view)) {
+      const bool too_large = ++group_sizes_[demand.kernel] > largest_group && !is_update_destination(node);
+      if (too_large || (demand.repeats && !is_free_to_repeat(node))) stored_.insert(&node);
+    }
+    if (stored_.contains(&node)) demand = {.kernel = &node};
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      const Demand passed{demand.kernel, node.is(Family::elementwise) ? demand.route : &node,
+                          demand.repeats || rereads(node, i)};
+      const auto [entry, is_first] = demands_.try_emplace(node.operands[i], passed);
+      Demand& merged = entry->second;
+      merged.repeats |=
+          passed.repeats || (!is_first && (merged.kernel != passed.kernel || merged.route != passed.route));
+    }
+  }
+
+  bool is_update_destination(const Node& node) const {
+    const Node* kernel = demands_.at(&node).kernel;
+    return kernel != nullptr && kernel->op == Prim::update && is_destination(&node, *kernel);
+  }
+
+  const Graph& graph_;
+  const Users users_;
+  std::unordered_map<const Node*, size_t> positions_;
+  std::unordered_set<const Node*> stored_;
+  /// Anchors and their epilogues.
+  std::unordered_set<const Node*> anchored_;
+  std::unordered_map<const Node*, int> index_math_cost_;
+  std::unordered_map<const Node*, Demand> demands_;
+  std::unordered_map<const Node*, int> group_sizes_;
+};
+
+}  // namespace
+
+bool may_fault(const Node& node) {
+  if (node.op == Prim::check_index) return true;
+  if ((node.op != Prim::div && node.op != Prim::rem) || is_float(node.type.dtype)) return false;
+  const double divisor = node.operands[1]->number().value_or(0);
+  return divisor == 0 || divisor < static_cast<double>(lowest_integer(node.type.dtype)) ||
+         divisor > static_cast<double>(highest_integer(node.type.dtype));
+}
+
+std::unordered_set<const Node*> choose_stored(const Graph& graph) { return Planner(graph).plan(); }
+
+}  // namespace fusee::kernel

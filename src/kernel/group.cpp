@@ -1,0 +1,65 @@
+#include "kernel/group.h"
+
+#include "kernel/placement.h"
+
+namespace fusee::kernel {
+namespace {
+
+class Extractor {
+ public:
+  Extractor(Group& group, const std::unordered_set<const Node*>& stored) : group_(group), stored_(stored) {}
+
+  Node* computed(const Node& node) {
+    std::vector<Node*> operands;
+    for (const Node* operand : node.operands)
+      operands.push_back(node.op == Prim::update && operands.size() == 1 ? destination(*operand, node)
+                                                                         : value(*operand));
+    return append(node, std::move(operands));
+  }
+
+ private:
+  Node* append(const Node& node, std::vector<Node*> operands) {
+    Node* copy =
+        group_.graph.nodes
+            .emplace_back(std::make_unique<Node>(Node{node.op, std::move(operands), node.attributes, node.type}))
+            .get();
+    if (node.is(Family::anchor)) {
+      copy->layout = node.layout;
+      group_.anchor = copy;
+    }
+    return copy;
+  }
+
+  Node* value(const Node& node) {
+    if (const auto found = copies_.find(&node); found != copies_.end()) return found->second;
+    if (!stored_.contains(&node)) return copies_[&node] = computed(node);
+    group_.sources.push_back(&node);
+    return copies_[&node] = group_.graph.input(node.type, strides_of(node));
+  }
+
+  /// A destination names places in the base, even if the values there are stored elsewhere too.
+  Node* destination(const Node& link, const Node& update) {
+    if (&link == update.operands[0]) return value(link);
+    std::vector<Node*> operands;
+    for (const Node* operand : link.operands)
+      operands.push_back(operands.empty() ? destination(*operand, update) : value(*operand));
+    return append(link, std::move(operands));
+  }
+
+  Group& group_;
+  const std::unordered_set<const Node*>& stored_;
+  std::unordered_map<const Node*, Node*> copies_;
+};
+
+}  // namespace
+
+Group extract_group(const Graph& graph, const Node& root, const std::unordered_set<const Node*>& stored) {
+  Group group;
+  group.graph.sizes = graph.sizes;
+  Node* result = Extractor(group, stored).computed(root);
+  if (!root.is(Family::storage)) result = group.graph.add(Prim::copy, {result}, {strides_of(root)});
+  group.graph.outputs = {result};
+  return group;
+}
+
+}  // namespace fusee::kernel

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <unordered_set>
+
+#include "graph/graph.h"
+
+namespace fusee::kernel {
+
+/// The work of one kernel, as a graph of its own. Two groups with the same text need the same code.
+struct Group {
+  /// Ends in a `copy` or an `update`. Its inputs are the kernel's buffers, and a `copy` writes to one more.
+  Graph graph;
+  /// The stored node that each input stands for.
+  std::vector<const Node*> sources;
+  const Node* anchor = nullptr;
+
+  const Node& root() const { return *graph.nodes.back(); }
+};
+
+Group extract_group(const Graph& graph, const Node& root, const std::unordered_set<const Node*>& stored);
+
+}  // namespace fusee::kernel

@@ -1,0 +1,237 @@
+#include "kernel/loops.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace fusee::kernel {
+namespace {
+
+Sym replace(const Sym& expression, const Sym& symbol, const Sym& replacement) {
+  const uint64_t hash = symbol.terms()[0].factors[0]->hash;
+  return recombine(substitute(
+      expression, [&](const Atom& atom) { return atom.hash == hash ? std::optional(replacement) : std::nullopt; }));
+}
+
+/// Sums may wrap on the way, but what is divided or compared must fit.
+bool fits_32_bits(const Sym& expression) {
+  constexpr int64_t limit = INT32_MAX / 2;
+  if (!proves_at_most(expression, limit) || !proves_at_most(-limit, expression)) return false;
+  return std::ranges::all_of(expression.terms(), [](const Term& term) {
+    return std::ranges::all_of(term.factors, [](const AtomPtr& atom) {
+      return atom->is_symbol() || (fits_32_bits(atom->a) && fits_32_bits(atom->b));
+    });
+  });
+}
+
+Value floor_quotient(Value a, Value b, bool may_be_negative) {
+  // Processors cannot divide vectors of integers. Positions are far below 2^53, so this is exact.
+  const bool by_constant = a.builder->instruction(b).op == Op::constant;
+  if (std::max(a.lanes(), b.lanes()) > 1 && !(by_constant && a.dtype() == DType::i32))
+    return cast(arithmetic(Prim::floor, cast(a, DType::f64) / cast(b, DType::f64)), a.dtype());
+  if (!may_be_negative) return quotient(a, b);
+  const Value sign = a >> (static_cast<int>(byte_size(a.dtype())) * 8 - 1);
+  return arithmetic(Prim::bit_xor, quotient(arithmetic(Prim::bit_xor, a, sign), b), sign);
+}
+
+}  // namespace
+
+Range piece(const Sym& number, const Sym& size, const Sym& extent) {
+  const Sym end = (number + 1) * size;
+  return {number * size, extent % size == 0 && proves_at_most(1, extent) ? end : min(end, extent), extent};
+}
+
+Sym Loops::bind(Value value, const Sym& extent) {
+  if (extent == 1) return 0;
+  bindings_.push_back({value, depth_});
+  return Sym::index(static_cast<int>(bindings_.size()) - 1, extent);
+}
+
+Value Loops::value_of(const Sym& expression) { return cast(lower_narrowest(by_lane(expression)), DType::i64); }
+
+Value Loops::is_less(const Sym& a, const Sym& b) {
+  const Sym difference = by_lane(a - b);
+  if (const bool always = proves_at_most(difference, -1); always || proves_at_most(0, difference))
+    return integer(always, DType::boolean);
+  if (varies(difference) && !fits_32_bits(difference) && slope(difference, lanes_.lane) == Sym(1))
+    if (const Sym first = replace(difference, lanes_.lane, 0); !varies(first)) {
+      const Value count = larger(smaller(lower(-first, DType::i64), integer(lanes())), integer(0));
+      return lane_numbers(lanes(), DType::i32) < cast(count, DType::i32);
+    }
+  const Value value = lower_narrowest(difference);
+  return value < value.like(0);
+}
+
+void Loops::loop(const Range& range, Body body) {
+  if (range.size() == 0) return;
+  if (range.size() == 1)
+    return body(range.begin.is_constant() ? range.begin : bind(value_of(range.begin), range.extent));
+  repeat(value_of(range.begin), value_of(range.end), [&](Value counter) {
+    ++depth_;
+    body(bind(counter, range.extent));
+    --depth_;
+  });
+}
+
+void Loops::vector_loop(const Range& range, int lanes, Body body) {
+  if (lanes == 1 || range.extent == 1) return loop(range, body);
+  const Sym count = ceil_div(range.extent, lanes);
+  const auto run = [&](const Sym& begin, const Sym& end, bool masked) {
+    loop({begin, end, count}, [&](const Sym& number) { enter_vector(number, range, lanes, masked, body); });
+  };
+  if (proves_multiple(range.end, lanes)) return run(range.begin / lanes, range.end / lanes, false);
+  if (has_cheap_masks_) return run(range.begin / lanes, ceil_div(range.end, lanes), true);
+  run(range.begin / lanes, range.end / lanes, false);
+  run(range.end / lanes, ceil_div(range.end, lanes), true);
+}
+
+void Loops::one_vector(const Sym& number, const Range& range, int lanes, Body body) {
+  if (lanes == 1) return body(number);
+  if (range.extent == 1) return body(0);
+  const bool whole_vectors = proves_multiple(range.end, lanes);
+  if (whole_vectors || has_cheap_masks_ || proves_at_most(range.end, lanes))
+    return enter_vector(number, range, lanes, !whole_vectors, body);
+  branch(
+      is_less(range.end, (number + 1) * lanes), [&] { enter_vector(number, range, lanes, true, body); },
+      [&] { enter_vector(number, range, lanes, false, body); });
+}
+
+void Loops::enter_vector(const Sym& number, const Range& range, int lanes, bool masked, Body body) {
+  const Sym lane = bind(lane_numbers(lanes, DType::i32), lanes);
+  bindings_.back().depth = 0;
+  // The counter is always expanded before it is lowered, but until then it has the dimension's exact range.
+  lanes_ = {.count = lanes,
+            .counter = bind(bindings_.back().value, range.extent),
+            .expansion = number * lanes + lane,
+            .lane = lane};
+  if (masked) lanes_.mask = is_less(lanes_.expansion, range.end);
+  body(Sym(lanes_.counter));
+  lanes_ = {};
+}
+
+void Loops::with_lanes(Value condition, FunctionRef<void()> body) {
+  const Lanes outer = lanes_;
+  lanes_.mask = mask() ? *mask() & condition : condition;
+  lanes_.may_be_empty = true;
+  body();
+  lanes_ = outer;
+}
+
+Sym Loops::by_lane(const Sym& expression) {
+  const Sym merged = expressions_.emplace_back(recombine(expression));
+  return lanes() == 1 ? merged : replace(merged, lanes_.counter, lanes_.expansion);
+}
+
+bool Loops::varies(const Atom& atom) const {
+  if (atom.kind == Atom::Kind::index) return bindings_[atom.id].value.lanes() > 1;
+  return atom.has_index && (varies(atom.a) || varies(atom.b));
+}
+
+bool Loops::varies(const Term& term) const {
+  return std::ranges::any_of(term.factors, [&](const AtomPtr& atom) { return varies(*atom); });
+}
+
+bool Loops::varies(const Sym& expression) const {
+  return std::ranges::any_of(expression.terms(), [&](const Term& term) { return varies(term); });
+}
+
+int Loops::depth_of(const Term& term) const {
+  int depth = 0;
+  for (const AtomPtr& atom : term.factors) {
+    if (atom->kind == Atom::Kind::index) {
+      depth = std::max(depth, bindings_[atom->id].depth + 1);
+      continue;
+    }
+    for (const Sym* operand : {&atom->a, &atom->b})
+      for (const Term& inner : operand->terms()) depth = std::max(depth, depth_of(inner));
+  }
+  return depth;
+}
+
+// Sums and products start with what the outer loops know, so that those parts can be hoisted.
+Value Loops::lower(const Sym& expression, DType dtype) {
+  std::vector<Term> terms(expression.terms().begin(), expression.terms().end());
+  std::ranges::stable_sort(terms, {}, [&](const Term& term) { return std::pair(varies(term), depth_of(term)); });
+  std::optional<Value> total;
+  if (expression.constant() != 0 || terms.empty()) total = integer(expression.constant(), dtype);
+  for (Term& term : terms) {
+    std::ranges::stable_sort(term.factors, {}, [&](const AtomPtr& atom) { return depth_of({1, {atom}}); });
+    std::optional<Value> product;
+    if (term.coefficient != 1) product = integer(term.coefficient, dtype);
+    for (const AtomPtr& atom : term.factors) product = product ? *product * lower(*atom, dtype) : lower(*atom, dtype);
+    total = total ? *total + *product : *product;
+  }
+  return *total;
+}
+
+Value Loops::lower(const Atom& atom, DType dtype) {
+  if (atom.is_symbol())
+    return cast(atom.kind == Atom::Kind::size ? sizes_.at(atom.id) : bindings_[atom.id].value, dtype);
+  const Value a = lower(atom.a, dtype);
+  Value b = lower(atom.b, dtype);
+  if (atom.kind == Atom::Kind::min) return smaller(a, b);
+  if (atom.kind == Atom::Kind::max) return larger(a, b);
+  if (!proves_at_most(1, atom.b)) b = larger(b, b.like(1));
+  const Value times = floor_quotient(a, b, !proves_at_most(0, atom.a));
+  return atom.kind == Atom::Kind::floordiv ? times : a - times * b;
+}
+
+Value Loops::lower_narrowest(const Sym& expression) {
+  return lower(expression, varies(expression) && fits_32_bits(expression) ? DType::i32 : DType::i64);
+}
+
+Value Loops::address(const Buffer& buffer, const Sym& offset) {
+  return advance(buffer.base, lower(recombine(offset) * byte_size(buffer.dtype), DType::i64));
+}
+
+Loops::Access Loops::access(const Buffer& buffer, const Sym& offset) {
+  const Sym expanded = by_lane(offset);
+  std::vector<Term> terms(expanded.terms().begin(), expanded.terms().end());
+  std::erase_if(terms, [&](const Term& term) { return !varies(term); });
+  const Sym varying(0, std::move(terms));
+  const Value pointer = address(buffer, expanded - varying);
+  if (varying == 0 || varying == lanes_.lane) return {pointer, std::nullopt, varying == 0};
+  return {pointer, lower_narrowest(varying)};
+}
+
+Value Loops::read(const Buffer& buffer, const Sym& offset) {
+  const Access place = access(buffer, offset);
+  if (place.offsets) return gather(place.pointer, *place.offsets, buffer.dtype, mask());
+  if (!place.is_uniform) return load(place.pointer, {buffer.dtype, lanes()}, mask(), buffer.never_changes);
+  return load(lanes_.may_be_empty ? select(any(*mask()), place.pointer, readable_) : place.pointer, {buffer.dtype}, {},
+              buffer.never_changes);
+}
+
+void Loops::write(const Buffer& buffer, const Sym& offset, Value value) {
+  const Access place = access(buffer, offset);
+  if (lanes() == 1 || (!place.offsets && !place.is_uniform)) return store(place.pointer, splat(value, lanes()), mask());
+  scatter(place.pointer, place.offsets.value_or(splat(integer(0), lanes())), value, mask());
+}
+
+void Loops::write_padded(const Buffer& buffer, const Sym& offset, Value value) {
+  value = if_active(value, value.like(0));
+  const Mask outer = std::exchange(lanes_.mask, std::nullopt);
+  write(buffer, offset, value);
+  lanes_.mask = outer;
+}
+
+void Loops::accumulate(const Buffer& buffer, const Sym& offset, Value value) {
+  const auto add_at = [&](Value pointer, Value addend, const Mask& active) {
+    const Value old = load(pointer, addend.type(), active);
+    const DType wide = compute_type(buffer.dtype);
+    store(pointer, wide == DType::boolean ? old | addend : cast(cast(old, wide) + cast(addend, wide), buffer.dtype),
+          active);
+  };
+  const Access place = access(buffer, offset);
+  if (lanes() == 1 || (!place.offsets && !place.is_uniform))
+    return add_at(place.pointer, splat(value, lanes()), mask());
+  repeat(integer(0), integer(lanes()), [&](Value lane) {
+    branch(
+        mask() ? equal(extract(cast(*mask(), DType::i32), lane), integer(1, DType::i32)) : integer(1, DType::boolean),
+        [&] {
+          const Value elements = cast(extract(place.offsets.value_or(integer(0)), lane), DType::i64);
+          add_at(advance(place.pointer, elements * integer(byte_size(buffer.dtype))), extract(value, lane), {});
+        });
+  });
+}
+
+}  // namespace fusee::kernel

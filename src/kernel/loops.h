@@ -1,0 +1,114 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "core/sym.h"
+#include "kernel/builder.h"
+
+namespace fusee::kernel {
+
+struct Buffer {
+  Value base;
+  DType dtype = DType::f32;
+  bool never_changes = false;
+};
+
+/// Part of a dimension: the positions from `begin` up to `end`, all of which are below `extent`.
+struct Range {
+  Sym begin;
+  Sym end;
+  Sym extent;
+
+  Sym size() const { return end - begin; }
+};
+
+inline Range whole(const Sym& extent) { return {0, extent, extent}; }
+/// The `number`-th piece of length `size`; the last may be shorter.
+Range piece(const Sym& number, const Sym& size, const Sym& extent);
+
+/// A builder whose loop counters are symbols, so that offsets are simplified before they become instructions.
+/// Inside a vector loop the counter stands for all lanes, and each access becomes a broadcast, a plain vector access or
+/// a gather, as its offset requires.
+class Loops : public Builder {
+ public:
+  using Body = FunctionRef<void(const Sym&)>;
+
+  Loops(std::string name, bool has_cheap_masks) : Builder(std::move(name)), has_cheap_masks_(has_cheap_masks) {}
+
+  /// A symbol for a value that lies in [0, extent).
+  Sym bind(Value value, const Sym& extent);
+  /// The value of an expression, as i64.
+  Value value_of(const Sym& expression);
+  /// Whether `a < b`, lane by lane.
+  Value is_less(const Sym& a, const Sym& b);
+
+  void loop(const Range& range, Body body);
+  /// `range.begin` is a multiple of `lanes`.
+  void vector_loop(const Range& range, int lanes, Body body);
+  /// Only the `number`-th vector of a dimension. Lanes from `range.end` on are inactive.
+  void one_vector(const Sym& number, const Range& range, int lanes, Body body);
+  /// Runs `body` with only those lanes active for which `condition` holds.
+  void with_lanes(Value condition, FunctionRef<void()> body);
+
+  int lanes() const { return lanes_.count; }
+  const Mask& mask() const { return lanes_.mask; }
+  Value if_active(Value active, Value inactive) const { return mask() ? select(*mask(), active, inactive) : active; }
+
+  Value address(const Buffer& buffer, const Sym& offset);
+  Value read(const Buffer& buffer, const Sym& offset);
+  void write(const Buffer& buffer, const Sym& offset, Value value);
+  /// Writes the inactive lanes too, as zeros.
+  void write_padded(const Buffer& buffer, const Sym& offset, Value value);
+  /// Adds to memory. Lanes may have the same offset.
+  void accumulate(const Buffer& buffer, const Sym& offset, Value value);
+
+  /// Every offset, value and comparison that was asked for so far.
+  const std::vector<Sym>& expressions() const { return expressions_; }
+
+ protected:
+  /// The call's sizes by id, and memory that is always safe to read.
+  std::vector<Value> sizes_;
+  Value readable_;
+
+ private:
+  struct Binding {
+    Value value;
+    int depth = 0;
+  };
+
+  struct Lanes {
+    int count = 1;
+    /// The counter that the body sees, and the same in terms of the vector's number and `lane`.
+    Sym counter;
+    Sym expansion;
+    Sym lane;
+    Mask mask;
+    bool may_be_empty = false;
+  };
+
+  /// Where the lanes of an access lie: from `pointer` on, at `offsets` if there are any, and else side by side.
+  struct Access {
+    Value pointer;
+    std::optional<Value> offsets;
+    bool is_uniform = false;
+  };
+
+  void enter_vector(const Sym& number, const Range& range, int lanes, bool masked, Body body);
+  Sym by_lane(const Sym& expression);
+  bool varies(const Atom& atom) const;
+  bool varies(const Term& term) const;
+  bool varies(const Sym& expression) const;
+  int depth_of(const Term& term) const;
+  Value lower(const Sym& expression, DType dtype);
+  Value lower(const Atom& atom, DType dtype);
+  Value lower_narrowest(const Sym& expression);
+  Access access(const Buffer& buffer, const Sym& offset);
+
+  bool has_cheap_masks_;
+  std::vector<Binding> bindings_;
+  int depth_ = 0;
+  Lanes lanes_;
+  std::vector<Sym> expressions_;
+};
+
+}  // namespace fusee::kernel

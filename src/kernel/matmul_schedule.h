@@ -1,0 +1,31 @@
+#pragma once
+
+#include "core/sym.h"
+#include "kernel/target.h"
+
+namespace fusee::kernel {
+
+/// A product as the tiles see it: rows come from the broadcast operand, and columns lie along the lanes.
+struct MatmulProblem {
+  DType dtype = DType::f32;
+  Sym rows;
+  Sym columns;
+  Sym depth;
+  bool rows_are_contiguous = false;
+  bool stores_along_rows = false;
+};
+
+/// A task is one block of rows times one block of columns. No choice here changes a result's bits between thread
+/// counts.
+struct MatmulSchedule {
+  int64_t row_block = 0;
+  int64_t column_block = 0;
+  int64_t depth_block = 0;
+  /// Up to this many columns beyond the last whole vector are done as dot products, `dot_columns` at a time.
+  int most_dots = 0;
+  int dot_columns = 1;
+};
+
+MatmulSchedule default_schedule(const MatmulProblem& problem, const Target& target);
+
+}  // namespace fusee::kernel

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "kernel/tiles.h"
+
+// The hooks on both sides of the register tiles: operands come in through their prologues, and results leave through
+// the epilogue.
+
+namespace fusee::kernel {
+
+/// One matrix of a batch, seen with its dimensions in the order that a tile wants.
+struct Slab {
+  const Node* node = nullptr;
+  Index batch;
+  bool transposed = false;
+
+  Index index(const Sym& row, const Sym& column) const;
+  Sym rows() const { return node->sizes()[node->rank() - (transposed ? 1 : 2)]; }
+  Sym columns() const { return node->sizes()[node->rank() - (transposed ? 2 : 1)]; }
+};
+
+struct StridedMatrix {
+  Matrix matrix;
+  Sym column_stride;
+};
+
+/// The slab's memory from an element on, if it is a plain strided view.
+std::optional<StridedMatrix> in_memory(Emitter& out, const Slab& slab, const Sym& row, const Sym& column);
+
+/// The elements between the starts of two packed panels.
+Sym panel_size(const Emitter& out, const Slab& slab);
+/// Copies some columns of a slab into panels, each of which holds `panel_width` columns of every row.
+void pack_panels(Emitter& out, const Slab& slab, const Range& columns, const Buffer& panels);
+
+/// Whether the group's result is contiguous along the slab's rows, so that `store_block` has to turn it.
+bool stores_along_rows(const Emitter& out, const Slab& anchor);
+/// Stores a block of the anchor's values, of at most `most_rows` rows, through the epilogue. Its rows are padded to
+/// whole vectors.
+void store_block(Emitter& out, const Slab& anchor, const Range& rows, const Range& columns, const Matrix& block,
+                 const Sym& most_rows);
+
+}  // namespace fusee::kernel

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "kernel/emitter.h"
+
+namespace fusee::kernel {
+
+/// Elementwise, index and update work without an anchor.
+void emit_loop_nest(Emitter& out);
+/// Reductions, scans, norms and softmax.
+void emit_rows(Emitter& out);
+void emit_matmul(Emitter& out);
+void emit_attention(Emitter& out);
+
+/// About this many elements make a task of simple work: a microsecond or two, against some 20 ns to hand it out.
+inline constexpr int64_t elements_per_task = 8192;
+
+}  // namespace fusee::kernel

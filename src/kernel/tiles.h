@@ -1,0 +1,58 @@
+#pragma once
+
+#include "kernel/emitter.h"
+
+// The register tiles that matmul, convolution and attention spend their time in. They take their strides as arguments,
+// so a program compiles each of them once.
+
+namespace fusee::kernel {
+
+/// 6 rows of 4 vectors are 24 accumulators, which with 4 loads and a broadcast fit 32 registers. With 16, it is 2
+/// vectors.
+inline constexpr int tile_rows = 6;
+inline int tile_vectors(const Target& target) { return target.vector_registers / 8; }
+/// The columns of a panel: as many as one tile covers.
+inline int panel_width(const Target& target, DType dtype) { return tile_vectors(target) * target.lanes(dtype); }
+
+/// Part of a buffer whose rows are `stride` elements apart.
+struct Matrix {
+  Buffer buffer;
+  Sym offset;
+  Sym stride;
+};
+
+/// result[row, column] = sum over k of broadcast[row, k] * panel[k, column], for up to `tile_rows` rows.
+/// It may write all `tile_rows` rows of the result.
+struct TileProduct {
+  Matrix broadcast;
+  /// Between elements of one row of `broadcast`.
+  Sym depth_stride;
+  Matrix panel;
+  Matrix result;
+  Sym rows;
+  Sym depth;
+  /// If not 0, the sums start from what `result` holds.
+  Sym continues;
+  /// Meanwhile it fetches each row of `broadcast` from this many elements further on, at 1 / `prefetch_share` of its
+  /// own pace.
+  Sym prefetch_distance;
+  Sym prefetch_share = 1;
+};
+
+/// The sizes of the whole product, which say what shapes of tile can occur.
+struct ProductSizes {
+  Sym rows;
+  Sym columns;
+};
+
+/// Multiplies by a panel of `columns` columns, rounded up to whole vectors.
+void multiply_panel(Emitter& out, const TileProduct& product, const Sym& columns, const ProductSizes& whole);
+
+/// For columns too few to fill a vector: dot products, with the lanes along k. `panel` has a row per column, padded
+/// with zeros to whole vectors, and `depth_stride` is 1.
+void multiply_by_dots(Emitter& out, const TileProduct& product, int columns);
+
+/// to[column, row] = from[row, column]. It writes whole blocks of a vector's lanes squared.
+void transpose(Emitter& out, const Matrix& from, const Matrix& to, const Sym& rows, const Sym& columns);
+
+}  // namespace fusee::kernel

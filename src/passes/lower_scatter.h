@@ -1,0 +1,10 @@
+#pragma once
+
+#include "graph/graph.h"
+
+namespace fusee {
+
+/// Rewrites each `scatter` as an update of a copy.
+int lower_scatter(Graph& graph);
+
+}  // namespace fusee
