@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from fusee import _native
 from fusee._dtypes import TORCH_DTYPES, checked_dtype
 from fusee._dynamo_graph import DynamoGraph, NeedsGradients
+from fusee._interpolation import interpolate
 from fusee._origins import line_of
 from fusee._outputs import OutputPlan
 from fusee._recorder import Recorder
@@ -171,6 +172,8 @@ def _run_node(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
     kwargs: Any = fx.map_arg(node.kwargs, known.__getitem__)
     if isinstance(node.target, str):
         return getattr(args[0], node.target)(*args[1:], **kwargs)
+    if node.target is torch.nn.functional.interpolate:
+        return interpolate(*args, **kwargs)
     return node.target(*args, **kwargs)
 
 
