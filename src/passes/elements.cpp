@@ -72,6 +72,7 @@ Attribute value_of(uint64_t bits, DType dtype) {
 }  // namespace
 
 std::optional<Attribute> cast_fill(const Node& full, DType to) {
+  if (full.type.dtype == DType::i64 && !full.number() && is_float(to) && !is_half(to)) return full.attributes[2];
   const std::optional<uint64_t> stored = bits_of(full.attributes[2], full.type.dtype);
   const std::optional<uint64_t> cast = stored ? bits_of(value_of(*stored, full.type.dtype), to) : std::nullopt;
   if (!cast) return std::nullopt;

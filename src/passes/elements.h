@@ -8,7 +8,7 @@
 
 namespace fusee {
 
-/// The value of a `full` once it is cast. Empty if it is symbolic, or a real number that the integer type cannot hold.
+/// The value of a `full` once it is cast. Empty if that takes a kernel: to wrap a symbolic value, for example.
 std::optional<Attribute> cast_fill(const Node& full, DType to);
 
 /// The bytes of one element of a `full`, unless its value is symbolic.

@@ -43,6 +43,7 @@ constexpr Pass pipeline[] = {
     // Folding compiles kernels, so it gets a graph with less to fold. Its results may be neutral operands in turn.
     {"remove_noops", remove_noops},
     {"fold_constants", fold_constants},
+    {"remove_dead_code", remove_dead_code},
     {"remove_noops", remove_noops},
     // Patterns ask that a value used twice is one node.
     {"merge_duplicates", merge_duplicates},

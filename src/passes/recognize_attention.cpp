@@ -45,6 +45,33 @@ Node* transposed(Graph& graph, Node* matrices) {
   return graph.permute(matrices, dims);
 }
 
+/// Whether all elements are one value, which may be known only at call time. `depth` bounds the search.
+bool is_uniform(const Node& node, int depth) {
+  const Node& source = *viewed(&node);
+  if (source.op == Prim::full || product(source.sizes()) == 1) return true;
+  return depth > 0 && source.is(Family::elementwise) &&
+         std::ranges::all_of(source.operands, [&](const Node* operand) { return is_uniform(*operand, depth - 1); });
+}
+
+/// The one value of a uniform node, in a tensor of these sizes, which are all 1.
+Node* scalar_of(Graph& graph, Node* uniform, const Shape& ones) {
+  Node* source = viewed(uniform);
+  if (source->op == Prim::full) return graph.add(Prim::full, {}, {source->type.dtype, ones, source->attributes[2]});
+  if (product(source->sizes()) == 1) return graph.reshape(source, ones);
+  std::vector<Node*> operands = source->operands;
+  for (Node*& operand : operands) operand = scalar_of(graph, operand, ones);
+  return graph.add(source->op, std::move(operands), source->attributes);
+}
+
+/// The primitive's scale is a positive constant. Any other, such as the root of a symbolic size, moves to the queries.
+double take_scale(Graph& graph, Prim op, Node* by, Node*& queries) {
+  if (const std::optional<double> number = by->number(); number > 0.0 && std::isnormal(*number))
+    return op == Prim::mul ? *number : 1 / *number;
+  Node* scalar = scalar_of(graph, by, Shape(queries->rank(), 1));
+  queries = graph.add(op, {queries, graph.add(Prim::expand, {scalar}, {queries->sizes()})});
+  return 1;
+}
+
 /// A scale on the queries or the keys needs no rule: it stays where it is, and rounds as it did.
 int recognize_spelled_out(Graph& graph) {
   // With a second reader, the score matrix would be stored after all.
@@ -53,18 +80,18 @@ int recognize_spelled_out(Graph& graph) {
   const auto rebatched = [&](const Pattern& step) {
     return either({step, Pattern(Prim::reshape, {step}).when(keeps_matrices).when(is_private)});
   };
-  const auto is_positive = [](const Node& node) { return node.number() > 0.0 && std::isnormal(*node.number()); };
   const auto is_along_keys = [](const Node& node) {
     return node.op == Prim::softmax && node.dims(0) == Dims{node.rank() - 1};
   };
 
   const Pattern q, keys_transposed, v, bias, shown, hidden;
-  const Pattern factor = Pattern().when(is_positive);
-  const Pattern divisor = Pattern().when(is_positive);
+  // A constant that is 0 or not finite would give NaN in other places once it had moved to the queries.
+  const Pattern factor =
+      Pattern().when([](const Node& node) { return is_uniform(node, 4) && std::isnormal(node.number().value_or(1)); });
   const Pattern fill = any_number();
   const Pattern products = rebatched(Pattern(Prim::matmul, {q, keys_transposed}).when(is_private));
-  const Pattern scores =
-      either({products, rebatched(either({products * factor, products / divisor}).when(is_private))});
+  const Pattern scaled = either({products * factor, products / factor});
+  const Pattern scores = either({products, rebatched(scaled.when(is_private))});
   const Pattern masked =
       either({scores + bias, {Prim::where, {shown, scores, fill}}, {Prim::where, {hidden, fill, scores}}});
   const Pattern softmax =
@@ -79,11 +106,9 @@ int recognize_spelled_out(Graph& graph) {
     if (m[bias] != nullptr) operands.push_back(m[bias]);
     if (m[shown] != nullptr) operands.push_back(m[shown]);
     if (m[hidden] != nullptr) operands.push_back(negated(graph, m[hidden]));
-    const auto number = [&](const Pattern& part, double absent) {
-      return m[part] != nullptr ? *m[part]->number() : absent;
-    };
-    const Attributes attributes{number(factor, 1) / number(divisor, 1), false, m[softmax]->flag(1),
-                                number(fill, minus_infinity)};
+    const double scale = m[scaled] != nullptr ? take_scale(graph, m[scaled]->op, m[factor], operands[0]) : 1;
+    const Attributes attributes{scale, false, m[softmax]->flag(1),
+                                m[fill] != nullptr ? *m[fill]->number() : minus_infinity};
     return graph.reshape(graph.add(Prim::attention, operands, attributes), m[attention]->sizes());
   };
   return apply_rules(graph, {rule(attention, replace)});

@@ -135,7 +135,10 @@ class Simplifier {
 
   Node* permute(const Node& node) {
     Node* source = node.operands[0];
-    if (std::ranges::is_sorted(node.shape(0), {}, &Sym::constant)) return source;
+    Dims moved = node.dims(0);
+    std::erase_if(moved, [&](int dim) { return source->sizes()[dim] == 1; });
+    // Moving dimensions of size 1 keeps the elements' order, and as a reshape it merges with its neighbours.
+    if (std::ranges::is_sorted(moved)) return graph_.reshape(source, node.sizes());
     if (source->op != Prim::permute) return nullptr;
     return graph_.add(Prim::permute, source->operands, {pick(source->shape(0), node.dims(0))});
   }

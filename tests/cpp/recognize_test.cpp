@@ -135,6 +135,17 @@ TEST(RecognizeAttention, NeedsNoScaleOrMask) {
       qkv + "%k = permute(%kt; [0, 2, 1]) %y = attention(%q, %k, %v; 1.0, false, true, -inf) return %y", rounding);
 }
 
+TEST(RecognizeAttention, MovesASymbolicScaleToTheQueries) {
+  expect_rewrite(
+      recognize_attention,
+      with(biased, "%c = full(f32, [2, 3, s0, s0], 4.0)", "%n = full(f32, [2, 3, s0, s0], s0) %c = sqrt(%n)"),
+      qkv + unflattened + R"(
+    %n = full(f32, [1, 1, 1, 1], s0) %c = sqrt(%n) %all = expand(%c; [2, 3, s0, 8]) %scaled = div(%q4, %all)
+    %a = attention(%scaled, %k4, %v4, %bias; 1.0, false, false, -inf))" +
+          flattened,
+      rounding);
+}
+
 TEST(RecognizeAttention, KeepsAFillValue) {
   const std::string fill = masks + "%fill = full(f32, [2, 3, s0, s0], -1.5) ";
   expect_rewrite(recognize_attention, attention(fill + "%masked = where(%ms, %scores, %fill)"),
@@ -160,6 +171,7 @@ TEST(RecognizeAttention, LeavesNearMisses) {
   expect_unchanged(recognize_attention, with(biased, "softmax(%masked; [3]", "softmax(%masked; [2]"));
   expect_unchanged(recognize_attention, with(biased, "return %y", "return %y, %p"));
   expect_unchanged(recognize_attention, with(biased, "return %y", "return %y, %scores"));
+  expect_unchanged(recognize_attention, with(biased, "div(%raw, %c)", "div(%raw, %bias)"));
   expect_unchanged(recognize_attention, with(biased, "div(%raw, %c)", "div(%c, %raw)"));
   expect_unchanged(recognize_attention, with(biased, "add(%bias, %scores)", "mul(%bias, %scores)"));
   expect_unchanged(recognize_attention, qkv + R"(

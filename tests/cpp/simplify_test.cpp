@@ -25,6 +25,9 @@ TEST(RemoveNoops, ShortensChainsOfViews) {
                  x + "%a = reshape(%x; [s0, 2, 4]) %c = permute(%a; [1, 2, 0]) return %c");
   expect_rewrite(remove_noops, x + "%a = slice(%x; 1, 7, 4, -2) %b = slice(%a; 1, 1, 2, 2) return %b",
                  x + "%b = slice(%x; 1, 5, 2, -4) return %b");
+  expect_rewrite(remove_noops,
+                 x + "%a = reshape(%x; [s0, 1, 8]) %b = permute(%a; [0, 2, 1]) %c = reshape(%b; [s0, 8]) return %c",
+                 x + "return %x");
   const std::string one = "%x = input(f32, [1, 1], [1, 1]) ";
   expect_rewrite(remove_noops, one + "%a = expand(%x; [3, 1]) %b = expand(%a; [3, 4]) return %b",
                  one + "%b = expand(%x; [3, 4]) return %b");
