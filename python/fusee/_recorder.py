@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fusee import _native
 from fusee._call_outs import CallOut, Slot
 from fusee._dtypes import checked_dtype, native_dtype
+from fusee._fake_results import FakeResults
 from fusee._operators import Description, describe
 from fusee._symbols import NeedsExample, Symbols
 from fusee._values import Values, example_sizes, is_expanded
@@ -19,13 +21,15 @@ from fusee._values import Values, example_sizes, is_expanded
 aten = torch.ops.aten
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_DEVICE = torch.ops.prim.device.default
 _AS_STRIDED = (aten.as_strided.default, aten.as_strided_.default)
 _TAKING_CONSTANTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, fake_mode: FakeTensorMode) -> None:
         super().__init__()
+        self._fake_results = FakeResults(fake_mode)
         self.recording = _native.Recording(native_dtype(torch.get_default_dtype()))
         self.symbols = Symbols(self.recording)
         self.values = Values(self.recording, self.symbols)
@@ -35,7 +39,14 @@ class Recorder(TorchDispatchMode):
         self.missing: dict[str, str] = {}
         self._call_outs: list[tuple[CallOut, list[Any]]] = []
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Dynamo is already off wherever a backend runs, so the wrapper that turns it off would only cost time."""
+        return False
+
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if func is _DEVICE:
+            return args[0].device
         kwargs = kwargs or {}
         about = describe(func)
         if about.is_query:
@@ -48,14 +59,17 @@ class Recorder(TorchDispatchMode):
 
         self.origin = f"{about.name} at {self.line}"
         self.recording.set_origin(self.origin)
-        if func in _TAKING_CONSTANTS and not isinstance(args[0], torch._subclasses.FakeTensor):
+        if func in _TAKING_CONSTANTS and not isinstance(args[0], FakeTensor):
             return self._add_constant(func, args[0])
         if about.changes_view:
             self._prepare_change_of_view(args[0])
         if func in _AS_STRIDED:
             return self._as_strided(func, about, args, kwargs)
 
-        result = func(*args, **kwargs)
+        if about.native is None or about.written or torch.Tag.dynamic_output_shape in func.tags:
+            result = func(*args, **kwargs)
+        else:
+            result = self._fake_results.call(func, args, kwargs, about.gives_view)
         written = self._written(about, args, kwargs) if about.written and not about.changes_view else []
         try:
             self._record(about, args, kwargs, result, written)

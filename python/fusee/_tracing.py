@@ -41,7 +41,7 @@ class Trace:
         self._groups = groups
         self._is_symbolic = symbolic_mode is not None
         self._mode = symbolic_mode or FakeTensorMode()
-        self._recorder = Recorder()
+        self._recorder = Recorder(self._mode)
         self._guards = self._mode.shape_env.guards if self._mode.shape_env else []
         self._earlier_guards = len(self._guards)
         self.missing = self._recorder.missing
