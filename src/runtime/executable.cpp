@@ -36,8 +36,9 @@ struct Executable::Workspace {
     threads = 0;  // Not usable until the end, should the allocation fail.
     std::vector<size_t> slot_bytes(program.slot_count);
     for (const Temporary& temporary : program.temporaries)
-      slot_bytes[temporary.slot] =
-          std::max(slot_bytes[temporary.slot], whole_lines(temporary.bytes.evaluate(call.sizes)));
+      if (temporary.slot < program.slot_count)  // An empty one may be in no step, and so have no slot.
+        slot_bytes[temporary.slot] =
+            std::max(slot_bytes[temporary.slot], whole_lines(temporary.bytes.evaluate(call.sizes)));
     size_t total = 0;
     slot_offsets.clear();
     for (size_t bytes : slot_bytes) slot_offsets.push_back(std::exchange(total, total + bytes));
