@@ -1,0 +1,1 @@
+"""Times Fusee beside its peers. `python -m bench --help` lists the options."""

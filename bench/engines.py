@@ -1,0 +1,39 @@
+"""The table of engines: how each one is set up. It imports none of them."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Engine:
+    runtime: Literal["torch", "onnxruntime", "openvino"] = "torch"
+    #: Arguments of `torch.compile`; None runs the model as it is.
+    compile: dict[str, Any] | None = None
+    #: The engine whose first call is Dynamo's own share of this one's.
+    baseline: str | None = None
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+_FUSEE = {"backend": "fusee", "options": {"fallback": False}}
+_NO_COMPILER = {"PATH": "/nonexistent", "CC": "", "CXX": ""}
+
+ENGINES = {
+    "fusee": Engine(compile=_FUSEE, baseline="dynamo", environment=_NO_COMPILER),
+    "fusee-dynamic": Engine(compile=_FUSEE | {"dynamic": True}, baseline="dynamo-dynamic", environment=_NO_COMPILER),
+    "eager": Engine(),
+    "inductor": Engine(compile={"backend": "inductor"}, baseline="dynamo"),
+    "inductor-max": Engine(
+        compile={"backend": "inductor", "mode": "max-autotune"},
+        baseline="dynamo",
+        # Dynamo reads this too, to hand the weights over as constants: an Inductor option would come too late.
+        environment={"TORCHINDUCTOR_FREEZING": "1"},
+    ),
+    "onnxruntime": Engine(runtime="onnxruntime"),
+    "openvino": Engine(runtime="openvino"),
+    "dynamo": Engine(compile={"backend": "eager"}),
+    "dynamo-dynamic": Engine(compile={"backend": "eager", "dynamic": True}),
+}
+
+DEFAULT_PEERS = ["eager", "inductor", "inductor-max", "onnxruntime", "openvino"]
+#: The engines that run an exported model. The faster of them is the one to beat.
+EXPORTED = [name for name, engine in ENGINES.items() if engine.runtime != "torch"]

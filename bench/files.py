@@ -1,0 +1,35 @@
+"""Where the benchmark keeps what it can reuse between runs."""
+
+import hashlib
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+CACHE = CHECKOUT / "build" / "bench"
+
+
+@dataclass(frozen=True)
+class WorkloadFiles:
+    name: str
+
+    @property
+    def folder(self) -> Path:
+        """Named after all that decides the model and its weights, so that a stale export is never timed."""
+        recipe = (CHECKOUT / "bench" / "workloads.py").read_text() + version("torch") + version("transformers")
+        return CACHE / f"{self.name}-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
+
+    @property
+    def inputs(self) -> Path:
+        return self.folder / "reference" / "inputs.npz"
+
+    @property
+    def outputs(self) -> Path:
+        return self.folder / "reference" / "outputs.npz"
+
+    @property
+    def cost(self) -> Path:
+        return self.folder / "reference" / "cost.json"
+
+    def log(self, process: str) -> Path:
+        return self.folder / f"{process}.log"

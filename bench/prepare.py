@@ -1,0 +1,88 @@
+"""`python -m bench.prepare WORKLOAD PRODUCT` makes eager's answers, or the model for an exported runtime."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from bench.files import WorkloadFiles
+from bench.runtimes import disable_telemetry
+from bench.workloads import Inputs, build
+
+
+class Positional(torch.nn.Module):
+    """The model with tensors in and out, as exporters want it. Every output stays, so that all do the same work."""
+
+    def __init__(self, model: torch.nn.Module, names: list[str]) -> None:
+        super().__init__()
+        self.model = model
+        self.names = names
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return self.model(**dict(zip(self.names, inputs, strict=True))).to_tuple()
+
+
+def count_flops(model: torch.nn.Module, inputs: Inputs) -> int:
+    """Matmuls, convolutions and attention, whose masked scores count too."""
+    # The counter does not know the CPU's fused attention, so have that spelled out.
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model(**inputs)
+    return counter.get_total_flops()
+
+
+def count_weight_bytes(model: torch.nn.Module) -> int:
+    """Embedding tables are left out, as a call reads only a few rows, unless a matmul shares them."""
+    layers = [layer for layer in model.modules() if not isinstance(layer, torch.nn.Embedding)]
+    return sum(weight.nbytes for weight in {weight for layer in layers for weight in layer.parameters(recurse=False)})
+
+
+def write_reference(model: torch.nn.Module, inputs: Inputs, folder: Path) -> None:
+    np.savez(folder / "inputs.npz", allow_pickle=False, **{name: value.numpy() for name, value in inputs.items()})
+    np.savez(folder / "outputs.npz", *(output.numpy() for output in model(**inputs).to_tuple()))
+    cost = {"flops": count_flops(model, inputs), "weight_bytes": count_weight_bytes(model)}
+    (folder / "cost.json").write_text(json.dumps(cost))
+
+
+def export(model: torch.nn.Module, inputs: Inputs) -> torch.export.ExportedProgram:
+    """With fixed shapes, which favours the peers."""
+    return torch.export.export(Positional(model, list(inputs)).eval(), tuple(inputs.values()))
+
+
+def write_onnx(model: torch.nn.Module, inputs: Inputs, folder: Path) -> None:
+    from onnxscript.rewriter.ort_fusions import optimize_for_ort
+
+    program = torch.onnx.export(export(model, inputs), input_names=list(inputs), opset_version=20, verbose=False)
+    assert program is not None
+    # ONNX Runtime does not find attention in this exporter's graphs by itself; this puts in its fused operators.
+    program.model, fusions = optimize_for_ort(program.model)
+    print(fusions)
+    program.save(folder / "model.onnx", external_data=True)
+
+
+def write_openvino(model: torch.nn.Module, inputs: Inputs, folder: Path) -> None:
+    import openvino as ov
+
+    # Straight from PyTorch, not by way of ONNX: attention then stays one operator.
+    converted = ov.convert_model(export(model, inputs), input=[list(value.shape) for value in inputs.values()])
+    ov.save_model(converted, folder / "model.xml", compress_to_fp16=False)
+
+
+def main(workload: str, product: str) -> None:
+    disable_telemetry()
+    write = {"reference": write_reference, "onnxruntime": write_onnx, "openvino": write_openvino}[product]
+    parent = WorkloadFiles(workload).folder
+    # Renamed when complete, so that an interrupted run leaves nothing that passes for a model.
+    with tempfile.TemporaryDirectory(dir=parent) as scratch, torch.no_grad():
+        folder = Path(scratch) / product
+        folder.mkdir()
+        write(*build(workload), folder)
+        folder.rename(parent / product)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

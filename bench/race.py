@@ -1,0 +1,129 @@
+"""Runs one workload on several engines, in alternating rounds."""
+
+import json
+import random
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from bench.engines import ENGINES, EXPORTED
+from bench.files import CACHE, CHECKOUT, WorkloadFiles
+from bench.process import ProcessError, Worker
+
+TOLERANCE = 1e-4
+ROUND_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Settings:
+    engines: list[str]
+    threads: int
+    rounds: int
+    keep_inductor_cache: bool
+    baselines: bool
+
+
+@dataclass
+class Result:
+    """One engine on one workload. A baseline engine has only a first call and a peak."""
+
+    first_call_seconds: float = 0
+    peak_bytes: int = 0
+    counters: dict[str, Any] | None = None
+    #: The median call of each round.
+    round_seconds: list[float] = field(default_factory=list)
+    difference: float | None = None
+    failure: str | None = None
+
+
+@dataclass
+class Race:
+    workload: str
+    flops: int
+    weight_bytes: int
+    results: dict[str, Result]
+
+
+def run(workload: str, settings: Settings) -> Race:
+    files = WorkloadFiles(workload)
+    _prepare(files, "reference")
+    baselines = {ENGINES[name].baseline for name in settings.engines} if settings.baselines else set()
+    results = {name: Result() for name in ENGINES if name in settings.engines or name in baselines}
+    with ExitStack() as cleanup:
+        workers = {}
+        for name, result in results.items():
+            try:
+                worker = _launch(files, name, settings, cleanup)
+                results[name] = Result(**worker.ask("start"))
+            except ProcessError as error:
+                result.failure = str(error)
+                continue
+            if name in settings.engines:
+                workers[name] = worker
+            else:
+                worker.close()
+        _say(f"{workload}: {settings.rounds} rounds")
+        _alternate(workers, results, settings.rounds)
+    return Race(workload, results=results, **json.loads(files.cost.read_text()))
+
+
+def _alternate(workers: dict[str, Worker], results: dict[str, Result], rounds: int) -> None:
+    # Shuffled, so that no engine always inherits the same one's caches.
+    order = random.Random(0)
+    for number in range(1, rounds + 1):
+        for name in order.sample(list(workers), len(workers)):
+            result = results[name]
+            try:
+                result.round_seconds.append(statistics.median(workers[name].ask("measure", seconds=ROUND_SECONDS)))
+                # Checked last, to catch an engine that is right only at first.
+                if number == rounds:
+                    result.difference = difference = workers[name].ask("check")
+                    if not difference <= TOLERANCE:
+                        result.failure = f"differs from eager by {difference:.1e} of the largest value"
+            except ProcessError as error:
+                result.failure = str(error)
+                del workers[name]
+
+
+def _launch(files: WorkloadFiles, engine: str, settings: Settings, cleanup: ExitStack) -> Worker:
+    if engine in EXPORTED:
+        _prepare(files, engine)
+    _say(f"{files.name}: starting {engine}")
+    # Inductor keeps precompiled headers under TMPDIR, whatever its cache folder is.
+    if engine.startswith("inductor") and settings.keep_inductor_cache:
+        scratch = str(CACHE / "inductor")
+        (CACHE / "inductor").mkdir(exist_ok=True)
+    else:
+        scratch = tempfile.mkdtemp(prefix="fusee-bench-")
+        cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+    environment = {
+        "OMP_NUM_THREADS": str(settings.threads),
+        "TMPDIR": scratch,
+        "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/cache",
+        "FUSEE_CACHE_DIR": f"{scratch}/cache",
+    } | ENGINES[engine].environment
+    worker = Worker([files.name, engine, str(settings.threads)], environment, files.log(engine))
+    cleanup.callback(worker.close)
+    return worker
+
+
+def _prepare(files: WorkloadFiles, product: str) -> None:
+    if (files.folder / product).exists():
+        return
+    _say(f"{files.name}: preparing for {product} (once)")
+    files.folder.mkdir(parents=True, exist_ok=True)
+    log = files.log(f"prepare-{product}")
+    with log.open("w") as output:
+        command = [sys.executable, "-m", "bench.prepare", files.name, product]
+        status = subprocess.call(command, cwd=CHECKOUT, stdout=output, stderr=output)
+    if status != 0:
+        raise ProcessError(status, log)
+
+
+def _say(progress: str) -> None:
+    print(progress, file=sys.stderr, flush=True)
