@@ -37,7 +37,7 @@ class FakeResults:
         known = self._known.get(key)
         if known is None:
             result = op(*args, **kwargs)
-            fakes = [result] if isinstance(result, torch.Tensor) else result
+            fakes: Any = [result] if isinstance(result, torch.Tensor) else result
             if all(fake.constant is None and fake.layout == torch.strided for fake in fakes):
                 geometries = [
                     Geometry(fake.shape, fake.stride(), fake.storage_offset(), fake.dtype, fake.device)
@@ -66,11 +66,11 @@ class FakeResults:
         return FakeTensor(self._mode, meta, geometry.device)
 
 
-def _key(values: Any) -> Hashable:
+def _key(values: Any) -> tuple[Any, ...]:
     return tuple([value if type(value) is int else _key_of_one(value) for value in values])
 
 
-def _key_of_one(value: Any) -> Hashable:
+def _key_of_one(value: Any) -> tuple[Any, ...]:
     if isinstance(value, FakeTensor):
         # Fake mode computes with small constants, so their results depend on more than their geometry.
         constant = None if value.constant is None else object()

@@ -32,6 +32,7 @@ class Description:
     # It changes the sizes or strides of its first argument, not the elements.
     changes_view: bool
     gives_view: bool
+    is_pointwise: bool
     # It asks about sizes and the like, or has no effect, and leaves no trace in the graph.
     is_query: bool
     decomposes: bool
@@ -58,6 +59,7 @@ def describe(op: OpOverload) -> Description:
         written=written,
         changes_view=torch.Tag.inplace_view in op.tags,
         gives_view=any(result.alias_info is not None and not result.alias_info.is_write for result in schema.returns),
+        is_pointwise=torch.Tag.pointwise in op.tags or op is aten.copy_.default,
         is_query=schema.name.startswith(_WITHOUT_EFFECT)
         or (not is_custom and bool(schema.returns) and not gives_tensors),
         decomposes=op._can_decompose() if op.namespace != "prim" else False,

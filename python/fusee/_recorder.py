@@ -136,6 +136,9 @@ class Recorder(TorchDispatchMode):
                 raise _native.Unsupported("an output argument is resized")
             if is_expanded(target) and about.name not in ("aten::fill_", "aten::zero_"):
                 raise _native.Unsupported("several elements of a tensor that is written share one address")
+            for other in args if about.is_pointwise else ():
+                if isinstance(other, torch.Tensor) and self.values.overlap_in_part(target, other):
+                    raise _native.Unsupported("it writes to a tensor that overlaps one of its operands in part")
         return targets
 
     def _record(
@@ -153,6 +156,10 @@ class Recorder(TorchDispatchMode):
 
         if written:
             if not about.native_writes:
+                # An output argument's dtype may also be the one to compute in.
+                differs = [checked_dtype(target) for target in written] != [value.dtype for value in values]
+                if differs and not about.is_pointwise and about.written[0][1] > 0:
+                    raise _native.Unsupported("it has no kernel for an output argument of another dtype")
                 for target, value in zip(written, values, strict=True):
                     self.recording.write(self.values[target], value)
             return

@@ -7,6 +7,8 @@ import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from fusee import _native
 from fusee._dtypes import TORCH_DTYPES, checked_dtype
@@ -20,6 +22,7 @@ from fusee._symbols import NeedsExample
 from fusee._variant import Variant
 
 _CPU = torch.device("cpu")
+_DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
 
 
 class Trace:
@@ -138,6 +141,8 @@ class Trace:
                 raise
             if isinstance(error, _native.Unsupported):
                 raise _native.Unsupported(f"{origin}: {error}") from None
+            if isinstance(error, _DATA_DEPENDENT):
+                raise _native.Unsupported(f"{origin} needs a number or a size that depends on data") from None
             raise RuntimeError(f"fusee: could not record {origin}: {error}") from error
         return fx.map_arg(self._graph.outputs, known.__getitem__)
 

@@ -62,6 +62,17 @@ class Values:
                 return root.position
         return None
 
+    def overlap_in_part(self, a: torch.Tensor, b: torch.Tensor) -> bool:
+        """Whether eager would refuse to write one while it reads the other. It looks only at dense tensors."""
+        if a is b or self[a].storage != self[b].storage:
+            return False
+        first, second = _dense_range(a), _dense_range(b)
+        if not first or not second:
+            return False
+        if first == second:
+            return [*map(example_of, a.stride())] != [*map(example_of, b.stride())]
+        return first.start < second.stop and second.start < first.stop
+
     def sizes(self, fake: torch.Tensor) -> list[Integer]:
         return self._symbols.integers(fake.shape)
 
@@ -82,3 +93,14 @@ def is_expanded(fake: torch.Tensor) -> bool:
     return 0 not in sizes and any(
         size > 1 and example_of(stride) == 0 for size, stride in zip(sizes, fake.stride(), strict=True)
     )
+
+
+def _dense_range(fake: torch.Tensor) -> range | None:
+    """The positions of a tensor's elements in its storage, if there are no gaps or repeats among them."""
+    count = 1
+    for stride, size in sorted(zip(map(example_of, fake.stride()), example_sizes(fake), strict=True)):
+        if size != 1 and stride != count:
+            return None
+        count *= size
+    start = example_of(fake.storage_offset())
+    return range(start, start + count)

@@ -15,9 +15,11 @@ Tensor computed_in(DType dtype, const Operand& a, const Operand& b, Compute comp
   return cast(compute(operands[0], operands[1]), dtype);
 }
 
+bool is_lone(const Operand& operand) { return operand.tensor() == nullptr || operand.tensor()->numel() == 1; }
+
 /// In products and quotients eager does not round a lone right operand to half precision.
 Tensor scaled_in(DType dtype, const Operand& a, const Operand& b, Compute compute) {
-  if (!is_half(dtype) || (b.tensor() != nullptr && b.tensor()->numel() != 1)) return computed_in(dtype, a, b, compute);
+  if (!is_half(dtype) || !is_lone(b)) return computed_in(dtype, a, b, compute);
   return cast(computed_in(DType::f32, promoted({a}, dtype)[0], b, compute), dtype);
 }
 
@@ -87,7 +89,11 @@ Tensor truncated_quotient(const Tensor& a, const Tensor& b) {
 Tensor divide(const Operand& a, const Operand& b, const std::optional<std::string>& rounding) {
   const DType dtype = result_type({a, b});
   if (!rounding) return scaled_in(floating(dtype), a, b, primitive<Prim::div>);
-  return scaled_in(dtype, a, b, *rounding == "floor" ? floor_quotient : truncated_quotient);
+  if (*rounding == "floor") return scaled_in(dtype, a, b, floor_quotient);
+  if (!is_half(dtype) || is_lone(b)) return scaled_in(dtype, a, b, truncated_quotient);
+  // Here eager rounds the quotient to half precision before it truncates.
+  return widened(computed_in(dtype, a, b, primitive<Prim::div>),
+                 [](const Tensor& v) { return elementwise(Prim::trunc, v); });
 }
 
 /// By squaring, over the exponent's lowest `bits`. Only 1 and -1 have negative powers that are not 0.

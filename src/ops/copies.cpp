@@ -36,7 +36,7 @@ Tensor pad_each(Tensor x, const Shape& amounts,
 
 Tensor pad_with_constant(const Tensor& x, const Shape& amounts, const Operand& value) {
   return pad_each(x, amounts, [&](const Tensor& v, int dim, const Sym& before, const Sym& after) {
-    return pad(v, dim, before, after, value);
+    return pad(v, dim, before, after, fitting(value, x.dtype()));
   });
 }
 

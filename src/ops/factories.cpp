@@ -61,7 +61,8 @@ Tensor eye(const Sym& rows, const Sym& columns, MaybeDType dtype) {
   return cast(equal(positions({rows, columns}, 0), positions({rows, columns}, 1)), dtype.value_or(default_float()));
 }
 
-Tensor fill(const Tensor& x, const Operand& value) { return full(x.type, value); }
+Tensor filled(const Type& type, const Operand& value) { return full(type, fitting(value, type.dtype)); }
+Tensor fill(const Tensor& x, const Operand& value) { return filled(x.type, value); }
 
 /// `zeros`, `ones` and `empty`, each in three forms.
 void define_constant(Registry& ops, const std::string& name, int value) {
@@ -89,15 +90,15 @@ void define_factories(Registry& ops) {
       [](const Shape& sizes, Ignored, MaybeDType dtype) { return full({dtype.value_or(default_float()), sizes}, 0); });
   ops.composite(schema("full", "SymInt[] size, Scalar fill_value"),
                 [](const Shape& sizes, const Operand& value, MaybeDType dtype) {
-                  return full({dtype.value_or(result_type({value})), sizes}, value);
+                  return filled({dtype.value_or(result_type({value})), sizes}, value);
                 });
   ops.composite(schema("full_like", "Tensor self, Scalar fill_value", true),
                 [](const Tensor& x, const Operand& value, MaybeDType dtype) {
-                  return full({dtype.value_or(x.dtype()), x.sizes()}, value);
+                  return filled({dtype.value_or(x.dtype()), x.sizes()}, value);
                 });
   ops.composite(schema("new_full", "Tensor self, SymInt[] size, Scalar fill_value"),
                 [](const Tensor& x, const Shape& sizes, const Operand& value, MaybeDType dtype) {
-                  return full({dtype.value_or(x.dtype()), sizes}, value);
+                  return filled({dtype.value_or(x.dtype()), sizes}, value);
                 });
   ops.composite(schema("scalar_tensor", "Scalar s"), [](const Operand& value, MaybeDType dtype) {
     return full({dtype.value_or(default_float()), {}}, value);

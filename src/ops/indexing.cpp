@@ -75,9 +75,9 @@ Tensors resolve_coordinate(const Tensor& x, int dim, const Tensor& index) {
 }
 
 Tensor scatter(const Tensor& x, Tensors indices, const Operand& values, bool accumulate) {
-  require<Unsupported>(!accumulate || x.dtype() != DType::boolean, "bools cannot be accumulated");
-  const Tensor base = at_least_1d(accumulate ? widen(x) : x);
-  indices.insert(indices.begin(), {base, full({base.dtype(), indices[0].sizes()}, values)});
+  const DType sums = x.dtype() == DType::boolean ? DType::i64 : compute_type(x.dtype());
+  const Tensor base = at_least_1d(accumulate ? cast(x, sums) : x);
+  indices.insert(indices.begin(), {base, full({base.dtype(), indices[0].sizes()}, fitting(values, x.dtype()))});
   return cast(reshape(call_primitive(Prim::scatter, std::move(indices), {accumulate}), x.sizes()), x.dtype());
 }
 

@@ -1,6 +1,7 @@
 #include "ops/promotion.h"
 
 #include <array>
+#include <cmath>
 
 #include "dispatch/trace.h"
 #include "ops/arithmetic.h"
@@ -30,6 +31,22 @@ DType result_type(const std::vector<Operand>& operands) {
 }
 
 DType floating(DType dtype) { return is_float(dtype) ? dtype : default_float(); }
+
+double largest_finite(DType dtype) {
+  if (dtype == DType::f16) return 65504;
+  if (dtype == DType::bf16) return 0x1.fep127;
+  return dtype == DType::f32 ? std::numeric_limits<float>::max() : std::numeric_limits<double>::max();
+}
+
+const Operand& fitting(const Operand& value, DType dtype) {
+  const std::optional<double> number = value.constant();
+  if (!number || dtype == DType::boolean) return value;
+  const double highest = is_float(dtype) ? largest_finite(dtype) : static_cast<double>(highest_integer(dtype));
+  const double lowest = is_signed_integer(dtype) ? static_cast<double>(lowest_integer(dtype)) : -highest;
+  require<Unsupported>((*number >= lowest && *number <= highest) || (is_float(dtype) && !std::isfinite(*number)),
+                       "{} does not fit {}", *number, name_of(dtype));
+  return value;
+}
 
 Tensor widen(const Tensor& x) { return cast(x, compute_type(x.dtype())); }
 

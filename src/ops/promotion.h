@@ -11,6 +11,10 @@ DType result_type(const std::vector<Operand>& operands);
 /// `dtype` if it is floating point, and else the default that is.
 DType floating(DType dtype);
 
+double largest_finite(DType dtype);
+/// `value`, to fill a tensor with. A number that overflows the dtype is unsupported, since eager may refuse it.
+const Operand& fitting(const Operand& value, DType dtype);
+
 /// `x` in the type that arithmetic is done in.
 Tensor widen(const Tensor& x);
 /// Computes in that type, and rounds the result to the dtype of `x`.

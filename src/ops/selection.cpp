@@ -17,7 +17,7 @@ Tensor choose(const Tensor& condition, const Operand& a, const Operand& b) {
 }
 
 Tensor masked_fill(const Tensor& x, const Tensor& mask, const Operand& value) {
-  return where(mask, value.tensor() != nullptr ? cast(*value.tensor(), x.dtype()) : value, x);
+  return where(mask, value.tensor() != nullptr ? cast(*value.tensor(), x.dtype()) : fitting(value, x.dtype()), x);
 }
 
 Tensor clamp(const Tensor& x, const std::optional<Operand>& low, const std::optional<Operand>& high) {

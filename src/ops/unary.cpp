@@ -30,12 +30,6 @@ Tensor test_floats(const Tensor& x, FunctionRef<Tensor(const Tensor&)> test) {
   return is_float(x.dtype()) ? test(widen(x)) : full({DType::boolean, x.sizes()}, false);
 }
 
-double largest_finite(DType dtype) {
-  if (dtype == DType::f16) return 65504;
-  if (dtype == DType::bf16) return 0x1.fep127;
-  return dtype == DType::f32 ? std::numeric_limits<float>::max() : std::numeric_limits<double>::max();
-}
-
 Tensor nan_to_num(const Tensor& x, std::optional<double> nan, std::optional<double> positive,
                   std::optional<double> negative) {
   if (!is_float(x.dtype())) return x;
