@@ -11,6 +11,8 @@ import torch
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensor, FakeTensorMode
 
+from fusee._eager_strides import with_eager_strides
+
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _META = torch.device("meta")
 
@@ -36,7 +38,7 @@ class FakeResults:
         key = op, _key(args), tuple(kwargs), _key(kwargs.values())
         known = self._known.get(key)
         if known is None:
-            result = op(*args, **kwargs)
+            result = with_eager_strides(op, args, op(*args, **kwargs))
             fakes: Any = [result] if isinstance(result, torch.Tensor) else result
             if all(fake.constant is None and fake.layout == torch.strided for fake in fakes):
                 geometries = [

@@ -25,7 +25,8 @@ def interpolate(
     if scale_factor is not None and not recompute_scale_factor and not antialias:
         given = scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor] * (input.dim() - 2)
         scale_factor = [_snapped(input, given, dim, mode) for dim in range(len(given))]
-    return F.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
+    result = F.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
+    return result.contiguous() if input.dim() == 3 else result
 
 
 def _snapped(input: torch.Tensor, scales: Any, dim: int, mode: str) -> Any:

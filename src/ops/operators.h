@@ -20,5 +20,6 @@ void define_reductions(Registry& ops);
 void define_norms(Registry& ops);
 void define_products(Registry& ops);
 void define_pooling(Registry& ops);
+void define_transformer(Registry& ops);
 
 }  // namespace fusee

@@ -1,0 +1,160 @@
+"""The way from Dynamo's graph to ours: Python numbers, contexts, whole-graph fallbacks and PyTorch's quirks."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from agreement import EXACT, OPERATOR_BOUND, agree, agree_at_sizes, compiled, counting, needs_fusee, together
+
+
+@needs_fusee
+def test_a_float_in_pointwise_work_needs_no_second_compile():
+    def fn(x, scale):
+        return x * scale + 1 / scale, x / math.sqrt(scale), x.half() * scale, x.masked_fill(x > scale, scale)
+
+    run = compiled(fn, dynamic=True)
+    with counting() as grown:
+        for scale in (0.5, 0.25, 2.0, 0.1):
+            agree(fn, torch.randn(4, 8), scale, run=run)
+    assert grown["graphs"] == 1
+
+
+def test_a_float_that_a_kernel_fixes_is_checked_at_each_call():
+    def fn(x, number):
+        return F.layer_norm(x, (8,), eps=number), F.softplus(x, beta=number)
+
+    run = compiled(fn, dynamic=True)
+    for number in (0.5, 0.25, 2.0, 0.5):
+        agree(fn, torch.randn(4, 8), number, run=run)
+
+
+def test_an_integer_argument_that_changes_sign():
+    def fn(x, n):
+        return x + n, x[:n] * 2, x[n] + 0, x.roll(n, 0), x.tril(n), n // 2, n % 3
+
+    run = compiled(fn, dynamic=True)
+    for n in (3, 5, -2, -3, 0, 1):
+        assert agree(fn, torch.randn(7, 8), n, run=run, **EXACT)[-2:] == (n // 2, n % 3)
+
+
+def test_sizes_on_both_sides_of_a_decision():
+    def fn(x):
+        return x[:10] * 2, x[-6:] + 1, [part + 1 for part in x.split(4)], x[: int(x.shape[0] * 0.5)] + 1
+
+    agree_at_sizes(fn, [(torch.randn(n),) for n in (9, 12, 4, 30)], **EXACT)
+
+
+def test_autocast_and_the_default_dtype():
+    def fn(x, weight):
+        with torch.autocast("cpu"):
+            narrow = F.linear(x, weight).relu()
+        return narrow, x @ weight.t(), torch.arange(5) / 2
+
+    agree(fn, torch.randn(4, 8), torch.randn(5, 8), within=2e-2)
+    torch.set_default_dtype(torch.float64)
+    try:
+        agree(lambda i: (i / 3, i * 0.1, torch.ones(3)), torch.arange(5), **EXACT)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def reinterpreted_under_autocast(x):
+    with torch.autocast("cpu"):
+        return x.view(torch.int32) + 1, x @ x.t()
+
+
+@needs_fusee
+@pytest.mark.parametrize(
+    ("fn", "cause"),
+    [
+        (reinterpreted_under_autocast, "aten::view"),
+        (lambda x: torch.fft.rfft(x).abs(), "complex"),
+        (lambda x: x[x > 0].sum(), "depends on data"),
+        (lambda x: torch.cond(x.sum() > 0, lambda x: x + 1, lambda x: x - 1, (x,)), "cond"),
+    ],
+    ids=["view", "complex", "mask", "cond"],
+)
+def test_a_graph_that_cannot_be_recorded_runs_in_pytorch(fn, cause):
+    with pytest.warns(UserWarning, match=cause):
+        agree(fn, torch.randn(4, 8), run=compiled(fn, options={"fallback": True}), **EXACT)
+    assert not torch.is_autocast_enabled("cpu")
+
+
+@needs_fusee
+def test_a_tensor_used_as_a_number_runs_in_pytorch():
+    def fn(x, i):
+        return x[i] + 1
+
+    torch._dynamo.reset()
+    with pytest.warns(UserWarning, match="depends on data"):
+        agree(fn, torch.randn(4, 3), torch.tensor(2), run=torch.compile(fn, backend="fusee"), **EXACT)
+
+
+@pytest.mark.filterwarnings("ignore:fusee:UserWarning")
+@pytest.mark.parametrize(
+    ("fn", "cause"),
+    [
+        (lambda x: x.half().masked_fill(x > 0, -1e9), "overflow"),
+        (lambda x: x[1:].add_(x[:-1]), "single memory location"),
+    ],
+    ids=["overflow", "overlap"],
+)
+def test_what_eager_refuses_is_refused(fn, cause):
+    with pytest.raises(RuntimeError, match=cause):
+        compiled(fn, options={"fallback": True})(torch.randn(9))
+
+
+@pytest.mark.parametrize("view", [lambda x: x.expand(3, 9), lambda x: x.unfold(0, 4, 2)], ids=["expand", "unfold"])
+def test_writing_to_an_input_that_overlaps_itself(view):
+    def fn(x):
+        x[1].add_(1)
+        return x * 2
+
+    agree(fn, view(torch.randn(9)), **EXACT)
+
+
+def test_assigning_under_a_mask():
+    def fn(x):
+        x[x > 1] = 0
+        x[x[:, 0] < 0] = x[0].clone()
+        x[:, x[0] < 0] = 2.0
+
+    agree(fn, torch.randn(5, 6), **EXACT)
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 40), (1, 2, 40, 40), (1, 2, 40, 99), (1, 5, 40, 99)], ids=str)
+def test_scale_factors_just_above_a_whole_number(shape):
+    linear = "linear" if len(shape) == 3 else "bilinear"
+    table = {
+        f"{mode} {scale}": lambda x, mode=mode, scale=scale: F.interpolate(x, scale_factor=scale, mode=mode)
+        for mode in ("nearest", linear)
+        for scale in (1.02, 2.02)
+    }
+    agree(together(table), torch.randn(shape).movedim(1, -1).contiguous().movedim(-1, 1), within=1e-4)
+
+
+def test_strides_where_fake_kernels_differ_from_eager():
+    def fn(x, row):
+        padded = [F.pad(x, (1, 1, 2, 0), mode) for mode in ("reflect", "replicate")]
+        return x // row, torch.div(x, row, rounding_mode="floor"), x.copysign(row), padded
+
+    agree(fn, torch.randn(2, 4, 5, 3).permute(0, 3, 1, 2), torch.randn(5), **EXACT)
+
+
+ENCODER_MASKS = {
+    "none": {},
+    "padding": {"src_key_padding_mask": torch.arange(7) >= torch.tensor([[7], [4], [0]])},
+    "causal": {"src_mask": torch.full((7, 7), -math.inf).triu(1)},
+    "both": {"src_mask": torch.ones(7, 7).bool().triu(1), "src_key_padding_mask": torch.eye(3, 7).bool().roll(2, 1)},
+}
+
+
+@pytest.mark.parametrize("masks", ENCODER_MASKS)
+@pytest.mark.parametrize(("activation", "norm_first"), [("relu", False), ("gelu", True)])
+def test_pytorchs_own_encoder_layer(masks, activation, norm_first):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 40, activation=activation, batch_first=True, norm_first=norm_first)
+    layer.eval()
+    for parameter in layer.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    agree(lambda x, masks: layer(x, **masks), torch.randn(3, 7, 16), ENCODER_MASKS[masks], within=OPERATOR_BOUND)
