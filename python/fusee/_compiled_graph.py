@@ -42,7 +42,7 @@ class CompiledGraph:
 
         context = TracingContext.try_get()
         try:
-            self._graph.check()
+            self._graph.check((*example_inputs, *self._attributes))
             if context is not None and isinstance(context.fake_mode, FakeTensorMode):
                 self._general = self._compile((*example_inputs, *self._attributes), symbolic_mode=context.fake_mode)
         except NeedsExample as need:
@@ -79,10 +79,7 @@ class CompiledGraph:
 
     def _specialize(self, arguments: tuple[Any, ...], groups: list[Group]) -> Variant:
         key = (
-            tuple(
-                (value.shape, value.stride()) if isinstance(value, torch.Tensor) else _number(value)
-                for value in arguments
-            ),
+            tuple((value.shape, value.stride()) if isinstance(value, torch.Tensor) else value for value in arguments),
             tuple(arguments[position].item().hex() for position in self._graph.floats.values()),
             tuple((group, *(arguments[position].storage_offset() for position in group)) for group in groups),
         )
@@ -128,8 +125,3 @@ class CompiledGraph:
         if not self._options.fallback:
             raise RuntimeError(f"fusee: {problem}. With the option 'fallback' on, it would run in PyTorch.") from None
         warnings.warn(f"fusee: {problem}. It runs in PyTorch instead.", UserWarning, stacklevel=1)
-
-
-def _number(argument: Any) -> Any:
-    """Other objects reach a graph only through operators that are left to PyTorch."""
-    return argument if isinstance(argument, int | float) else None

@@ -36,7 +36,7 @@ class DynamoGraph:
         """The arguments as Dynamo saw them, with symbols for the sizes that may change."""
         return [node.meta.get("example_value", argument) for node, argument in zip(self.inputs, arguments, strict=True)]
 
-    def check(self) -> None:
+    def check(self, arguments: Sequence[Any]) -> None:
         """Raises Unsupported if the graph as a whole must run in PyTorch."""
         if not isinstance(self.outputs, tuple | list):
             raise _native.Unsupported("it does not return a sequence")
@@ -52,6 +52,9 @@ class DynamoGraph:
             if node.meta.get("unbacked_bindings"):
                 name = getattr(node.target, "__name__", node.target)
                 raise _native.Unsupported(f"{name} at {line_of(node)} gives a number or a size that depends on data")
+        for argument in arguments:
+            if not isinstance(argument, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
+                raise _native.Unsupported(f"it takes a {type(argument).__name__}")
 
 
 def _unwraps_float(node: fx.Node) -> bool:
