@@ -30,6 +30,12 @@ Dims Node::dims(size_t i) const {
   return result;
 }
 
+int Node::innermost_dim() const {
+  const Dims order = memory_order();
+  const auto found = std::find_if(order.rbegin(), order.rend(), [&](int dim) { return sizes()[dim] != 1; });
+  return found == order.rend() ? -1 : *found;
+}
+
 std::optional<double> Node::number() const {
   if (op != Prim::full) return std::nullopt;
   if (const auto* value = std::get_if<double>(&attributes[2])) return *value;

@@ -48,6 +48,8 @@ struct Node {
 
   /// The layout's order, or row-major if it has none.
   Dims memory_order() const { return layout.order.empty() ? all_dims(rank()) : layout.order; }
+  /// The innermost dimension of that order whose size is not 1, or -1.
+  int innermost_dim() const;
   /// The value of a `full` node, unless it is symbolic.
   std::optional<double> number() const;
 };

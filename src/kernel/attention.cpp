@@ -1,6 +1,7 @@
 // A task is one panel of one head's queries. The lanes run along the queries, so keys and values are the broadcast
 // operands of both products, read where they lie, and the softmax needs no work across lanes.
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/error.h"
@@ -29,6 +30,7 @@ class Attention {
     const Sym query_count = std::exchange(grid.back(), ceil_div(grid.back(), width_));
     Index batch = out_.task_in(grid);
     queries_ = piece(batch.back(), width_, query_count);
+    const Sym next_task = offset_of(batch, contiguous_strides(grid)) + 1;
     batch.pop_back();
     const Slab query{anchor_.operands[0], batch, true};
     key_ = {anchor_.operands[1], batch, false};
@@ -46,6 +48,7 @@ class Attention {
       out_.write_padded(highest_, column, number(-INFINITY));
       out_.write_padded(total_, column, number(0));
     });
+    lookahead_ = plan_lookahead(grid, next_task);
     const Sym key_count = keys_in_reach();
     out_.loop(whole(max(ceil_div(key_count, key_block), 1)), [&](const Sym& block) {
       const Range keys{block * key_block, min((block + 1) * key_block, key_count), key_.rows()};
@@ -67,6 +70,28 @@ class Attention {
   /// Gives each vector of queries as positions in the sequence and as columns of the panel.
   void for_each_query(FunctionRef<void(const Sym&, const Sym&)> body) {
     out_.vector_loop(queries_, lanes_, [&](const Sym& position) { body(position, position - queries_.begin); });
+  }
+
+  /// Fetches this task's result, and what the next task begins with.
+  Value plan_lookahead(const Shape& grid, const Sym& next_task) {
+    const int64_t features = key_.columns().hint();
+    const int64_t keys = std::min<int64_t>(key_.rows().hint(), 2 * key_block);
+    Lookahead lookahead(out_, (2 * width_ + 2 * keys) * features * byte_size(dtype_) / Lookahead::segment_bytes,
+                        2 * keys * features / tile_rows);
+    fetch_for_store(out_, lookahead, {&anchor_, key_.batch, true}, whole(value_.rows()), queries_);
+    if (out_.task_count() == 1) return lookahead.state();
+    out_.branch(out_.is_less(next_task, out_.task_count()), [&] {
+      Index batch = unflatten(out_.bind(out_.value_of(next_task), out_.task_count()), grid);
+      for (size_t dim = 0; dim < grid.size(); ++dim) batch[dim] = out_.bind(out_.value_of(batch[dim]), grid[dim]);
+      const Sym panel = batch.back();
+      batch.pop_back();
+      fetch_columns(out_, lookahead, {anchor_.operands[0], batch, true}, piece(panel, width_, queries_.extent));
+      out_.branch(out_.is_less(panel, 1), [&] {
+        for (const Node* operand : {key_.node, value_.node})
+          fetch_columns(out_, lookahead, {operand, batch, true}, {0, min(key_.rows(), 2 * key_block), key_.rows()});
+      });
+    });
+    return lookahead.state();
   }
 
   Value mask_at(const Sym& query, const Sym& key) {
@@ -104,8 +129,8 @@ class Attention {
                                 .rows = rows.size() - tile * tile_rows,
                                 .depth = depth.size(),
                                 .continues = continues,
-                                .prefetch_distance = tile_rows * source->matrix.stride};
-      multiply_panel(out_, product, queries_.size(), {slab.rows(), queries_.extent});
+                                .lookahead = lookahead_};
+      multiply_panel(out_, product, queries_.size(), tile_shapes(out_.target, dtype_, slab.rows(), queries_.extent));
     });
   }
 
@@ -157,6 +182,7 @@ class Attention {
   Slab key_;
   Slab value_;
   Range queries_;
+  Value lookahead_;
   // In scratch, each with a column per query.
   Buffer query_panel_;
   Buffer scores_;

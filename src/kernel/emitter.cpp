@@ -166,11 +166,7 @@ class Emitter::Evaluation {
 };
 
 Emitter::Emitter(std::string name, const Group& group, const Target& target, Subroutines& subroutines)
-    : Loops(std::move(name), target.has_cheap_masks),
-      group(group),
-      target(target),
-      subroutines(subroutines),
-      scratch_bytes_(cache_line) {
+    : Loops(std::move(name), target), group(group), subroutines(subroutines), scratch_bytes_(cache_line) {
   const Value buffers = parameter(pointer_type);
   const Value sizes = parameter(pointer_type);
   task_ = parameter();
@@ -240,6 +236,17 @@ Probe::Probe(const Emitter& emitter, const Shape& sizes, FunctionRef<void(Emitte
   for (const Sym& size : sizes) index_.push_back(trial.bind(trial.integer(0), size));
   body(trial, index_);
   expressions_ = trial.expressions();
+}
+
+bool Probe::is_contiguous_along(int dim) const {
+  return std::ranges::all_of(expressions_, [&](const Sym& expression) {
+    const std::optional<Sym> step = slope(expression, index_[dim]);
+    return step == Sym(0) || step == Sym(1);
+  });
+}
+
+bool Probe::depends_on(int dim) const {
+  return std::ranges::any_of(expressions_, [&](const Sym& expression) { return mentions(expression, index_[dim]); });
 }
 
 Nest Probe::nest(const Dims& order) const {

@@ -4,7 +4,6 @@
 
 #include "kernel/group.h"
 #include "kernel/loops.h"
-#include "kernel/target.h"
 
 namespace fusee::kernel {
 
@@ -18,7 +17,6 @@ class Emitter : public Loops {
   Emitter(std::string name, const Group& group, const Target& target, Subroutines& subroutines);
 
   const Group& group;
-  const Target& target;
   Subroutines& subroutines;
 
   /// Cuts the work into a grid of tasks, and gives this task's place in it. Called once.
@@ -71,6 +69,9 @@ class Probe {
 
   /// Drops dimensions of size 1, and merges neighbours that every access treats as one.
   Nest nest(const Dims& order) const;
+  /// Whether a vector along this dimension needs no gather.
+  bool is_contiguous_along(int dim) const;
+  bool depends_on(int dim) const;
 
  private:
   Shape sizes_;

@@ -16,12 +16,21 @@ constexpr int dearest_index_math = 32;
 
 bool only_renames(const Node& node) { return node.op == Prim::reshape || node.op == Prim::permute; }
 
+/// Only the templates that work in blocks can turn their results on the way out.
+bool can_store_as(const Node& anchor, const Node& node) {
+  if (node.op != Prim::copy) return false;
+  const bool has_blocks = anchor.op == Prim::matmul || anchor.op == Prim::attention;
+  return has_blocks || anchor.op == Prim::reduce || node.innermost_dim() == node.operands[0]->innermost_dim();
+}
+
 /// How the kernels that take a node in would come to evaluate it.
 struct Demand {
   const Node* kernel = nullptr;
   /// The last node on the way that changed the index. Through the same one, all readers want the same element.
   const Node* route = nullptr;
   bool repeats = false;
+  /// It is the same for a whole row of an epilogue, as batch norm's factors are, and so is computed once per row.
+  bool per_row = false;
 };
 
 class Planner {
@@ -93,8 +102,8 @@ class Planner {
     while (!frontier.empty() && std::ssize(taken) < longest_epilogue) {
       const Node* node = frontier.extract(frontier.begin()).mapped();
       const bool alone = frontier.empty();
-      const bool fits =
-          node->is(Family::elementwise) ? !may_fault(*node) : alone && (only_renames(*node) || node->op == Prim::copy);
+      const bool fits = node->is(Family::elementwise) ? !may_fault(*node)
+                                                      : alone && (only_renames(*node) || can_store_as(anchor, *node));
       if (node != &anchor && (!fits || anchored_.contains(node))) break;
       taken.push_back(node);
       if (alone && !only_renames(*node)) kept = taken.size();
@@ -103,6 +112,7 @@ class Planner {
     }
     taken.resize(kept);
     anchored_.insert(taken.begin(), taken.end());
+    if (anchor.op == Prim::matmul) after_matmul_.insert(taken.back());
     return taken.back();
   }
 
@@ -126,26 +136,42 @@ class Planner {
 
   static bool rereads(const Node& node, size_t operand) {
     if (node.op == Prim::attention) return operand != 0;
-    if (node.is(Family::anchor)) return node.op != Prim::reduce && node.op != Prim::scan;
     if (node.op == Prim::expand) return node.sizes() != node.operands[0]->sizes();
-    return node.op == Prim::window || (node.op == Prim::gather && operand == 0);
+    return node.op == Prim::matmul || node.op == Prim::window || (node.op == Prim::gather && operand == 0);
+  }
+
+  /// Whether an `expand` repeats one value along each row of a matmul's epilogue.
+  bool repeats_along_rows(const Node& node, const Demand& demand) const {
+    if (node.op != Prim::expand || demand.route != nullptr || !after_matmul_.contains(demand.kernel)) return false;
+    const int dim = demand.kernel->innermost_dim();
+    return dim >= 0 && node.sizes() == demand.kernel->sizes() && node.operands[0]->sizes()[dim] == 1;
+  }
+
+  bool must_store(const Node& node, const Demand& demand) {
+    if (anchored_.contains(&node) || node.is(Family::source) || node.is(Family::view) || is_update_destination(node))
+      return false;
+    if (++group_sizes_[demand.kernel] > largest_group) return true;
+    if (demand.per_row && (node.is(Family::assembly) || node.traits().cost > traits_of(Prim::div).cost)) return true;
+    return demand.repeats && !is_free_to_repeat(node);
   }
 
   void store_or_inline(const Node& node) {
     Demand demand = demands_[&node];
     if (demand.kernel == nullptr && !stored_.contains(&node)) return;
-    if (!anchored_.contains(&node) && !node.is(Family::source) && !node.is(Family::view)) {
-      const bool too_large = ++group_sizes_[demand.kernel] > largest_group && !is_update_destination(node);
-      if (too_large || (demand.repeats && !is_free_to_repeat(node))) stored_.insert(&node);
+    if (stored_.contains(&node) || must_store(node, demand)) {
+      stored_.insert(&node);
+      demand = {.kernel = &node};
     }
-    if (stored_.contains(&node)) demand = {.kernel = &node};
+    const bool starts_row = repeats_along_rows(node, demand);
     for (size_t i = 0; i < node.operands.size(); ++i) {
-      const Demand passed{demand.kernel, node.is(Family::elementwise) ? demand.route : &node,
-                          demand.repeats || rereads(node, i)};
+      Demand passed = demand;
+      if (!node.is(Family::elementwise) && node.op != Prim::copy) passed.route = &node;
+      passed.repeats |= rereads(node, i) && !starts_row;
+      passed.per_row |= starts_row;
       const auto [entry, is_first] = demands_.try_emplace(node.operands[i], passed);
       Demand& merged = entry->second;
-      merged.repeats |=
-          passed.repeats || (!is_first && (merged.kernel != passed.kernel || merged.route != passed.route));
+      const bool same_element = merged.route == passed.route || (merged.per_row && passed.per_row);
+      merged.repeats |= passed.repeats || (!is_first && (merged.kernel != passed.kernel || !same_element));
     }
   }
 
@@ -160,6 +186,8 @@ class Planner {
   std::unordered_set<const Node*> stored_;
   /// Anchors and their epilogues.
   std::unordered_set<const Node*> anchored_;
+  /// The nodes in which matmuls' epilogues end.
+  std::unordered_set<const Node*> after_matmul_;
   std::unordered_map<const Node*, int> index_math_cost_;
   std::unordered_map<const Node*, Demand> demands_;
   std::unordered_map<const Node*, int> group_sizes_;

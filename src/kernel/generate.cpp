@@ -16,7 +16,8 @@ std::string name_for(const Group& group, size_t number) {
   std::string shape;
   for (const Sym& size : sizes)
     if (size != 1) shape += (shape.empty() ? "_" : "x") + (size.is_constant() ? size.str() : "n");
-  return fmt::format("fusee_{}{}_{}", main.is(Family::view) ? "copy" : main.traits().name, shape, number);
+  return fmt::format("fusee_{}{}_{}", main.is(Family::view) || main.op == Prim::input ? "copy" : main.traits().name,
+                     shape, number);
 }
 
 }  // namespace

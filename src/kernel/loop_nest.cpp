@@ -2,6 +2,7 @@
 
 #include "kernel/placement.h"
 #include "kernel/templates.h"
+#include "kernel/tiles.h"
 
 namespace fusee::kernel {
 namespace {
@@ -33,6 +34,57 @@ int64_t task_length(const Group& group) {
   return elements_per_task / (cost < 16 ? 1 : cost < 64 ? 2 : 16);
 }
 
+/// The loop along which a copy's operand is contiguous, if that is not the innermost one, along which it is written.
+std::optional<size_t> loop_to_turn(const Emitter& out, const Nest& nest) {
+  const Node& root = out.group.root();
+  const auto is_long = [&](size_t level) { return !proves_at_most(nest.extents[level], 7); };
+  if (root.op != Prim::copy || byte_size(root.type.dtype) < 4 || nest.loops.size() < 2 ||
+      !is_long(nest.loops.size() - 1))
+    return std::nullopt;
+  const Probe reads(out, root.sizes(),
+                    [&](Emitter& trial, const Index& index) { trial.evaluate(root.operands[0], index); });
+  if (reads.is_contiguous_along(nest.loops.back().back())) return std::nullopt;
+  for (size_t level = nest.loops.size() - 1; level-- > 0;)
+    if (is_long(level) && reads.is_contiguous_along(nest.loops[level].back()) &&
+        reads.depends_on(nest.loops[level].back()))
+      return level;
+  return std::nullopt;
+}
+
+/// Computes square blocks along one loop, and writes them along the innermost.
+void emit_turning_copy(Emitter& out, const Nest& nest, size_t read_level) {
+  constexpr int64_t side = 64;
+  const Node& root = out.group.root();
+  Shape grid = nest.extents;
+  for (size_t level : {read_level, grid.size() - 1}) grid[level] = ceil_div(grid[level], side);
+  Index counters = out.task_in(grid);
+  const Range read = piece(counters[read_level], side, nest.extents[read_level]);
+  const Range written = piece(counters.back(), side, nest.extents.back());
+  const auto index_at = [&](const Sym& along_reads, const Sym& along_writes) {
+    counters[read_level] = along_reads;
+    counters.back() = along_writes;
+    Index index(root.rank());
+    nest.place(counters, root.sizes(), index);
+    return index;
+  };
+  const int lanes = out.target.lanes(root.type.dtype);
+  const Buffer block = out.scratch(root.type.dtype, side * side);
+  const Buffer turned = out.scratch(root.type.dtype, side * side);
+  out.loop(written, [&](const Sym& row) {
+    out.vector_loop(read, lanes, [&](const Sym& column) {
+      out.write(block, (row - written.begin) * side + column - read.begin,
+                out.evaluate(root.operands[0], index_at(column, row)));
+    });
+  });
+  transpose(out, {block, 0, side}, {turned, 0, side}, written.size(), read.size());
+  out.loop(read, [&](const Sym& row) {
+    out.vector_loop(written, lanes, [&](const Sym& column) {
+      out.write(out.buffer_of(&root), offset_of(index_at(row, column), strides_of(root)),
+                out.read(turned, (row - read.begin) * side + column - written.begin));
+    });
+  });
+}
+
 }  // namespace
 
 void emit_loop_nest(Emitter& out) {
@@ -42,6 +94,8 @@ void emit_loop_nest(Emitter& out) {
   const bool serial = may_collide(root);
   const Probe probe(out, sizes, [](Emitter& trial, const Index& index) { trial.store_root(index); });
   Nest nest = probe.nest(serial ? all_dims(destination->rank()) : order_in_memory(destination));
+
+  if (const std::optional<size_t> level = loop_to_turn(out, nest)) return emit_turning_copy(out, nest, *level);
 
   // A very short innermost dimension would leave most lanes idle.
   const int lanes = out.target.lanes();

@@ -79,7 +79,7 @@ void Loops::vector_loop(const Range& range, int lanes, Body body) {
     loop({begin, end, count}, [&](const Sym& number) { enter_vector(number, range, lanes, masked, body); });
   };
   if (proves_multiple(range.end, lanes)) return run(range.begin / lanes, range.end / lanes, false);
-  if (has_cheap_masks_) return run(range.begin / lanes, ceil_div(range.end, lanes), true);
+  if (target.has_masked_stores) return run(range.begin / lanes, ceil_div(range.end, lanes), true);
   run(range.begin / lanes, range.end / lanes, false);
   run(range.end / lanes, ceil_div(range.end, lanes), true);
 }
@@ -88,7 +88,7 @@ void Loops::one_vector(const Sym& number, const Range& range, int lanes, Body bo
   if (lanes == 1) return body(number);
   if (range.extent == 1) return body(0);
   const bool whole_vectors = proves_multiple(range.end, lanes);
-  if (whole_vectors || has_cheap_masks_ || proves_at_most(range.end, lanes))
+  if (whole_vectors || target.has_masked_stores || proves_at_most(range.end, lanes))
     return enter_vector(number, range, lanes, !whole_vectors, body);
   branch(
       is_less(range.end, (number + 1) * lanes), [&] { enter_vector(number, range, lanes, true, body); },
@@ -183,28 +183,84 @@ Value Loops::address(const Buffer& buffer, const Sym& offset) {
   return advance(buffer.base, lower(recombine(offset) * byte_size(buffer.dtype), DType::i64));
 }
 
+void Loops::only_note_addresses(const Sym& symbol, FunctionRef<void(Value)> note, FunctionRef<void()> body) {
+  noting_ = {symbol, note};
+  body();
+  noting_.reset();
+}
+
 Loops::Access Loops::access(const Buffer& buffer, const Sym& offset) {
   const Sym expanded = by_lane(offset);
   std::vector<Term> terms(expanded.terms().begin(), expanded.terms().end());
   std::erase_if(terms, [&](const Term& term) { return !varies(term); });
   const Sym varying(0, std::move(terms));
   const Value pointer = address(buffer, expanded - varying);
-  if (varying == 0 || varying == lanes_.lane) return {pointer, std::nullopt, varying == 0};
-  return {pointer, lower_narrowest(varying)};
+  if (noting_ && mentions(offset, noting_->symbol)) noting_->note(pointer);
+  return {pointer, varying};
+}
+
+// A gather can take 50 cycles. Convolution and pooling read runs of neighbours, or of every second element, that break
+// only at the ends of an image's rows, and a few masked loads fetch those.
+std::optional<Value> Loops::read_in_runs(const Buffer& buffer, const Access& place) {
+  if (!target.has_masked_loads || byte_size(buffer.dtype) < 4) return std::nullopt;
+  // Takes the offset apart as `straight` + `jump` * (`position` / `length`).
+  Sym position = lanes_.lane;
+  Sym length = lanes();
+  for (const Term& term : place.by_lane.terms())
+    if (const Atom& atom = *term.factors[0]; atom.kind == Atom::Kind::mod)
+      std::tie(position, length) = std::pair(atom.a, atom.b);
+  const Sym run = opaque(Atom::Kind::floordiv, position, length);
+  Sym straight = 0;
+  int64_t jump = 0;
+  for (const Term& term : place.by_lane.terms()) {
+    const Sym factors(0, {Term{1, term.factors}});
+    const bool is_remainder = factors == opaque(Atom::Kind::mod, position, length);
+    if (is_remainder || factors == run) jump += term.coefficient * (is_remainder ? -length.constant() : 1);
+    if (factors != run) straight = straight + (is_remainder ? position : factors) * term.coefficient;
+  }
+  constexpr int64_t most_runs = 4;
+  const std::optional<Sym> step = slope(straight, lanes_.lane);
+  if ((step != Sym(1) && step != Sym(2)) || !length.is_constant() || slope(position, lanes_.lane) != Sym(1))
+    return std::nullopt;
+  const Sym start = replace(straight, lanes_.lane, 0);
+  const Sym first_run = replace(position, lanes_.lane, 0) / length;
+  const int64_t runs = jump == 0 ? 1 : (lanes() - 2) / length.constant() + 2;
+  if (varies(start) || varies(first_run) || runs > most_runs) return std::nullopt;
+
+  const int spacing = static_cast<int>(step->constant());
+  std::vector<int> spread;
+  std::vector<int> picks;
+  for (int lane = 0; lane < lanes() * spacing; ++lane) spread.push_back(lane % spacing == 0 ? lane / spacing : lanes());
+  for (int lane = 0; lane < lanes(); ++lane) picks.push_back(lane * spacing);
+  std::optional<Value> merged;
+  for (int64_t number = 0; number < runs; ++number) {
+    Value active = mask().value_or(integer(1, DType::boolean));
+    if (runs > 1)
+      active = active & is_less((first_run + number) * length - 1, position) &
+               is_less(position, (first_run + number + 1) * length);
+    active = shuffle(splat(active, lanes()), splat(active.like(0), lanes()), spread);
+    const Value loaded = load(address({place.pointer, buffer.dtype}, start + (first_run + number) * jump),
+                              {buffer.dtype, active.lanes()}, active);
+    merged = merged ? select(active, loaded, *merged) : loaded;
+  }
+  return shuffle(*merged, *merged, picks);
 }
 
 Value Loops::read(const Buffer& buffer, const Sym& offset) {
   const Access place = access(buffer, offset);
-  if (place.offsets) return gather(place.pointer, *place.offsets, buffer.dtype, mask());
-  if (!place.is_uniform) return load(place.pointer, {buffer.dtype, lanes()}, mask(), buffer.never_changes);
-  return load(lanes_.may_be_empty ? select(any(*mask()), place.pointer, readable_) : place.pointer, {buffer.dtype}, {},
-              buffer.never_changes);
+  if (place.by_lane == 0)
+    return load(lanes_.may_be_empty ? select(any(*mask()), place.pointer, readable_) : place.pointer, {buffer.dtype},
+                {}, buffer.never_changes);
+  if (is_contiguous(place)) return load(place.pointer, {buffer.dtype, lanes()}, mask(), buffer.never_changes);
+  if (const std::optional<Value> value = read_in_runs(buffer, place)) return *value;
+  return gather(place.pointer, lower_narrowest(place.by_lane), buffer.dtype, mask());
 }
 
 void Loops::write(const Buffer& buffer, const Sym& offset, Value value) {
   const Access place = access(buffer, offset);
-  if (lanes() == 1 || (!place.offsets && !place.is_uniform)) return store(place.pointer, splat(value, lanes()), mask());
-  scatter(place.pointer, place.offsets.value_or(splat(integer(0), lanes())), value, mask());
+  if (noting_) return;
+  if (is_contiguous(place)) return store(place.pointer, splat(value, lanes()), mask());
+  scatter(place.pointer, splat(lower_narrowest(place.by_lane), lanes()), value, mask());
 }
 
 void Loops::write_padded(const Buffer& buffer, const Sym& offset, Value value) {
@@ -222,13 +278,13 @@ void Loops::accumulate(const Buffer& buffer, const Sym& offset, Value value) {
           active);
   };
   const Access place = access(buffer, offset);
-  if (lanes() == 1 || (!place.offsets && !place.is_uniform))
-    return add_at(place.pointer, splat(value, lanes()), mask());
+  if (is_contiguous(place)) return add_at(place.pointer, splat(value, lanes()), mask());
+  const Value offsets = lower_narrowest(place.by_lane);
   repeat(integer(0), integer(lanes()), [&](Value lane) {
     branch(
         mask() ? equal(extract(cast(*mask(), DType::i32), lane), integer(1, DType::i32)) : integer(1, DType::boolean),
         [&] {
-          const Value elements = cast(extract(place.offsets.value_or(integer(0)), lane), DType::i64);
+          const Value elements = cast(extract(offsets, lane), DType::i64);
           add_at(advance(place.pointer, elements * integer(byte_size(buffer.dtype))), extract(value, lane), {});
         });
   });

@@ -1,9 +1,8 @@
 #pragma once
 
-#include <unordered_map>
-
 #include "core/sym.h"
 #include "kernel/builder.h"
+#include "kernel/target.h"
 
 namespace fusee::kernel {
 
@@ -33,7 +32,9 @@ class Loops : public Builder {
  public:
   using Body = FunctionRef<void(const Sym&)>;
 
-  Loops(std::string name, bool has_cheap_masks) : Builder(std::move(name)), has_cheap_masks_(has_cheap_masks) {}
+  Loops(std::string name, const Target& target) : Builder(std::move(name)), target(target) {}
+
+  const Target& target;
 
   /// A symbol for a value that lies in [0, extent).
   Sym bind(Value value, const Sym& extent);
@@ -62,6 +63,9 @@ class Loops : public Builder {
   /// Adds to memory. Lanes may have the same offset.
   void accumulate(const Buffer& buffer, const Sym& offset, Value value);
 
+  /// Runs `body` without its writes, and passes `note` the address of each access that depends on `symbol`.
+  void only_note_addresses(const Sym& symbol, FunctionRef<void(Value)> note, FunctionRef<void()> body);
+
   /// Every offset, value and comparison that was asked for so far.
   const std::vector<Sym>& expressions() const { return expressions_; }
 
@@ -86,11 +90,15 @@ class Loops : public Builder {
     bool may_be_empty = false;
   };
 
-  /// Where the lanes of an access lie: from `pointer` on, at `offsets` if there are any, and else side by side.
+  /// Each lane lies `by_lane` elements from `pointer`.
   struct Access {
     Value pointer;
-    std::optional<Value> offsets;
-    bool is_uniform = false;
+    Sym by_lane;
+  };
+
+  struct Noting {
+    Sym symbol;
+    FunctionRef<void(Value)> note;
   };
 
   void enter_vector(const Sym& number, const Range& range, int lanes, bool masked, Body body);
@@ -103,11 +111,13 @@ class Loops : public Builder {
   Value lower(const Atom& atom, DType dtype);
   Value lower_narrowest(const Sym& expression);
   Access access(const Buffer& buffer, const Sym& offset);
+  bool is_contiguous(const Access& place) const { return lanes() == 1 || place.by_lane == lanes_.lane; }
+  std::optional<Value> read_in_runs(const Buffer& buffer, const Access& place);
 
-  bool has_cheap_masks_;
   std::vector<Binding> bindings_;
   int depth_ = 0;
   Lanes lanes_;
+  std::optional<Noting> noting_;
   std::vector<Sym> expressions_;
 };
 

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "core/error.h"
 #include "kernel/matmul_schedule.h"
 #include "kernel/panels.h"
@@ -33,9 +35,10 @@ class Matmul {
     Shape grid(result_.node->sizes().begin(), result_.node->sizes().end() - 2);
     const Sym column_blocks = max(ceil_div(in_panels_, schedule_.column_block), min(result_.columns(), 1));
     grid.push_back(column_blocks);
-    grid.push_back(ceil_div(result_.rows(), schedule_.row_block));
+    const Sym row_blocks = grid.emplace_back(ceil_div(result_.rows(), schedule_.row_block));
     Index task = out_.task_in(grid);
-    const Range rows = piece(task.back(), schedule_.row_block, result_.rows());
+    const Sym row_number = task.back();
+    const Range rows = piece(row_number, schedule_.row_block, result_.rows());
     task.pop_back();
     grid.pop_back();
     const Sym panels_key = offset_of(task, contiguous_strides(grid));
@@ -54,8 +57,9 @@ class Matmul {
     block_ = {out_.scratch(dtype_, schedule_.row_block * block_stride), 0, block_stride};
 
     out_.once_per(panels_key, [&] { pack(); });
+    Lookahead lookahead = plan_lookahead(rows, row_number, row_blocks);
     out_.loop(whole(max(ceil_div(packed_.rows(), schedule_.depth_block), 1)),
-              [&](const Sym& number) { multiply(rows, number); });
+              [&](const Sym& number) { multiply(rows, number, lookahead); });
     store_block(out_, result_, rows, {columns_.begin, columns_.end + dots_, columns_.extent}, block_,
                 schedule_.row_block);
   }
@@ -63,8 +67,41 @@ class Matmul {
  private:
   Sym dot_stride() const { return round_up(packed_.rows(), lanes_) + lanes_; }
 
+  /// The vectors of this task's columns beyond its whole panels.
+  Sym last_vectors() const { return ceil_div(columns_.size() % width_, lanes_); }
+
+  bool may_fold() const {
+    const Sym vectors = ceil_div(in_panels_ % width_, lanes_);
+    return schedule_.folds && vectors != 0 && !proves_at_most(most_folded_vectors + 1, vectors);
+  }
+
+  /// A task fetches what its epilogue will touch, and its share of the columns that this thread is likely to pack next.
+  Lookahead plan_lookahead(const Range& rows, const Sym& row_number, const Sym& row_blocks) {
+    const int64_t columns = std::min(schedule_.column_block, round_up(in_panels_, width_).hint());
+    const int64_t depth = packed_.rows().hint();
+    const int64_t lines =
+        2 * schedule_.row_block + (in_panels_.hint() > columns ? depth / std::max<int64_t>(row_blocks.hint(), 1) : 0);
+    Lookahead lookahead(out_, lines * columns * byte_size(dtype_) / Lookahead::segment_bytes,
+                        schedule_.row_block / tile_rows * columns / width_ * depth);
+    // With fewer columns, the rows take all that memory can give.
+    constexpr int64_t fewest_columns = 48;
+    if (proves_at_most(in_panels_, fewest_columns - 1)) return lookahead;
+    out_.branch(out_.is_less(fewest_columns - 1, in_panels_), [&] {
+      fetch_for_store(out_, lookahead, result_, rows, columns_);
+      if (proves_at_most(in_panels_, schedule_.column_block)) return;
+      const Range next{columns_.end, min(columns_.end + schedule_.column_block, in_panels_), columns_.extent};
+      fetch_columns(out_, lookahead, packed_, next, row_number, row_blocks);
+    });
+    return lookahead;
+  }
+
   void pack() {
     if (in_panels_ != 0) pack_panels(out_, packed_, columns_, panels_);
+    if (may_fold())
+      out_.branch(out_.is_less(0, last_vectors()) & out_.is_less(last_vectors(), most_folded_vectors + 1), [&] {
+        fold_panel(out_, {panels_, columns_.size() / width_ * panel_size(out_, packed_), width_}, packed_.rows(),
+                   last_vectors());
+      });
     if (dots_ == 0) return;
     out_.loop({0, round_up(dots_, schedule_.dot_columns), lanes_}, [&](const Sym& dot) {
       const Sym column = out_.bind(out_.value_of(min(in_panels_ + dot, result_.columns() - 1)), result_.columns());
@@ -78,36 +115,57 @@ class Matmul {
   }
 
   /// A tile's rows stay in level 1 while the panels pass by.
-  void multiply(const Range& rows, const Sym& depth_number) {
+  void multiply(const Range& rows, const Sym& depth_number, Lookahead& lookahead) {
     const Range depth = piece(depth_number, schedule_.depth_block, packed_.rows());
+    const StridedMatrix strides = *in_memory(out_, broadcast_, 0, 0);
+    const int64_t size = byte_size(dtype_);
     const Sym panel_count = ceil_div(columns_.size(), width_);
+    const Sym share =
+        lookahead.follow_rows(strides.matrix.stride * size, depth.size() * size, max(panel_count, 1), dtype_);
+    const auto distance_for = [&](const Sym& call) {
+      return strides.column_stride == 1 ? tile_rows * strides.matrix.stride * size + call * share : 0;
+    };
+    TileShapes shapes = tile_shapes(out_.target, dtype_, result_.rows(), in_panels_);
+    if (may_fold()) std::erase_if(shapes.vectors, [](int vectors) { return vectors <= most_folded_vectors; });
+
     out_.loop({0, ceil_div(rows.size(), tile_rows), schedule_.row_block / tile_rows}, [&](const Sym& tile) {
       const Sym first_row = tile * tile_rows;
-      const StridedMatrix source = *in_memory(out_, broadcast_, rows.begin + first_row, depth.begin);
-      const Sym next_tile = tile_rows * source.matrix.stride;
-      TileProduct product{.broadcast = source.matrix,
-                          .depth_stride = source.column_stride,
+      TileProduct product{.broadcast = in_memory(out_, broadcast_, rows.begin + first_row, depth.begin)->matrix,
+                          .depth_stride = strides.column_stride,
                           .rows = rows.size() - first_row,
                           .depth = depth.size(),
                           .continues = depth_number,
-                          .prefetch_distance = next_tile};
-      const auto result_from = [&](const Sym& column) {
-        return Matrix{block_.buffer, first_row * block_.stride + column, block_.stride};
+                          .lookahead = lookahead.state()};
+      const auto aim = [&](const Matrix& panel, const Sym& column, const Sym& fetch_distance) -> const TileProduct& {
+        product.panel = panel;
+        product.result = {block_.buffer, first_row * block_.stride + column, block_.stride};
+        product.fetch_distance = fetch_distance;
+        return product;
       };
       out_.loop({0, panel_count, schedule_.column_block / width_}, [&](const Sym& panel) {
-        product.panel = {panels_, panel * panel_size(out_, packed_) + depth.begin * width_, width_};
-        product.result = result_from(panel * width_);
-        // Each panel fetches its share of the next tile, so that memory is busy all the time.
-        product.prefetch_share = panel_count;
-        product.prefetch_distance = next_tile + panel * (depth.size() / panel_count) * source.column_stride;
-        multiply_panel(out_, product, columns_.size() - panel * width_, {result_.rows(), in_panels_});
+        const Sym start = panel * panel_size(out_, packed_);
+        const Sym columns = columns_.size() - panel * width_;
+        const auto plain = [&] {
+          multiply_panel(out_,
+                         aim({panels_, start + depth.begin * width_, width_}, panel * width_, distance_for(panel)),
+                         columns, shapes);
+        };
+        const auto folded = [&] {
+          out_.loop({0, last_vectors(), most_folded_vectors}, [&](const Sym& vector) {
+            const Matrix steps{panels_, start + (depth.begin / fold * last_vectors() + vector) * width_,
+                               last_vectors() * width_};
+            multiply_folded(out_, aim(steps, panel * width_ + vector * lanes_, distance_for(panel) * (1 - vector)));
+          });
+        };
+        may_fold() ? out_.branch(out_.is_less(columns, most_folded_vectors * lanes_ + 1), folded, plain) : plain();
       });
       out_.loop({0, ceil_div(dots_, schedule_.dot_columns), lanes_}, [&](const Sym& group) {
-        product.panel = {dot_rows_, group * schedule_.dot_columns * dot_stride() + depth.begin, dot_stride()};
-        product.result = result_from(columns_.size() + group * schedule_.dot_columns);
-        product.prefetch_share = 1;
-        product.prefetch_distance = next_tile;
-        multiply_by_dots(out_, product, schedule_.dot_columns);
+        const Sym column = group * schedule_.dot_columns;
+        const Sym is_first_call = 1 - min(panel_count + group, 1);
+        multiply_by_dots(out_,
+                         aim({dot_rows_, column * dot_stride() + depth.begin, dot_stride()}, columns_.size() + column,
+                             distance_for(0) * is_first_call),
+                         schedule_.dot_columns);
       });
     });
   }

@@ -37,8 +37,12 @@ MatmulSchedule default_schedule(const MatmulProblem& problem, const Target& targ
   schedule.dot_columns =
       rest.is_constant() ? static_cast<int>(even_piece(rest.constant(), tile_vectors(target), 1)) : 2;
 
+  // Narrower vectors load fast enough as they are.
+  schedule.folds =
+      lanes == 16 && problem.rows_are_contiguous && proves_multiple(problem.depth, fold) && knob("K_FOLD", 1);
+
   // The panels that a task works on stay in level 2, beside the rows that stream through it.
-  const int64_t cached = target.level2_bytes * knob("K_L2", 65) / 100 / byte_size(problem.dtype);
+  const int64_t cached = target.level2_bytes * knob("K_L2", 45) / 100 / byte_size(problem.dtype);
   const int64_t widest = std::clamp<int64_t>(cached / depth, knob("K_MINC", 64), knob("K_MAXC", 256));
   int64_t columns = widest;
   if (problem.columns.is_constant())

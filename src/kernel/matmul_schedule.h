@@ -24,6 +24,8 @@ struct MatmulSchedule {
   /// Up to this many columns beyond the last whole vector are done as dot products, `dot_columns` at a time.
   int most_dots = 0;
   int dot_columns = 1;
+  /// Whether a last panel of few vectors is folded.
+  bool folds = false;
 };
 
 MatmulSchedule default_schedule(const MatmulProblem& problem, const Target& target);

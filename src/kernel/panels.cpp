@@ -74,6 +74,32 @@ void pack_panels(Emitter& out, const Slab& slab, const Range& columns, const Buf
   });
 }
 
+void fetch_columns(Emitter& out, Lookahead& lookahead, const Slab& slab, const Range& columns, const Sym& share,
+                   const Sym& shares) {
+  const auto part = [&](const Range& all) {
+    const Sym size = ceil_div(all.size(), shares);
+    return Range{all.begin + share * size, min(all.begin + (share + 1) * size, all.end), all.extent};
+  };
+  const auto touch = [&](const Sym& row, const Sym& column) { out.evaluate(slab.node, slab.index(row, column)); };
+  const DType dtype = slab.node->type.dtype;
+  if (const auto source = in_memory(out, slab, 0, 0); source && source->matrix.stride == 1)
+    return lookahead.add(part(columns), whole(slab.rows()), dtype,
+                         [&](const Sym& column, const Sym& row) { touch(row, column); });
+  // The other taps of a channel read much the same lines as the middle one.
+  const Sym taps = taps_per_channel(slab);
+  lookahead.add(part(whole(slab.rows() / taps)), columns, dtype,
+                [&](const Sym& channel, const Sym& column) { touch(channel * taps + taps / 2, column); });
+}
+
+void fetch_for_store(Emitter& out, Lookahead& lookahead, const Slab& anchor, const Range& rows, const Range& columns) {
+  const DType dtype = anchor.node->type.dtype;
+  const auto touch = [&](const Sym& row, const Sym& column) {
+    out.store_anchor(anchor.index(row, column), out.number(0, dtype));
+  };
+  if (!stores_along_rows(out, anchor)) return lookahead.add(rows, columns, dtype, touch);
+  lookahead.add(columns, rows, dtype, [&](const Sym& column, const Sym& row) { touch(row, column); });
+}
+
 bool stores_along_rows(const Emitter& out, const Slab& anchor) {
   const Index index = any_index(anchor.node->sizes());
   const Sym& row = index[index.size() - (anchor.transposed ? 1 : 2)];

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernel/lookahead.h"
 #include "kernel/tiles.h"
 
 // The hooks on both sides of the register tiles: operands come in through their prologues, and results leave through
@@ -30,6 +31,12 @@ std::optional<StridedMatrix> in_memory(Emitter& out, const Slab& slab, const Sym
 Sym panel_size(const Emitter& out, const Slab& slab);
 /// Copies some columns of a slab into panels, each of which holds `panel_width` columns of every row.
 void pack_panels(Emitter& out, const Slab& slab, const Range& columns, const Buffer& panels);
+
+/// Has the `share`-th of `shares` parts of some columns fetched.
+void fetch_columns(Emitter& out, Lookahead& lookahead, const Slab& slab, const Range& columns, const Sym& share = 0,
+                   const Sym& shares = 1);
+/// Has the memory fetched that `store_block` will read and write.
+void fetch_for_store(Emitter& out, Lookahead& lookahead, const Slab& anchor, const Range& rows, const Range& columns);
 
 /// Whether the group's result is contiguous along the slab's rows, so that `store_block` has to turn it.
 bool stores_along_rows(const Emitter& out, const Slab& anchor);

@@ -37,21 +37,25 @@ class Rows {
     within_ = probe.nest(within);
     across_ = probe.nest(across);
     choose_lanes();
+    const bool is_norm = anchor_.op == Prim::layer_norm || anchor_.op == Prim::rms_norm;
+    if (anchor_.op == Prim::softmax || (is_norm && viewed(operand_)->op != Prim::input))
+      kept_ = out.scratch(dtype_, length_ * rows_at_once());
   }
 
   void emit() {
     Shape units = across_.extents;
-    const int rows_at_once = lanes_along_row_ ? 1 : lanes_;
-    units.back() = ceil_div(units.back(), rows_at_once);
-    const Sym per_task = max(elements_per_task / max(length_ * rows_at_once, 1), 1);
+    units.back() = ceil_div(units.back(), rows_at_once());
+    const Sym per_task = max(elements_per_task / max(length_ * rows_at_once(), 1), 1);
     const Sym task = out_.task_in({ceil_div(product(units), per_task)})[0];
     out_.loop(piece(task, per_task, product(units)), [&](const Sym& unit) {
       Index counters = unflatten(unit, units);
       const Sym number = out_.bind(out_.value_of(counters.back()), units.back());
-      out_.one_vector(number, whole(across_.extents.back()), rows_at_once, [&](const Sym& row) {
+      out_.one_vector(number, whole(across_.extents.back()), rows_at_once(), [&](const Sym& row) {
         counters.back() = row;
         row_.assign(sizes_.size(), 0);
         across_.place(counters, sizes_, row_);
+        row_in_vector_ = lanes_along_row_ ? 0 : row - number * lanes_;
+        is_kept_ = false;
         emit_row();
       });
     });
@@ -83,18 +87,32 @@ class Rows {
     return offset_of(pick(index, dims_), contiguous_strides(pick(sizes_, dims_)));
   }
 
-  void for_each(Visit visit, Index counters = {}) {
+  int rows_at_once() const { return lanes_along_row_ ? 1 : lanes_; }
+
+  /// One pass over the row. A row that is dear to compute is kept in scratch for the later ones.
+  void for_each(Visit visit) {
+    walk(visit, {});
+    is_kept_ = kept_.has_value();
+  }
+
+  /// Replaces the current element for the later passes.
+  void keep(Value value) { out_.write(*kept_, kept_offset_, value); }
+
+  void walk(Visit visit, Index counters) {
     if (counters.size() == within_.loops.size()) {
       Index index = row_;
       within_.place(counters, sizes_, index);
-      return visit(index, out_.evaluate(operand_, index));
+      kept_offset_ = offset_of(counters, contiguous_strides(within_.extents)) * rows_at_once() + row_in_vector_;
+      const Value x = is_kept_ ? out_.read(*kept_, kept_offset_) : out_.evaluate(operand_, index);
+      if (kept_ && !is_kept_) keep(x);
+      return visit(index, x);
     }
     const bool is_vector = lanes_along_row_ && counters.size() + 1 == within_.loops.size();
     const Range range = whole(within_.extents[counters.size()]);
     counters.emplace_back();
     out_.vector_loop(range, is_vector ? lanes_ : 1, [&](const Sym& counter) {
       counters.back() = counter;
-      for_each(visit, counters);
+      walk(visit, counters);
     });
   }
 
@@ -197,10 +215,14 @@ class Rows {
 
   void softmax() {
     const Value highest = fold(extreme(false), [](Value a, Value b) { return maximum(a, b); });
-    const auto weight = [&](Value x) { return exp_of_negative(x - highest); };
+    const auto weight = [&](Value x) {
+      const Value power = exp_of_negative(x - highest);
+      keep(power);
+      return power;
+    };
     const Value scale = highest.like(1) / cast(fold(zero_for_sums(), std::plus(), weight), dtype_);
     for_each([&](const Index& index, Value x) {
-      const Value probability = weight(x) * scale;
+      const Value probability = x * scale;
       out_.store_anchor(index,
                         anchor_.flag(1) ? select(equal(highest, extreme(false)), x.like(0), probability) : probability);
     });
@@ -234,6 +256,10 @@ class Rows {
   int lanes_ = 1;
   /// The first element of the current row.
   Index row_;
+  Sym row_in_vector_;
+  std::optional<Buffer> kept_;
+  Sym kept_offset_;
+  bool is_kept_ = false;
 };
 
 }  // namespace

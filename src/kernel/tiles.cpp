@@ -2,13 +2,13 @@
 
 #include <fmt/core.h>
 
+#include "kernel/lookahead.h"
+
 namespace fusee::kernel {
 namespace {
 
 /// The smaller tile for rows that are left over.
 constexpr int short_tile_rows = 4;
-/// Steps along k between two rounds of prefetches.
-constexpr int unrolled_steps = 8;
 
 /// A tile's parameters. Strides and distances are in bytes.
 struct TileParameters {
@@ -23,8 +23,8 @@ struct TileParameters {
         result_stride(out.parameter()),
         rows(out.parameter()),
         continues(out.parameter()),
-        prefetch_distance(out.parameter()),
-        prefetch_step(out.parameter()) {}
+        lookahead(out.parameter(pointer_type)),
+        fetch_distance(out.parameter()) {}
 
   /// Rows that do not exist repeat the last one.
   std::vector<Value> row_pointers(int count) const {
@@ -38,27 +38,47 @@ struct TileParameters {
   Value starts_afresh() const { return equal(continues, continues.like(0)); }
 
   Value broadcast, row_stride, panel, panel_stride, depth, depth_stride, result, result_stride, rows, continues,
-      prefetch_distance, prefetch_step;
+      lookahead, fetch_distance;
 };
 
-void call_tile(Emitter& out, const std::string& name, const TileProduct& product, int steps_per_prefetch) {
+void call_tile(Emitter& out, const std::string& name, const TileProduct& product) {
   const int64_t size = byte_size(product.result.buffer.dtype);
   const auto bytes = [&](const Sym& elements) { return out.value_of(elements * size); };
   const auto start = [&](const Matrix& matrix) { return out.address(matrix.buffer, matrix.offset); };
   out.call(name, {start(product.broadcast), bytes(product.broadcast.stride), start(product.panel),
                   bytes(product.panel.stride), out.value_of(product.depth), bytes(product.depth_stride),
                   start(product.result), bytes(product.result.stride), out.value_of(product.rows),
-                  out.value_of(product.continues), bytes(product.prefetch_distance),
-                  out.value_of(product.depth_stride * steps_per_prefetch * size / product.prefetch_share)});
+                  out.value_of(product.continues), product.lookahead, out.value_of(product.fetch_distance)});
 }
 
-void prefetch_rows(const std::vector<Value>& rows, const Variable& distance, Value step) {
-  const Value current = distance.get();
-  for (Value row : rows) prefetch(advance(row, current), 2);
-  distance.set(current + step);
+/// Transposes every square of `rows.size()` lanes, by swapping the off-diagonal quarters of ever smaller blocks.
+void transpose_registers(std::vector<Value>& rows) {
+  const int lanes = rows[0].lanes();
+  for (int half = static_cast<int>(rows.size()) / 2; half > 0; half /= 2) {
+    std::vector<int> lower;
+    std::vector<int> upper;
+    for (int lane = 0; lane < lanes; ++lane) {
+      lower.push_back((lane & half) == 0 ? lane : lanes + lane - half);
+      upper.push_back(lower.back() + half);
+    }
+    for (size_t row = 0; row < rows.size(); ++row)
+      if ((row & half) == 0)
+        std::tie(rows[row], rows[row + half]) =
+            std::pair(shuffle(rows[row], rows[row + half], lower), shuffle(rows[row], rows[row + half], upper));
+  }
 }
 
-Function panel_tile(const std::string& name, ValueType vector, int rows, int vectors) {
+/// Fills a vector with copies of `count` neighbouring elements.
+Value load_repeated(Value pointer, ValueType vector, int count) {
+  const Value elements = load(pointer, {vector.dtype, count});
+  if (count == 1) return splat(elements, vector.lanes);
+  std::vector<int> picks;
+  for (int lane = 0; lane < vector.lanes; ++lane) picks.push_back(lane % count);
+  return shuffle(elements, elements, picks);
+}
+
+/// Each step covers `depth_per_step` values of k: 1, or `fold`.
+Function panel_tile(const std::string& name, ValueType vector, int rows, int vectors, int depth_per_step) {
   Builder out(name);
   const TileParameters in(out);
   const int64_t vector_bytes = vector.lanes * byte_size(vector.dtype);
@@ -69,39 +89,51 @@ Function panel_tile(const std::string& name, ValueType vector, int rows, int vec
   const auto sum = [&](int row, int column, int bank = 0) -> const Variable& {
     return sums[(bank * rows + row) * vectors + column];
   };
-  const auto for_each_sum = [&](FunctionRef<void(int, int, Value)> visit) {
-    for (int row = 0; row < rows; ++row)
-      for (int column = 0; column < vectors; ++column) visit(row, column, in.result_at(row, column * vector_bytes));
-  };
-  out.branch(!in.starts_afresh(), [&] {
-    for_each_sum([&](int row, int column, Value place) { sum(row, column).set(load(place, vector)); });
-  });
-
   const std::vector<Value> row_pointers = in.row_pointers(rows);
   const Variable panel(in.panel);
   const Variable position(out.integer(0));
-  const Variable ahead(in.prefetch_distance);
+  const Value depth_stride = in.depth_stride * depth_per_step;
   const auto step = [&](int bank) {
     std::vector<Value> columns;
     for (int column = 0; column < vectors; ++column)
       columns.push_back(load(advance(panel.get(), column * vector_bytes), vector));
     for (int row = 0; row < rows; ++row) {
-      const Value element = splat(load(advance(row_pointers[row], position.get()), {vector.dtype}), vector.lanes);
+      const Value element = load_repeated(advance(row_pointers[row], position.get()), vector, depth_per_step);
       for (int column = 0; column < vectors; ++column)
         sum(row, column, bank).set(fma(element, columns[column], sum(row, column, bank).get()));
     }
     panel.set(advance(panel.get(), in.panel_stride));
-    position.set(position.get() + in.depth_stride);
+    position.set(position.get() + depth_stride);
   };
-  const Value rounds = quotient(in.depth, out.integer(unrolled_steps));
-  out.repeat(out.integer(0), rounds, [&](Value) {
-    prefetch_rows(row_pointers, ahead, in.prefetch_step);
-    for (int i = 0; i < unrolled_steps; ++i) step(i % banks);
+  const Fetcher fetcher(in.lookahead, in.broadcast, in.fetch_distance);
+  const int steps_per_turn = Lookahead::steps_per_turn / depth_per_step;
+  const Value turns = quotient(in.depth, out.integer(Lookahead::steps_per_turn));
+  out.repeat(out.integer(0), turns, [&](Value turn) {
+    fetcher.take_turn(turn);
+    for (int i = 0; i < steps_per_turn; ++i) step(i % banks);
   });
-  out.repeat(rounds * unrolled_steps, in.depth, [&](Value) { step(0); });
-  for_each_sum([&](int row, int column, Value place) {
-    store(place, banks == 1 ? sum(row, column).get() : sum(row, column).get() + sum(row, column, 1).get());
-  });
+  out.repeat(turns * steps_per_turn, quotient(in.depth, out.integer(depth_per_step)), [&](Value) { step(0); });
+
+  std::vector<std::pair<Value, Value>> results;
+  for (int row = 0; row < rows; ++row) {
+    std::vector<Value> totals;
+    for (int column = 0; column < vectors; ++column)
+      totals.push_back(banks == 1 ? sum(row, column).get() : sum(row, column).get() + sum(row, column, 1).get());
+    if (depth_per_step == fold) {
+      transpose_registers(totals);
+      totals = {(totals[0] + totals[1]) + (totals[2] + totals[3])};
+    }
+    for (int column = 0; column < std::ssize(totals); ++column)
+      results.emplace_back(in.result_at(row, column * vector_bytes), totals[column]);
+  }
+  out.branch(
+      in.starts_afresh(),
+      [&] {
+        for (const auto& [place, total] : results) store(place, total);
+      },
+      [&] {
+        for (const auto& [place, total] : results) store(place, load(place, vector) + total);
+      });
   return out.finish();
 }
 
@@ -112,7 +144,7 @@ Function dot_tile(const std::string& name, ValueType vector, int columns) {
   std::vector<Variable> sums;
   for (int i = 0; i < tile_rows * columns; ++i) sums.emplace_back(splat(out.number(0, vector.dtype), vector.lanes));
   const std::vector<Value> row_pointers = in.row_pointers(tile_rows);
-  const Variable ahead(in.prefetch_distance);
+  const Fetcher fetcher(in.lookahead, in.broadcast, in.fetch_distance);
   const auto step = [&](Value number, const Mask& mask) {
     const Value position = number * out.integer(vector.lanes * size);
     std::vector<Value> packed;
@@ -128,7 +160,7 @@ Function dot_tile(const std::string& name, ValueType vector, int columns) {
   };
   const Value whole_vectors = quotient(in.depth, out.integer(vector.lanes));
   out.repeat(out.integer(0), whole_vectors, [&](Value number) {
-    prefetch_rows(row_pointers, ahead, in.prefetch_step);
+    for (int k = 0; k < vector.lanes; k += Lookahead::steps_per_turn) fetcher.take_turn(number);
     step(number, {});
   });
   const Value rest = cast(in.depth - whole_vectors * vector.lanes, DType::i32);
@@ -140,23 +172,6 @@ Function dot_tile(const std::string& name, ValueType vector, int columns) {
       store(place, sum + select(in.starts_afresh(), sum.like(0), load(place, {vector.dtype})));
     }
   return out.finish();
-}
-
-/// Swaps the off-diagonal quarters of ever smaller blocks.
-void transpose_registers(std::vector<Value>& rows) {
-  const int lanes = static_cast<int>(rows.size());
-  for (int half = lanes / 2; half > 0; half /= 2) {
-    std::vector<int> lower;
-    std::vector<int> upper;
-    for (int lane = 0; lane < lanes; ++lane) {
-      lower.push_back((lane & half) == 0 ? lane : lanes + lane - half);
-      upper.push_back(lower.back() + half);
-    }
-    for (int row = 0; row < lanes; ++row)
-      if ((row & half) == 0)
-        std::tie(rows[row], rows[row + half]) =
-            std::pair(shuffle(rows[row], rows[row + half], lower), shuffle(rows[row], rows[row + half], upper));
-  }
 }
 
 Function transposer(const std::string& name, ValueType vector) {
@@ -223,17 +238,44 @@ std::vector<int> possible_vectors(const Sym& total, int widest) {
 
 }  // namespace
 
-void multiply_panel(Emitter& out, const TileProduct& product, const Sym& columns, const ProductSizes& whole) {
-  if (whole.columns == 0) return;
+TileShapes tile_shapes(const Target& target, DType dtype, const Sym& rows, const Sym& columns) {
+  return {possible_rows(rows), possible_vectors(ceil_div(columns, target.lanes(dtype)), tile_vectors(target))};
+}
+
+void multiply_panel(Emitter& out, const TileProduct& product, const Sym& columns, const TileShapes& shapes) {
+  if (shapes.vectors.empty()) return;
   const ValueType vector = vector_for(out, product.result);
-  const std::vector<int> widths = possible_vectors(ceil_div(whole.columns, vector.lanes), tile_vectors(out.target));
-  with_smallest_fit(out, product.rows, possible_rows(whole.rows), [&](int rows) {
-    with_smallest_fit(out, ceil_div(columns, vector.lanes), widths, [&](int vectors) {
-      const auto build = [&](const std::string& name) { return panel_tile(name, vector, rows, vectors); };
+  with_smallest_fit(out, product.rows, shapes.rows, [&](int rows) {
+    with_smallest_fit(out, ceil_div(columns, vector.lanes), shapes.vectors, [&](int vectors) {
+      const auto build = [&](const std::string& name) { return panel_tile(name, vector, rows, vectors, 1); };
       const std::string name = fmt::format("fusee_tile_{}_{}x{}", name_of(vector.dtype), rows, vectors * vector.lanes);
-      call_tile(out, require_subroutine(out, name, build), product, unrolled_steps);
+      call_tile(out, require_subroutine(out, name, build), product);
     });
   });
+}
+
+void fold_panel(Emitter& out, const Matrix& panel, const Sym& depth, const Sym& vectors) {
+  const ValueType vector = vector_for(out, panel);
+  const auto place = [&](const Sym& row, int column) {
+    return out.address(panel.buffer, panel.offset + row * panel.stride + column * vector.lanes);
+  };
+  out.loop(whole(depth / fold), [&](const Sym& step) {
+    // Both vectors are read first, since the first rows are written over.
+    std::vector<Value> blocks[most_folded_vectors];
+    for (int column = 0; column < most_folded_vectors; ++column)
+      for (int k = 0; k < fold; ++k) blocks[column].push_back(load(place(step * fold + k, column), vector));
+    for (int column = 0; column < most_folded_vectors; ++column)
+      out.branch(out.is_less(column, vectors), [&] {
+        transpose_registers(blocks[column]);
+        for (int part = 0; part < fold; ++part) store(place(step * vectors + column, part), blocks[column][part]);
+      });
+  });
+}
+
+void multiply_folded(Emitter& out, const TileProduct& product) {
+  const ValueType vector = vector_for(out, product.result);
+  const auto build = [&](const std::string& name) { return panel_tile(name, vector, tile_rows, fold, fold); };
+  call_tile(out, require_subroutine(out, fmt::format("fusee_folded_tile_{}", name_of(vector.dtype)), build), product);
 }
 
 void multiply_by_dots(Emitter& out, const TileProduct& product, int columns) {
@@ -242,7 +284,7 @@ void multiply_by_dots(Emitter& out, const TileProduct& product, int columns) {
   call_tile(
       out,
       require_subroutine(out, fmt::format("fusee_dots_{}_{}x{}", name_of(vector.dtype), tile_rows, columns), build),
-      product, vector.lanes);
+      product);
 }
 
 void transpose(Emitter& out, const Matrix& from, const Matrix& to, const Sym& rows, const Sym& columns) {

@@ -31,22 +31,32 @@ struct TileProduct {
   Matrix result;
   Sym rows;
   Sym depth;
-  /// If not 0, the sums start from what `result` holds.
+  /// If not 0, the sums are added to what `result` holds.
   Sym continues;
-  /// Meanwhile it fetches each row of `broadcast` from this many elements further on, at 1 / `prefetch_share` of its
-  /// own pace.
-  Sym prefetch_distance;
-  Sym prefetch_share = 1;
+  /// A Lookahead's state, and the bytes from `broadcast` to the rows to fetch, or 0.
+  Value lookahead;
+  Sym fetch_distance;
 };
 
-/// The sizes of the whole product, which say what shapes of tile can occur.
-struct ProductSizes {
-  Sym rows;
-  Sym columns;
+/// The numbers of rows and of vectors that tiles are generated for, in ascending order.
+struct TileShapes {
+  std::vector<int> rows;
+  std::vector<int> vectors;
 };
 
-/// Multiplies by a panel of `columns` columns, rounded up to whole vectors.
-void multiply_panel(Emitter& out, const TileProduct& product, const Sym& columns, const ProductSizes& whole);
+/// The shapes that occur in a product of this size.
+TileShapes tile_shapes(const Target& target, DType dtype, const Sym& rows, const Sym& columns);
+
+/// Multiplies by a panel of `columns` columns, with the smallest tile that covers them.
+void multiply_panel(Emitter& out, const TileProduct& product, const Sym& columns, const TileShapes& shapes);
+
+/// A tile of one vector has more loads than multiplications. Folded, its lanes hold `fold` steps of k for a quarter of
+/// the columns each, which makes it a tile of four vectors. `depth_stride` is 1, and the depth a multiple of `fold`.
+inline constexpr int fold = 4;
+inline constexpr int most_folded_vectors = 2;
+/// Rearranges a panel's first `vectors` vectors: row r * `vectors` + v then holds vector v of rows 4r to 4r + 3.
+void fold_panel(Emitter& out, const Matrix& panel, const Sym& depth, const Sym& vectors);
+void multiply_folded(Emitter& out, const TileProduct& product);
 
 /// For columns too few to fill a vector: dot products, with the lanes along k. `panel` has a row per column, padded
 /// with zeros to whole vectors, and `depth_stride` is 1.

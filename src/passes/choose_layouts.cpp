@@ -6,22 +6,20 @@
 
 #include <algorithm>
 #include <ranges>
+#include <unordered_set>
+
+#include "graph/rewrite.h"
+#include "passes/remove_dead_code.h"
 
 namespace fusee {
 namespace {
 
 /// Rows shorter than this are not worth padding.
 constexpr int64_t shortest_padded_row = 16;
+constexpr int64_t shortest_turned_row = 8;
 
 /// How much it costs to go against a value's order: a matmul's result counts most, and then the number of elements.
 using Weight = std::pair<bool, int64_t>;
-
-int innermost(const Node& node) {
-  const Dims order = node.memory_order();
-  const auto found =
-      std::ranges::find_if(order.rbegin(), order.rend(), [&](int dim) { return node.sizes()[dim] != 1; });
-  return found == order.rend() ? -1 : *found;
-}
 
 void move_outermost(Layout& layout, int dim) {
   const auto found = std::ranges::find(layout.order, dim);
@@ -50,9 +48,41 @@ Layout reshaped(const Layout& layout, const Shape& from, const Shape& to) {
 
 class LayoutChooser {
  public:
+  explicit LayoutChooser(const Graph& graph) {
+    for (const auto& node : std::views::reverse(graph.nodes)) {
+      const bool passes_on = node->is(Family::elementwise) || node->op == Prim::reshape || node->op == Prim::permute;
+      if (node->op != Prim::copy && (!passes_on || read_later_.contains(node.get())))
+        read_later_.insert(node->operands.begin(), node->operands.end());
+    }
+  }
+
   void flow_forwards(Node& node) {
     weights_[&node] = node.operands.empty() ? Weight{} : weights_[node.operands[0]];
     node.layout = layout_from_operands(node);
+  }
+
+  /// A large operand that lies the other way is turned once, in blocks, instead of being gathered element by element.
+  Node* with_operands_turned(Graph& graph, const Node& node) {
+    // An epilogue that ends in a copy runs in that copy's order, whatever its own.
+    if (!read_later_.contains(&node) && weights_[&node].first) return nullptr;
+    const int dim = node.innermost_dim();
+    if (!node.is(Family::elementwise) || dim < 0 || node.sizes()[dim].hint() < shortest_turned_row) return nullptr;
+    std::vector<Node*> operands = node.operands;
+    for (Node*& operand : operands) {
+      const int own = operand->innermost_dim();
+      if (own == dim || own < 0 || operand->sizes()[own].hint() < shortest_turned_row ||
+          byte_size(operand->type.dtype) < 4 || weights_[operand].second < product(node.sizes()).hint())
+        continue;
+      const Dims& order = node.layout.order;
+      operand = graph.add(Prim::copy, {operand},
+                          {pick(contiguous_strides(pick(node.sizes(), order)), inverse_permutation(order))});
+      flow_forwards(*operand);
+    }
+    if (operands == node.operands) return nullptr;
+    Node* turned = graph.add(node.op, operands, node.attributes);
+    turned->layout = node.layout;
+    weights_[turned] = weights_[&node];
+    return turned;
   }
 
   void flow_backwards(Node& node) {
@@ -86,7 +116,7 @@ class LayoutChooser {
   static bool reads_well_along(const Node* operand, int dim) {
     for (const Node* link = operand; link->is(Family::view); link = link->operands[0])
       if (link->op == Prim::window) return false;
-    return innermost(*operand) == dim;
+    return operand->innermost_dim() == dim;
   }
 
   /// The broadcast operand should be contiguous along k. If both are, it is the weight, or the one with many more rows.
@@ -149,13 +179,19 @@ class LayoutChooser {
 
   std::unordered_map<const Node*, Weight> weights_;
   std::unordered_map<const Node*, Dims> wishes_;
+  /// Nodes that lead to something other than a copy.
+  std::unordered_set<const Node*> read_later_;
 };
 
 }  // namespace
 
 int choose_layouts(Graph& graph) {
-  LayoutChooser chooser;
-  for (const auto& node : graph.nodes) chooser.flow_forwards(*node);
+  LayoutChooser chooser(graph);
+  rewrite(graph, [&](Node& node) {
+    chooser.flow_forwards(node);
+    return chooser.with_operands_turned(graph, node);
+  });
+  remove_dead_code(graph);
   for (const auto& node : std::views::reverse(graph.nodes)) chooser.flow_backwards(*node);
   return static_cast<int>(std::ranges::count_if(graph.nodes, [](const auto& node) {
     return node->is(Family::anchor) && !std::ranges::is_sorted(node->layout.order);

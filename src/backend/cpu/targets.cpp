@@ -21,9 +21,9 @@ int64_t level2_bytes() {
 std::vector<InstructionSet> known_sets() {
   const int64_t cache = level2_bytes();
   return {
-      {{"avx512", 64, 32, true, cache}, "x86_64-unknown-linux-gnu", "x86-64-v4", "-prefer-256-bit"},
-      {{"avx2", 32, 16, false, cache}, "x86_64-unknown-linux-gnu", "x86-64-v3", "+fast-gather"},
-      {{"neon", 16, 32, false, cache}, "aarch64-unknown-linux-gnu", "generic", "+neon"},
+      {{"avx512", 64, 32, true, true, cache}, "x86_64-unknown-linux-gnu", "x86-64-v4", "-prefer-256-bit"},
+      {{"avx2", 32, 16, true, false, cache}, "x86_64-unknown-linux-gnu", "x86-64-v3", "+fast-gather"},
+      {{"neon", 16, 32, false, false, cache}, "aarch64-unknown-linux-gnu", "generic", "+neon"},
   };
 }
 
