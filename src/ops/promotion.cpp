@@ -48,6 +48,15 @@ const Operand& fitting(const Operand& value, DType dtype) {
   return value;
 }
 
+Operand bound_within(const Operand& bound, DType dtype, bool is_upper) {
+  const std::optional<Sym> value = bound.integer();
+  if (!value || is_float(dtype) || dtype == DType::i64) return bound;
+  const Sym lowest = lowest_integer(dtype);
+  const Sym highest = highest_integer(dtype);
+  require<Unsupported>(is_upper ? is_at_most(lowest, *value) : is_at_most(*value, highest), "{} does not fit {}", value->hint(), name_of(dtype));
+  return is_upper ? min(*value, highest) : max(*value, lowest);
+}
+
 Tensor widen(const Tensor& x) { return cast(x, compute_type(x.dtype())); }
 
 Tensor widened(const Tensor& x, FunctionRef<Tensor(const Tensor&)> compute) {

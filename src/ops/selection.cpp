@@ -25,6 +25,8 @@ Tensor clamp(const Tensor& x, const std::optional<Operand>& low, const std::opti
   if (low) bounded.push_back(*low);
   if (high) bounded.push_back(*high);
   const DType dtype = result_type(bounded);
+  if (low) bounded[1] = bound_within(*low, dtype, false);
+  if (high) bounded.back() = bound_within(*high, dtype, true);
   const Tensors operands = promoted(bounded, dtype);
   const Tensor raised = low ? maximum(operands[0], operands[1]) : operands[0];
   return cast(high ? minimum(raised, operands.back()) : raised, dtype);

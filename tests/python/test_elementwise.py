@@ -291,3 +291,13 @@ def test_a_chain_is_one_kernel():
         return torch.where(a > 0, F.silu(a * b), b.exp()).t()[1:].clamp(max=3) + 1
 
     assert launches(fn, torch.randn(33, 70), torch.randn(33, 70)) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int32], ids=str)
+def test_a_bound_beyond_the_dtype_limits_nothing(dtype):
+    far = 2**40 + 3
+
+    def fn(x):
+        return x.clamp(-2, 5), x.clamp(-far, far), x.clamp_min(-far), x.clamp_max(far), F.hardtanh(x, -far, far)
+
+    agree(fn, torch.tensor([0, 3, 100], dtype=dtype))
