@@ -43,7 +43,7 @@ class Attention {
     highest_ = out_.scratch(dtype_, width_);
     total_ = out_.scratch(dtype_, width_);
 
-    pack_panels(out_, query, queries_, query_panel_);
+    pack_panels(out_, query, queries_, query_panel_, width_);
     for_each_query([&](const Sym&, const Sym& column) {
       out_.write_padded(highest_, column, number(-INFINITY));
       out_.write_padded(total_, column, number(0));

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
 #include "kernel/tiles.h"
 
@@ -35,7 +34,7 @@ Lookahead::Lookahead(Emitter& out, int64_t segments, int64_t steps)
 
 void Lookahead::add(const Range& lines, const Range& positions, DType dtype,
                     FunctionRef<void(const Sym&, const Sym&)> touch) {
-  if (positions.extent == 1 || std::getenv("K_NOLIST")) return;
+  if (positions.extent == 1) return;
   const int64_t segment = segment_bytes / byte_size(dtype);
   const Variable count(read_word(state_, end_of_list));
   const auto append = [&](Value address) {

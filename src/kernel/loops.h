@@ -58,6 +58,8 @@ class Loops : public Builder {
   Value address(const Buffer& buffer, const Sym& offset);
   Value read(const Buffer& buffer, const Sym& offset);
   void write(const Buffer& buffer, const Sym& offset, Value value);
+  /// Starts to bring the first lane's line into level 1.
+  void fetch(const Buffer& buffer, const Sym& offset) { prefetch(access(buffer, offset).pointer, 1); }
   /// Writes the inactive lanes too, as zeros.
   void write_padded(const Buffer& buffer, const Sym& offset, Value value);
   /// Adds to memory. Lanes may have the same offset.

@@ -79,9 +79,14 @@ class Matmul {
   Lookahead plan_lookahead(const Range& rows, const Sym& row_number, const Sym& row_blocks) {
     const int64_t columns = std::min(schedule_.column_block, round_up(in_panels_, width_).hint());
     const int64_t depth = packed_.rows().hint();
+    const int64_t size = byte_size(dtype_);
+    // Only the last tasks take part, or the rows that stream through level 2 would push those columns out again.
+    const int64_t fetching_tasks =
+        std::max<int64_t>(out_.target.level2_bytes / 4 / std::max<int64_t>(schedule_.row_block * depth * size, 1), 1);
+    const Sym shares = min(row_blocks, fetching_tasks);
     const int64_t lines =
-        2 * schedule_.row_block + (in_panels_.hint() > columns ? depth / std::max<int64_t>(row_blocks.hint(), 1) : 0);
-    Lookahead lookahead(out_, lines * columns * byte_size(dtype_) / Lookahead::segment_bytes,
+        2 * schedule_.row_block + (in_panels_.hint() > columns ? depth / std::max<int64_t>(shares.hint(), 1) : 0);
+    Lookahead lookahead(out_, lines * columns * size / Lookahead::segment_bytes,
                         schedule_.row_block / tile_rows * columns / width_ * depth);
     // With fewer columns, the rows take all that memory can give.
     constexpr int64_t fewest_columns = 48;
@@ -90,16 +95,23 @@ class Matmul {
       fetch_for_store(out_, lookahead, result_, rows, columns_);
       if (proves_at_most(in_panels_, schedule_.column_block)) return;
       const Range next{columns_.end, min(columns_.end + schedule_.column_block, in_panels_), columns_.extent};
-      fetch_columns(out_, lookahead, packed_, next, row_number, row_blocks);
+      const Sym share = row_number - (row_blocks - shares);
+      out_.branch(out_.is_less(-1, share), [&] {
+        fetch_columns(out_, lookahead, packed_, next, out_.bind(out_.value_of(share), shares), shares);
+      });
     });
     return lookahead;
   }
 
   void pack() {
-    if (in_panels_ != 0) pack_panels(out_, packed_, columns_, panels_);
+    // A lone panel that will be folded is packed without gaps, so that folding touches no other lines.
+    const Sym vectors = ceil_div(columns_.size(), lanes_);
+    const Sym stride =
+        may_fold() ? min(vectors * lanes_ + max(vectors - most_folded_vectors, 0) * width_, width_) : width_;
+    if (in_panels_ != 0) pack_panels(out_, packed_, columns_, panels_, stride);
     if (may_fold())
       out_.branch(out_.is_less(0, last_vectors()) & out_.is_less(last_vectors(), most_folded_vectors + 1), [&] {
-        fold_panel(out_, {panels_, columns_.size() / width_ * panel_size(out_, packed_), width_}, packed_.rows(),
+        fold_panel(out_, {panels_, columns_.size() / width_ * panel_size(out_, packed_), stride}, packed_.rows(),
                    last_vectors());
       });
     if (dots_ == 0) return;

@@ -43,7 +43,7 @@ Sym panel_size(const Emitter& out, const Slab& slab) {
   return round_up(slab.rows(), out.target.lanes(dtype)) * panel_width(out.target, dtype);
 }
 
-void pack_panels(Emitter& out, const Slab& slab, const Range& columns, const Buffer& panels) {
+void pack_panels(Emitter& out, const Slab& slab, const Range& columns, const Buffer& panels, const Sym& row_stride) {
   const int lanes = out.target.lanes(panels.dtype);
   const int width = panel_width(out.target, panels.dtype);
   const Sym size = panel_size(out, slab);
@@ -52,15 +52,18 @@ void pack_panels(Emitter& out, const Slab& slab, const Range& columns, const Buf
     out.loop(whole(ceil_div(columns.size(), width)), [&](const Sym& panel) {
       const Matrix from{source->matrix.buffer, source->matrix.offset + panel * width * source->column_stride,
                         source->column_stride};
-      transpose(out, from, {panels, panel * size, width}, min(columns.size() - panel * width, width), slab.rows());
+      transpose(out, from, {panels, panel * size, row_stride}, min(columns.size() - panel * width, width), slab.rows());
     });
     return;
   }
+  const Sym taps = taps_per_channel(slab);
   const auto copy = [&](const Sym& row, const Sym& column) {
-    const Sym offset = (column / width - columns.begin / width) * size + row * width + column % width;
+    const Sym offset = (column / width - columns.begin / width) * size + row * row_stride + column % width;
+    // Stores that miss level 1 complete one at a time, and a convolution's are too far apart to be foreseen.
+    constexpr int channels_ahead = 8;
+    if (taps != 1) out.fetch(panels, offset + channels_ahead * taps * row_stride);
     out.write_padded(panels, offset, out.evaluate(slab.node, slab.index(row, column)));
   };
-  const Sym taps = taps_per_channel(slab);
   if (taps == 1 && in_memory(out, slab, 0, 0)) {
     out.loop(whole(slab.rows()),
              [&](const Sym& row) { out.vector_loop(columns, lanes, [&](const Sym& column) { copy(row, column); }); });

@@ -30,7 +30,8 @@ std::optional<StridedMatrix> in_memory(Emitter& out, const Slab& slab, const Sym
 /// The elements between the starts of two packed panels.
 Sym panel_size(const Emitter& out, const Slab& slab);
 /// Copies some columns of a slab into panels, each of which holds `panel_width` columns of every row.
-void pack_panels(Emitter& out, const Slab& slab, const Range& columns, const Buffer& panels);
+/// Their rows are `row_stride` apart, which may be less than the width if the columns are fewer.
+void pack_panels(Emitter& out, const Slab& slab, const Range& columns, const Buffer& panels, const Sym& row_stride);
 
 /// Has the `share`-th of `shares` parts of some columns fetched.
 void fetch_columns(Emitter& out, Lookahead& lookahead, const Slab& slab, const Range& columns, const Sym& share = 0,

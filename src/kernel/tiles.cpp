@@ -256,18 +256,19 @@ void multiply_panel(Emitter& out, const TileProduct& product, const Sym& columns
 
 void fold_panel(Emitter& out, const Matrix& panel, const Sym& depth, const Sym& vectors) {
   const ValueType vector = vector_for(out, panel);
-  const auto place = [&](const Sym& row, int column) {
-    return out.address(panel.buffer, panel.offset + row * panel.stride + column * vector.lanes);
-  };
+  const auto place = [&](const Sym& offset) { return out.address(panel.buffer, panel.offset + offset); };
   out.loop(whole(depth / fold), [&](const Sym& step) {
-    // Both vectors are read first, since the first rows are written over.
+    // All vectors are read first, since they may be written over.
     std::vector<Value> blocks[most_folded_vectors];
     for (int column = 0; column < most_folded_vectors; ++column)
-      for (int k = 0; k < fold; ++k) blocks[column].push_back(load(place(step * fold + k, column), vector));
+      for (int k = 0; k < fold; ++k)
+        blocks[column].push_back(
+            load(place((step * fold + k) * panel.stride + min(column, vectors - 1) * vector.lanes), vector));
     for (int column = 0; column < most_folded_vectors; ++column)
       out.branch(out.is_less(column, vectors), [&] {
         transpose_registers(blocks[column]);
-        for (int part = 0; part < fold; ++part) store(place(step * vectors + column, part), blocks[column][part]);
+        for (int part = 0; part < fold; ++part)
+          store(place(((step * vectors + column) * fold + part) * vector.lanes), blocks[column][part]);
       });
   });
 }
