@@ -66,7 +66,9 @@ void define_activations(Registry& ops) {
   ops.composite("aten::glu(Tensor self, int dim=-1) -> Tensor", glu);
   ops.composite("aten::hardtanh(Tensor self, Scalar min_val=-1, Scalar max_val=1) -> Tensor",
                 [](const Tensor& x, const Operand& low, const Operand& high) {
-                  return widened(x, [&](const Tensor& v) { return clamp(v, bound_within(low, v.dtype(), false), bound_within(high, v.dtype(), true)); });
+                  return widened(x, [&](const Tensor& v) {
+                    return clamp(v, bound_within(low, v.dtype(), false), bound_within(high, v.dtype(), true));
+                  });
                 });
   ops.composite("aten::threshold(Tensor self, Scalar threshold, Scalar value) -> Tensor",
                 [](const Tensor& x, const Operand& threshold, const Operand& value) {

@@ -53,7 +53,8 @@ Operand bound_within(const Operand& bound, DType dtype, bool is_upper) {
   if (!value || is_float(dtype) || dtype == DType::i64) return bound;
   const Sym lowest = lowest_integer(dtype);
   const Sym highest = highest_integer(dtype);
-  require<Unsupported>(is_upper ? is_at_most(lowest, *value) : is_at_most(*value, highest), "{} does not fit {}", value->hint(), name_of(dtype));
+  require<Unsupported>(is_upper ? is_at_most(lowest, *value) : is_at_most(*value, highest), "{} does not fit {}",
+                       value->hint(), name_of(dtype));
   return is_upper ? min(*value, highest) : max(*value, lowest);
 }
 

@@ -15,8 +15,8 @@ double largest_finite(DType dtype);
 /// `value`, to fill a tensor with. A number that overflows the dtype is unsupported, since eager may refuse it.
 const Operand& fitting(const Operand& value, DType dtype);
 
-/// A bound for clamping values of `dtype`. An integer beyond the dtype's range on its own side limits nothing; beyond the
-/// other side it is unsupported, since eager refuses it.
+/// A bound for clamping values of `dtype`. An integer beyond the dtype's range on its own side limits nothing; beyond
+/// the other side it is unsupported, since eager refuses it.
 Operand bound_within(const Operand& bound, DType dtype, bool is_upper);
 
 /// `x` in the type that arithmetic is done in.
