@@ -24,8 +24,9 @@ class Matmul {
     packed_ = {anchor.operands[1 - side], origin, side == 1};
     const auto memory = in_memory(out, broadcast_, 0, 0);
     require(memory.has_value(), "a matmul's operand is not in memory");
+    const auto source = in_memory(out, packed_, 0, 0);
     schedule_ = default_schedule({dtype_, result_.rows(), result_.columns(), packed_.rows(), memory->column_stride == 1,
-                                  stores_along_rows(out, result_)},
+                                  source && source->column_stride == 1, stores_along_rows(out, result_)},
                                  out.target);
     in_panels_ = min(result_.columns(), (result_.columns() + lanes_ - 1 - schedule_.most_dots) / lanes_ * lanes_);
     if (schedule_.most_dots == 0) in_panels_ = result_.columns();
@@ -49,14 +50,14 @@ class Matmul {
     task.pop_back();
     result_.batch = broadcast_.batch = packed_.batch = task;
 
-    const Sym most_columns = min(round_up(in_panels_, width_), schedule_.column_block);
+    const Sym most_columns = schedule_.packs ? min(round_up(in_panels_, width_), schedule_.column_block) : 0;
     const int most_dots = dots_ == 0 ? 0 : schedule_.most_dots + schedule_.dot_columns;
     panels_ = out_.scratch(dtype_, most_columns / width_ * panel_size(out_, packed_));
     dot_rows_ = out_.scratch(dtype_, most_dots * dot_stride());
     const Sym block_stride = schedule_.column_block + round_up(most_dots, lanes_);
     block_ = {out_.scratch(dtype_, schedule_.row_block * block_stride), 0, block_stride};
 
-    out_.once_per(panels_key, [&] { pack(); });
+    if (schedule_.packs) out_.once_per(panels_key, [&] { pack(); });
     Lookahead lookahead = plan_lookahead(rows, row_number, row_blocks);
     out_.loop(whole(max(ceil_div(packed_.rows(), schedule_.depth_block), 1)),
               [&](const Sym& number) { multiply(rows, number, lookahead); });
@@ -90,7 +91,7 @@ class Matmul {
                         schedule_.row_block / tile_rows * columns / width_ * depth);
     // With fewer columns, the rows take all that memory can give.
     constexpr int64_t fewest_columns = 48;
-    if (proves_at_most(in_panels_, fewest_columns - 1)) return lookahead;
+    if (!schedule_.packs || proves_at_most(in_panels_, fewest_columns - 1)) return lookahead;
     out_.branch(out_.is_less(fewest_columns - 1, in_panels_), [&] {
       fetch_for_store(out_, lookahead, result_, rows, columns_);
       if (proves_at_most(in_panels_, schedule_.column_block)) return;
@@ -135,7 +136,8 @@ class Matmul {
     const Sym share =
         lookahead.follow_rows(strides.matrix.stride * size, depth.size() * size, max(panel_count, 1), dtype_);
     const auto distance_for = [&](const Sym& call) {
-      return strides.column_stride == 1 ? tile_rows * strides.matrix.stride * size + call * share : 0;
+      return strides.column_stride == 1 && schedule_.packs ? tile_rows * strides.matrix.stride * size + call * share
+                                                           : 0;
     };
     TileShapes shapes = tile_shapes(out_.target, dtype_, result_.rows(), in_panels_);
     if (may_fold()) std::erase_if(shapes.vectors, [](int vectors) { return vectors <= most_folded_vectors; });
@@ -158,9 +160,10 @@ class Matmul {
         const Sym start = panel * panel_size(out_, packed_);
         const Sym columns = columns_.size() - panel * width_;
         const auto plain = [&] {
-          multiply_panel(out_,
-                         aim({panels_, start + depth.begin * width_, width_}, panel * width_, distance_for(panel)),
-                         columns, shapes);
+          const Matrix source = schedule_.packs
+                                    ? Matrix{panels_, start + depth.begin * width_, width_}
+                                    : in_memory(out_, packed_, depth.begin, columns_.begin + panel * width_)->matrix;
+          multiply_panel(out_, aim(source, panel * width_, distance_for(panel)), columns, shapes);
         };
         const auto folded = [&] {
           out_.loop({0, last_vectors(), most_folded_vectors}, [&](const Sym& vector) {

@@ -53,8 +53,17 @@ MatmulSchedule default_schedule(const MatmulProblem& problem, const Target& targ
   const int64_t deepest = cached / schedule.column_block;
   schedule.depth_block = problem.depth.is_constant() ? even_piece(depth, deepest, 16) : deepest / 16 * 16;
 
+  // With a single tile of rows, each panel is used once. It is read where it lies, a few long rows of it at a time,
+  // which the processor's own prefetcher can follow.
+  if (problem.columns_are_contiguous && proves_at_most(problem.rows, tile_rows) && rest == 0) {
+    schedule.packs = schedule.folds = false;
+    schedule.column_block =
+        even_piece(columns, std::max(widest_block, std::min<int64_t>(columns / 8, 4 * widest_block)), width);
+    schedule.depth_block = 16;
+  }
+
   // Small tasks finish together. But panels that come from level 3 must serve many rows, and so must a turned result.
-  const int64_t work_per_row = depth * std::clamp<int64_t>(columns, lanes, schedule.column_block);
+  const int64_t work_per_row = depth * std::max(std::min(columns, schedule.column_block), narrowest_block);
   const int64_t unit = problem.stores_along_rows ? std::lcm(tile_rows, lanes) : tile_rows;
   const int64_t fewest = schedule.depth_block < depth ? most_rows : fewest_rows;
   schedule.row_block = pieces(std::clamp<int64_t>(work_per_task / work_per_row, fewest, most_rows), unit) * unit;

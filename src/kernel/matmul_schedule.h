@@ -12,6 +12,8 @@ struct MatmulProblem {
   Sym columns;
   Sym depth;
   bool rows_are_contiguous = false;
+  /// Whether the operand with the columns is plain memory, with neighbouring columns side by side.
+  bool columns_are_contiguous = false;
   bool stores_along_rows = false;
 };
 
@@ -24,6 +26,7 @@ struct MatmulSchedule {
   /// Up to this many columns beyond the last whole vector are done as dot products, `dot_columns` at a time.
   int most_dots = 0;
   int dot_columns = 1;
+  bool packs = true;
   /// Whether a last panel of few vectors is folded.
   bool folds = false;
 };

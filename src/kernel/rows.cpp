@@ -12,6 +12,7 @@ namespace {
 
 /// Beyond this many terms in a lane, an f32 sum would drift from PyTorch's pairwise one, so it is kept in f64.
 constexpr int64_t longest_f32_sum = 1024;
+constexpr int64_t widest_unrolled_window = 7;
 
 class Rows {
  public:
@@ -110,10 +111,17 @@ class Rows {
     const bool is_vector = lanes_along_row_ && counters.size() + 1 == within_.loops.size();
     const Range range = whole(within_.extents[counters.size()]);
     counters.emplace_back();
-    out_.vector_loop(range, is_vector ? lanes_ : 1, [&](const Sym& counter) {
+    const auto descend = [&](const Sym& counter) {
       counters.back() = counter;
       walk(visit, counters);
-    });
+    };
+    // With a window's columns unrolled, their masks are worked out once for all its rows.
+    const bool is_window_row = !is_vector && counters.size() > 1 && counters.size() == within_.loops.size();
+    if (is_window_row && range.extent.is_constant() && range.extent.constant() <= widest_unrolled_window) {
+      for (int64_t column = 0; column < range.extent.constant(); ++column) descend(column);
+    } else {
+      out_.vector_loop(range, is_vector ? lanes_ : 1, descend);
+    }
   }
 
   Variable accumulator(Value identity) const { return Variable(splat(identity, lanes_)); }
