@@ -27,6 +27,8 @@ Inputs = dict[str, torch.Tensor]
 
 
 def load_checkpoint(cached_only: bool) -> tuple[torch.nn.Module, Inputs]:
+    # Without this file, transformers quietly makes a tokenizer that knows no words.
+    hub.hf_hub_download(CHECKPOINT, "tokenizer.json", local_files_only=cached_only)
     model = hf.AutoModel.from_pretrained(CHECKPOINT, local_files_only=cached_only)
     tokenizer = hf.AutoTokenizer.from_pretrained(CHECKPOINT, local_files_only=cached_only)
     return model, dict(tokenizer(SENTENCES, padding=True, return_tensors="pt"))
