@@ -81,8 +81,7 @@ class Attention {
     fetch_for_store(out_, lookahead, {&anchor_, key_.batch, true}, whole(value_.rows()), queries_);
     if (out_.task_count() == 1) return lookahead.state();
     out_.branch(out_.is_less(next_task, out_.task_count()), [&] {
-      Index batch = unflatten(out_.bind(out_.value_of(next_task), out_.task_count()), grid);
-      for (size_t dim = 0; dim < grid.size(); ++dim) batch[dim] = out_.bind(out_.value_of(batch[dim]), grid[dim]);
+      Index batch = out_.place_in(grid, out_.value_of(next_task));
       const Sym panel = batch.back();
       batch.pop_back();
       fetch_columns(out_, lookahead, {anchor_.operands[0], batch, true}, piece(panel, width_, queries_.extent));

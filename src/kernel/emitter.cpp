@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "graph/index_values.h"
 #include "kernel/fusion.h"
 #include "kernel/math.h"
 #include "kernel/placement.h"
@@ -11,19 +12,6 @@ namespace fusee::kernel {
 namespace {
 
 constexpr int64_t cache_line = 64;
-
-/// The element as an expression in the loop counters, if it is one. Then it can take part in simplifying an offset.
-std::optional<Sym> as_expression(const Node& node, const Index& index) {
-  if (node.type.dtype != DType::i64) return std::nullopt;
-  if (node.is(Family::view)) return as_expression(*node.operands[0], source_index(node, index));
-  if (node.op == Prim::iota) return index[0];
-  if (node.op == Prim::full) return node.sym(2);
-  if (node.op != Prim::add && node.op != Prim::sub && node.op != Prim::mul) return std::nullopt;
-  const std::optional<Sym> a = as_expression(*node.operands[0], index);
-  const std::optional<Sym> b = a ? as_expression(*node.operands[1], index) : std::nullopt;
-  if (!b) return std::nullopt;
-  return node.op == Prim::add ? *a + *b : node.op == Prim::sub ? *a - *b : *a * *b;
-}
 
 }  // namespace
 
@@ -106,7 +94,8 @@ class Emitter::Evaluation {
     Index source;
     for (const Sym& size : gather.operands[0]->sizes()) {
       const Node* positions = gather.operands[source.size() + 1];
-      const std::optional<Sym> expression = as_expression(*positions, index);
+      // As an expression in the loop counters, an index takes part in simplifying the offset.
+      const std::optional<Sym> expression = index_value(*positions, index);
       source.push_back(expression ? *expression : out_.bind(at(positions, index), size));
     }
     return source;
@@ -193,7 +182,11 @@ Emitter::Emitter(std::string name, const Group& group, const Target& target, Sub
 
 Index Emitter::task_in(const Shape& grid) {
   task_count_ = product(grid);
-  Index place = unflatten(bind(task_, task_count_), grid);
+  return place_in(grid, task_);
+}
+
+Index Emitter::place_in(const Shape& grid, Value task) {
+  Index place = unflatten(bind(task, product(grid)), grid);
   for (size_t dim = 0; dim < grid.size(); ++dim) place[dim] = bind(value_of(place[dim]), grid[dim]);
   return place;
 }

@@ -21,6 +21,8 @@ class Emitter : public Loops {
 
   /// Cuts the work into a grid of tasks, and gives this task's place in it. Called once.
   Index task_in(const Shape& grid);
+  /// The place of any task in the grid.
+  Index place_in(const Shape& grid, Value task);
   const Sym& task_count() const { return task_count_; }
 
   /// Memory of this thread's own, aligned to a cache line.

@@ -129,7 +129,7 @@ class Planner {
   }
 
   bool is_free_to_repeat(const Node& node) const {
-    if (node.is(Family::view) || index_math_cost_.contains(&node)) return true;
+    if (index_math_cost_.contains(&node)) return true;
     if (node.op == Prim::cast) return byte_size(node.type.dtype) > byte_size(node.operands[0]->type.dtype);
     return node.op == Prim::slice_scatter && node.operands[0]->op == Prim::full;
   }

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <unordered_set>
 
+#include "graph/index_values.h"
 #include "graph/rewrite.h"
 #include "passes/elements.h"
-#include "passes/index_values.h"
 #include "passes/regions.h"
 
 namespace fusee {

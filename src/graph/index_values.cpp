@@ -1,4 +1,4 @@
-#include "passes/index_values.h"
+#include "graph/index_values.h"
 
 #include <algorithm>
 
@@ -42,7 +42,7 @@ Index every_position(const Shape& sizes) {
 }
 
 std::optional<Sym> index_value(const Node& node, const Index& index) {
-  // A cap on the nodes visited keeps a pass linear in the graph.
+  // A cap on the nodes visited keeps callers linear in the graph.
   int budget = 32;
   return evaluate(node, index, budget);
 }
