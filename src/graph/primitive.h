@@ -67,6 +67,7 @@ enum class Domain : uint8_t { any, numbers, floats, bits, comparison };
   X(scatter,       anchor,      -1, any,        false,  0, "bool accumulate") \
   X(reduce,        anchor,       1, numbers,    false,  0, "int[] dims, str kind") \
   X(scan,          anchor,       1, numbers,    false,  0, "int[] dims, str kind") \
+  X(argsort,       anchor,       1, numbers,    false,  0, "int[] dims, bool descending") \
   X(layer_norm,    anchor,       1, floats,     false,  0, "int[] dims, float eps") \
   X(rms_norm,      anchor,       1, floats,     false,  0, "int[] dims, float eps") \
   X(softmax,       anchor,       1, floats,     false,  0, "int[] dims, bool zero_masked_rows") \

@@ -1,54 +1,18 @@
 #include <algorithm>
 
 #include "kernel/placement.h"
+#include "kernel/store_order.h"
 #include "kernel/templates.h"
 #include "kernel/tiles.h"
 
 namespace fusee::kernel {
 namespace {
 
-/// Whether two elements may go to one place. Then they are written in row-major order, by one thread.
-bool may_collide(const Node& root) {
-  if (root.op != Prim::update) return false;
-  for (const Node* link = root.operands[1]; link->op != Prim::input; link = link->operands[0])
-    if (link->op == Prim::gather || link->op == Prim::expand || link->op == Prim::window) return true;
-  return false;
-}
-
-Dims order_in_memory(const Node* destination) {
-  if (destination->op == Prim::copy) return dims_by_stride(strides_of(*destination));
-  const Index origin(destination->rank());
-  Shape strides;
-  for (int dim = 0; dim < destination->rank(); ++dim) {
-    Index neighbour = origin;
-    neighbour[dim] = 1;
-    strides.push_back(std::abs((locate(destination, neighbour).offset - locate(destination, origin).offset).hint()));
-  }
-  return dims_by_stride(strides);
-}
-
 /// Fewer elements make a task when each costs more.
 int64_t task_length(const Group& group) {
   int cost = 0;
   for (const auto& node : group.graph.nodes) cost += node->traits().cost;
   return elements_per_task / (cost < 16 ? 1 : cost < 64 ? 2 : 16);
-}
-
-/// The loop along which a copy's operand is contiguous, if that is not the innermost one, along which it is written.
-std::optional<size_t> loop_to_turn(const Emitter& out, const Nest& nest) {
-  const Node& root = out.group.root();
-  const auto is_long = [&](size_t level) { return !proves_at_most(nest.extents[level], 7); };
-  if (root.op != Prim::copy || byte_size(root.type.dtype) < 4 || nest.loops.size() < 2 ||
-      !is_long(nest.loops.size() - 1))
-    return std::nullopt;
-  const Probe reads(out, root.sizes(),
-                    [&](Emitter& trial, const Index& index) { trial.evaluate(root.operands[0], index); });
-  if (reads.is_contiguous_along(nest.loops.back().back())) return std::nullopt;
-  for (size_t level = nest.loops.size() - 1; level-- > 0;)
-    if (is_long(level) && reads.is_contiguous_along(nest.loops[level].back()) &&
-        reads.depends_on(nest.loops[level].back()))
-      return level;
-  return std::nullopt;
 }
 
 /// Computes square blocks along one loop, and writes them along the innermost.
@@ -88,14 +52,15 @@ void emit_turning_copy(Emitter& out, const Nest& nest, size_t read_level) {
 }  // namespace
 
 void emit_loop_nest(Emitter& out) {
-  const Node& root = out.group.root();
-  const Node* destination = root.op == Prim::update ? root.operands[1] : &root;
-  const Shape& sizes = destination->sizes();
-  const bool serial = may_collide(root);
-  const Probe probe(out, sizes, [](Emitter& trial, const Index& index) { trial.store_root(index); });
-  Nest nest = probe.nest(serial ? all_dims(destination->rank()) : order_in_memory(destination));
+  const Node& destination = destination_of(out.group);
+  const Shape& sizes = destination.sizes();
+  // Elements that may go to one place are written in row-major order, by one thread.
+  const bool serial = may_collide(out.group);
+  const Probe probe(out, sizes, [](Evaluator& trial, const Index& index) { trial.store_root(index); });
+  Nest nest = probe.nest(serial ? all_dims(destination.rank()) : order_in_memory(destination));
 
-  if (const std::optional<size_t> level = loop_to_turn(out, nest)) return emit_turning_copy(out, nest, *level);
+  if (byte_size(destination.type.dtype) >= 4)
+    if (const std::optional<size_t> level = loop_to_turn(out, nest, 8)) return emit_turning_copy(out, nest, *level);
 
   // A very short innermost dimension would leave most lanes idle.
   const int lanes = out.target.lanes();

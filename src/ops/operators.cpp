@@ -11,7 +11,7 @@ Registry& operators() {
     ops->fallback(Key::functionalize, functionalize);
     for (const auto define : {define_primitives, define_unary, define_activations, define_binary, define_selection,
                               define_factories, define_views, define_copies, define_indexing, define_reductions,
-                              define_norms, define_products, define_pooling, define_transformer})
+                              define_sorting, define_norms, define_products, define_pooling, define_transformer})
       define(*ops);
     return ops;
   }();

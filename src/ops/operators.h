@@ -17,6 +17,7 @@ void define_views(Registry& ops);
 void define_copies(Registry& ops);
 void define_indexing(Registry& ops);
 void define_reductions(Registry& ops);
+void define_sorting(Registry& ops);
 void define_norms(Registry& ops);
 void define_products(Registry& ops);
 void define_pooling(Registry& ops);

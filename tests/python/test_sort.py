@@ -1,0 +1,87 @@
+"""sort, argsort and topk."""
+
+import math
+
+import pytest
+import torch
+from agreement import EXACT, agree, agree_at_sizes, together
+
+SPECIALS = [math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-40, -1e-40]
+
+
+def stable(dim, descending=False):
+    return lambda x: torch.sort(x, stable=True, dim=dim, descending=descending)
+
+
+def with_ties(*shape, dtype=torch.float32):
+    x = torch.randint(-20, 20, shape).to(dtype)
+    if dtype.is_floating_point:
+        x = torch.where(torch.rand(shape) < 0.2, torch.tensor(SPECIALS).to(dtype)[torch.randint(8, shape)], x)
+    return x
+
+
+def distinct(*shape):
+    return torch.randperm(math.prod(shape)).view(shape).float() - 100
+
+
+def test_equal_elements_keep_their_order_and_nan_is_greatest():
+    table = {f"{dim} {descending}": stable(dim, descending) for dim in (0, -1) for descending in (False, True)}
+    agree(together(table), with_ties(7, 300), **EXACT)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float64], ids=str)
+def test_dtypes(dtype):
+    x = with_ties(3, 50, dtype=dtype)
+    if dtype == torch.int64:
+        x[:, :4] = torch.tensor([2**63 - 1, -(2**63), 2**63 - 1, -(2**63)])
+    agree(stable(1, descending=True), x, **EXACT)
+
+
+def test_spellings_and_neighbours():
+    table = {
+        "sort": lambda x: x.sort(),
+        "argsort": lambda x: x.argsort(1, descending=True),
+        "stable argsort": lambda x: torch.argsort(x.floor_divide(9), stable=True, dim=0) * 2 + 1,
+        "strided": lambda x: (-x).permute(2, 0, 1)[::2].sort(1),
+    }
+    agree(together(table), distinct(4, 5, 6), **EXACT)
+
+
+def test_nothing_to_sort():
+    table = {
+        "scalar": lambda x: x[0, 0].sort(),
+        "one": lambda x: x[:, :1].sort(),
+        "empty rows": lambda x: x[:, :0].sort(),
+        "no rows": lambda x: x[:0].sort(),
+        "top of scalar": lambda x: x[0, 0].topk(1),
+        "top none": lambda x: x.topk(0),
+    }
+    agree(together(table), distinct(3, 4), **EXACT)
+
+
+def test_one_program_sorts_any_length():
+    agree_at_sizes(stable(1), [(with_ties(*shape),) for shape in [(3, 20), (2, 2), (5, 257), (2, 20_000)]], **EXACT)
+
+
+def test_topk():
+    table = {
+        "few of many": lambda x: x.topk(5),
+        "smallest": lambda x: x.topk(3, largest=False),
+        "all": lambda x: x.topk(3, dim=0),
+        "integers": lambda x: x.int().t().topk(4, dim=0, largest=False),
+    }
+    x = distinct(3, 203)
+    x[0, -1], x[1, 8:13] = 1000, torch.arange(2000, 2005)
+    agree(together(table), x, **EXACT)
+
+
+def test_topk_among_ties_and_nan_names_each_element_once():
+    def top(x, largest):
+        values, indices = x.topk(6, largest=largest)
+        return values, x.gather(1, indices), (indices[:, :, None] == indices[:, None]).sum()
+
+    agree(lambda x: (top(x, True), top(x, False)), with_ties(4, 130), **EXACT)
+
+
+def test_topk_of_a_symbolic_count():
+    agree_at_sizes(lambda x: x.topk(x.shape[0]), [(distinct(*shape),) for shape in [(3, 20), (7, 300)]], **EXACT)
