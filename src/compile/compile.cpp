@@ -2,10 +2,11 @@
 
 #include <fmt/core.h>
 
-#include "backend/cpu/codegen.h"
+#include "backend/cpu/targets.h"
 #include "compile/cpu_key.h"
+#include "compile/cpu_program.h"
+#include "compile/gpu_program.h"
 #include "compile/memory_plan.h"
-#include "compile/steps.h"
 #include "core/counters.h"
 #include "core/log.h"
 
@@ -15,22 +16,14 @@ std::vector<std::string> instruction_sets() { return cpu::host_instruction_sets(
 
 Program compile(Graph graph, const CompileOptions& options) {
   register_cpu_key();
-  const cpu::InstructionSet set = options.instruction_set.empty() ? cpu::default_instruction_set()
-                                                                  : cpu::instruction_set_named(options.instruction_set);
-  run_passes(graph, options.passes);
-
-  Stopwatch watch;
-  auto [program, functions, kernel_count] = plan_steps(graph, set.target);
+  PassOptions passes = options.passes;
+  passes.for_gpu = options.gpu.has_value();
+  run_passes(graph, passes);
+  Program program = options.gpu ? gpu_program(graph, *options.gpu) : cpu_program(graph, options.instruction_set);
   const int64_t arena_bytes = plan_memory(program);
-  log_line(fmt::format("{} steps, {} kernels, an arena of {} bytes: {:.1f} ms", program.steps.size(), kernel_count,
-                       arena_bytes, watch.lap() * 1e3));
-  program.code = cpu::generate_code(functions, set);
-  log_line(
-      fmt::format("{} bytes of {} code: {:.1f} ms", program.code.bytes.size(), set.target.name, watch.lap() * 1e3));
-
-  counter("kernels_compiled") += static_cast<double>(kernel_count);
+  log_line(fmt::format("an arena of {} bytes", arena_bytes));
   counter("arena_bytes") += static_cast<double>(arena_bytes);
-  return std::move(program);
+  return program;
 }
 
 }  // namespace fusee

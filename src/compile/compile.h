@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/gpu/targets.h"
 #include "graph/graph.h"
 #include "passes/pipeline.h"
 #include "runtime/program.h"
@@ -13,6 +14,8 @@ struct CompileOptions {
   PassOptions passes;
   /// The instruction set. If empty, the best that the host has and FUSEE_CPU allows.
   std::string instruction_set;
+  /// If set, the program is for this device instead.
+  std::optional<gpu::DeviceTarget> gpu;
 };
 
 /// The instruction sets that this host can run, best first.

@@ -70,7 +70,7 @@ class Inference {
     if (traits_.domain == Domain::any) return;
     const DType dtype = in_[0].dtype;
     expect(std::ranges::all_of(in_, [&](const Type& type) { return type.dtype == dtype; }), "mixes dtypes");
-    expect(!is_half(dtype), "must be widened first");
+    expect(!is_half(dtype) || traits_.op == Prim::matmul, "must be widened first");
     if (traits_.domain == Domain::floats) expect(is_float(dtype), "needs floating point");
     if (traits_.domain == Domain::bits) expect(!is_float(dtype), "needs integers or bools");
     if (traits_.domain == Domain::numbers) expect(dtype != DType::boolean, "needs numbers");
@@ -196,20 +196,23 @@ class Inference {
         return type;
       case Prim::reduce:
         return reduce();
+      case Prim::argsort:
+        expect(dims(0).size() == 1, "sorts along one dimension");
+        return {DType::i64, type.sizes};
       case Prim::convolution:
         return convolution();
       case Prim::matmul:
         expect_matrices();
         expect(agree(type.sizes[last], in_[1].sizes[last - 1]), "has inner sizes that differ");
         type.sizes[last] = in_[1].sizes[last];
-        return type;
+        return {compute_type(type.dtype), type.sizes};
       case Prim::attention:
         expect(in_.size() == 3 || in_.size() == 4, "needs queries, keys, values and at most a mask");
         expect_matrices();
         expect(agree(type.sizes[last], in_[1].sizes[last]) && agree(in_[1].sizes[last - 1], in_[2].sizes[last - 1]),
                "has sizes that differ");
         type.sizes[last] = in_[2].sizes[last];
-        return type;
+        return {compute_type(type.dtype), type.sizes};
       default:
         dims(0);
         return type;

@@ -21,9 +21,11 @@ Value lanewise(Op op, DType dtype, std::vector<Value> operands, Prim prim = Prim
   return operands[0].builder->emit({.op = op, .type = {dtype, lanes}, .operands = ids_of(operands), .prim = prim});
 }
 
-Value access_memory(Op op, ValueType type, std::vector<Value> operands, const Mask& mask, bool never_changes = false) {
+Value access_memory(Op op, ValueType type, std::vector<Value> operands, const Mask& mask, bool never_changes = false,
+                    int alignment = 1) {
   if (mask) operands.push_back(splat(*mask, type.lanes));
-  return operands[0].builder->emit({.op = op, .type = type, .operands = ids_of(operands), .integer = never_changes});
+  return operands[0].builder->emit(
+      {.op = op, .type = type, .operands = ids_of(operands), .integer = never_changes, .alignment = alignment});
 }
 
 /// A bool takes a byte in memory.
@@ -73,7 +75,7 @@ Value Builder::number(double value, DType dtype) {
 Value Builder::lane_numbers(int lanes, DType dtype) { return emit({.op = Op::lane_numbers, .type = {dtype, lanes}}); }
 
 void Builder::repeat(Value begin, Value end, FunctionRef<void(Value)> body) {
-  body(emit({.op = Op::loop, .operands = {begin.id, end.id}}));
+  body(emit({.op = Op::loop, .type = end.type(), .operands = {begin.id, end.id}}));
   emit({.op = Op::end});
 }
 
@@ -87,6 +89,10 @@ void Builder::branch(Value condition, FunctionRef<void()> then, FunctionRef<void
 
 void Builder::call(std::string name, const std::vector<Value>& arguments) {
   emit({.op = Op::call, .operands = ids_of(arguments), .name = std::move(name)});
+}
+
+Value Builder::intrinsic(Intrinsic which, const std::vector<Value>& operands, ValueType result) {
+  return emit({.op = Op::intrinsic, .type = result, .operands = ids_of(operands), .intrinsic = which});
 }
 
 Value arithmetic(Prim op, Value a) { return lanewise(Op::arithmetic, a.dtype(), {a}, op); }
@@ -112,8 +118,8 @@ Value cast(Value value, DType dtype) {
   // Half precision is reached only through f32, as in PyTorch.
   if ((is_half(from) || is_half(dtype)) && from != DType::f32 && dtype != DType::f32)
     return cast(cast(value, DType::f32), dtype);
-  if (from == DType::bf16) return widen_bf16(value);
-  if (dtype == DType::bf16) return round_to_bf16(value);
+  if (from == DType::bf16 && !value.builder->for_gpu) return widen_bf16(value);
+  if (dtype == DType::bf16 && !value.builder->for_gpu) return round_to_bf16(value);
   if (dtype == DType::boolean) return arithmetic(Prim::not_equal, value, value.like(0));
   if (is_float(from) && dtype < DType::i32)
     return cast(cast(value, dtype == DType::u8 ? DType::i64 : DType::i32), dtype);
@@ -122,9 +128,11 @@ Value cast(Value value, DType dtype) {
 
 Value bitcast(Value value, DType dtype) { return lanewise(Op::bitcast, dtype, {value}); }
 
-Value call_libm(std::string name, const std::vector<Value>& scalars) {
-  return scalars[0].builder->emit(
-      {.op = Op::libm, .type = scalars[0].type(), .operands = ids_of(scalars), .name = std::move(name)});
+Value call_libm(std::string name, const std::vector<Value>& operands) {
+  const ValueType type = std::ranges::max(operands, {}, &Value::lanes).type();
+  std::vector<int> ids;
+  for (Value operand : operands) ids.push_back(splat(operand, type.lanes).id);
+  return operands[0].builder->emit({.op = Op::libm, .type = type, .operands = ids, .name = std::move(name)});
 }
 
 Value splat(Value value, int lanes) {
@@ -150,6 +158,16 @@ Value extract(Value vector, Value lane) {
   return vector.builder->emit({.op = Op::extract, .type = {vector.dtype()}, .operands = {vector.id, lane.id}});
 }
 
+Value extract(Value vector, int lane) { return extract(vector, vector.builder->integer(lane)); }
+
+Value vector_of(const std::vector<Value>& scalars) {
+  if (scalars.size() == 1) return scalars[0];
+  std::vector<int> picks(scalars.size());
+  std::iota(picks.begin(), picks.end(), 0);
+  const ValueType type{scalars[0].dtype(), static_cast<int>(scalars.size())};
+  return scalars[0].builder->emit({.op = Op::shuffle, .type = type, .operands = ids_of(scalars), .picks = picks});
+}
+
 Value any(Value mask) {
   if (mask.lanes() == 1) return mask;
   return mask.builder->emit({.op = Op::any, .type = {DType::boolean}, .operands = {mask.id}});
@@ -167,14 +185,14 @@ Value advance(Value pointer, int64_t bytes) {
   return bytes == 0 ? pointer : advance(pointer, pointer.builder->integer(bytes));
 }
 
-Value load(Value pointer, ValueType type, const Mask& mask, bool never_changes) {
+Value load(Value pointer, ValueType type, const Mask& mask, bool never_changes, int alignment) {
   const ValueType stored{stored_as(type.dtype), type.lanes, type.is_pointer};
-  return cast(access_memory(Op::load, stored, {pointer}, mask, never_changes), type.dtype);
+  return cast(access_memory(Op::load, stored, {pointer}, mask, never_changes, alignment), type.dtype);
 }
 
-void store(Value pointer, Value value, const Mask& mask) {
+void store(Value pointer, Value value, const Mask& mask, int alignment) {
   value = cast(value, stored_as(value.dtype()));
-  access_memory(Op::store, value.type(), {pointer, value}, mask);
+  access_memory(Op::store, value.type(), {pointer, value}, mask, false, alignment);
 }
 
 Value gather(Value pointer, Value offsets, DType dtype, const Mask& mask) {

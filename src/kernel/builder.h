@@ -37,9 +37,11 @@ class Variable {
 /// Appends instructions to a function.
 class Builder {
  public:
-  explicit Builder(std::string name) : function_{std::move(name)} {}
+  explicit Builder(std::string name, bool for_gpu = false) : for_gpu(for_gpu), function_{std::move(name)} {}
   Builder(const Builder&) = delete;
   Builder& operator=(const Builder&) = delete;
+
+  const bool for_gpu;
 
   Value emit(Instruction instruction);
   const Instruction& instruction(Value value) const { return function_.body[value.id]; }
@@ -53,8 +55,9 @@ class Builder {
   void repeat(Value begin, Value end, FunctionRef<void(Value)> body);
   void branch(Value condition, FunctionRef<void()> then, FunctionRef<void()> otherwise = [] {});
   void call(std::string name, const std::vector<Value>& arguments);
+  Value intrinsic(Intrinsic which, const std::vector<Value>& operands = {}, ValueType result = {});
 
- private:
+ protected:
   Function function_;
 };
 
@@ -66,6 +69,7 @@ inline Value operator*(Value a, Value b) { return arithmetic(Prim::mul, a, b); }
 inline Value operator/(Value a, Value b) { return arithmetic(Prim::div, a, b); }
 inline Value operator&(Value a, Value b) { return arithmetic(Prim::bit_and, a, b); }
 inline Value operator|(Value a, Value b) { return arithmetic(Prim::bit_or, a, b); }
+inline Value operator^(Value a, Value b) { return arithmetic(Prim::bit_xor, a, b); }
 inline Value operator<<(Value a, int bits) { return arithmetic(Prim::shift_left, a, a.like(bits)); }
 inline Value operator>>(Value a, int bits) { return arithmetic(Prim::shift_right, a, a.like(bits)); }
 inline Value operator<(Value a, Value b) { return arithmetic(Prim::less, a, b); }
@@ -84,20 +88,23 @@ inline Value larger(Value a, Value b) { return select(a < b, b, a); }
 inline Value smaller(Value a, Value b) { return select(b < a, b, a); }
 Value cast(Value value, DType dtype);
 Value bitcast(Value value, DType dtype);
-Value call_libm(std::string name, const std::vector<Value>& scalars);
+Value call_libm(std::string name, const std::vector<Value>& operands);
 
 Value splat(Value value, int lanes);
 Value shuffle(Value a, Value b, std::vector<int> picks);
 /// The lower (0) or upper (1) half of a vector's lanes. Half of two lanes is a scalar.
 Value half_of(Value vector, int which);
 Value extract(Value vector, Value lane);
+Value extract(Value vector, int lane);
+/// A vector of these scalars. Only for GPUs, where it costs nothing.
+Value vector_of(const std::vector<Value>& scalars);
 Value any(Value mask);
 Value sum_of_lanes(Value vector);
 
 Value advance(Value pointer, Value bytes);
 Value advance(Value pointer, int64_t bytes);
-Value load(Value pointer, ValueType type, const Mask& mask = {}, bool never_changes = false);
-void store(Value pointer, Value value, const Mask& mask = {});
+Value load(Value pointer, ValueType type, const Mask& mask = {}, bool never_changes = false, int alignment = 1);
+void store(Value pointer, Value value, const Mask& mask = {}, int alignment = 1);
 Value gather(Value pointer, Value offsets, DType dtype, const Mask& mask);
 void scatter(Value pointer, Value offsets, Value value, const Mask& mask);
 void prefetch(Value pointer, int cache_level);

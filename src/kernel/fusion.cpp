@@ -16,6 +16,10 @@ constexpr int dearest_index_math = 32;
 
 bool only_renames(const Node& node) { return node.op == Prim::reshape || node.op == Prim::permute; }
 
+bool widens(const Node& node) {
+  return node.op == Prim::cast && byte_size(node.type.dtype) > byte_size(node.operands[0]->type.dtype);
+}
+
 /// Only the templates that work in blocks can turn their results on the way out.
 bool can_store_as(const Node& anchor, const Node& node) {
   if (node.op != Prim::copy) return false;
@@ -35,7 +39,8 @@ struct Demand {
 
 class Planner {
  public:
-  explicit Planner(const Graph& graph) : graph_(graph), users_(users_of(graph)) {
+  Planner(const Graph& graph, bool for_gpu, std::unordered_set<const Node*> required)
+      : graph_(graph), for_gpu_(for_gpu), users_(users_of(graph)), stored_(std::move(required)) {
     for (const auto& node : graph.nodes) positions_.emplace(node.get(), positions_.size());
   }
 
@@ -53,8 +58,9 @@ class Planner {
   void store_what_it_requires(const Node& node) {
     if (node.is(Family::storage) || node.op == Prim::input || node.op == Prim::constant || may_fault(node))
       stored_.insert(&node);
-    if (node.op == Prim::matmul) store_as_matrix(node.operands[broadcast_operand(node)]);
-    if (node.op == Prim::attention)
+    // A GPU brings its operands into shared memory, through any view.
+    if (node.op == Prim::matmul && !for_gpu_) store_as_matrix(node.operands[broadcast_operand(node)]);
+    if (node.op == Prim::attention && !for_gpu_)
       for (int keys_or_values : {1, 2}) store_as_matrix(node.operands[keys_or_values]);
     if (node.op == Prim::update) store_readers(*node.operands[0], node);
   }
@@ -106,7 +112,8 @@ class Planner {
                                                       : alone && (only_renames(*node) || can_store_as(anchor, *node));
       if (node != &anchor && (!fits || anchored_.contains(node))) break;
       taken.push_back(node);
-      if (alone && !only_renames(*node)) kept = taken.size();
+      // The readers can widen a value, which is then stored in fewer bytes.
+      if (alone && !only_renames(*node) && (!widens(*node) || stored_.contains(node))) kept = taken.size();
       if (stored_.contains(node)) break;
       for (const Node* user : users_.at(node)) frontier.emplace(positions_.at(user), user);
     }
@@ -130,8 +137,7 @@ class Planner {
 
   bool is_free_to_repeat(const Node& node) const {
     if (index_math_cost_.contains(&node)) return true;
-    if (node.op == Prim::cast) return byte_size(node.type.dtype) > byte_size(node.operands[0]->type.dtype);
-    return node.op == Prim::slice_scatter && node.operands[0]->op == Prim::full;
+    return widens(node) || (node.op == Prim::slice_scatter && node.operands[0]->op == Prim::full);
   }
 
   static bool rereads(const Node& node, size_t operand) {
@@ -143,6 +149,8 @@ class Planner {
   /// Whether an `expand` repeats one value along each row of a matmul's epilogue.
   bool repeats_along_rows(const Node& node, const Demand& demand) const {
     if (node.op != Prim::expand || demand.route != nullptr || !after_matmul_.contains(demand.kernel)) return false;
+    // A GPU works these out while it waits for the kernel before, which is quicker than a launch of their own.
+    if (for_gpu_) return node.sizes() == demand.kernel->sizes();
     const int dim = demand.kernel->innermost_dim();
     return dim >= 0 && node.sizes() == demand.kernel->sizes() && node.operands[0]->sizes()[dim] == 1;
   }
@@ -181,6 +189,7 @@ class Planner {
   }
 
   const Graph& graph_;
+  const bool for_gpu_;
   const Users users_;
   std::unordered_map<const Node*, size_t> positions_;
   std::unordered_set<const Node*> stored_;
@@ -203,6 +212,9 @@ bool may_fault(const Node& node) {
          divisor > static_cast<double>(highest_integer(node.type.dtype));
 }
 
-std::unordered_set<const Node*> choose_stored(const Graph& graph) { return Planner(graph).plan(); }
+std::unordered_set<const Node*> choose_stored(const Graph& graph, const Target& target,
+                                              std::unordered_set<const Node*> required) {
+  return Planner(graph, target.gpu.has_value(), std::move(required)).plan();
+}
 
 }  // namespace fusee::kernel

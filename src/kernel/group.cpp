@@ -1,5 +1,7 @@
 #include "kernel/group.h"
 
+#include <fmt/core.h>
+
 #include "kernel/placement.h"
 
 namespace fusee::kernel {
@@ -60,6 +62,18 @@ Group extract_group(const Graph& graph, const Node& root, const std::unordered_s
   if (!root.is(Family::storage)) result = group.graph.add(Prim::copy, {result}, {strides_of(root)});
   group.graph.outputs = {result};
   return group;
+}
+
+std::string name_for(const Group& group) {
+  const Node& root = group.root();
+  const Node& main = group.anchor != nullptr ? *group.anchor : root.op == Prim::copy ? *root.operands[0] : root;
+  Shape sizes = main.sizes();
+  if (main.op == Prim::matmul) sizes.push_back(main.operands[0]->sizes().back());
+  std::string shape;
+  for (const Sym& size : sizes)
+    if (size != 1) shape += (shape.empty() ? "_" : "x") + (size.is_constant() ? size.str() : "n");
+  return fmt::format("fusee_{}{}", main.is(Family::view) || main.op == Prim::input ? "copy" : main.traits().name,
+                     shape);
 }
 
 }  // namespace fusee::kernel

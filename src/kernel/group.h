@@ -13,10 +13,15 @@ struct Group {
   /// The stored node that each input stands for.
   std::vector<const Node*> sources;
   const Node* anchor = nullptr;
+  /// The inputs that no step of the program writes, such as weights. Only a GPU is told of them.
+  std::unordered_set<const Node*> settled;
 
   const Node& root() const { return *graph.nodes.back(); }
 };
 
 Group extract_group(const Graph& graph, const Node& root, const std::unordered_set<const Node*>& stored);
+
+/// What a profile shows: the main operation and its sizes.
+std::string name_for(const Group& group);
 
 }  // namespace fusee::kernel

@@ -20,17 +20,17 @@ inline constexpr ValueType pointer_type{.is_pointer = true};
 
 /// Operands are in brackets. A mask is optional, and inactive lanes load as zero.
 enum class Op : uint8_t {
-  parameter,     ///< Number `integer` of the function.
+  parameter,     ///< Number `integer` of the function. A GPU counts pointers and integers apart.
   constant,      ///< `real` for floating point, else `integer`.
   lane_numbers,  ///< 0, 1, 2, ...
   arithmetic,    ///< `prim`, which is one that processors have an instruction for.
   fma,           ///< [a, b, c]
   quotient,      ///< [a, b], neither negative.
   cast,          ///< [value]
-  bitcast,       ///< [value]
+  bitcast,       ///< [value]. On a GPU it may pack pairs of 16-bit lanes into i32, the first one low.
   select,        ///< [condition, if true, if false]
   splat,         ///< [scalar]
-  shuffle,       ///< [a, b]: the lanes that `picks` names, counted through both.
+  shuffle,       ///< [a, b]: the lanes that `picks` names, counted through both. On a GPU, any number of operands.
   extract,       ///< [vector, lane]
   any,           ///< [mask]
   advance,       ///< [pointer, bytes]
@@ -43,11 +43,44 @@ enum class Op : uint8_t {
   get,           ///< [variable]
   set,           ///< [variable, value]
   call,          ///< Function `name` of the same program, which returns nothing.
-  libm,          ///< C's function `name`, on scalars.
+  libm,          ///< C's function `name`. On a CPU, only on scalars.
+  intrinsic,     ///< `intrinsic`, on a GPU.
   loop,          ///< [begin, end]: gives the counter, and repeats what comes before the matching `end`.
   branch,        ///< [condition], followed by `otherwise` and `end`.
   otherwise,
   end,
+};
+
+/// What only GPUs do. All threads of a block must reach a barrier together, and all of a warp a warp's operation.
+// clang-format off
+#define FUSEE_INTRINSICS(X) \
+  X(thread)                /* Its number in the block, as i32. */ \
+  X(block)                 /* Its number in the launch, as i32. */ \
+  X(shared_memory)         /* A pointer to the block's own. */ \
+  X(barrier)               /* Orders the block's accesses to shared and global memory. */ \
+  X(multiply_high)         /* [a, b]: the upper half of their product, without sign. */ \
+  X(shift_unsigned)        /* [a, count], to the right. */ \
+  X(quick_exp2)            /* [x]: f32, good to 2 ulp; what is too small to be normal may be 0. */ \
+  X(atomic_add)            /* [global pointer, value] */ \
+  X(atomic_max)            /* [global pointer, i32] */ \
+  X(exchange)              /* [value, lane]: the value that this lane of the warp gave. */ \
+  X(copy_async)            /* [shared pointer, global pointer, bool]: 16 aligned bytes, or zeros and no read. */ \
+  X(commit_copies)         /* Closes a batch of this thread's copies. */ \
+  X(await_copies)          /* [constant]: waits until at most so many batches are under way. */ \
+  X(load_fragments)        /* [shared pointer]: a warp's ldmatrix.x4, as 4 lanes of i32. */ \
+  X(load_turned_fragments) /* The same with .trans. */ \
+  X(multiply_f16)          /* [a: 4 i32, b: 2 i32, sums: 4 f32]: a warp's mma.m16n8k16. */ \
+  X(multiply_bf16)         \
+  X(cluster_barrier)       /* A barrier for all blocks of a cluster. */ \
+  X(peer_memory)           /* [shared pointer, rank]: the same place in that block of the cluster. */ \
+  X(await_predecessor)     /* Waits for all earlier kernels. */ \
+  X(release_successor)     /* Lets the next kernel start. */
+// clang-format on
+
+enum class Intrinsic : uint8_t {
+#define FUSEE_ENUMERATOR(name) name,
+  FUSEE_INTRINSICS(FUSEE_ENUMERATOR)
+#undef FUSEE_ENUMERATOR
 };
 
 struct Instruction {
@@ -60,9 +93,12 @@ struct Instruction {
   double real = 0;
   std::string name;
   std::vector<int> picks;
+  Intrinsic intrinsic = Intrinsic::thread;
+  /// The address of a load or store is known to be a multiple of this, as well as of its element's size.
+  int alignment = 1;
 };
 
-/// Structured SSA with explicit vectors. It begins with its parameters.
+/// Structured SSA with explicit vectors. Parameters and constants may be used outside the loop or branch that has them.
 struct Function {
   std::string name;
   std::vector<Instruction> body;

@@ -23,14 +23,9 @@ bool fits_32_bits(const Sym& expression) {
   });
 }
 
-Value floor_quotient(Value a, Value b, bool may_be_negative) {
-  // Processors cannot divide vectors of integers. Positions are far below 2^53, so this is exact.
-  const bool by_constant = a.builder->instruction(b).op == Op::constant;
-  if (std::max(a.lanes(), b.lanes()) > 1 && !(by_constant && a.dtype() == DType::i32))
-    return cast(arithmetic(Prim::floor, cast(a, DType::f64) / cast(b, DType::f64)), a.dtype());
-  if (!may_be_negative) return quotient(a, b);
-  const Value sign = a >> (static_cast<int>(byte_size(a.dtype())) * 8 - 1);
-  return arithmetic(Prim::bit_xor, quotient(arithmetic(Prim::bit_xor, a, sign), b), sign);
+bool has_index(const Sym& expression) {
+  return std::ranges::any_of(expression.terms(),
+                             [](const Term& term) { return std::ranges::any_of(term.factors, &Atom::has_index); });
 }
 
 }  // namespace
@@ -46,13 +41,20 @@ Sym Loops::bind(Value value, const Sym& extent) {
   return Sym::index(static_cast<int>(bindings_.size()) - 1, extent);
 }
 
-Value Loops::value_of(const Sym& expression) { return cast(lower_narrowest(by_lane(expression)), DType::i64); }
+Value Loops::value_of(const Sym& expression) {
+  const Sym expanded = by_lane(expression);
+  return cast(for_gpu ? lower(expanded, DType::i64) : lower_narrowest(expanded), DType::i64);
+}
+
+Value Loops::position_of(const Sym& expression) { return cast(lower_narrowest(by_lane(expression)), position_type_); }
 
 Value Loops::is_less(const Sym& a, const Sym& b) {
-  const Sym difference = by_lane(a - b);
+  Sym difference = by_lane(a - b);
+  // A boundary that falls between vectors leaves their loads whole.
+  if (for_gpu && varies(difference) && !varies(difference / lanes())) difference = difference / lanes();
   if (const bool always = proves_at_most(difference, -1); always || proves_at_most(0, difference))
     return integer(always, DType::boolean);
-  if (varies(difference) && !fits_32_bits(difference) && slope(difference, lanes_.lane) == Sym(1))
+  if (!for_gpu && varies(difference) && !fits_32_bits(difference) && slope(difference, lanes_.lane) == Sym(1))
     if (const Sym first = replace(difference, lanes_.lane, 0); !varies(first)) {
       const Value count = larger(smaller(lower(-first, DType::i64), integer(lanes())), integer(0));
       return lane_numbers(lanes(), DType::i32) < cast(count, DType::i32);
@@ -64,8 +66,8 @@ Value Loops::is_less(const Sym& a, const Sym& b) {
 void Loops::loop(const Range& range, Body body) {
   if (range.size() == 0) return;
   if (range.size() == 1)
-    return body(range.begin.is_constant() ? range.begin : bind(value_of(range.begin), range.extent));
-  repeat(value_of(range.begin), value_of(range.end), [&](Value counter) {
+    return body(range.begin.is_constant() ? range.begin : bind(position_of(range.begin), range.extent));
+  repeat(position_of(range.begin), position_of(range.end), [&](Value counter) {
     ++depth_;
     body(bind(counter, range.extent));
     --depth_;
@@ -164,23 +166,58 @@ Value Loops::lower(const Sym& expression, DType dtype) {
 }
 
 Value Loops::lower(const Atom& atom, DType dtype) {
+  if (for_gpu && !atom.has_index) return launch_integer({Sym(std::make_shared<Atom>(atom))}, dtype);
   if (atom.is_symbol())
     return cast(atom.kind == Atom::Kind::size ? sizes_.at(atom.id) : bindings_[atom.id].value, dtype);
   const Value a = lower(atom.a, dtype);
-  Value b = lower(atom.b, dtype);
-  if (atom.kind == Atom::Kind::min) return smaller(a, b);
-  if (atom.kind == Atom::Kind::max) return larger(a, b);
-  if (!proves_at_most(1, atom.b)) b = larger(b, b.like(1));
-  const Value times = floor_quotient(a, b, !proves_at_most(0, atom.a));
-  return atom.kind == Atom::Kind::floordiv ? times : a - times * b;
+  if (atom.kind == Atom::Kind::min) return smaller(a, lower(atom.b, dtype));
+  if (atom.kind == Atom::Kind::max) return larger(a, lower(atom.b, dtype));
+  const Value times = divide(a, atom.b, !proves_at_most(0, atom.a));
+  return atom.kind == Atom::Kind::floordiv ? times : a - times * lower(max(atom.b, 1), dtype);
+}
+
+Value Loops::launch_integer(const LaunchInteger& wanted, DType dtype) {
+  const int64_t number = std::ranges::find(launch_integers_, wanted) - launch_integers_.begin();
+  if (number == std::ssize(launch_integers_)) launch_integers_.push_back(wanted);
+  return cast(emit({.op = Op::parameter, .integer = number}), dtype);
+}
+
+Value Loops::divide(Value a, const Sym& divisor, bool may_be_negative) {
+  const DType dtype = a.dtype();
+  const Value b = lower(max(divisor, 1), dtype);
+  // A CPU cannot divide vectors of integers. Positions are far below 2^53, so this is exact.
+  if (!for_gpu && std::max(a.lanes(), b.lanes()) > 1 && !(divisor.is_constant() && dtype == DType::i32))
+    return cast(arithmetic(Prim::floor, cast(a, DType::f64) / cast(b, DType::f64)), dtype);
+  if (may_be_negative) {
+    const Value sign = a >> (static_cast<int>(byte_size(dtype)) * 8 - 1);
+    return divide(a ^ sign, divisor, false) ^ sign;
+  }
+  // The device's compiler turns a division by a constant into a product by itself.
+  if (!for_gpu || divisor.is_constant() || has_index(divisor)) return quotient(a, b);
+  using Form = LaunchInteger::Form;
+  const Value multiplier =
+      launch_integer({divisor, dtype == DType::i32 ? Form::multiplier32 : Form::multiplier64}, dtype);
+  const Value shift = launch_integer({divisor, Form::shift}, dtype);
+  std::vector<Value> quotients;
+  for (int lane = 0; lane < a.lanes(); ++lane) {
+    const Value n = extract(a, lane);
+    const Value sum = intrinsic(Intrinsic::multiply_high, {n, multiplier}, {dtype}) + n;
+    quotients.push_back(intrinsic(Intrinsic::shift_unsigned, {sum, shift}, {dtype}));
+  }
+  return vector_of(quotients);
 }
 
 Value Loops::lower_narrowest(const Sym& expression) {
-  return lower(expression, varies(expression) && fits_32_bits(expression) ? DType::i32 : DType::i64);
+  return lower(expression, varies(expression) && fits_32_bits(expression) ? DType::i32 : position_type_);
 }
 
 Value Loops::address(const Buffer& buffer, const Sym& offset) {
-  return advance(buffer.base, lower(recombine(offset) * byte_size(buffer.dtype), DType::i64));
+  const int64_t size = byte_size(buffer.dtype);
+  if (position_type_ == DType::i64) return advance(buffer.base, lower(recombine(offset) * size, DType::i64));
+  // Kept out of a sum that could wrap, the constant becomes part of the instruction.
+  const Sym merged = recombine(offset);
+  const Value elements = cast(lower(merged - merged.constant(), position_type_), DType::i64);
+  return advance(advance(buffer.base, elements * integer(size)), merged.constant() * size);
 }
 
 void Loops::only_note_addresses(const Sym& symbol, FunctionRef<void(Value)> note, FunctionRef<void()> body) {
@@ -196,7 +233,9 @@ Loops::Access Loops::access(const Buffer& buffer, const Sym& offset) {
   const Sym varying(0, std::move(terms));
   const Value pointer = address(buffer, expanded - varying);
   if (noting_ && mentions(offset, noting_->symbol)) noting_->note(pointer);
-  return {pointer, varying};
+  int alignment = for_gpu ? target.vector_bytes : 1;
+  while (!proves_multiple((expanded - varying) * byte_size(buffer.dtype), alignment)) alignment /= 2;
+  return {pointer, varying, alignment};
 }
 
 // A gather can take 50 cycles. Convolution and pooling read runs of neighbours, or of every second element, that break
@@ -248,10 +287,13 @@ std::optional<Value> Loops::read_in_runs(const Buffer& buffer, const Access& pla
 
 Value Loops::read(const Buffer& buffer, const Sym& offset) {
   const Access place = access(buffer, offset);
+  if (place.by_lane == 0 && for_gpu)
+    return load(place.pointer, {buffer.dtype}, mask() ? Mask(any(*mask())) : Mask(), buffer.never_changes);
   if (place.by_lane == 0)
     return load(lanes_.may_be_empty ? select(any(*mask()), place.pointer, readable_) : place.pointer, {buffer.dtype},
                 {}, buffer.never_changes);
-  if (is_contiguous(place)) return load(place.pointer, {buffer.dtype, lanes()}, mask(), buffer.never_changes);
+  if (is_contiguous(place))
+    return load(place.pointer, {buffer.dtype, lanes()}, mask(), buffer.never_changes, place.alignment);
   if (const std::optional<Value> value = read_in_runs(buffer, place)) return *value;
   return gather(place.pointer, lower_narrowest(place.by_lane), buffer.dtype, mask());
 }
@@ -259,7 +301,7 @@ Value Loops::read(const Buffer& buffer, const Sym& offset) {
 void Loops::write(const Buffer& buffer, const Sym& offset, Value value) {
   const Access place = access(buffer, offset);
   if (noting_) return;
-  if (is_contiguous(place)) return store(place.pointer, splat(value, lanes()), mask());
+  if (is_contiguous(place)) return store(place.pointer, splat(value, lanes()), mask(), place.alignment);
   scatter(place.pointer, splat(lower_narrowest(place.by_lane), lanes()), value, mask());
 }
 
@@ -278,6 +320,14 @@ void Loops::accumulate(const Buffer& buffer, const Sym& offset, Value value) {
           active);
   };
   const Access place = access(buffer, offset);
+  if (for_gpu) {
+    const Value bytes = cast(lower_narrowest(place.by_lane), DType::i64) * integer(byte_size(buffer.dtype));
+    for (int lane = 0; lane < lanes(); ++lane)
+      branch(mask() ? extract(*mask(), lane) : integer(1, DType::boolean), [&] {
+        intrinsic(Intrinsic::atomic_add, {advance(place.pointer, extract(bytes, lane)), extract(value, lane)});
+      });
+    return;
+  }
   if (is_contiguous(place)) return add_at(place.pointer, splat(value, lanes()), mask());
   const Value offsets = lower_narrowest(place.by_lane);
   repeat(integer(0), integer(lanes()), [&](Value lane) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/sym.h"
+#include "core/launch_integer.h"
 #include "kernel/builder.h"
 #include "kernel/target.h"
 
@@ -32,7 +32,7 @@ class Loops : public Builder {
  public:
   using Body = FunctionRef<void(const Sym&)>;
 
-  Loops(std::string name, const Target& target) : Builder(std::move(name)), target(target) {}
+  Loops(std::string name, const Target& target) : Builder(std::move(name), target.gpu.has_value()), target(target) {}
 
   const Target& target;
 
@@ -40,6 +40,9 @@ class Loops : public Builder {
   Sym bind(Value value, const Sym& extent);
   /// The value of an expression, as i64.
   Value value_of(const Sym& expression);
+  /// The same for a position, a count or an offset within the kernel's tensors, which may need only 32 bits.
+  Value position_of(const Sym& expression);
+  DType position_type() const { return position_type_; }
   /// Whether `a < b`, lane by lane.
   Value is_less(const Sym& a, const Sym& b);
 
@@ -62,7 +65,7 @@ class Loops : public Builder {
   void fetch(const Buffer& buffer, const Sym& offset) { prefetch(access(buffer, offset).pointer, 1); }
   /// Writes the inactive lanes too, as zeros.
   void write_padded(const Buffer& buffer, const Sym& offset, Value value);
-  /// Adds to memory. Lanes may have the same offset.
+  /// Adds to memory. Lanes, and a GPU's threads, may have the same offset.
   void accumulate(const Buffer& buffer, const Sym& offset, Value value);
 
   /// Runs `body` without its writes, and passes `note` the address of each access that depends on `symbol`.
@@ -72,7 +75,10 @@ class Loops : public Builder {
   const std::vector<Sym>& expressions() const { return expressions_; }
 
  protected:
-  /// The call's sizes by id, and memory that is always safe to read.
+  DType position_type_ = DType::i64;
+  /// What a GPU kernel asks of the host, as its integer parameters.
+  std::vector<LaunchInteger> launch_integers_;
+  /// On a CPU: the call's sizes by id, and memory that is always safe to read.
   std::vector<Value> sizes_;
   Value readable_;
 
@@ -96,6 +102,7 @@ class Loops : public Builder {
   struct Access {
     Value pointer;
     Sym by_lane;
+    int alignment = 1;
   };
 
   struct Noting {
@@ -112,6 +119,8 @@ class Loops : public Builder {
   Value lower(const Sym& expression, DType dtype);
   Value lower(const Atom& atom, DType dtype);
   Value lower_narrowest(const Sym& expression);
+  Value launch_integer(const LaunchInteger& wanted, DType dtype);
+  Value divide(Value a, const Sym& divisor, bool may_be_negative);
   Access access(const Buffer& buffer, const Sym& offset);
   bool is_contiguous(const Access& place) const { return lanes() == 1 || place.by_lane == lanes_.lane; }
   std::optional<Value> read_in_runs(const Buffer& buffer, const Access& place);

@@ -30,10 +30,12 @@ Value polynomial(Value x, std::span<const double> coefficients) {
 Value libm(const std::string& name, std::span<const Value> operands) {
   Builder& builder = *operands[0].builder;
   const int lanes = std::ranges::max(operands, {}, &Value::lanes).lanes();
+  const std::string typed = operands[0].dtype() == DType::f32 ? name + "f" : name;
+  if (builder.for_gpu) return call_libm(typed, {operands.begin(), operands.end()});
   const auto call_for = [&](Value lane) {
     std::vector<Value> scalars;
     for (Value operand : operands) scalars.push_back(extract(operand, lane));
-    return call_libm(operands[0].dtype() == DType::f32 ? name + "f" : name, scalars);
+    return call_libm(typed, scalars);
   };
   if (lanes == 1) return call_for(builder.integer(0));
   const Variable result(splat(operands[0].like(0), lanes));
@@ -44,6 +46,9 @@ Value libm(const std::string& name, std::span<const Value> operands) {
   return result.get();
 }
 
+/// A GPU's own functions are inlined, and are the ones that eager uses there.
+bool leaves_to_libm(Value x) { return x.dtype() == DType::f64 || x.builder->for_gpu; }
+
 /// exp(x - n ln 2). The logarithm is in two parts, of which the first has few bits, so that its product is exact.
 Value exp_of_remainder(Value x, Value n) {
   constexpr double high_part = 0.693359375;
@@ -51,7 +56,7 @@ Value exp_of_remainder(Value x, Value n) {
 }
 
 Value exponential(Value x) {
-  if (x.dtype() == DType::f64) return libm("exp", {&x, 1});
+  if (leaves_to_libm(x)) return libm("exp", {&x, 1});
   x = smaller(larger(x, x.like(-104)), x.like(89));
   const Value shifted = fma(x, x.like(std::numbers::log2e), x.like(rounder + 2 * exponent_bias));
   // 2^n comes as two factors, so that the product can overflow or be subnormal.
@@ -68,11 +73,11 @@ Value saturating(Value x, std::span<const double> numerator, std::span<const dou
 }
 
 Value error_function(Value x) {
-  return x.dtype() == DType::f64 ? libm("erf", {&x, 1}) : saturating(x, erf_numerator, erf_denominator, erf_limit);
+  return leaves_to_libm(x) ? libm("erf", {&x, 1}) : saturating(x, erf_numerator, erf_denominator, erf_limit);
 }
 
 Value hyperbolic_tangent(Value x) {
-  if (x.dtype() == DType::f64) return libm("tanh", {&x, 1});
+  if (leaves_to_libm(x)) return libm("tanh", {&x, 1});
   // Rounding must not carry it past 1.
   return smaller(larger(saturating(x, tanh_numerator, tanh_denominator, tanh_limit), x.like(-1)), x.like(1));
 }
@@ -104,7 +109,7 @@ Value maximum(Value a, Value b) { return is_float(a.dtype()) ? select(is_nan(b),
 Value minimum(Value a, Value b) { return is_float(a.dtype()) ? select(is_nan(b), b, smaller(a, b)) : smaller(a, b); }
 
 Value exp_of_negative(Value x) {
-  if (x.dtype() == DType::f64) return exponential(x);
+  if (leaves_to_libm(x)) return exponential(x);
   x = larger(x, x.like(-88));  // Here the exponent's bits are 0, and so is the power.
   const Value shifted = fma(x, x.like(std::numbers::log2e), x.like(rounder + exponent_bias));
   return exp_of_remainder(x, shifted + -(rounder + exponent_bias)) *

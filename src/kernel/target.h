@@ -1,10 +1,31 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "core/dtype.h"
 
 namespace fusee::kernel {
+
+/// What schedules need to know about a GPU.
+struct Gpu {
+  int processors = 1;
+  /// The most that a block may have. The threads are a power of two.
+  int threads = 1;
+  int64_t shared_bytes = 0;
+  bool has_f64 = true;
+  bool has_64_bit_atomics = true;
+  /// Of a scatter's writes to one place the last must win, as it does for CPU tensors.
+  bool orders_scatters = true;
+  /// Runs of 32 threads can `exchange` values.
+  bool has_warps = false;
+  /// With them come `load_fragments`, and copies that really run in the background.
+  bool has_tensor_cores = false;
+  /// Blocks can read each other's shared memory, and kernels can start before the last one ends.
+  bool has_clusters = false;
+};
+
+inline constexpr int warp_size = 32;
 
 /// What schedules need to know about a processor.
 struct Target {
@@ -15,8 +36,14 @@ struct Target {
   bool has_masked_loads = false;
   bool has_masked_stores = false;
   int64_t level2_bytes = 0;
+  /// On a GPU, a vector is the elements that one thread takes with one load.
+  std::optional<Gpu> gpu;
 
   int lanes(DType dtype = DType::f32) const { return vector_bytes / static_cast<int>(byte_size(dtype)); }
 };
+
+inline Target gpu_target(std::string name, const Gpu& gpu) {
+  return {.name = std::move(name), .vector_bytes = 16, .has_masked_stores = true, .gpu = gpu};
+}
 
 }  // namespace fusee::kernel

@@ -8,6 +8,7 @@ namespace fusee::kernel {
 void emit_loop_nest(Emitter& out);
 /// Reductions, scans, norms and softmax.
 void emit_rows(Emitter& out);
+void emit_sort(Emitter& out);
 void emit_matmul(Emitter& out);
 void emit_attention(Emitter& out);
 

@@ -9,6 +9,7 @@
 #include <unordered_set>
 
 #include "graph/rewrite.h"
+#include "passes/lower_convolution.h"
 #include "passes/remove_dead_code.h"
 
 namespace fusee {
@@ -48,7 +49,7 @@ Layout reshaped(const Layout& layout, const Shape& from, const Shape& to) {
 
 class LayoutChooser {
  public:
-  explicit LayoutChooser(const Graph& graph) {
+  LayoutChooser(const Graph& graph, bool for_gpu) : for_gpu_(for_gpu) {
     for (const auto& node : std::views::reverse(graph.nodes)) {
       const bool passes_on = node->is(Family::elementwise) || node->op == Prim::reshape || node->op == Prim::permute;
       if (node->op != Prim::copy && (!passes_on || read_later_.contains(node.get())))
@@ -90,7 +91,7 @@ class LayoutChooser {
     const bool yields =
         wish != wishes_.end() && (node.is(Family::view) || node.is(Family::elementwise) || node.is(Family::assembly));
     if (yields) node.layout = {wish->second};
-    if (node.op == Prim::attention && node.operands.size() == 4)
+    if (node.op == Prim::attention && node.operands.size() == 4 && !for_gpu_)
       wishes_.try_emplace(node.operands[3], with_last_two_swapped(node.rank()));
     for (const Node* operand : node.operands) {
       if (!yields && !(node.is(Family::elementwise) && viewed_through_expand(operand))) continue;
@@ -134,6 +135,7 @@ class LayoutChooser {
 
   Layout matmul_layout(const Node& matmul) {
     weights_[&matmul] = {true, product(matmul.sizes()).hint()};
+    if (for_gpu_) return {all_dims(matmul.rank())};
     Layout layout{broadcasts_right_operand(matmul) ? with_last_two_swapped(matmul.rank()) : all_dims(matmul.rank())};
     const Sym& row = matmul.sizes()[layout.order.back()];
     layout.padded_dims = proves_at_most(row, shortest_padded_row) ? 0 : 1;
@@ -162,6 +164,10 @@ class LayoutChooser {
     if (node.is(Family::source) || node.op == Prim::gather || node.op == Prim::call_out) return {all_dims(node.rank())};
     if (node.is(Family::view)) return view_layout(node);
     if (node.op == Prim::matmul) return matmul_layout(node);
+    if (node.op == Prim::convolution && !is_depthwise(node)) {
+      weights_[&node] = {true, product(node.sizes()).hint()};
+      return {channels_last(node.rank())};
+    }
 
     const Node* leader = node.operands[0];
     if (node.is(Family::elementwise) || node.is(Family::assembly))
@@ -177,25 +183,42 @@ class LayoutChooser {
     return layout;
   }
 
+  const bool for_gpu_;
   std::unordered_map<const Node*, Weight> weights_;
   std::unordered_map<const Node*, Dims> wishes_;
   /// Nodes that lead to something other than a copy.
   std::unordered_set<const Node*> read_later_;
 };
 
+int count_reordered(const Graph& graph) {
+  return static_cast<int>(std::ranges::count_if(graph.nodes, [](const auto& node) {
+    return node->is(Family::anchor) && !std::ranges::is_sorted(node->layout.order);
+  }));
+}
+
 }  // namespace
 
 int choose_layouts(Graph& graph) {
-  LayoutChooser chooser(graph);
+  LayoutChooser chooser(graph, false);
   rewrite(graph, [&](Node& node) {
     chooser.flow_forwards(node);
     return chooser.with_operands_turned(graph, node);
   });
   remove_dead_code(graph);
   for (const auto& node : std::views::reverse(graph.nodes)) chooser.flow_backwards(*node);
-  return static_cast<int>(std::ranges::count_if(graph.nodes, [](const auto& node) {
-    return node->is(Family::anchor) && !std::ranges::is_sorted(node->layout.order);
-  }));
+  return count_reordered(graph);
+}
+
+void predict_gpu_layouts(Graph& graph) {
+  LayoutChooser chooser(graph, true);
+  for (const auto& node : graph.nodes) chooser.flow_forwards(*node);
+}
+
+int choose_gpu_layouts(Graph& graph) {
+  LayoutChooser chooser(graph, true);
+  for (const auto& node : graph.nodes) chooser.flow_forwards(*node);
+  for (const auto& node : std::views::reverse(graph.nodes)) chooser.flow_backwards(*node);
+  return count_reordered(graph);
 }
 
 }  // namespace fusee

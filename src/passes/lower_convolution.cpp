@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "graph/rewrite.h"
+#include "passes/choose_layouts.h"
 
 namespace fusee {
 namespace {
@@ -12,51 +13,122 @@ Shape joined(Shape front, const Shape& back) {
   return front;
 }
 
-Node* lowered(Graph& graph, const Node& convolution) {
-  Node* weight = convolution.operands[1];
-  const int spatial = convolution.rank() - 2;
-  const Shape pixels(convolution.sizes().begin() + 2, convolution.sizes().end());
-  const Shape taps(weight->sizes().begin() + 2, weight->sizes().end());
-  const Sym& batch = convolution.sizes()[0];
-  const Sym& groups = convolution.sym(2);
-  const Sym& channels = weight->sizes()[1];
-  const Sym filters = weight->sizes()[0] / groups;
+class Convolution {
+ public:
+  Convolution(Graph& graph, const Node& node)
+      : graph_(graph),
+        node_(node),
+        weight_(node.operands[1]),
+        spatial_(node.rank() - 2),
+        pixels_(node.sizes().begin() + 2, node.sizes().end()),
+        taps_(weight_->sizes().begin() + 2, weight_->sizes().end()),
+        batch_(node.sizes()[0]),
+        groups_(node.sym(2)),
+        channels_(weight_->sizes()[1]),
+        filters_(weight_->sizes()[0] / groups_),
+        depth_(channels_ * product(taps_)) {}
 
-  Node* windows = convolution.operands[0];
-  for (int i = 0; i < spatial; ++i) {
-    const Sym& stride = convolution.shape(0)[i];
-    if (taps[i] != 1) {
-      windows = graph.add(Prim::window, {windows}, {Sym(i + 2), pixels[i], stride, taps[i], convolution.shape(1)[i]});
-    } else if (stride != 1) {
-      windows = graph.add(Prim::slice, {windows}, {Sym(i + 2), Sym(0), pixels[i], stride});
-    }
-  }
-  windows = graph.reshape(windows, joined(joined({batch, groups, channels}, pixels), taps));
-
-  if (channels == 1 && groups != 1) {
-    const Shape all = joined(joined({batch, groups, filters}, pixels), taps);
-    weight = graph.reshape(weight, joined(joined({1, groups, filters}, Shape(spatial, 1)), taps));
-    Node* products =
-        graph.add(Prim::mul, {graph.add(Prim::expand, {windows}, {all}), graph.add(Prim::expand, {weight}, {all})});
+  Node* as_sum() const {
+    const Shape all = joined(joined({batch_, groups_, filters_}, pixels_), taps_);
+    Node* weight = graph_.reshape(weight_, joined(joined({1, groups_, filters_}, Shape(spatial_, 1)), taps_));
+    Node* products = graph_.add(Prim::mul, {graph_.add(Prim::expand, {windows_of(node_.operands[0])}, {all}),
+                                            graph_.add(Prim::expand, {weight}, {all})});
     const Dims dims = all_dims(products->rank());
-    return graph.add(Prim::reduce, {products}, {Shape(dims.end() - spatial, dims.end()), std::string("sum")});
+    return graph_.add(Prim::reduce, {products}, {Shape(dims.end() - spatial_, dims.end()), std::string("sum")});
   }
 
-  Dims taps_first = all_dims(windows->rank());
-  std::rotate(taps_first.begin() + 3, taps_first.begin() + 3 + spatial, taps_first.end());
-  const Sym depth = channels * product(taps);
-  Node* columns = graph.reshape(graph.permute(windows, taps_first), {batch, groups, depth, product(pixels)});
-  Node* rows = graph.add(Prim::expand, {graph.reshape(weight, {1, groups, filters, depth})},
-                         {Shape{batch, groups, filters, depth}});
-  return graph.add(Prim::matmul, {rows, columns});
+  Node* with_pixels_as_columns() const {
+    Node* windows = windows_of(node_.operands[0]);
+    Dims taps_first = all_dims(windows->rank());
+    std::rotate(taps_first.begin() + 3, taps_first.begin() + 3 + spatial_, taps_first.end());
+    Node* columns = graph_.reshape(graph_.permute(windows, taps_first), {batch_, groups_, depth_, product(pixels_)});
+    Node* rows = graph_.add(Prim::expand, {graph_.reshape(weight_, {1, groups_, filters_, depth_})},
+                            {Shape{batch_, groups_, filters_, depth_}});
+    return graph_.add(Prim::matmul, {rows, columns});
+  }
+
+  Node* with_pixels_as_rows() const {
+    // A GPU moves 16 bytes at a time. Windows that slide by one pixel leave only the channels so aligned, and then both
+    // operands must have those innermost, even at the price of a copy.
+    constexpr int64_t widest_load = 8;
+    const bool by_channels = product(taps_) != 1 && proves_multiple(channels_, widest_load);
+    Node* windows = windows_of(by_channels ? with_channels_last(node_.operands[0]) : node_.operands[0]);
+    Node* weight = by_channels ? graph_.permute(with_channels_last(weight_), channels_last(weight_->rank())) : weight_;
+
+    Dims order = all_dims(windows->rank());
+    std::swap(order[0], order[1]);
+    std::rotate(order.begin() + 2, order.begin() + 3, by_channels ? order.end() : order.end() - spatial_);
+    Node* rows = graph_.reshape(graph_.permute(windows, order), {groups_, batch_ * product(pixels_), depth_});
+    Node* columns = graph_.permute(graph_.reshape(weight, {groups_, filters_, depth_}), {0, 2, 1});
+    Node* sums =
+        graph_.reshape(graph_.add(Prim::matmul, {rows, columns}), {groups_, batch_, product(pixels_), filters_});
+    return graph_.permute(sums, {1, 0, 3, 2});
+  }
+
+ private:
+  /// As [batch, groups, channels, pixels..., taps...].
+  Node* windows_of(Node* x) const {
+    for (int i = 0; i < spatial_; ++i) {
+      const Sym& stride = node_.shape(0)[i];
+      if (taps_[i] != 1) {
+        x = graph_.add(Prim::window, {x}, {Sym(i + 2), pixels_[i], stride, taps_[i], node_.shape(1)[i]});
+      } else if (stride != 1) {
+        x = graph_.add(Prim::slice, {x}, {Sym(i + 2), Sym(0), pixels_[i], stride});
+      }
+    }
+    return graph_.reshape(x, joined(joined({batch_, groups_, channels_}, pixels_), taps_));
+  }
+
+  /// Padding stays outside the copy, since the matmul adds it for nothing.
+  Node* with_channels_last(Node* x) const {
+    if (x->innermost_dim() == 1) return x;
+    if (x->op == Prim::slice_scatter && x->operands[0]->op == Prim::full)
+      return graph_.add(x->op, {x->operands[0], with_channels_last(x->operands[1])}, x->attributes);
+    const Dims order = channels_last(x->rank());
+    return graph_.add(Prim::copy, {x}, {pick(contiguous_strides(pick(x->sizes(), order)), inverse_permutation(order))});
+  }
+
+  Graph& graph_;
+  const Node& node_;
+  Node* weight_;
+  const int spatial_;
+  const Shape pixels_;
+  const Shape taps_;
+  const Sym batch_;
+  const Sym groups_;
+  /// These three are per group.
+  const Sym channels_;
+  const Sym filters_;
+  const Sym depth_;
+};
+
+int lower(Graph& graph, Node* (Convolution::*as_matmul)() const) {
+  return rewrite(graph, [&](Node& node) -> Node* {
+    if (node.op != Prim::convolution) return nullptr;
+    const Convolution convolution(graph, node);
+    Node* lowered = graph.reshape(is_depthwise(node) ? convolution.as_sum() : (convolution.*as_matmul)(), node.sizes());
+    lowered->layout = node.layout;
+    return lowered;
+  });
 }
 
 }  // namespace
 
-int lower_convolution(Graph& graph) {
-  return rewrite(graph, [&](Node& node) {
-    return node.op == Prim::convolution ? graph.reshape(lowered(graph, node), node.sizes()) : nullptr;
-  });
+bool is_depthwise(const Node& convolution) {
+  return convolution.operands[1]->sizes()[1] == 1 && convolution.sym(2) != 1;
+}
+
+Dims channels_last(int rank) {
+  Dims order = all_dims(rank);
+  std::rotate(order.begin() + 1, order.begin() + 2, order.end());
+  return order;
+}
+
+int lower_convolution(Graph& graph) { return lower(graph, &Convolution::with_pixels_as_columns); }
+
+int lower_gpu_convolution(Graph& graph) {
+  predict_gpu_layouts(graph);
+  return lower(graph, &Convolution::with_pixels_as_rows);
 }
 
 }  // namespace fusee

@@ -6,5 +6,11 @@ namespace fusee {
 
 /// Rewrites each `convolution` as a matmul with windows of its input, or, if it is depthwise, as a sum over them.
 int lower_convolution(Graph& graph);
+/// The same with the pixels of all images as the matmul's rows, and the channels innermost along its depth.
+int lower_gpu_convolution(Graph& graph);
+
+bool is_depthwise(const Node& convolution);
+/// The order in memory that has dimension 1 innermost.
+Dims channels_last(int rank);
 
 }  // namespace fusee

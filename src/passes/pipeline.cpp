@@ -1,16 +1,10 @@
 #include "passes/pipeline.h"
 
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
-#include <cstdio>
-#include <cstring>
 #include <set>
 
 #include "core/counters.h"
-#include "core/environment.h"
+#include "core/dump.h"
 #include "core/error.h"
 #include "core/join.h"
 #include "core/log.h"
@@ -20,6 +14,7 @@
 #include "passes/lower_convolution.h"
 #include "passes/lower_scatter.h"
 #include "passes/merge_duplicates.h"
+#include "passes/narrow_products.h"
 #include "passes/recognize_attention.h"
 #include "passes/recognize_gelu.h"
 #include "passes/recognize_layer_norm.h"
@@ -37,6 +32,8 @@ struct Pass {
   int (*run)(Graph&);
   /// A primitive without a kernel that the pass replaces. Such a pass cannot be switched off.
   std::optional<Prim> lowers;
+  /// What runs instead for a GPU. A pass that has only this does not run for a CPU.
+  int (*run_for_gpu)(Graph&) = nullptr;
 };
 
 constexpr Pass pipeline[] = {
@@ -59,44 +56,16 @@ constexpr Pass pipeline[] = {
     // The scatters that are left need a copy to write into.
     {"lower_scatter", lower_scatter, Prim::scatter},
     // These two hide the reductions and matmuls that the patterns look for.
-    {"lower_convolution", lower_convolution, Prim::convolution},
+    {"lower_convolution", lower_convolution, Prim::convolution, lower_gpu_convolution},
     {"split_reductions", split_reductions},
+    // The patterns know only widened operands.
+    {"narrow_products", nullptr, {}, narrow_products},
     // The passes above add views freely.
     {"remove_noops", remove_noops},
     {"merge_duplicates", merge_duplicates},
     {"remove_dead_code", remove_dead_code},
     // A layout suits a value's readers, so these must be final.
-    {"choose_layouts", choose_layouts},
-};
-
-/// Writes the stages of one graph to FUSEE_DUMP_DIR, if it is set, under names that sort in the order of writing.
-class Dump {
- public:
-  Dump() {
-    const std::string directory = read_environment().dump_dir;
-    if (directory.empty()) return;
-    // A failure here shows when the first file is opened.
-    for (size_t end = 0; end != std::string::npos;) {
-      end = directory.find('/', end + 1);
-      mkdir(directory.substr(0, end).c_str(), 0777);
-    }
-    static std::atomic<int> graphs{0};
-    prefix_ = fmt::format("{}/{}-graph{:03}", directory, getpid(), graphs++);
-  }
-
-  void write(const Graph& graph, std::string_view stage) {
-    if (prefix_.empty()) return;
-    const std::string path = fmt::format("{}-{:02}-{}.txt", prefix_, stages_++, stage);
-    const std::string text = to_text(graph);
-    std::FILE* file = std::fopen(path.c_str(), "w");
-    const bool written = file != nullptr && std::fputs(text.c_str(), file) >= 0;
-    if (file == nullptr || std::fclose(file) != 0 || !written)
-      fail("fusee: cannot write {}: {}. Set FUSEE_DUMP_DIR to a writable directory.", path, std::strerror(errno));
-  }
-
- private:
-  std::string prefix_;
-  int stages_ = 0;
+    {"choose_layouts", choose_layouts, {}, choose_gpu_layouts},
 };
 
 bool is_enabled(const Pass& pass, const PassOptions& options) {
@@ -125,21 +94,26 @@ void validate(const PassOptions& options) {
 
 void run_passes(Graph& graph, const PassOptions& options) {
   validate(options);
-  Dump dump;
+  static std::atomic<int> graphs{0};
+  Dump dump(fmt::format("graph{:03}", graphs++));
+  const auto dump_stage = [&](const std::string& stage) {
+    if (dump.is_on()) dump.write(stage + ".txt", to_text(graph));
+  };
   if (options.verify) verify_stage(graph, "recording");
-  dump.write(graph, "recorded");
+  dump_stage("recorded");
   for (const Pass& pass : pipeline) {
     std::atomic<double>& total = counter(fmt::format("rewrites.{}", pass.name));
-    if (!is_enabled(pass, options)) continue;
+    const auto run = options.for_gpu && pass.run_for_gpu != nullptr ? pass.run_for_gpu : pass.run;
+    if (run == nullptr || !is_enabled(pass, options)) continue;
     Stopwatch stopwatch;
-    const int rewrites = pass.run(graph);
+    const int rewrites = run(graph);
     // Dead as they are, the replaced nodes would reach the kernels if remove_dead_code were off.
     if (pass.lowers) std::erase_if(graph.nodes, [&](const auto& node) { return node->op == pass.lowers; });
     total += rewrites;
     log_line(fmt::format("{}: {} rewrites, {} nodes, {:.2f} ms", pass.name, rewrites, graph.nodes.size(),
                          stopwatch.lap() * 1e3));
     if (options.verify && rewrites > 0) verify_stage(graph, pass.name);
-    dump.write(graph, pass.name);
+    dump_stage(pass.name);
   }
 }
 

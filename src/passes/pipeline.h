@@ -12,6 +12,7 @@ struct PassOptions {
   std::map<std::string, bool> enabled;
   /// Checks the graph after every pass.
   bool verify = true;
+  bool for_gpu = false;
 };
 
 /// Throws, listing the valid names, if the options name a pass that does not exist.

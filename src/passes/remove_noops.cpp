@@ -108,6 +108,9 @@ class Simplifier {
         return cast(node);
       case Prim::where:
         return where(node);
+      case Prim::less:
+      case Prim::less_equal:
+        return compare(node);
       case Prim::mul:
       case Prim::div:
         return beside(node, 1);
@@ -201,6 +204,18 @@ class Simplifier {
   static Node* check_index(const Node& node) {
     const std::optional<Sym> value = index_value(*node.operands[0], every_position(node.sizes()));
     return value && proves_within(*value, node.sym(0)) ? node.operands[0] : nullptr;
+  }
+
+  /// Masks begin as comparisons of positions, some of which hold everywhere.
+  Node* compare(const Node& node) {
+    if (node.operands[0]->type.dtype != DType::i64) return nullptr;
+    const Index positions = every_position(node.sizes());
+    const std::optional<Sym> a = index_value(*node.operands[0], positions);
+    const std::optional<Sym> b = a ? index_value(*node.operands[1], positions) : std::nullopt;
+    if (!b) return nullptr;
+    const Sym lowest = node.op == Prim::less ? *a + 1 : *a;
+    if (proves_at_most(lowest, *b)) return graph_.full(node.type, 1);
+    return proves_at_most(*b + 1, lowest) ? graph_.full(node.type, 0) : nullptr;
   }
 
   Node* cast(const Node& node) {

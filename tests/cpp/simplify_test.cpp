@@ -34,6 +34,13 @@ TEST(RemoveNoops, ShortensChainsOfViews) {
   expect_unchanged(remove_noops, x + "%a = slice(%x; 1, 0, 4, 1) %b = slice(%a; 0, 0, 2, 1) return %b");
 }
 
+TEST(RemoveNoops, DecidesComparisonsOfPositions) {
+  const std::string positions = "size s0 >= 2 hint 6 %i = iota(s0) %zero = full(i64, [s0], 0) ";
+  expect_rewrite(remove_noops, positions + "%a = less_equal(%zero, %i) %b = less(%i, %zero) return %a, %b",
+                 "size s0 >= 2 hint 6 %a = full(bool, [s0], 1) %b = full(bool, [s0], 0) return %a, %b");
+  expect_unchanged(remove_noops, positions + "%a = less(%zero, %i) %b = less_equal(%i, %zero) return %a, %b");
+}
+
 TEST(RemoveNoops, RemovesOnlyFullSlices) {
   expect_rewrite(remove_noops,
                  x + "%a = slice(%x; 0, 0, s0, 1) %e = exp(%x) %b = slice_scatter(%e, %a; 0, 0, 1) return %b",

@@ -1,0 +1,49 @@
+#include "compile/cpu_program.h"
+
+#include <fmt/core.h>
+
+#include "backend/cpu/codegen.h"
+#include "compile/steps.h"
+#include "core/counters.h"
+#include "core/log.h"
+#include "graph/text.h"
+#include "kernel/fusion.h"
+#include "kernel/generate.h"
+
+namespace fusee {
+
+Program cpu_program(const Graph& graph, const std::string& instruction_set) {
+  const cpu::InstructionSet set =
+      instruction_set.empty() ? cpu::default_instruction_set() : cpu::instruction_set_named(instruction_set);
+  Stopwatch watch;
+  StepPlanner planner(graph, kernel::choose_stored(graph, set.target));
+  std::vector<kernel::Function> functions;
+  kernel::Subroutines subroutines;
+  std::unordered_map<std::string, KernelStep> steps_by_text;
+  planner.plan([&](const Node& node) {
+    const kernel::Group group = kernel::extract_group(graph, node, planner.stored);
+    const auto [entry, is_new] = steps_by_text.try_emplace(to_text(group.graph));
+    if (is_new) {
+      kernel::Kernel generated = kernel::generate(group, functions.size(), set.target, subroutines);
+      entry->second = {.function = static_cast<int>(functions.size()),
+                       .tasks = generated.tasks,
+                       .scratch_bytes = generated.scratch_bytes};
+      functions.push_back(std::move(generated.function));
+    }
+    KernelStep step = entry->second;
+    step.buffers = planner.buffers_for(group.sources, node);
+    if (kernel::may_fault(node)) step.faults.push_back(fault_of(node));
+    planner.program.steps.emplace_back(std::move(step));
+  });
+  Program& program = planner.program;
+  log_line(fmt::format("{} steps, {} kernels: {:.1f} ms", program.steps.size(), functions.size(), watch.lap() * 1e3));
+  counter("kernels_compiled") += static_cast<double>(functions.size());
+
+  for (auto& [name, function] : subroutines) functions.push_back(std::move(function));
+  program.code = cpu::generate_code(functions, set);
+  log_line(
+      fmt::format("{} bytes of {} code: {:.1f} ms", program.code.bytes.size(), set.target.name, watch.lap() * 1e3));
+  return std::move(program);
+}
+
+}  // namespace fusee

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "backend/gpu/targets.h"
+#include "graph/graph.h"
+#include "runtime/program.h"
+
+namespace fusee {
+
+/// The steps and device functions for a graph that has been through the passes.
+Program gpu_program(const Graph& graph, const gpu::DeviceTarget& device);
+
+}  // namespace fusee

@@ -1,0 +1,48 @@
+#include "passes/narrow_products.h"
+
+#include <algorithm>
+
+#include "graph/rewrite.h"
+
+namespace fusee {
+namespace {
+
+bool pads_with_zeros(const Node& node) { return node.op == Prim::slice_scatter && node.operands[0]->number() == 0.0; }
+
+/// The operand whose elements a node only moves about, or null.
+Node* moved_by(const Node& node) {
+  if (node.is(Family::view) || node.op == Prim::copy) return node.operands[0];
+  return pads_with_zeros(node) ? node.operands[1] : nullptr;
+}
+
+/// The dtype that a value's elements had before they were widened.
+DType original_dtype(const Node* node) {
+  while (const Node* source = moved_by(*node)) node = source;
+  return node->op == Prim::cast && node->type.dtype == DType::f32 ? node->operands[0]->type.dtype : node->type.dtype;
+}
+
+Node* narrowed(Graph& graph, const Node& node) {
+  const Node* source = moved_by(node);
+  if (source == nullptr) return node.operands[0];
+  Node* narrow = narrowed(graph, *source);
+  if (!pads_with_zeros(node)) return graph.replay(node, narrow);
+  Node* zeros = graph.full({narrow->type.dtype, node.sizes()}, *node.operands[0]->number());
+  return graph.add(Prim::slice_scatter, {zeros, narrow}, node.attributes);
+}
+
+}  // namespace
+
+int narrow_products(Graph& graph) {
+  return rewrite(graph, [&](Node& node) -> Node* {
+    if (node.op != Prim::matmul && node.op != Prim::attention) return nullptr;
+    std::vector<Node*> operands = node.operands;
+    const std::span factors = std::span(operands).first(node.op == Prim::matmul ? 2 : 3);
+    const DType dtype = original_dtype(factors[0]);
+    const auto was_widened = [&](const Node* x) { return x->type.dtype != dtype && original_dtype(x) == dtype; };
+    if (!is_half(dtype) || !std::ranges::all_of(factors, was_widened)) return nullptr;
+    for (Node*& factor : factors) factor = narrowed(graph, *factor);
+    return graph.add(node.op, std::move(operands), node.attributes);
+  });
+}
+
+}  // namespace fusee
