@@ -38,6 +38,7 @@ bool Probe::is_contiguous_along(int dim) const {
 }
 
 bool Probe::depends_on(int dim) const {
+  if (sizes_[dim] == 1) return false;
   return std::ranges::any_of(expressions_, [&](const Sym& expression) { return mentions(expression, index_[dim]); });
 }
 

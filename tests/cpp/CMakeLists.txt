@@ -1,8 +1,13 @@
 find_package(GTest REQUIRED)
 find_package(rapidcheck CONFIG REQUIRED)
 
+file(GLOB simulator_sources CONFIGURE_DEPENDS simulator/*.cpp)
+add_library(fusee_simulator STATIC ${simulator_sources})
+target_compile_options(fusee_simulator PRIVATE -O2)
+target_link_libraries(fusee_simulator PUBLIC fusee_compile)
+
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(fusee_tests ${sources})
 # Test code is mostly assertion macros, which take far longer to optimise than to run.
 target_compile_options(fusee_tests PRIVATE -O0)
-target_link_libraries(fusee_tests PRIVATE fusee_compile GTest::gtest_main rapidcheck)
+target_link_libraries(fusee_tests PRIVATE fusee_compile fusee_simulator GTest::gtest_main rapidcheck)

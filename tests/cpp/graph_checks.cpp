@@ -10,19 +10,21 @@
 #include "compile/cpu_key.h"
 #include "core/error.h"
 #include "graph/text.h"
+#include "kernel/placement.h"
 #include "passes/elements.h"
 #include "passes/remove_dead_code.h"
-#include "runtime/executable.h"
 
 namespace fusee {
 namespace {
 
-/// Dense storage for one tensor.
+/// Storage for one tensor.
 struct Buffer {
   DType dtype;
   std::string bytes;
 
-  Buffer(const Type& type) : dtype(type.dtype), bytes(product(type.sizes).hint() * byte_size(type.dtype), '\x55') {}
+  Buffer(const Node& node, std::span<const int64_t> sizes)
+      : dtype(node.type.dtype),
+        bytes(kernel::span_of(node.sizes(), kernel::strides_of(node)).evaluate(sizes) * byte_size(dtype), '\x55') {}
 
   /// Real numbers lie in [-2, 2], and integers in [0, 4), so that they can serve as indices.
   void randomize(std::mt19937& random) {
@@ -63,24 +65,27 @@ Graph runnable_graph(const std::string& text) {
   return graph;
 }
 
-std::vector<std::vector<double>> run_graph(Graph graph, const CompileOptions& options) {
+std::vector<std::vector<double>> run_seeded(const Graph& graph, std::vector<int64_t> sizes,
+                                            FunctionRef<void(const Call&)> run) {
+  while (sizes.size() < graph.sizes.size()) sizes.push_back(graph.sizes[sizes.size()].hint());
   std::vector<Buffer> buffers;
-  for (const Node* output : graph.outputs) buffers.emplace_back(output->type);
+  for (const Node* output : graph.outputs) buffers.emplace_back(*output, sizes);
   std::mt19937 random(1);
-  for (const Node* input : graph.inputs()) buffers.emplace_back(input->type).randomize(random);
+  for (const Node* input : graph.inputs()) buffers.emplace_back(*input, sizes).randomize(random);
   std::vector<void*> addresses;
   for (Buffer& buffer : buffers) addresses.push_back(buffer.bytes.data());
-  std::vector<int64_t> sizes;
-  for (const Sym& size : graph.sizes) sizes.push_back(size.hint());
 
   const size_t outputs = graph.outputs.size();
-  Executable(compile(std::move(graph), options))
-      .run({.sizes = sizes,
-            .inputs = std::span(addresses).subspan(outputs),
-            .outputs = std::span(addresses).first(outputs)});
+  run({.sizes = sizes,
+       .inputs = std::span(addresses).subspan(outputs),
+       .outputs = std::span(addresses).first(outputs)});
   std::vector<std::vector<double>> values;
   for (const Buffer& buffer : buffers) values.push_back(buffer.elements());
   return values;
+}
+
+std::vector<std::vector<double>> run_graph(Graph graph, const CompileOptions& options) {
+  return run_seeded(graph, {}, [&](const Call& call) { Executable(compile(std::move(graph), options)).run(call); });
 }
 
 CompileOptions without_passes() {

@@ -5,6 +5,7 @@
 
 #include "compile/compile.h"
 #include "core/function_ref.h"
+#include "runtime/executable.h"
 
 namespace fusee {
 
@@ -16,7 +17,12 @@ std::string error_of(FunctionRef<void()> action);
 /// Parses a graph, and gives each output the `copy` that a compiled graph needs.
 Graph runnable_graph(const std::string& text);
 
-/// Compiles the graph and runs it on seeded inputs. Gives the elements of each output, and then of each input.
+/// Has `run` make a call on seeded inputs, in which sizes that are not given are their hints. Gives the elements of
+/// each output, and then of each input.
+std::vector<std::vector<double>> run_seeded(const Graph& graph, std::vector<int64_t> sizes,
+                                            FunctionRef<void(const Call&)> run);
+
+/// The same for the compiled graph.
 std::vector<std::vector<double>> run_graph(Graph graph, const CompileOptions& options = {});
 
 /// Every pass that can be switched off is.

@@ -1,0 +1,42 @@
+#include "simulation_checks.h"
+
+#include <gtest/gtest.h>
+
+#include "compile/cpu_key.h"
+#include "core/environment.h"
+#include "graph_checks.h"
+#include "simulator/simulate.h"
+
+namespace fusee {
+
+kernel::Target cuda(int architecture) { return gpu::cuda_target(architecture).target; }
+
+kernel::Target plain_gpu(int threads) {
+  return kernel::gpu_target("a plain GPU", {.processors = 8, .threads = threads, .shared_bytes = 32 * 1024});
+}
+
+GpuSteps gpu_steps_for(const std::string& text, const kernel::Target& target) {
+  register_cpu_key();
+  Graph graph = runnable_graph(text);
+  run_passes(graph, {.for_gpu = true});
+  return plan_gpu_steps(graph, target, !read_environment().matmul.empty());
+}
+
+void expect_simulation_agrees(const std::string& text, const kernel::Target& target, double tolerance,
+                              const std::vector<std::vector<int64_t>>& sizes) {
+  SCOPED_TRACE(target.name + "\n" + text);
+  const std::string error = error_of([&] {
+    const GpuSteps steps = gpu_steps_for(text, target);
+    const Executable on_cpu(compile(runnable_graph(text), {}));
+    const Graph graph = runnable_graph(text);
+    for (const std::vector<int64_t>& values : sizes) {
+      SCOPED_TRACE("sizes " + testing::PrintToString(values));
+      expect_same_values(
+          run_seeded(graph, values, [&](const Call& call) { simulator::simulate(steps, *target.gpu, call); }),
+          run_seeded(graph, values, [&](const Call& call) { on_cpu.run(call); }), tolerance);
+    }
+  });
+  EXPECT_EQ(error, "");
+}
+
+}  // namespace fusee
