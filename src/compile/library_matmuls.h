@@ -1,0 +1,31 @@
+#pragma once
+
+#include "compile/matmul_forms.h"
+#include "compile/steps.h"
+#include "kernel/group.h"
+#include "kernel/target.h"
+
+namespace fusee {
+
+enum class MatmulKind : uint8_t { generated, cublaslt, cutlass };
+
+/// Decides which of a graph's matmuls a library computes, and adds the steps for those.
+class LibraryMatmuls {
+ public:
+  /// Libraries exist only for CUDA. There, FUSEE_MATMUL forces a kind wherever that kind applies.
+  LibraryMatmuls(const kernel::Gpu& gpu, bool is_cuda);
+
+  /// The nodes that must be stored, so that each library's group holds only what the library can do.
+  std::unordered_set<const Node*> required(const Graph& graph) const;
+
+  /// Adds the step for a group, given its `buffers_for`. False if the group is left to generated code.
+  bool add_step(const kernel::Group& group, const std::vector<BufferId>& buffers, StepPlanner& planner) const;
+
+ private:
+  MatmulKind kind_for(const MatmulStep& step) const;
+
+  bool has_tensor_cores_;
+  std::optional<MatmulKind> forced_;
+};
+
+}  // namespace fusee
