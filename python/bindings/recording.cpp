@@ -62,11 +62,11 @@ Tensors call_out(Recording& recording, int id, const std::string& name, const st
   return recording.call_out(id, name, strided(operands), integers, types);
 }
 
-Program finish(Recording& recording, const std::vector<TensorWithStrides>& outputs,
-               std::map<std::string, bool> passes) {
+Program finish(Recording& recording, const std::vector<TensorWithStrides>& outputs, std::map<std::string, bool> passes,
+               std::optional<gpu::DeviceTarget> target) {
   Graph graph = recording.finish(strided(outputs));
   const nb::gil_scoped_release unlocked;
-  return compile(std::move(graph), {.passes = {std::move(passes)}});
+  return compile(std::move(graph), {.passes = {std::move(passes)}, .gpu = std::move(target)});
 }
 
 void bind_values(nb::module_& module) {
@@ -111,12 +111,12 @@ void bind_values(nb::module_& module) {
 void bind_recording(nb::module_& module) {
   bind_values(module);
   const nb::class_<Operator> operator_class(module, "Operator");
-  const nb::class_<Program> program_class(module, "Program");
   module.def("find_operator", [](const std::string& name) { return operators().find(name); }, nb::rv_policy::reference);
 
   nb::class_<Recording>(module, "Recording")
       .def(nb::init<DType>())
       .def("set_origin", &Recording::set_origin)
+      .def("follow_cuda", &Recording::follow_cuda)
       .def("add_size", &Recording::add_size, nb::arg("lowest").none(), nb::arg("hint"))
       .def("assume_at_most", &Recording::assume_at_most)
       .def("add_input", [](Recording& recording, DType dtype, const Shape& sizes,
@@ -130,7 +130,7 @@ void bind_recording(nb::module_& module) {
       .def("call_out", call_out)
       .def("is_written", &Recording::is_written)
       .def("has_distinct_elements", &Recording::has_distinct_elements)
-      .def("compile", finish);
+      .def("compile", finish, nb::arg("outputs"), nb::arg("passes"), nb::arg("target").none());
 }
 
 }  // namespace fusee

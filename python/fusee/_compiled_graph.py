@@ -12,6 +12,7 @@ from torch._guards import TracingContext
 from torch._subclasses import FakeTensorMode
 
 from fusee import _native
+from fusee._devices import open_device, warn_of_copies
 from fusee._dynamo_graph import DynamoGraph
 from fusee._options import Options
 from fusee._storages import Group, group_by_storage, whole_storage
@@ -41,10 +42,11 @@ class CompiledGraph:
         self._lock = threading.Lock()
 
         context = TracingContext.try_get()
+        arguments = self._graph.as_called(example_inputs)
         try:
-            self._graph.check((*example_inputs, *self._attributes))
+            self._graph.check(arguments)
             if context is not None and isinstance(context.fake_mode, FakeTensorMode):
-                self._general = self._compile((*example_inputs, *self._attributes), symbolic_mode=context.fake_mode)
+                self._general = self._compile(arguments, symbolic_mode=context.fake_mode)
         except NeedsExample as need:
             self._note(need)
         except _native.Unsupported as reason:
@@ -105,8 +107,11 @@ class CompiledGraph:
         start = time.perf_counter()
         trace = Trace(self._graph, arguments, symbolic_mode, groups)
         _native.log(f"recorded in {1000 * (time.perf_counter() - start):.1f} ms")
+        device = open_device(self._options.device, trace.device)
         self._report_missing(trace.missing)
-        variant = trace.compile(self._options.passes)
+        if device and trace.device.type == "cpu" and trace.weights:
+            warn_of_copies(device, self._options.freeze)
+        variant = trace.compile(self._options, device)
         _native.count("graphs", 1)
         _native.count("compile_seconds", time.perf_counter() - start)
         return variant

@@ -3,6 +3,7 @@
 import torch
 
 from fusee import _native
+from fusee._devices import check_device
 
 # In the order of `_native.DType`.
 TORCH_DTYPES = [
@@ -29,8 +30,7 @@ def native_dtype(dtype: torch.dtype) -> _native.DType:
 
 def checked_dtype(tensor: torch.Tensor) -> _native.DType:
     """The dtype of a tensor that kernels can read. Raises Unsupported for any other."""
-    if tensor.device.type != "cpu":
-        raise _native.Unsupported(f"there are no kernels for the device '{tensor.device}'")
+    check_device(tensor.device)
     if tensor.layout != torch.strided:
         raise _native.Unsupported(f"there are no kernels for the layout {tensor.layout}")
     return native_dtype(tensor.dtype)

@@ -32,9 +32,28 @@ class DynamoGraph:
         # Dynamo passes a Python float that may change as a tensor, and calls `item`. This gives the tensor's position.
         self.floats = {node: placeholders.index(node.args[0]) for node in self.calls if _unwraps_float(node)}
 
+    def as_called(self, example_inputs: Sequence[Any]) -> tuple[Any, ...]:
+        """A call's arguments. A number comes in a CPU tensor of full precision, whatever Dynamo's example of it is."""
+        arguments = [*example_inputs, *self.attributes]
+        for position, node in enumerate(self.inputs):
+            passed = node.meta.get("grapharg")
+            if passed is not None and passed.pass_arg_as_tensor and not passed.is_tensor:
+                dtype = torch.float64 if arguments[position].is_floating_point() else arguments[position].dtype
+                arguments[position] = torch.empty((), dtype=dtype, device="cpu")
+        return tuple(arguments)
+
     def examples(self, arguments: Sequence[Any]) -> list[Any]:
         """The arguments as Dynamo saw them, with symbols for the sizes that may change."""
         return [node.meta.get("example_value", argument) for node, argument in zip(self.inputs, arguments, strict=True)]
+
+    def weights(self, arguments: Sequence[Any]) -> set[int]:
+        """The positions of the parameters and buffers, which Dynamo marks as having static addresses."""
+        return {
+            position
+            for position, (node, argument) in enumerate(zip(self.inputs, arguments, strict=False))
+            if isinstance(argument, torch.nn.Parameter)
+            or node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+        }
 
     def check(self, arguments: Sequence[Any]) -> None:
         """Raises Unsupported if the graph as a whole must run in PyTorch."""

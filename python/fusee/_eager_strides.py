@@ -17,7 +17,7 @@ _LAID_OUT_AS_A_PRODUCT = {
     aten.logical_or.default,
     aten.logical_xor.default,
 }
-# With the rank of a batched operand.
+# On the CPU. With the rank of a batched operand.
 _KEEPING_CHANNELS_LAST = {
     aten.reflection_pad2d.default: 4,
     aten.replication_pad2d.default: 4,
@@ -31,5 +31,6 @@ def with_eager_strides(op: OpOverload, args: Sequence[Any], result: Any) -> Any:
         product = aten.mul.Tensor(*args)
         return result.new_empty_strided(product.shape, product.stride())
     if op in _KEEPING_CHANNELS_LAST and result.dim() == _KEEPING_CHANNELS_LAST[op]:
-        return torch.empty_like(result, memory_format=suggest_memory_format(args[0]))
+        layout = torch.contiguous_format if result.is_cuda else suggest_memory_format(args[0])
+        return torch.empty_like(result, memory_format=layout)
     return result

@@ -11,6 +11,7 @@ import torch
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensor, FakeTensorMode
 
+from fusee._attention import WHOLE_ATTENTION
 from fusee._eager_strides import with_eager_strides
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -38,7 +39,9 @@ class FakeResults:
         key = op, _key(args), tuple(kwargs), _key(kwargs.values())
         known = self._known.get(key)
         if known is None:
-            result = with_eager_strides(op, args, op(*args, **kwargs))
+            # Only its parts show which of its kernels eager picks for attention, and so the result's strides.
+            run = op.decompose if op is WHOLE_ATTENTION else op
+            result = with_eager_strides(op, args, run(*args, **kwargs))
             fakes: Any = [result] if isinstance(result, torch.Tensor) else result
             if all(fake.constant is None and fake.layout == torch.strided for fake in fakes):
                 geometries = [
@@ -76,7 +79,7 @@ def _key_of_one(value: Any) -> tuple[Any, ...]:
     if isinstance(value, FakeTensor):
         # Fake mode computes with small constants, so their results depend on more than their geometry.
         constant = None if value.constant is None else object()
-        return value.dtype, constant, _key((*value.shape, *value.stride(), value.storage_offset()))
+        return value.dtype, value.fake_device, constant, _key((*value.shape, *value.stride(), value.storage_offset()))
     if isinstance(value, list | tuple):
         return _key(value)
     # With the type, since 1, 1.0 and True are equal but promote differently.

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch._prims_common import suggest_memory_format
 
 from fusee import _native
 
@@ -24,13 +25,25 @@ def interpolate(
         raise _native.Unsupported("eager interpolates integers in fixed point")
     if scale_factor is not None and not recompute_scale_factor and not antialias:
         given = scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor] * (input.dim() - 2)
-        scale_factor = [_snapped(input, given, dim, mode) for dim in range(len(given))]
+        if not input.is_cuda:
+            scale_factor = [_snapped(input, given, dim, mode) for dim in range(len(given))]
+        elif _cuda_copies(input, given, mode):
+            scale_factor = 1.0
     result = F.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
-    return result.contiguous() if input.dim() == 3 else result
+    if input.dim() == 3:
+        return result.contiguous()
+    return result if mode == "area" else result.contiguous(memory_format=suggest_memory_format(input))
+
+
+def _cuda_copies(input: torch.Tensor, scales: Any, mode: str) -> bool:
+    """Most of CUDA's kernels ignore the factors if no length changes."""
+    has_shortcut = input.dim() == 4 or not mode.startswith("nearest")
+    lengths = zip(input.shape[2:], scales, strict=True)
+    return has_shortcut and all(1 <= scale < 2 and torch.sym_int(length * scale) == length for length, scale in lengths)
 
 
 def _snapped(input: torch.Tensor, scales: Any, dim: int, mode: str) -> Any:
-    """A factor too small to add an element to the same, or to twice the length, may count as exactly 1 or 2."""
+    """On the CPU a factor too small to add an element to the same, or twice the, length may count as 1 or 2."""
     scale, length = scales[dim], input.shape[2 + dim]
     for whole in (1, 2) if mode == "nearest" else (1,) if mode in _LINEAR_MODES else ():
         if whole < scale < whole + 1 and torch.sym_int(length * scale) == whole * length:

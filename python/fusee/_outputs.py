@@ -79,6 +79,7 @@ class OutputPlan:
         self._positions = {id(fake): position for position, fake in enumerate(arguments)}
         self._stored_roots: dict[int, Result] = {}
         self.stored: list[tuple[_native.Tensor, list[Integer]]] = []
+        self.stored_devices: list[torch.device] = []
         self.integers: list[Integer] = []
 
         distinct = {id(output): output for output in outputs}
@@ -127,4 +128,5 @@ class OutputPlan:
         if is_expanded(fake):
             raise _native.Unsupported("an output was allocated with elements that share one address")
         self.stored.append((value, self._values.strides(fake)))
+        self.stored_devices.append(fake.device)
         return Result(len(self.stored) - 1)

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._decomp.decompositions import cudnn_batch_norm
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fusee import _native
+from fusee._attention import CUDA_ATTENTION, WHOLE_ATTENTION
 from fusee._call_outs import CallOut, Slot
 from fusee._dtypes import checked_dtype, native_dtype
 from fusee._fake_results import FakeResults
@@ -24,6 +26,7 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _DEVICE = torch.ops.prim.device.default
 _AS_STRIDED = (aten.as_strided.default, aten.as_strided_.default)
 _TAKING_CONSTANTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+_MOVING = (aten._to_copy.default, aten.copy_.default)
 
 
 class Recorder(TorchDispatchMode):
@@ -37,6 +40,8 @@ class Recorder(TorchDispatchMode):
         self.origin = self.line
         # For each operator that had to be left to PyTorch: where that first happened, and why.
         self.missing: dict[str, str] = {}
+        # The first place where eager computes on the CPU with an input that is more than one number.
+        self.host_work: str | None = None
         self._call_outs: list[tuple[CallOut, list[Any]]] = []
 
     @classmethod
@@ -56,6 +61,9 @@ class Recorder(TorchDispatchMode):
                 result = func.decompose(*args, **kwargs)
             if result is not NotImplemented:
                 return result
+        if func is aten.cudnn_batch_norm.default:
+            with self:
+                return cudnn_batch_norm(*args, **kwargs)
 
         self.origin = f"{about.name} at {self.line}"
         self.recording.set_origin(self.origin)
@@ -71,8 +79,12 @@ class Recorder(TorchDispatchMode):
         else:
             result = self._fake_results.call(func, args, kwargs, about.gives_view)
         written = self._written(about, args, kwargs) if about.written and not about.changes_view else []
+        self._note_device(func, about, args, result)
         try:
-            self._record(about, args, kwargs, result, written)
+            if func in CUDA_ATTENTION:
+                self._record(describe(WHOLE_ATTENTION), *CUDA_ATTENTION[func](*args, **kwargs), result[0], [])
+            else:
+                self._record(about, args, kwargs, result, written)
         except _native.Unsupported as reason:
             if about.gives_view or about.changes_view:
                 raise
@@ -90,6 +102,18 @@ class Recorder(TorchDispatchMode):
             ]
         return [call for call, _ in self._call_outs]
 
+    def _note_device(self, func: OpOverload, about: Description, args: Sequence[Any], result: Any) -> None:
+        first = result[0] if isinstance(result, tuple | list) and result else result
+        if not isinstance(first, torch.Tensor):
+            return
+        on_cuda = first.device.type == "cuda"
+        self.recording.follow_cuda(on_cuda)
+        if on_cuda or self.host_work or about.gives_view or func in _MOVING:
+            return
+        for operand in tree_leaves(args):
+            if isinstance(operand, torch.Tensor) and operand.dim() and self.values.root(operand).position is not None:
+                self.host_work = self.origin
+
     def _answer(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         if isinstance(result, _SYMBOLIC) and torch.Tag.data_dependent_output in func.tags:
@@ -101,6 +125,8 @@ class Recorder(TorchDispatchMode):
         if not real.is_contiguous():
             raise _native.Unsupported("a constant is not contiguous")
         fake = func(real)
+        with torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher():
+            real = real.cpu()
         self.values.bind(
             fake, self.recording.add_constant(dtype, list(real.shape), ctypes.string_at(real.data_ptr(), real.nbytes))
         )
@@ -246,6 +272,7 @@ class Recorder(TorchDispatchMode):
             func,
             *template,
             positions=[self.values.unchanged_argument(fake) for fake in operands.values()],
+            on_host=[fake.device.type == "cpu" for fake in operands.values()],
             written=[slotted(target).index for target in written],
             returned=list(places),
             is_custom=about.is_custom,

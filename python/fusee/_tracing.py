@@ -1,6 +1,8 @@
 """Runs one of Dynamo's graphs once on fake tensors, and compiles what the recorder saw."""
 
-from collections.abc import Iterator, Sequence
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +13,12 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from fusee import _native
+from fusee._attention import whole_attention
+from fusee._devices import common_device
 from fusee._dtypes import TORCH_DTYPES, checked_dtype
 from fusee._dynamo_graph import DynamoGraph, NeedsGradients
 from fusee._interpolation import interpolate
+from fusee._options import Options
 from fusee._origins import line_of
 from fusee._outputs import OutputPlan
 from fusee._recorder import Recorder
@@ -21,7 +26,8 @@ from fusee._storages import Group
 from fusee._symbols import NeedsExample
 from fusee._variant import Variant
 
-_CPU = torch.device("cpu")
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_AUTOCAST_DEVICES = ("cpu", "cuda")
 _DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
 
 
@@ -57,18 +63,24 @@ class Trace:
                 raise _native.Unsupported("the graph leaves autocast changed")
         finally:
             torch._C._set_grad_enabled(grad_mode)
-            torch.set_autocast_enabled("cpu", autocast[0])
-            torch.set_autocast_dtype("cpu", autocast[1])
+            for kind, enabled, dtype in autocast:
+                torch.set_autocast_enabled(kind, enabled)
+                torch.set_autocast_dtype(kind, dtype)
 
-    def compile(self, passes: dict[str, bool]) -> Variant:
-        recorder = self._recorder
+    def program(self, passes: dict[str, bool], target: _native.DeviceTarget | None) -> _native.Program:
+        """Uses up the recording."""
+        self._recorder.recording.set_origin("the graph's outputs")
+        return self._recorder.recording.compile(self._outputs.stored, passes, target)
+
+    def compile(self, options: Options, device: _native.Device | None) -> Variant:
         signature = self._signature()
-        recorder.recording.set_origin("the graph's outputs")
-        runner = _native.Runner(recorder.recording.compile(self._outputs.stored, passes), signature, TORCH_DTYPES)
+        signature.frozen = self.weights if options.freeze else []
+        program = self.program(options.passes, device.target if device else None)
+        runner = _native.Runner(program, signature, TORCH_DTYPES, device, options.captures)
         members = {self._graph.argument_count + index: group for index, group in enumerate(self._groups)}
         bases = [signature.inputs[index] for index in self._written]
         written = [position for base in bases for position in members.get(base, [base])]
-        return Variant(runner, recorder.call_outs(), self._outputs, written, self._grad_mode)
+        return Variant(runner, self._recorder.call_outs(), self._outputs, written, self._grad_mode)
 
     def _record(self) -> None:
         recorder = self._recorder
@@ -88,6 +100,17 @@ class Trace:
                 raise NeedsExample(recorder.values.inputs[index].position)
         self._outputs = OutputPlan(recorder, outputs, fakes)
 
+        inputs = recorder.values.inputs
+        writes_host = any(inputs[index].fake.device.type == "cpu" for index in self._written)
+        self.device = common_device(
+            recorder.values.devices, "a write to an input" if writes_host else recorder.host_work
+        )
+        weights = self._graph.weights(self._arguments)
+        # By their places among the program's inputs.
+        self.weights = [
+            index for index, root in enumerate(inputs) if root.position in weights and index not in self._written
+        ]
+
     def _add_inputs(self) -> list[Any]:
         examples = self._graph.examples(self._arguments) if self._is_symbolic else self._arguments
         for position, example in enumerate(examples):
@@ -103,11 +126,11 @@ class Trace:
 
     def _fake_like(self, real: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
         """A fake in storage of its own: how arguments overlap is a matter for each call."""
-        if type(real) not in (torch.Tensor, torch.nn.Parameter) or real.is_nested or real.is_neg():
+        if type(real) not in _PLAIN_TENSORS or real.is_nested or real.is_neg():
             raise _native.Unsupported(f"an input is a {type(real).__name__}, not a plain tensor")
         checked_dtype(real)
         meta = torch.empty_strided(example.shape, example.stride(), dtype=real.dtype, device="meta")
-        fake = FakeTensor(self._mode, meta, _CPU).requires_grad_(real.requires_grad)
+        fake = FakeTensor(self._mode, meta, real.device).requires_grad_(real.requires_grad)
         if real.grad_fn is None:
             return fake
         with torch.enable_grad():  # Unlike a leaf, it may be written in place.
@@ -157,6 +180,9 @@ class Trace:
         signature.fixed_floats = [(positions.index(position), value) for position, value in fixed]
         if self._written:
             signature.extents = [self._extent(root.fake) for root in values.inputs]
+        if self.device.type != "cpu":
+            signature.host_inputs = _on_host(root.fake.device for root in values.inputs)
+            signature.host_outputs = _on_host(self._outputs.stored_devices)
         return signature
 
     def _extent(self, fake: torch.Tensor) -> _native.Sym:
@@ -168,8 +194,12 @@ class Trace:
         return sum(reaches, _native.Sym(1)) * fake.element_size()
 
 
-def _autocast_state() -> tuple[bool, torch.dtype]:
-    return torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+def _on_host(devices: Iterable[torch.device]) -> list[int]:
+    return [index for index, device in enumerate(devices) if device.type == "cpu"]
+
+
+def _autocast_state() -> list[tuple[str, bool, torch.dtype]]:
+    return [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES]
 
 
 def _run_node(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
@@ -179,6 +209,8 @@ def _run_node(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
         return getattr(args[0], node.target)(*args[1:], **kwargs)
     if node.target is torch.nn.functional.interpolate:
         return interpolate(*args, **kwargs)
+    if node.target is torch.nn.functional.scaled_dot_product_attention:
+        return whole_attention(*args, **kwargs)
     return node.target(*args, **kwargs)
 
 

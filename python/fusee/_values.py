@@ -31,6 +31,7 @@ class Values:
         self._roots: dict[int, Root] = {}
         self._read: set[int] = set()
         self.inputs: list[Root] = []
+        self.devices: set[torch.device] = set()
 
     def add_input(self, fake: torch.Tensor, position: int, is_whole_storage: bool = False) -> None:
         value = self._recording.add_input(checked_dtype(fake), self.sizes(fake), self.strides(fake))
@@ -40,12 +41,13 @@ class Values:
 
     def bind(self, fake: torch.Tensor, value: _native.Tensor) -> None:
         self._pairs[id(fake)] = fake, value
+        self.devices.add(fake.device)
         if value.storage not in self._roots:
             self._roots[value.storage] = Root(value, fake)
 
     def __getitem__(self, fake: torch.Tensor) -> _native.Tensor:
         if id(fake) not in self._pairs:
-            raise _native.Unsupported("a tensor comes from outside the graph without being one of its inputs")
+            raise _native.Unsupported("a tensor is neither an input of the graph nor a result that has a kernel")
         self._read.add(id(fake))
         return self._pairs[id(fake)][1]
 

@@ -34,7 +34,7 @@ Tensor Recording::add_constant(const Tensor& host) {
 }
 
 Value Recording::call(const Operator& op, Stack positional, Keywords keywords) {
-  const TraceScope trace(graph_, default_float_);
+  const TraceScope trace(graph_, default_float_, follows_cuda_);
   const KeyScope factories_too({.included = {Key::functionalize}});
   return op.call_boxed(std::move(positional), std::move(keywords));
 }

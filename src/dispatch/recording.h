@@ -25,6 +25,8 @@ class Recording {
 
   /// Names the operator and the user's line for what is recorded next.
   void set_origin(std::string origin);
+  /// Says whether eager would run the next calls on CUDA.
+  void follow_cuda(bool follows) { follows_cuda_ = follows; }
 
   /// A size that the caller passes. `lowest` is checked at each call.
   Sym add_size(std::optional<int64_t> lowest, int64_t hint);
@@ -55,6 +57,7 @@ class Recording {
 
   Graph graph_;
   DType default_float_;
+  bool follows_cuda_ = false;
   std::vector<Input> inputs_;
 };
 

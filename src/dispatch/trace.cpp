@@ -18,9 +18,10 @@ void record(const Guard& guard) {
 
 }  // namespace
 
-TraceScope::TraceScope(Graph& graph, DType default_float)
+TraceScope::TraceScope(Graph& graph, DType default_float, bool follows_cuda)
     : graph_(graph),
       default_float_(default_float),
+      follows_cuda_(follows_cuda),
       outer_(std::exchange(innermost, this)),
       keys_({.included = {Key::trace}}) {}
 
@@ -32,6 +33,8 @@ Graph& traced_graph() {
 }
 
 DType default_float() { return innermost == nullptr ? DType::f32 : innermost->default_float_; }
+
+bool follows_cuda() { return innermost != nullptr && innermost->follows_cuda_; }
 
 Node* node_of(const Tensor& tensor) {
   if (tensor.node != nullptr) return tensor.node;

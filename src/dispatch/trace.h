@@ -8,17 +8,19 @@ namespace fusee {
 class TraceScope {
  public:
   /// `default_float` is what integers become in division and the like, as `torch.get_default_dtype` says.
-  explicit TraceScope(Graph& graph, DType default_float = DType::f32);
+  explicit TraceScope(Graph& graph, DType default_float = DType::f32, bool follows_cuda = false);
   ~TraceScope();
   TraceScope(const TraceScope&) = delete;
   TraceScope& operator=(const TraceScope&) = delete;
 
   friend Graph& traced_graph();
   friend DType default_float();
+  friend bool follows_cuda();
 
  private:
   Graph& graph_;
   DType default_float_;
+  bool follows_cuda_;
   const TraceScope* outer_;
   KeyScope keys_;
 };
@@ -26,6 +28,8 @@ class TraceScope {
 /// Throws if this thread is not tracing.
 Graph& traced_graph();
 DType default_float();
+/// Whether eager would run the operator on CUDA, whose kernels differ from the CPU's in a few results.
+bool follows_cuda();
 
 /// The node of a traced tensor, or a new constant for a host tensor.
 Node* node_of(const Tensor& tensor);

@@ -1,5 +1,6 @@
 // Arithmetic, comparisons and logic on two or three operands, with type promotion.
 
+#include "dispatch/trace.h"
 #include "ops/arithmetic.h"
 #include "ops/operators.h"
 #include "ops/promotion.h"
@@ -15,7 +16,10 @@ Tensor computed_in(DType dtype, const Operand& a, const Operand& b, Compute comp
   return cast(compute(operands[0], operands[1]), dtype);
 }
 
-bool is_lone(const Operand& operand) { return operand.tensor() == nullptr || operand.tensor()->numel() == 1; }
+bool is_number(const Operand& operand) { return operand.tensor() == nullptr || operand.tensor()->is_wrapped_number; }
+bool is_lone(const Operand& operand) {
+  return is_number(operand) || (!follows_cuda() && operand.tensor()->numel() == 1);
+}
 
 /// In products and quotients eager does not round a lone right operand to half precision.
 Tensor scaled_in(DType dtype, const Operand& a, const Operand& b, Compute compute) {
@@ -48,7 +52,11 @@ Tensor primitive(const Tensor& a, const Tensor& b) {
 template <Prim op>
 Tensor add_multiple(const Operand& a, const Operand& b, const Operand& alpha) {
   const DType dtype = result_type({a, b});
-  const Tensors operands = promoted({a, b}, dtype);
+  // CUDA does not round a number to half precision.
+  const bool keeps_number = follows_cuda() && (is_number(a) || is_number(b));
+  const auto rounded = [&](const Operand& x) { return is_number(x) ? x : Operand(cast(*x.tensor(), dtype)); };
+  const Tensors operands =
+      keeps_number ? promoted({rounded(a), rounded(b)}, compute_type(dtype)) : promoted({a, b}, dtype);
   return cast(elementwise(op, operands[0], scaled(operands[1], alpha)), dtype);
 }
 

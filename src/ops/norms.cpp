@@ -1,5 +1,6 @@
 // Layer, group and batch normalisation. The statistics that they also give are nodes of their own, which die if unused.
 
+#include "dispatch/trace.h"
 #include "ops/arithmetic.h"
 #include "ops/operators.h"
 #include "ops/primitives.h"
@@ -34,9 +35,9 @@ Tensor affine(Tensor x, const MaybeTensor& weight, const MaybeTensor& bias, int 
   return x;
 }
 
-/// Statistics have the parameters' dtype, which may be f32 for an operand of half precision.
+/// On the CPU statistics have the parameters' dtype, which may be f32 for an operand of half precision.
 DType statistics_type(const Tensor& x, const MaybeTensor& weight, const MaybeTensor& bias) {
-  return weight.value_or(bias.value_or(x)).dtype();
+  return follows_cuda() ? compute_type(x.dtype()) : weight.value_or(bias.value_or(x)).dtype();
 }
 
 Tensors layer_norm(const Tensor& x, const Shape& normalized_shape, const MaybeTensor& weight, const MaybeTensor& bias,
@@ -51,7 +52,7 @@ Tensors group_norm(const Tensor& x, const MaybeTensor& weight, const MaybeTensor
                    const Sym& channels, const Sym& pixels, const Sym& groups, double eps) {
   const auto [values, mean, inverse_deviation] =
       normalize(reshape(widen(x), {batch, groups, channels / groups, pixels}), 2, eps);
-  const DType dtype = statistics_type(x, weight, bias);
+  const DType dtype = follows_cuda() ? x.dtype() : statistics_type(x, weight, bias);
   return {cast(affine(reshape(values, x.sizes()), weight, bias, 1), x.dtype()), cast(squeeze(mean, {2, 3}), dtype),
           cast(squeeze(inverse_deviation, {2, 3}), dtype)};
 }
@@ -60,11 +61,14 @@ Tensors group_norm(const Tensor& x, const MaybeTensor& weight, const MaybeTensor
 Tensors batch_norm(const Tensor& x, const MaybeTensor& weight, const MaybeTensor& bias, const Tensor& mean,
                    const Tensor& variance, Ignored, double eps) {
   const Tensor wide = widen(x);
-  const Tensor scale = affine(rsqrt(cast(variance, wide.dtype()) + eps), weight, std::nullopt, 0);
+  const Tensor inverse_deviation = rsqrt(cast(variance, wide.dtype()) + eps);
+  const Tensor scale = affine(inverse_deviation, weight, std::nullopt, 0);
   const Tensor offset = cast(mean, wide.dtype()) * scale;
   const Tensor shift = bias ? cast(*bias, wide.dtype()) - offset : -offset;
+  const Tensor result = cast(affine(wide, scale, shift, 1), x.dtype());
+  if (follows_cuda()) return {result, cast(mean, wide.dtype()), inverse_deviation};
   const Tensor unused = full({mean.dtype(), {0}}, 0);
-  return {cast(affine(wide, scale, shift, 1), x.dtype()), unused, unused};
+  return {result, unused, unused};
 }
 
 /// With the statistics of the batch itself, as instance normalisation asks.

@@ -20,6 +20,12 @@ Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, dou
   return operators().at("aten::native_layer_norm").call<Tensors>(x, Shape{x.size(-1)}, weight, bias, eps)[0];
 }
 
+/// CUDA leaves this to cuBLASLt, whose GELU is the approximation by tanh.
+Tensor activated(const Tensor& x, bool uses_gelu) {
+  if (!uses_gelu) return operators().at("aten::relu").call(x);
+  return widened(x, [](const Tensor& v) { return call_primitive(Prim::gelu, {v}, {follows_cuda()}); });
+}
+
 Tensor add(const Tensor& a, const Tensor& b) { return operators().at("aten::add.Tensor").call(a, b); }
 
 /// `projected` is [batch, tokens, 3, heads, head size]. Any value but zero in `hidden` hides a key.
@@ -52,8 +58,7 @@ Tensor encoder_layer(const Tensor& source, const Sym& width, const Sym& heads, c
     return linear(reshape(self_attention(projected, mask), x.sizes()), out_weight, out_bias);
   };
   const auto feed_forward = [&](const Tensor& x) {
-    return linear(operators().at(uses_gelu ? "aten::gelu" : "aten::relu").call(linear(x, up_weight, up_bias)),
-                  down_weight, down_bias);
+    return linear(activated(linear(x, up_weight, up_bias), uses_gelu), down_weight, down_bias);
   };
   const auto residual = [&](const Tensor& x, FunctionRef<Tensor(const Tensor&)> block, const Tensor& weight,
                             const Tensor& bias) {
@@ -67,6 +72,13 @@ Tensor encoder_layer(const Tensor& source, const Sym& width, const Sym& heads, c
 }  // namespace
 
 void define_transformer(Registry& ops) {
+  ops.composite(
+      "aten::_addmm_activation(Tensor self, Tensor mat1, Tensor mat2, *, Scalar beta=1, Scalar alpha=1, "
+      "bool use_gelu=False) -> Tensor",
+      [](const Tensor& addend, const Tensor& a, const Tensor& b, double beta, double alpha, bool uses_gelu) {
+        const Value sum = operators().at("aten::addmm").call_boxed({addend, a, b}, {{"beta", beta}, {"alpha", alpha}});
+        return activated(*sum.get_if<Tensor>(), uses_gelu);
+      });
   ops.composite(
       "aten::_transformer_encoder_layer_fwd(Tensor src, int embed_dim, int num_heads, Tensor qkv_weight, "
       "Tensor qkv_bias, Tensor proj_weight, Tensor proj_bias, bool use_gelu, bool norm_first, float eps, "
