@@ -1,6 +1,7 @@
 """What "the same as eager" means: values, dtypes, strides, aliasing, mutation and errors.
 
 BACKEND=eager runs the tests against PyTorch itself, which checks the tests' own logic.
+DEVICE=opencl runs them on OpenCL, against eager on the CPU. With DEVICE=cuda their tensors and eager are on CUDA.
 """
 
 import collections
@@ -10,9 +11,11 @@ import os
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 BACKEND = os.environ.get("BACKEND", "fusee")
+DEVICE = os.environ.get("DEVICE", "cpu")
+assert DEVICE in ("cpu", "opencl", "cuda"), f"DEVICE is {DEVICE!r}, not cpu, opencl or cuda"
 if BACKEND == "fusee":
     import fusee
 
@@ -37,15 +40,41 @@ MODEL_BOUND = 1e-4
 EXACT = {"rtol": 0, "atol": 0}
 
 needs_fusee = pytest.mark.skipif(BACKEND != "fusee", reason="looks at Fusee itself, not only at its answers")
+cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="is about the CPU's kernels or threads")
+
+
+def not_on_cuda(reason):
+    return pytest.mark.skipif(DEVICE == "cuda", reason=reason)
+
+
+def device_options():
+    return {"device": "opencl"} if DEVICE == "opencl" else {}
 
 
 def compiled(fn, **kwargs):
     """`fn` as one graph under the backend, with no operator handed back to PyTorch."""
     torch._dynamo.reset()
-    options = {"fallback": False, **kwargs.pop("options", {})}
+    options = {"fallback": False, **device_options(), **kwargs.pop("options", {})}
     if BACKEND == "fusee":
         kwargs["options"] = options
-    return torch.no_grad()(torch.compile(fn, backend=BACKEND, fullgraph=True, **kwargs))
+    run = torch.no_grad()(torch.compile(fn, backend=BACKEND, fullgraph=True, **kwargs))
+
+    def synchronized(*args, **kwargs):
+        result = run(*args, **kwargs)
+        fusee.synchronize()
+        return result
+
+    return synchronized if (BACKEND, DEVICE) == ("fusee", "cuda") else run
+
+
+def moved(tree, device):
+    """Each tensor on `device`, with its strides and its offset."""
+
+    def move(x):
+        storage = x.as_strided([x.untyped_storage().nbytes() // x.element_size()], [1], 0)
+        return storage.to(device).as_strided(x.shape, x.stride(), x.storage_offset())
+
+    return tree_map_only(torch.Tensor, lambda x: x if x.device.type == device else move(x), tree)
 
 
 def tensors(tree):
@@ -75,7 +104,7 @@ def largest(tensor):
 
 
 def bits(tensor):
-    return tensor.reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
+    return tensor.reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8).cpu().numpy().tobytes()
 
 
 def assert_matches(got, want, name="result", within=None, **tolerance):
@@ -121,8 +150,12 @@ def agree_at_sizes(fn, calls, **tolerance):
 
 
 def agree_on_threads(fn, args, counts, dynamic=False, **tolerance):
-    """`fn` agrees with eager, and gives the same bits, on each number of threads in `counts`."""
-    run, before, seen = compiled(fn, dynamic=dynamic), torch.get_num_threads(), {}
+    """`fn` agrees with eager, and gives the same bits, on each number of threads in `counts`.
+
+    On a GPU the calls are instead a capture and its replays.
+    """
+    run = compiled(fn, dynamic=dynamic, options={"capture": DEVICE != "cpu"})
+    before, seen = torch.get_num_threads(), {}
 
     def recording(*args):
         result = run(*args)
@@ -144,7 +177,7 @@ def refuses(fn, good, bad, error=(IndexError, RuntimeError)):
     run = compiled(fn)
     agree(fn, *good, run=run)
     with pytest.raises((IndexError, RuntimeError)):
-        fn(*copy.deepcopy(bad))
+        fn(*moved(copy.deepcopy(bad), "cpu"))  # After a bad index, eager could not use CUDA again.
     with pytest.raises(error if BACKEND == "fusee" else (IndexError, RuntimeError)) as raised:
         run(*copy.deepcopy(bad))
     agree(fn, *good, run=run)

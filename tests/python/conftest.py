@@ -1,6 +1,8 @@
 import logging
+import os
 import pathlib
 import sys
+import warnings
 
 import pytest
 import torch
@@ -8,10 +10,19 @@ import torch
 sys.path.append(str(pathlib.Path(__file__).parents[2]))  # For `bench.workloads`.
 pytest.register_assert_rewrite("agreement")
 
-from agreement import INSTRUCTION_SETS  # noqa: E402
+from agreement import DEVICE, INSTRUCTION_SETS  # noqa: E402
 
 # pytest would capture Dynamo's structured trace, and print pages of it under each failure.
 logging.getLogger("torch.__trace").disabled = True
+
+if DEVICE == "cuda":
+    # Unlike `set_default_device`, this changes neither what Dynamo traces nor which paths PyTorch's modules take.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.set_default_tensor_type("torch.cuda.FloatTensor")
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +30,21 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=INSTRUCTION_SETS)
+@pytest.fixture(autouse=DEVICE == "cuda")
+def working_context():
+    """After a wild access every later test would fail too, so the process ends, and pytest-xdist starts another."""
+    yield
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError as error:
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            os._exit(1)
+        pytest.exit(f"CUDA cannot be used again: {error}")
+
+
+@pytest.fixture(
+    params=INSTRUCTION_SETS if DEVICE == "cpu" else INSTRUCTION_SETS[:1], ids=None if DEVICE == "cpu" else [DEVICE]
+)
 def instruction_set(request, monkeypatch):
     """Runs the test once for each instruction set that the host has."""
     monkeypatch.setenv("FUSEE_CPU", request.param)

@@ -108,6 +108,28 @@ def test_operands(change):
     agree(plain_and_causal, *change(*operands(17, 49, 16)), within=OPERATOR_BOUND)
 
 
+def test_broadcast_batches_and_unlike_groups():
+    def fn(q, k, v, mask):
+        return {
+            "rank_two": attention(q[0, 0], k[0, 0], v[0, 0], mask),
+            "rank_five": attention(q.unflatten(1, (2, 3)), k[:, :, None], v[:, :, None], mask),
+            "one_query_batch": attention(q[:1, :2], k, v),
+            "unlike_groups": attention(q, k, q[:, :3, :7, :5], mask, enable_gqa=True),
+            "no_keys": attention(q[:, :2], k[:, :, :0], v[:, :, :0]),
+        }
+
+    agree(fn, *operands(9, 7, 8, heads=6, key_heads=2), torch.rand(9, 7) < 0.7, within=OPERATOR_BOUND)
+
+
+def test_attention_inside_another_function():
+    layer = torch.nn.MultiheadAttention(32, 2).eval()
+
+    def fn(x, memory, padded):
+        return layer(x, memory, memory, key_padding_mask=padded, need_weights=False)[0]
+
+    agree(fn, torch.randn(5, 2, 32), torch.randn(9, 2, 32), ~padding(5, 9).view(2, 9), within=OPERATOR_BOUND)
+
+
 def test_bfloat16():
     agree(plain_and_causal, *(t.bfloat16() for t in operands(17, 300, 16)), within=2e-2)
 

@@ -1,12 +1,23 @@
 """The public surface: the entry point, options, counters, the environment and operator schemas."""
 
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
-from agreement import BACKEND, INSTRUCTION_SETS, OPERATOR_BOUND, PASSES, agree, counting, needs_fusee
+from agreement import (
+    BACKEND,
+    INSTRUCTION_SETS,
+    OPERATOR_BOUND,
+    PASSES,
+    agree,
+    compiled,
+    counting,
+    cpu_only,
+    needs_fusee,
+)
 
 if BACKEND == "fusee":
     import fusee
@@ -17,11 +28,20 @@ FRESH_PROCESS = """
 import sys
 import torch
 
+
+def libraries():
+    return {line.split()[-1] for line in open("/proc/self/maps") if ".so" in line}
+
+
+torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+before = libraries()
 assert "fusee" not in sys.modules
 x = torch.randn(9, 9)
 torch.testing.assert_close(torch.compile(lambda x: (x @ x).relu(), backend="fusee")(x), (x @ x).relu())
 counters = sys.modules["fusee"].counters()
 assert counters["graphs"] == 1 and counters["kernel_launches"] > 0, counters
+sys.modules["fusee"].synchronize()
+print(*sorted(libraries() - before), sep="\\n")
 """
 
 
@@ -41,9 +61,11 @@ def refusal(**arguments):
     return str(raised.value)
 
 
-def test_the_backend_needs_no_import_and_no_compiler(tmp_path):
+@cpu_only
+def test_the_backend_needs_no_import_no_compiler_and_no_gpu_library(tmp_path):
     environment = os.environ | {"PATH": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", FRESH_PROCESS], env=environment, cwd=tmp_path, check=True)
+    loaded = subprocess.check_output([sys.executable, "-c", FRESH_PROCESS], env=environment, cwd=tmp_path, text=True)
+    assert "_native" in loaded and not re.search("libcuda|nvrtc|cublas|opencl|pocl", loaded, re.IGNORECASE), loaded
 
 
 def test_the_default_mode_by_either_name():
@@ -54,22 +76,45 @@ def test_the_default_mode_by_either_name():
 
 
 @pytest.mark.parametrize(
+    ("mode", "capture", "replays"),
+    [
+        ("default", None, False),
+        ("reduce-overhead", None, True),
+        ("default", True, True),
+        ("reduce-overhead", False, False),
+    ],
+)
+def test_the_option_capture_overrides_the_mode(mode, capture, replays):
+    run = compiled(product, options={"mode": mode, "capture": capture})
+    with counting() as grown:
+        for _ in range(4):
+            agree(product, torch.randn(9, 9), run=run, within=OPERATOR_BOUND)
+    assert (grown["captures"] > 0, grown["replays"] > 0) == (replays, replays)
+
+
+@pytest.mark.parametrize(
     ("arguments", "words"),
     [
         ({"options": {"falback": False}}, ["falback", "fallback", "mode", "passes"]),
-        ({"mode": "turbo"}, ["turbo", "default"]),
+        ({"mode": "turbo"}, ["turbo", "default", "reduce-overhead"]),
         ({"options": {"mode": "turbo"}}, ["turbo", "default"]),
         ({"options": {"passes": {"unroll": False}}}, ["unroll", *PASSES]),
         ({"options": {"passes": ["reinplace"]}}, ["passes"]),
         ({"options": {"fallback": "no"}}, ["fallback"]),
+        ({"options": {"capture": 1}}, ["capture", "True or False"]),
+        ({"options": {"freeze": None}}, ["freeze", "True or False"]),
+        ({"options": {"device": "tpu"}}, ["tpu", "cpu", "cuda", "opencl"]),
+        ({"options": {"device": "opencl:-1"}}, ["opencl:-1", "opencl:1"]),
+        ({"options": {"device": 0}}, ["no device 0", "cuda"]),
     ],
-    ids=["option", "mode", "mode_as_option", "pass", "passes_as_list", "fallback_as_text"],
+    ids=str,
 )
 def test_a_bad_option_is_named_beside_the_valid_ones(arguments, words):
     message = refusal(**arguments)
     assert not [word for word in words if word not in message], message
 
 
+@cpu_only
 def test_an_unknown_instruction_set_lists_the_valid_ones(monkeypatch):
     monkeypatch.setenv("FUSEE_CPU", "mmx")
     message = refusal()
@@ -79,7 +124,7 @@ def test_an_unknown_instruction_set_lists_the_valid_ones(monkeypatch):
 def test_counters_are_a_snapshot_with_every_key():
     before = fusee.counters()
     totals = ["graphs", "kernels_compiled", "kernel_launches", "fallback_calls", "compile_seconds", "arena_bytes"]
-    assert set(before) >= {*totals, *(f"rewrites.{name}" for name in PASSES)}
+    assert set(before) >= {*totals, "captures", "replays", *(f"rewrites.{name}" for name in PASSES)}
     call()
     assert fusee.counters()["graphs"] == before["graphs"] + 1
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import OPERATOR_BOUND, agree, agree_at_sizes, launches, needs_fusee, together
+from agreement import OPERATOR_BOUND, agree, agree_at_sizes, launches, needs_fusee, not_on_cuda, together
 
 # Rows, K, columns: few rows, partial tiles on each side, and K longer than a cache block.
 SIZES = [
@@ -128,6 +128,7 @@ def test_other_dtypes(dtype, bound, rows):
     agree(both_orders, *(t.to(dtype) for t in operands(rows, 515, 21)), within=bound)
 
 
+@not_on_cuda("eager has no kernel")
 def test_integers():
     agree(torch.mm, torch.randint(-(2**20), 2**20, (7, 33)), torch.randint(-(2**20), 2**20, (33, 19)))
 

@@ -6,17 +6,21 @@ A failure prints its program as a script. To run it again, select its seed: `pyt
 import functools
 
 import pytest
-from agreement import OPERATOR_BOUND, agree_on_threads
+import torch
+from agreement import DEVICE, OPERATOR_BOUND, agree_on_threads, cpu_only, moved
 from random_program import random_program
 
 source_of = functools.cache(random_program)
 
 
 def check(seed, statements, threads=(1, 2, 3), dynamic=False):
-    source, scope = source_of(seed, statements), {}
-    print(source)
-    exec(compile(source, f"<random program {seed}>", "exec"), scope)
-    agree_on_threads(scope["program"], scope["arguments"], threads, dynamic, within=OPERATOR_BOUND)
+    scope = {}
+    with torch.device("cpu"):
+        source = source_of(seed, statements)
+        print(source)
+        exec(compile(source, f"<random program {seed}>", "exec"), scope)
+    arguments = moved(scope["arguments"], "cuda" if DEVICE == "cuda" else "cpu")
+    agree_on_threads(scope["program"], arguments, threads, dynamic, within=OPERATOR_BOUND)
 
 
 def seeds(start, stop):
@@ -45,5 +49,6 @@ def test_sweep_with_symbolic_sizes(seed):
     check(seed, 4 + seed % 23, threads=(2,), dynamic=True)
 
 
+@cpu_only
 def test_a_seed_names_one_program():
     assert random_program(5, 10) == random_program(5, 10) != random_program(6, 10)

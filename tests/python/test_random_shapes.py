@@ -1,6 +1,7 @@
 """The kernel templates at random sizes around their tiles' and blocks' edges.
 
 Every operand ends or begins at a page that cannot be read, so a load past it crashes instead of going unnoticed.
+On CUDA it lies between NaNs.
 """
 
 import ctypes
@@ -10,7 +11,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import OPERATOR_BOUND, assert_matches, compiled
+from agreement import DEVICE, OPERATOR_BOUND, assert_matches, compiled
 
 COLUMNS = [1, 2, 5, 6, 7, 8, 15, 16, 17, 22, 23, 32, 33, 38, 48, 49, 64, 65, 80, 96, 100, 197, 256, 262, 272, 290, 530]
 ROWS = [1, 2, 4, 5, 6, 7, 12, 13, 16, 47, 48, 50, 96, 97, 200]
@@ -19,6 +20,8 @@ DEPTHS = [1, 2, 4, 7, 8, 12, 16, 17, 64, 255, 256, 260, 515, 2304, 2500, 9000]
 
 def fenced(rng, *sizes):
     count = torch.Size(sizes).numel()
+    if DEVICE == "cuda":
+        return torch.full((count + 2048,), torch.nan)[1024:-1024].view(sizes).detach().normal_()
     length = -(-4 * count // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = mmap.mmap(-1, length + 2 * mmap.PAGESIZE)
     offset = mmap.PAGESIZE + rng.choice([0, length - 4 * count])

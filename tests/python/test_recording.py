@@ -1,11 +1,21 @@
 """The way from Dynamo's graph to ours: Python numbers, contexts, whole-graph fallbacks and PyTorch's quirks."""
 
 import math
+import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import EXACT, OPERATOR_BOUND, agree, agree_at_sizes, compiled, counting, needs_fusee, together
+from agreement import (
+    EXACT,
+    OPERATOR_BOUND,
+    agree,
+    agree_at_sizes,
+    compiled,
+    counting,
+    needs_fusee,
+    together,
+)
 
 
 @needs_fusee
@@ -29,6 +39,19 @@ def test_a_float_that_a_kernel_fixes_is_checked_at_each_call():
         agree(fn, torch.randn(4, 8), number, run=run)
 
 
+def test_a_number_that_python_draws_at_each_call():
+    def fn(x):
+        return x * random.uniform(0, 1) + random.randint(1, 99)
+
+    def from_seed(run, seed):
+        return lambda x: (random.seed(seed), run(x))[1]
+
+    run = compiled(fn)
+    run(torch.randn(9))
+    for seed in (1, 2):
+        agree(from_seed(fn, seed), torch.randn(9), run=from_seed(run, seed))
+
+
 def test_an_integer_argument_that_changes_sign():
     def fn(x, n):
         return x + n, x[:n] * 2, x[n] + 0, x.roll(n, 0), x.tril(n), n // 2, n % 3
@@ -47,8 +70,8 @@ def test_sizes_on_both_sides_of_a_decision():
 
 def test_autocast_and_the_default_dtype():
     def fn(x, weight):
-        with torch.autocast("cpu"):
-            narrow = F.linear(x, weight).relu()
+        with torch.autocast(x.device.type):
+            narrow = F.linear(x, weight).relu(), F.scaled_dot_product_attention(x[None], weight[None], weight[None])
         return narrow, x @ weight.t(), torch.arange(5) / 2
 
     agree(fn, torch.randn(4, 8), torch.randn(5, 8), within=2e-2)
@@ -60,7 +83,7 @@ def test_autocast_and_the_default_dtype():
 
 
 def reinterpreted_under_autocast(x):
-    with torch.autocast("cpu"):
+    with torch.autocast(x.device.type):
         return x.view(torch.int32) + 1, x @ x.t()
 
 
@@ -78,7 +101,7 @@ def reinterpreted_under_autocast(x):
 def test_a_graph_that_cannot_be_recorded_runs_in_pytorch(fn, cause):
     with pytest.warns(UserWarning, match=cause):
         agree(fn, torch.randn(4, 8), run=compiled(fn, options={"fallback": True}), **EXACT)
-    assert not torch.is_autocast_enabled("cpu")
+    assert not torch.is_autocast_enabled("cpu") and not torch.is_autocast_enabled("cuda")
 
 
 @needs_fusee

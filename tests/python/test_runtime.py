@@ -10,7 +10,17 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import OPERATOR_BOUND, agree, agree_on_threads, assert_matches, bits, compiled, needs_fusee
+from agreement import (
+    OPERATOR_BOUND,
+    agree,
+    agree_on_threads,
+    assert_matches,
+    bits,
+    compiled,
+    cpu_only,
+    needs_fusee,
+    not_on_cuda,
+)
 
 
 def block(x, weight):
@@ -18,6 +28,7 @@ def block(x, weight):
     return F.linear(y, weight).softmax(-1) + x
 
 
+@cpu_only
 def test_the_bits_do_not_depend_on_the_threads():
     def fn(x, weight, image, filters, i):
         heads = x.view(1, -1, 4, 64).transpose(1, 2)
@@ -51,6 +62,7 @@ def test_concurrent_callers_get_their_own_answers():
                 assert_matches(result, block(x, weight), within=OPERATOR_BOUND)
 
 
+@not_on_cuda("a fault is raised by whichever thread next asks the device")
 def test_an_error_reaches_only_the_caller_that_caused_it():
     run, table = compiled(lambda i, table: F.embedding(i, table) * 2), torch.randn(10, 64)
     good = torch.randint(10, (5000,))
@@ -93,11 +105,13 @@ def seen_during_calls(callers, is_seen):
     return stop.is_set()
 
 
+@cpu_only
 def test_python_runs_while_a_kernel_does(set_threads):
     set_threads(1)
     assert seen_during_calls(1, lambda sample: len(sample(0)) > 1)
 
 
+@cpu_only
 def test_callers_run_side_by_side(set_threads):
     def both_under_way(sample):
         before, other, after = sample(0), sample(1), sample(0)
@@ -107,6 +121,7 @@ def test_callers_run_side_by_side(set_threads):
     assert seen_during_calls(2, both_under_way)
 
 
+@cpu_only
 @needs_fusee
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_call_in_a_forked_child_completes(set_threads):
@@ -138,6 +153,7 @@ def test_the_profiler_shows_calls_and_none_of_pytorchs_kernels():
     assert not [name for name in names if re.match(r"aten::.*(mm|linear|norm|softmax|relu|add|copy)", name)]
 
 
+@cpu_only
 @needs_fusee
 def test_kernels_are_named_for_perf_only_on_request(monkeypatch):
     path = pathlib.Path(f"/tmp/perf-{os.getpid()}.map")
