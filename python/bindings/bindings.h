@@ -4,6 +4,7 @@
 
 namespace fusee {
 
+void bind_devices(nanobind::module_& module);
 void bind_recording(nanobind::module_& module);
 void bind_runner(nanobind::module_& module);
 

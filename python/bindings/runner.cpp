@@ -1,13 +1,14 @@
-// The per-call path from Python's arguments to a running Program. It reaches tensors only through PyTorch's Python
-// methods, so the module needs no libtorch.
+// The per-call path from Python's arguments to a running Program.
 
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <cstring>
+#include <bit>
 
 #include "bindings.h"
+#include "core/error.h"
+#include "pytorch.h"
 #include "runtime/executable.h"
 
 namespace nb = nanobind;
@@ -28,47 +29,79 @@ struct Signature {
   std::vector<std::pair<size_t, double>> fixed_floats;
   /// Further functions of the sizes that the caller wants to know.
   Shape integers;
+  /// As in `LoadOptions`.
+  std::vector<size_t> frozen;
+  std::vector<size_t> host_inputs;
+  std::vector<size_t> host_outputs;
 };
 
-nb::tuple as_tuple(const std::vector<int64_t>& values) { return nb::tuple(nb::cast(values)); }
+/// What follows from a call's sizes.
+struct Layouts {
+  std::vector<int64_t> sizes;
+  std::vector<int64_t> extents;
+  std::vector<nb::tuple> outputs;
+  /// The inputs of the last call that was found to have no overlap.
+  std::vector<void*> apart;
+};
 
+bool has(const std::vector<size_t>& indices, size_t index) { return std::ranges::count(indices, index) != 0; }
+
+/// The GIL guards its members.
 class Runner {
  public:
   /// `dtypes` holds PyTorch's dtype for each of ours.
-  Runner(Program program, Signature signature, nb::list dtypes)
-      : executable_(std::move(program)), signature_(std::move(signature)), dtypes_(std::move(dtypes)) {
-    const nb::module_ torch = nb::module_::import_("torch");
-    data_ptr_ = torch.attr("Tensor").attr("data_ptr");
-    empty_strided_ = torch.attr("empty_strided");
-    thread_count_ = torch.attr("get_num_threads");
-    cpu_ = torch.attr("device")("cpu");
+  Runner(Program program, Signature signature, nb::list dtypes, Device* device, bool capture)
+      : signature_(std::move(signature)),
+        torch_(std::move(dtypes),
+               device != nullptr && program.device == DeviceKind::cuda ? device->properties.index : -1) {
+    for (const auto& [input, value] : signature_.fixed_floats)
+      require(!torch_.is_cuda() || has(signature_.host_inputs, input), "a fixed float must lie in host memory");
+    for (size_t output = 0; output < program.outputs.size(); ++output)
+      is_on_host_.push_back(!torch_.is_cuda() || has(signature_.host_outputs, output));
+    if (program.device != DeviceKind::opencl || device == nullptr || device->properties.shares_memory)
+      signature_.frozen.clear();
+    frozen_storages_.resize(signature_.frozen.size());
+
+    const PyTorch::DeviceScope scope(torch_);
+    LoadOptions options{device,
+                        capture,
+                        signature_.frozen,
+                        signature_.host_inputs,
+                        signature_.host_outputs,
+                        [this](size_t bytes) {
+                          const nb::gil_scoped_acquire locked;
+                          return torch_.allocate(bytes);
+                        },
+                        torch_.stream()};
+    const nb::gil_scoped_release unlocked;
+    executable_ = std::make_unique<Executable>(std::move(program), std::move(options));
   }
 
   /// The outputs, or None if the program does not fit these arguments.
-  nb::object run(const nb::tuple& arguments, const nb::callable& call_out) const {
-    const std::vector<int64_t> sizes = read_sizes(arguments);
-    std::vector<void*> inputs;
-    inputs.reserve(signature_.inputs.size());
-    for (size_t position : signature_.inputs) inputs.push_back(address(argument(arguments, position)));
-    if (!executable_.accepts(sizes) || !has_fixed_floats(inputs) || writes_overlap(inputs, sizes)) return nb::none();
+  nb::object run(const nb::tuple& arguments, const nb::callable& call_out) {
+    const std::shared_ptr<Layouts> layouts = layouts_for(read_sizes(arguments));
+    std::vector<void*> inputs(signature_.inputs.size());
+    for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = torch_.address(argument(arguments, signature_.inputs[i]));
+    if (!layouts || !has_fixed_floats(inputs) || writes_overlap(inputs, *layouts)) return nb::none();
 
+    const PyTorch::DeviceScope scope(torch_);
     nb::list results;
-    std::vector<void*> outputs;
-    for (const BufferView& output : executable_.program().outputs) {
-      const nb::object tensor =
-          empty_strided_(as_tuple(evaluate(output.type.sizes, sizes)), as_tuple(evaluate(output.strides, sizes)),
-                         nb::arg("dtype") = torch_dtype(output.type.dtype), nb::arg("device") = cpu_);
-      outputs.push_back(address(tensor));
+    std::vector<void*> outputs(layouts->outputs.size());
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      const nb::object tensor = torch_.empty(layouts->outputs[i], is_on_host_[i]);
+      outputs[i] = torch_.address(tensor);
       results.append(tensor);
     }
-    const Call call{
-        sizes, inputs, outputs, {launch_on_openmp, nb::cast<int>(thread_count_())}, [&](const CallOut& step) {
-          const nb::gil_scoped_acquire locked;
-          call_out(arguments, step.id, describe(step.operands), describe(step.results), step.integers);
-        }};
+    const auto run_call_out = [&](const CallOut& step) {
+      const nb::gil_scoped_acquire locked;
+      call_out(arguments, step.id, describe(step.operands), describe(step.results), step.integers);
+    };
+    const Team team{launch_on_openmp, torch_.is_cuda() ? 1 : torch_.threads()};
+    const Call call{layouts->sizes, inputs, outputs, team, std::cref(run_call_out), torch_.stream()};
+    hold_frozen(arguments);
     {
       const nb::gil_scoped_release unlocked;
-      executable_.run(call);
+      executable_->run(call);
     }
     return results;
   }
@@ -80,17 +113,25 @@ class Runner {
  private:
   static nb::handle argument(const nb::tuple& arguments, size_t position) {
     if (position >= arguments.size()) throw nb::type_error("fusee: a compiled graph was called with too few arguments");
-    return arguments[position];
+    return PyTuple_GET_ITEM(arguments.ptr(), position);
   }
-
-  nb::object torch_dtype(DType dtype) const { return dtypes_[static_cast<size_t>(dtype)]; }
-  void* address(nb::handle tensor) const { return PyLong_AsVoidPtr(data_ptr_(tensor).ptr()); }
 
   std::vector<int64_t> read_sizes(const nb::tuple& arguments) const {
     std::vector<int64_t> sizes;
     sizes.reserve(signature_.sizes.size());
     for (size_t position : signature_.sizes) sizes.push_back(nb::cast<int64_t>(argument(arguments, position)));
     return sizes;
+  }
+
+  /// Null if the program was not compiled for these sizes.
+  std::shared_ptr<Layouts> layouts_for(const std::vector<int64_t>& sizes) {
+    if (last_layouts_ && last_layouts_->sizes == sizes) return last_layouts_;
+    if (!executable_->accepts(sizes)) return nullptr;
+    const auto layouts = std::make_shared<Layouts>(sizes, evaluate(signature_.extents, sizes));
+    for (const BufferView& output : executable_->program().outputs)
+      layouts->outputs.push_back(
+          torch_.layout(output.type.dtype, evaluate(output.type.sizes, sizes), evaluate(output.strides, sizes)));
+    return last_layouts_ = layouts;
   }
 
   bool has_fixed_floats(const std::vector<void*>& inputs) const {
@@ -100,41 +141,45 @@ class Runner {
     });
   }
 
-  bool writes_overlap(const std::vector<void*>& inputs, const std::vector<int64_t>& sizes) const {
-    const std::vector<int64_t> extents = evaluate(signature_.extents, sizes);
+  bool writes_overlap(const std::vector<void*>& inputs, Layouts& layouts) const {
+    if (signature_.written.empty()) return false;
     const auto start = [&](size_t input) { return reinterpret_cast<intptr_t>(inputs[input]); };
-    for (size_t written : signature_.written)
-      for (size_t other = 0; other < inputs.size(); ++other)
-        if (other != written && std::max(start(written), start(other)) <
-                                    std::min(start(written) + extents[written], start(other) + extents[other]))
-          return true;
+    const auto overlap = [&](size_t a, size_t b) {
+      return a != b &&
+             std::max(start(a), start(b)) < std::min(start(a) + layouts.extents[a], start(b) + layouts.extents[b]);
+    };
+    // Weights and caches stay where they are, and two inputs that have not moved are still apart.
+    for (size_t moved = 0; moved < inputs.size(); ++moved) {
+      if (!layouts.apart.empty() && layouts.apart[moved] == inputs[moved]) continue;
+      for (size_t written : signature_.written) {
+        if (overlap(written, moved)) return true;
+        if (written != moved || layouts.apart.empty()) continue;
+        for (size_t other = 0; other < inputs.size(); ++other)
+          if (overlap(written, other)) return true;
+      }
+    }
+    layouts.apart = inputs;
     return false;
   }
 
-  /// For each view: its memory (None if it has no elements), dtype, sizes and strides.
+  /// The device knows a frozen input by its address, which another model's weight must not get in the meantime.
+  void hold_frozen(const nb::tuple& arguments) {
+    for (size_t i = 0; i < frozen_storages_.size(); ++i)
+      frozen_storages_[i] = argument(arguments, signature_.inputs[signature_.frozen[i]]).attr("untyped_storage")();
+  }
+
   nb::list describe(const std::vector<TensorView>& views) const {
     nb::list descriptions;
-    for (const TensorView& view : views) {
-      nb::object memory = nb::none();
-      if (std::ranges::count(view.sizes, 0) == 0) {
-        int64_t elements = 1;
-        for (size_t dim = 0; dim < view.sizes.size(); ++dim) elements += (view.sizes[dim] - 1) * view.strides[dim];
-        memory = nb::steal(
-            PyMemoryView_FromMemory(reinterpret_cast<char*>(view.data), elements * byte_size(view.dtype), PyBUF_WRITE));
-        if (!memory.is_valid()) throw nb::python_error();
-      }
-      descriptions.append(nb::make_tuple(memory, torch_dtype(view.dtype), view.sizes, view.strides));
-    }
+    for (const TensorView& view : views) descriptions.append(torch_.describe(view));
     return descriptions;
   }
 
-  Executable executable_;
   Signature signature_;
-  nb::list dtypes_;
-  nb::object data_ptr_;
-  nb::object empty_strided_;
-  nb::object thread_count_;
-  nb::object cpu_;
+  PyTorch torch_;
+  std::vector<bool> is_on_host_;
+  std::vector<nb::object> frozen_storages_;
+  std::shared_ptr<Layouts> last_layouts_;
+  std::unique_ptr<Executable> executable_;
 };
 
 }  // namespace
@@ -147,9 +192,13 @@ void bind_runner(nb::module_& module) {
       .def_rw("written", &Signature::written)
       .def_rw("extents", &Signature::extents)
       .def_rw("fixed_floats", &Signature::fixed_floats)
-      .def_rw("integers", &Signature::integers);
+      .def_rw("integers", &Signature::integers)
+      .def_rw("frozen", &Signature::frozen)
+      .def_rw("host_inputs", &Signature::host_inputs)
+      .def_rw("host_outputs", &Signature::host_outputs);
   nb::class_<Runner>(module, "Runner")
-      .def(nb::init<Program, Signature, nb::list>())
+      .def(nb::init<Program, Signature, nb::list, Device*, bool>(), nb::arg("program"), nb::arg("signature"),
+           nb::arg("dtypes"), nb::arg("device").none() = nb::none(), nb::arg("capture") = false)
       .def("run", &Runner::run)
       .def("integers", &Runner::integers);
 }

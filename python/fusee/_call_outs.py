@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from fusee import _native
 
-# Memory (None if there are no elements), dtype, sizes and strides.
-Buffer = tuple[memoryview | None, torch.dtype, list[int], list[int]]
+# A storage that the program owns, and a tensor's dtype, sizes and strides.
+Buffer = tuple[torch.UntypedStorage, torch.dtype, list[int], list[int]]
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class CallOut:
     returned: list[int | None]
     is_custom: bool
     is_fallback: bool
+    # For each operand: whether eager has it on the CPU, wherever the program keeps it.
+    on_host: list[bool]
 
     def run(self, arguments: Sequence[Any], operands: list[Buffer], results: list[Buffer], integers: list[int]) -> None:
         if self.is_fallback:
@@ -44,9 +46,7 @@ class CallOut:
             tensors = [self._operand(index, buffer, arguments) for index, buffer in enumerate(operands)]
             destinations = [_tensor_in(buffer) for buffer in results]
             for index, destination in zip(self.written, destinations, strict=False):
-                tensors[index] = torch.empty_strided(
-                    destination.shape, destination.stride(), dtype=destination.dtype, device="cpu"
-                ).copy_(tensors[index])
+                tensors[index] = _empty_like(destination, tensors[index].device).copy_(tensors[index])
 
             def filled(value: Any) -> Any:
                 if isinstance(value, Slot):
@@ -67,8 +67,11 @@ class CallOut:
         position = self.positions[index]
         if position is not None:
             return arguments[position]
+        tensor = _tensor_in(buffer)
+        if self.on_host[index] and not tensor.is_cpu:
+            return _on_host(tensor)
         # A user's operator may keep its operand, but the buffer is reused after the call.
-        return _tensor_in(buffer).clone() if self.is_custom else _tensor_in(buffer)
+        return tensor.clone() if self.is_custom else tensor
 
     def _store(self, destination: torch.Tensor, value: torch.Tensor) -> None:
         if value.shape != destination.shape or value.dtype != destination.dtype:
@@ -80,7 +83,17 @@ class CallOut:
 
 
 def _tensor_in(buffer: Buffer) -> torch.Tensor:
-    memory, dtype, sizes, strides = buffer
-    if memory is None:
-        return torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
-    return torch.frombuffer(memory, dtype=dtype).as_strided(sizes, strides)
+    storage, dtype, sizes, strides = buffer
+    if 0 in sizes:
+        return torch.empty_strided(sizes, strides, dtype=dtype, device=storage.device)
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, sizes, strides)
+
+
+def _empty_like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """Copies the storage, since the elements may share addresses."""
+    whole = tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.element_size()], [1])
+    return whole.cpu().as_strided(tensor.shape, tensor.stride())

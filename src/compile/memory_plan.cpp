@@ -62,6 +62,9 @@ int64_t plan_memory(Program& program) {
     for (int temporary : used)
       if (last_use[temporary] == &step) slots.release(program.temporaries[temporary].slot);
   }
+  // An empty one may be in no step, and so can share any slot.
+  for (size_t temporary = 0; temporary < placed.size(); ++temporary)
+    if (!placed[temporary]) slots.release(program.temporaries[temporary].slot = slots.take(0));
   program.slot_count = slots.count();
   return slots.total_bytes();
 }

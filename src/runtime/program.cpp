@@ -8,20 +8,39 @@ namespace {
 int64_t count_in(const Program& program, BufferId::Space space) {
   switch (space) {
     case BufferId::Space::input:
-      return program.input_count;
+      return std::ssize(program.inputs);
     case BufferId::Space::output:
       return std::ssize(program.outputs);
     case BufferId::Space::constant:
       return std::ssize(program.constants);
+    case BufferId::Space::fault:
+      return std::ssize(program.faults);
     default:
       return std::ssize(program.temporaries);
   }
+}
+
+bool suits(const Step& step, DeviceKind device) {
+  if (std::holds_alternative<KernelStep>(step)) return device == DeviceKind::cpu;
+  if (std::holds_alternative<LaunchStep>(step)) return device != DeviceKind::cpu;
+  return std::holds_alternative<CallOutStep>(step) || device == DeviceKind::cuda;
+}
+
+bool has_code(const Step& step, const Program& program) {
+  if (const auto* kernel = std::get_if<KernelStep>(&step))
+    return kernel->function >= 0 && kernel->function < std::ssize(program.code.functions);
+  if (const auto* launch = std::get_if<LaunchStep>(&step))
+    return launch->function >= 0 && launch->function < std::ssize(program.device_functions) &&
+           program.device_functions[launch->function].threads > 0;
+  return true;
 }
 
 }  // namespace
 
 std::vector<BufferId> buffers_of(const Step& step) {
   if (const auto* kernel = std::get_if<KernelStep>(&step)) return kernel->buffers;
+  if (const auto* launch = std::get_if<LaunchStep>(&step)) return launch->buffers;
+  if (const auto* matmul = std::get_if<MatmulStep>(&step)) return matmul->buffers;
   const auto& call = std::get<CallOutStep>(step);
   std::vector<BufferId> buffers;
   for (const auto* views : {&call.operands, &call.results})
@@ -30,21 +49,23 @@ std::vector<BufferId> buffers_of(const Step& step) {
 }
 
 void verify(const Program& program) {
+  for (size_t index = 0; index < program.temporaries.size(); ++index) {
+    const int slot = program.temporaries[index].slot;
+    require(slot >= 0 && slot < program.slot_count, "temporary {} has no slot", index);
+  }
   // Replays the steps: a temporary takes its slot at its first use, and must still hold it at every later one.
   std::vector<int> holder(program.slot_count, -1);
   std::vector<bool> seen(program.temporaries.size());
   for (size_t position = 0; position < program.steps.size(); ++position) {
     const Step& step = program.steps[position];
-    if (const auto* kernel = std::get_if<KernelStep>(&step))
-      require(kernel->function >= 0 && kernel->function < std::ssize(program.code.functions), "step {} has no code",
-              position);
+    require(suits(step, program.device), "step {} is for another kind of device", position);
+    require(has_code(step, program), "step {} has no code", position);
     std::vector<int> used;
     for (const BufferId& buffer : buffers_of(step)) {
       require(buffer.index >= 0 && buffer.index < count_in(program, buffer.space), "step {} names a missing buffer",
               position);
       if (buffer.space != BufferId::Space::temporary) continue;
       const int slot = program.temporaries[buffer.index].slot;
-      require(slot >= 0 && slot < program.slot_count, "temporary {} has no slot", buffer.index);
       if (!seen[buffer.index]) holder[slot] = buffer.index;
       seen[buffer.index] = true;
       used.push_back(buffer.index);

@@ -5,6 +5,7 @@
 #include <variant>
 #include <vector>
 
+#include "core/launch_integer.h"
 #include "core/shape.h"
 
 namespace fusee {
@@ -29,8 +30,25 @@ struct Code {
 using KernelFunction = void (*)(void* const* buffers, const int64_t* sizes, int64_t task, void* scratch,
                                 int32_t* fault);
 
+enum class DeviceKind : uint8_t { cpu, cuda, opencl };
+
+/// A GPU kernel. Its parameters are a step's buffers, each aligned to 16 bytes, and then its integers.
+struct DeviceFunction {
+  std::string name;
+  std::string source;
+  /// CUDA's machine code. OpenCL's drivers compile the source when the program is loaded.
+  std::vector<std::byte> binary;
+  int threads = 0;
+  /// CUDA is told this at the launch; in OpenCL the source declares it.
+  int64_t shared_bytes = 0;
+  /// It waits by itself for the kernel before it, and so may be started early: CUDA's programmatic dependent launch.
+  /// Until then it reads only what no step writes, so the first launch after any other kind of work must start late.
+  bool starts_early = false;
+};
+
 struct BufferId {
-  enum class Space : uint8_t { input, output, constant, temporary };
+  /// A `fault` buffer is one i32, which a GPU kernel sets to 1 to report that entry of `Program::faults`.
+  enum class Space : uint8_t { input, output, constant, temporary, fault };
 
   Space space = Space::input;
   int index = 0;
@@ -60,6 +78,40 @@ struct KernelStep {
   std::vector<Fault> faults;
 };
 
+/// Runs one of `Program::device_functions`, unless `blocks` is 0.
+struct LaunchStep {
+  int function = 0;
+  std::vector<BufferId> buffers;
+  std::vector<LaunchInteger> integers;
+  Sym blocks;
+};
+
+/// Has cuBLASLt compute `activation(left right + bias)`. The result is row-major, and the bias is one of its rows.
+struct MatmulStep {
+  /// Positions in `buffers`. Without a bias, the last is missing.
+  enum Buffer : uint8_t { left_buffer, right_buffer, result_buffer, workspace_buffer, bias_buffer };
+  enum class Activation : uint8_t { none, relu, tanh_gelu };
+
+  /// A batch of matrices. Distances are in elements.
+  struct Matrices {
+    DType dtype = DType::f32;
+    bool is_column_major = false;
+    Sym offset;
+    /// From one row to the next, or from one column to the next.
+    Sym leading;
+    Sym batch_stride;
+  };
+
+  std::vector<BufferId> buffers;
+  Sym batches, rows, columns, depth;
+  Matrices left, right, result;
+  Sym bias_offset;
+  Activation activation = Activation::none;
+  int64_t workspace_bytes = 0;
+
+  bool has_bias() const { return buffers.size() > bias_buffer; }
+};
+
 /// Runs an operator in the host, which finds it by `id`.
 struct CallOutStep {
   int id = 0;
@@ -68,7 +120,15 @@ struct CallOutStep {
   std::vector<Sym> integers;
 };
 
-using Step = std::variant<KernelStep, CallOutStep>;
+using Step = std::variant<KernelStep, LaunchStep, MatmulStep, CallOutStep>;
+
+struct Input {
+  Type type;
+  Shape strides;
+  /// From the first element to the end of the last.
+  Sym bytes;
+  bool is_written = false;
+};
 
 struct Temporary {
   Sym bytes;
@@ -78,9 +138,12 @@ struct Temporary {
 
 /// A compiled model, as plain data.
 struct Program {
+  DeviceKind device = DeviceKind::cpu;
   Code code;
+  std::vector<DeviceFunction> device_functions;
+  std::vector<Fault> faults;
   int size_count = 0;
-  int input_count = 0;
+  std::vector<Input> inputs;
   std::vector<Guard> guards;
   std::vector<BufferView> outputs;
   std::vector<std::vector<std::byte>> constants;

@@ -34,7 +34,26 @@ TEST(MemoryPlan, RefusesBadPlans) {
   EXPECT_EQ(refusal(planned({0, 0}, {{0}, {0, 1}})), "the memory plan overlaps temporaries 0 and 1 at step 1");
   EXPECT_EQ(refusal(planned({0, 0}, {{0}, {1}, {0}})), "the memory plan overlaps temporaries 0 and 1 at step 2");
   EXPECT_EQ(refusal(planned({2}, {{0}})), "temporary 0 has no slot");
+  EXPECT_EQ(refusal(planned({0, 2}, {{0}})), "temporary 1 has no slot");
   EXPECT_EQ(refusal(planned({0}, {{1}})), "step 0 names a missing buffer");
+}
+
+TEST(MemoryPlan, RefusesBadLaunches) {
+  const auto refusal = [](DeviceKind device, const LaunchStep& step) {
+    const Program program{.device = device,
+                          .device_functions = {{.threads = 32}},
+                          .temporaries = {{64, 0}, {64, 0}},
+                          .slot_count = 1,
+                          .steps = {step}};
+    return error_of([&] { verify(program); });
+  };
+  using enum BufferId::Space;
+  EXPECT_EQ(refusal(DeviceKind::cuda, {0, {{temporary, 1}}}), "");
+  EXPECT_EQ(refusal(DeviceKind::cpu, {0}), "step 0 is for another kind of device");
+  EXPECT_EQ(refusal(DeviceKind::cuda, {1}), "step 0 has no code");
+  EXPECT_EQ(refusal(DeviceKind::opencl, {0, {{fault, 0}}}), "step 0 names a missing buffer");
+  EXPECT_EQ(refusal(DeviceKind::opencl, {0, {{temporary, 0}, {temporary, 1}}}),
+            "the memory plan overlaps temporaries 0 and 1 at step 0");
 }
 
 /// Launches that count how often each of their tasks ran, and whether all tasks before theirs had.

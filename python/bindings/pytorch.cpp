@@ -1,0 +1,69 @@
+#include "pytorch.h"
+
+#include <nanobind/stl/vector.h>
+
+namespace nb = nanobind;
+
+namespace fusee {
+
+PyTorch::PyTorch(nb::list dtypes, int cuda_index) : dtypes_(std::move(dtypes)) {
+  const nb::module_ torch = nb::module_::import_("torch");
+  const nb::object native = torch.attr("_C");
+  const nb::object direct = native.attr("_dynamo").attr("guards");
+  data_ptr_ = reinterpret_cast<decltype(data_ptr_)>(
+      nb::cast<uintptr_t>(direct.attr("_torchinductor_pyobject_tensor_data_ptr")));
+  device_ = cuda_index < 0 ? torch.attr("device")("cpu") : torch.attr("device")("cuda", cuda_index);
+  empty_on_host_ = direct.attr("_empty_strided_cpu");
+  borrowed_storage_ = native.attr("_construct_storage_from_data_pointer");
+  thread_count_ = torch.attr("get_num_threads");
+  if (cuda_index < 0) return;
+  // The entry points below take this for granted.
+  torch.attr("cuda").attr("init")();
+  cuda_index_ = nb::int_(cuda_index);
+  empty_on_cuda_ = direct.attr("_empty_strided_cuda");
+  current_stream_ = native.attr("_cuda_getCurrentRawStream");
+  enter_device_ = native.attr("_cuda_exchangeDevice");
+  leave_device_ = native.attr("_cuda_maybeExchangeDevice");
+}
+
+PyTorch::DeviceScope::DeviceScope(const PyTorch& torch) : torch_(torch) {
+  if (!torch.is_cuda()) return;
+  previous_ = torch.enter_device_(torch.cuda_index_);
+  if (previous_.equal(torch.cuda_index_)) previous_.reset();
+}
+
+PyTorch::DeviceScope::~DeviceScope() {
+  if (!previous_.is_valid()) return;
+  const nb::object result = nb::steal(PyObject_CallOneArg(torch_.leave_device_.ptr(), previous_.ptr()));
+  if (!result.is_valid()) PyErr_WriteUnraisable(nullptr);
+}
+
+nb::tuple PyTorch::layout(DType dtype, const std::vector<int64_t>& sizes, const std::vector<int64_t>& strides) const {
+  return nb::make_tuple(nb::tuple(nb::cast(sizes)), nb::tuple(nb::cast(strides)), dtypes_[static_cast<size_t>(dtype)]);
+}
+
+nb::object PyTorch::empty(const nb::tuple& layout, bool on_host) const {
+  PyObject* tensor = PyObject_Call((on_host ? empty_on_host_ : empty_on_cuda_).ptr(), layout.ptr(), nullptr);
+  if (tensor == nullptr) throw nb::python_error();
+  return nb::steal(tensor);
+}
+
+DeviceMemory PyTorch::allocate(size_t bytes) const {
+  nb::object tensor = empty(layout(DType::u8, {static_cast<int64_t>(bytes)}, {1}), false);
+  void* data = address(tensor);
+  return {data, [owner = tensor.release()](void*) {
+            const nb::gil_scoped_acquire locked;
+            owner.dec_ref();
+          }};
+}
+
+nb::tuple PyTorch::describe(const TensorView& view) const {
+  return nb::make_tuple(borrowed_storage_(reinterpret_cast<intptr_t>(view.data), device_, view.bytes()),
+                        dtypes_[static_cast<size_t>(view.dtype)], view.sizes, view.strides);
+}
+
+void* PyTorch::stream() const {
+  return is_cuda() ? reinterpret_cast<void*>(nb::cast<uintptr_t>(current_stream_(cuda_index_))) : nullptr;
+}
+
+}  // namespace fusee

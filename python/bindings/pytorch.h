@@ -1,0 +1,53 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "runtime/device.h"
+
+namespace fusee {
+
+/// What a call needs of PyTorch, without libtorch: the entry points that it keeps for Inductor's generated code, which
+/// skip the dispatcher. All but the deleter of `allocate`'s memory need the GIL.
+class PyTorch {
+ public:
+  /// `dtypes` holds PyTorch's dtype for each of ours. `cuda_index` is -1 if tensors are on the CPU.
+  PyTorch(nanobind::list dtypes, int cuda_index);
+
+  /// Makes the CUDA device the thread's for a while, as allocating and call-outs need.
+  class DeviceScope {
+   public:
+    explicit DeviceScope(const PyTorch& torch);
+    DeviceScope(const DeviceScope&) = delete;
+    ~DeviceScope();
+
+   private:
+    const PyTorch& torch_;
+    nanobind::object previous_;
+  };
+
+  void* address(nanobind::handle tensor) const { return data_ptr_(tensor.ptr()); }
+  /// The sizes, strides and dtype, as `empty` takes them.
+  nanobind::tuple layout(DType dtype, const std::vector<int64_t>& sizes, const std::vector<int64_t>& strides) const;
+  nanobind::object empty(const nanobind::tuple& layout, bool on_host) const;
+  DeviceMemory allocate(size_t bytes) const;
+  /// A storage that does not own the view's memory, with its dtype, sizes and strides.
+  nanobind::tuple describe(const TensorView& view) const;
+  void* stream() const;
+  int threads() const { return nanobind::cast<int>(thread_count_()); }
+  bool is_cuda() const { return cuda_index_.is_valid(); }
+
+ private:
+  nanobind::list dtypes_;
+  void* (*data_ptr_)(PyObject*) = nullptr;
+  nanobind::object device_;
+  nanobind::object empty_on_host_;
+  nanobind::object borrowed_storage_;
+  nanobind::object thread_count_;
+  nanobind::object cuda_index_;
+  nanobind::object empty_on_cuda_;
+  nanobind::object current_stream_;
+  nanobind::object enter_device_;
+  nanobind::object leave_device_;
+};
+
+}  // namespace fusee

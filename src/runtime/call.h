@@ -1,0 +1,50 @@
+#pragma once
+
+#include <functional>
+
+#include "runtime/program.h"
+#include "runtime/scheduler.h"
+
+namespace fusee {
+
+/// Memory with a tensor's description, valid for the duration of a call-out. Only CUDA's is not the host's.
+struct TensorView {
+  std::byte* data = nullptr;
+  DType dtype = DType::f32;
+  std::vector<int64_t> sizes;
+  std::vector<int64_t> strides;
+
+  /// From the first element to the end of the last.
+  size_t bytes() const;
+};
+
+struct CallOut {
+  int id = 0;
+  std::vector<TensorView> operands;
+  std::vector<TensorView> results;
+  std::vector<int64_t> integers;
+};
+
+/// What one call works on. The caller allocates the outputs, as `Program::outputs` describes them.
+/// Addresses are the device's on CUDA, and otherwise the host's. A written input overlaps no other.
+struct Call {
+  std::span<const int64_t> sizes;
+  std::span<void* const> inputs;
+  std::span<void* const> outputs;
+  Team team;
+  std::function<void(const CallOut&)> call_out;
+  /// The CUDA stream.
+  void* stream = nullptr;
+};
+
+std::vector<int64_t> evaluate(const Shape& shape, std::span<const int64_t> sizes);
+
+/// How many bytes each input spans, and then each output.
+std::vector<size_t> argument_bytes(const Program& program, std::span<const int64_t> sizes);
+
+CallOut describe(const CallOutStep& step, std::span<const int64_t> sizes, FunctionRef<void*(BufferId)> address);
+
+/// `remark` ends the message.
+[[noreturn]] void raise(const Fault& fault, std::string_view remark = "");
+
+}  // namespace fusee

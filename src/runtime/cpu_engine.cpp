@@ -1,0 +1,116 @@
+#include "runtime/cpu_engine.h"
+
+#include "runtime/captures.h"
+#include "runtime/loader.h"
+#include "runtime/places.h"
+#include "runtime/workspace_pool.h"
+
+namespace fusee {
+namespace {
+
+constexpr size_t cache_line = 64;
+
+struct CpuPlan {
+  CpuPlan(std::span<const int64_t> sizes, const Program& program, const Pages& code)
+      : slots(slot_offsets(program, sizes, cache_line)), launches(program.steps.size()) {
+    const Places places(program);
+    for (const Step& step : program.steps)
+      if (const auto* kernel = std::get_if<KernelStep>(&step))
+        for (BufferId buffer : kernel->buffers) argument_places.push_back(places.of(buffer));
+    arguments.resize(argument_places.size());
+    void* const* buffers = arguments.data();
+    for (size_t position = 0; position < launches.size(); ++position) {
+      const auto* step = std::get_if<KernelStep>(&program.steps[position]);
+      if (step == nullptr) continue;
+      std::byte* entry = code.data() + program.code.functions[step->function].offset;
+      launches[position] = {reinterpret_cast<KernelFunction>(entry), buffers,
+                            std::max<int64_t>(step->tasks.evaluate(sizes), 0)};
+      buffers += step->buffers.size();
+      scratch_bytes = std::max(scratch_bytes, padded(step->scratch_bytes.evaluate(sizes), cache_line));
+    }
+  }
+
+  void bind(const std::vector<void*>& addresses) {
+    if (addresses == bound) return;
+    bound = addresses;
+    for (size_t i = 0; i < arguments.size(); ++i) arguments[i] = addresses[argument_places[i]];
+  }
+
+  std::vector<size_t> slots;
+  size_t scratch_bytes = cache_line;
+  /// One for each step; that of a call-out has no function.
+  std::vector<Launch> launches;
+  std::vector<size_t> argument_places;
+  std::vector<void*> arguments;
+  std::vector<void*> bound;
+};
+
+/// What one running call has to itself.
+struct CpuWorkspace {
+  Captures<CpuPlan> captures;
+  std::vector<void*> addresses;
+  Pages arena;
+};
+
+class CpuEngine final : public Engine {
+ public:
+  CpuEngine(const Program& program, bool capture)
+      : program_(program), places_(program), code_(load_code(program.code)), capture_(capture) {}
+
+  void run(const Call& call) override {
+    std::unique_ptr<CpuWorkspace> workspace = idle_.take();
+    if (!workspace) workspace = new_workspace();
+    CpuPlan& plan = workspace->captures.plan_for(call.sizes, program_, code_);
+    const size_t needed = plan.slots.back() + plan.scratch_bytes * call.team.threads;
+    if (workspace->arena.size() < needed) workspace->arena = Pages(needed);
+
+    std::vector<void*>& addresses = workspace->addresses;
+    std::ranges::copy(call.inputs, addresses.data());
+    std::ranges::copy(call.outputs, addresses.data() + places_.first_output);
+    for (int slot = 0; slot < program_.slot_count; ++slot)
+      addresses[places_.first_slot + slot] = workspace->arena.data() + plan.slots[slot];
+    plan.bind(addresses);
+    run_steps(plan, {workspace->arena.data() + plan.slots.back(), plan.scratch_bytes}, call);
+    idle_.give_back(std::move(workspace));
+  }
+
+ private:
+  std::unique_ptr<CpuWorkspace> new_workspace() const {
+    std::vector<void*> addresses(places_.count);
+    for (size_t i = 0; i < program_.constants.size(); ++i)
+      addresses[places_.first_constant + i] = const_cast<std::byte*>(program_.constants[i].data());
+    return std::make_unique<CpuWorkspace>(Captures<CpuPlan>(capture_), std::move(addresses));
+  }
+
+  void run_steps(const CpuPlan& plan, Scratch scratch, const Call& call) const {
+    static std::atomic<double>& kernel_launches = counter("kernel_launches");
+    const std::span<const Launch> launches = plan.launches;
+    for (size_t position = 0; position < launches.size();) {
+      if (const auto* step = std::get_if<CallOutStep>(&program_.steps[position])) {
+        call.call_out(describe(*step, call.sizes, [&](BufferId buffer) { return plan.bound[places_.of(buffer)]; }));
+        ++position;
+        continue;
+      }
+      const size_t first = position;
+      while (position < launches.size() && launches[position].function != nullptr) ++position;
+      kernel_launches += static_cast<double>(position - first);
+      if (const auto fault =
+              run_launches(launches.subspan(first, position - first), call.sizes.data(), scratch, call.team))
+        raise(std::get<KernelStep>(program_.steps[first + fault->launch]).faults.at(fault->fault));
+    }
+  }
+
+  const Program& program_;
+  Places places_;
+  Pages code_;
+  bool capture_;
+  WorkspacePool<CpuWorkspace> idle_;
+};
+
+}  // namespace
+
+std::unique_ptr<Engine> load_on_cpu(const Program& program, const LoadOptions& options) {
+  return std::make_unique<CpuEngine>(program, options.capture);
+}
+
+}  // namespace fusee

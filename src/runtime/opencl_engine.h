@@ -1,0 +1,19 @@
+#pragma once
+
+#include "runtime/device.h"
+#include "runtime/opencl_api.h"
+
+namespace fusee::opencl {
+
+struct Context {
+  cl_device_id device = nullptr;
+  cl_context handle = nullptr;
+  bool shares_memory = false;
+  size_t largest_buffer = 0;
+};
+
+/// `code` holds all of the program's functions, built.
+std::unique_ptr<Engine> make_engine(const Context& context, Owned<cl_program> code, const Program& program,
+                                    const LoadOptions& options);
+
+}  // namespace fusee::opencl
