@@ -8,11 +8,9 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from bench import ceilings, machine, race, report
-from bench.engines import DEFAULT_PEERS, ENGINES
+from bench.engines import DEFAULT_PEERS, ENGINES, WORKLOADS
 from bench.process import ProcessError
 
-# Spelled out because importing bench.workloads would load PyTorch here too, which takes seconds.
-WORKLOADS = ["minilm-1x16", "minilm-8x128", "bert-1x128", "resnet50-1", "vit-base-1", "smollm2-1x128"]
 PACKAGES = {"fusee", "torch", "transformers", "onnxruntime", "openvino"}
 
 

@@ -107,7 +107,7 @@ def _launch(files: WorkloadFiles, engine: str, settings: Settings, cleanup: Exit
         "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/cache",
         "FUSEE_CACHE_DIR": f"{scratch}/cache",
     } | ENGINES[engine].environment
-    worker = Worker([files.name, engine, str(settings.threads)], environment, files.log(engine))
+    worker = Worker("bench.worker", [files.name, engine, str(settings.threads)], environment, files.log(engine))
     cleanup.callback(worker.close)
     return worker
 

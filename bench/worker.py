@@ -1,7 +1,5 @@
 """An engine's process: `python -m bench.worker WORKLOAD ENGINE THREADS` answers requests, a JSON line each."""
 
-import json
-import os
 import sys
 import time
 from pathlib import Path
@@ -11,6 +9,7 @@ import numpy as np
 
 from bench.engines import ENGINES
 from bench.files import WorkloadFiles
+from bench.process import serve
 from bench.runtimes import load
 
 #: A call shorter than this gains from warm caches and woken threads, so each round first makes one untimed.
@@ -63,13 +62,7 @@ class Server:
 
 
 def main(workload: str, engine: str, threads: str) -> None:
-    # Whatever the engines print goes to the log, and not among the answers.
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    server = Server(workload, engine, int(threads))
-    for line in sys.stdin:
-        request, arguments = json.loads(line)
-        print(json.dumps(getattr(server, request)(**arguments)), file=answers, flush=True)
+    serve(lambda: Server(workload, engine, int(threads)))
 
 
 if __name__ == "__main__":
