@@ -125,6 +125,16 @@ TEST(SimtAttention, PassesNaNOnToItsRowAlone) {
   expect_both_forms_agree({.mask = mask});
 }
 
+TEST(SimtAttention, SkipsStepsThatTheMaskHides) {
+  const std::string band = R"(%i = iota({queries}) %j = iota({keys}) %c = full(i64, [{queries}], 12) %s = mul(%i, %c)
+    %ir = reshape(%s; [1, {queries}, 1]) %jr = reshape(%j; [1, 1, {keys}])
+    %ie = expand(%ir; [{all}]) %je = expand(%jr; [{all}]) %mask = less(%ie, %je))";
+  for (const char* fill : {"-inf", "0.5"})
+    expect_simulation_agrees(
+        Case{.batch = "1", .queries = "50", .keys = "520", .depth = "16", .mask = band, .fill = fill}.text(), cuda(90),
+        tolerance_for("bf16"));
+}
+
 TEST(SimtAttention, IsCausal) {
   expect_both_forms_agree({.queries = "50", .keys = "50", .is_causal = true});
   expect_both_forms_agree({.batch = "1", .queries = "290", .keys = "270", .depth = "16", .is_causal = true});

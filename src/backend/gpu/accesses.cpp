@@ -69,6 +69,11 @@ class Chunk {
 
   std::string packed(const Lanes& values) {
     Lanes words(words_);
+    if (is_half(access_.dtype)) {
+      for (int word = 0; word < words_; ++word)
+        words[word] = out_.pair(access_.dtype, values[first_ + 2 * word], values[first_ + 2 * word + 1]);
+      return as_words(words);
+    }
     for (int lane = 0; lane < count_; ++lane) {
       const std::string bits = out_.to_bits(access_.dtype, values[first_ + lane]);
       const int number = lane * size_ / word_bytes;

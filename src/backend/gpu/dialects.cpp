@@ -75,6 +75,22 @@ constexpr Spelling functions[] = {
      R"(INLINE bf16 fusee_round_to_bf16(f32 x) {
   u32 bits = as_uint(x); return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 })"},
+    {"round_pair_to_f16", R"(INLINE u32 fusee_round_pair_to_f16(f32 low, f32 high) {
+#if __CUDA_ARCH__ >= 800
+  u32 pair; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low)); return pair;
+#else
+  return fusee_round_to_f16(low) | (u32)fusee_round_to_f16(high) << 16;
+#endif
+})",
+     "#define fusee_round_pair_to_f16(low, high) (fusee_round_to_f16(low) | (u32)fusee_round_to_f16(high) << 16)"},
+    {"round_pair_to_bf16", R"(INLINE u32 fusee_round_pair_to_bf16(f32 low, f32 high) {
+#if __CUDA_ARCH__ >= 800
+  u32 pair; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low)); return pair;
+#else
+  return fusee_round_to_bf16(low) | (u32)fusee_round_to_bf16(high) << 16;
+#endif
+})",
+     "#define fusee_round_pair_to_bf16(low, high) (fusee_round_to_bf16(low) | (u32)fusee_round_to_bf16(high) << 16)"},
 
     {"multiply_high_i32", "#define fusee_multiply_high_i32 (i32)__umulhi",
      "#define fusee_multiply_high_i32(a, b) (i32)mul_hi((u32)(a), (u32)(b))"},

@@ -135,7 +135,6 @@ class Printer {
         return fmt::format("{} / {}", out_.to_bits(to, in[0]), out_.to_bits(to, in[1]));
       case Op::cast:
         if (is_half(from)) return out_.call(fmt::format("widen_{}", name_of(from)), in);
-        if (is_half(to)) return out_.call(fmt::format("round_to_{}", name_of(to)), in);
         return fmt::format("({}){}", type_name(to), in[0]);
       case Op::bitcast:
         return out_.from_bits(to, out_.to_bits(from, in[0]));
@@ -156,15 +155,17 @@ class Printer {
     for (int lane = 0; lane < instruction.type.lanes; ++lane) {
       Lanes in;
       for (int id : instruction.operands) in.push_back(values_[id][lane]);
-      result.push_back(out_.pure(type_of(instruction), expression(instruction, in)));
+      const bool rounds = instruction.op == Op::cast && is_half(instruction.type.dtype);
+      result.push_back(rounds ? out_.rounded(instruction.type.dtype, in[0])
+                              : out_.pure(type_of(instruction), expression(instruction, in)));
     }
     return result;
   }
 
-  Lanes paired(const Lanes& halves) {
+  Lanes paired(DType dtype, const Lanes& halves) {
     Lanes words;
     for (size_t i = 0; i < halves.size(); i += 2)
-      words.push_back(out_.pure("i32", fmt::format("(u32)(u16){} | (u32)(u16){} << 16", halves[i], halves[i + 1])));
+      words.push_back(out_.pure("i32", out_.pair(dtype, halves[i], halves[i + 1])));
     return words;
   }
 
@@ -259,7 +260,7 @@ class Printer {
           if (lane != result[0]) result[0] = out_.pure("bool", result[0] + " | " + lane);
         return result;
       case Op::bitcast:
-        return std::ssize(in) == lanes ? lanewise(instruction) : paired(in);
+        return std::ssize(in) == lanes ? lanewise(instruction) : paired(operand_type(instruction, 0), in);
       case Op::load:
       case Op::store:
       case Op::gather:

@@ -50,6 +50,18 @@ std::string Statements::to_bits(DType dtype, const std::string& value) {
   return fmt::format("(u{}){}", 8 * byte_size(dtype), value);
 }
 
+std::string Statements::rounded(DType dtype, const std::string& value) {
+  std::string name = pure(type_name(dtype), call(fmt::format("round_to_{}", name_of(dtype)), {value}));
+  unrounded_[name] = value;
+  return name;
+}
+
+std::string Statements::pair(DType dtype, const std::string& low, const std::string& high) {
+  if (!unrounded_.contains(low) || !unrounded_.contains(high))
+    return fmt::format("(u32)(u16){} | (u32)(u16){} << 16", low, high);
+  return call(fmt::format("round_pair_to_{}", name_of(dtype)), {unrounded_[low], unrounded_[high]});
+}
+
 std::string Statements::definitions(Dialect dialect) const {
   for (const std::string& name : called_) {
     const auto found = std::ranges::find(spellings(), name, &Spelling::name);

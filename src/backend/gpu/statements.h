@@ -38,6 +38,11 @@ class Statements {
   std::string from_bits(DType dtype, const std::string& bits);
   std::string to_bits(DType dtype, const std::string& value);
 
+  /// A name for an f32 that is rounded to half precision.
+  std::string rounded(DType dtype, const std::string& value);
+  /// Two 16-bit values as one word. If both were rounded, one instruction does it all.
+  std::string pair(DType dtype, const std::string& low, const std::string& high);
+
   const std::string& text() const { return text_; }
   /// The source of the functions that were called.
   std::string definitions(Dialect dialect) const;
@@ -48,6 +53,7 @@ class Statements {
   std::string text_;
   int names_ = 0;
   std::vector<std::unordered_map<std::string, std::string>> scopes_{1};
+  std::unordered_map<std::string, std::string> unrounded_;
   std::set<std::string, std::less<>> called_;
 };
 

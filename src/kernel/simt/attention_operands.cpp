@@ -1,5 +1,7 @@
 #include "kernel/simt/attention_operands.h"
 
+#include <cmath>
+
 #include "kernel/probe.h"
 
 namespace fusee::kernel::simt {
@@ -52,7 +54,15 @@ AttentionOperands::AttentionOperands(const Group& group, const Target& target)
 }
 
 AttentionProblem AttentionOperands::problem() const {
-  return {dtype, product(batch).hint(), rows.hint(), keys.hint(), depth.hint(), features.hint(), keys.is_constant()};
+  return {.dtype = dtype,
+          .batch = product(batch).hint(),
+          .rows = rows.hint(),
+          .keys = keys.hint(),
+          .depth = depth.hint(),
+          .features = features.hint(),
+          .has_fixed_keys = keys.is_constant(),
+          .has_mask = mask_ != nullptr,
+          .mask_hides = mask_ != nullptr && mask_->type.dtype == DType::boolean && fill() == -INFINITY};
 }
 
 Index AttentionOperands::unfolded(Index place, const Sym& head) const {

@@ -43,8 +43,11 @@ AttentionSchedule for_tensor_cores(const AttentionProblem& problem, const Gpu& g
   const int head = std::max(schedule.features, schedule.depth);
   choose_rows(schedule, problem, fragment_side, 64, gpu.processors);
   const bool fills_device = blocks_of(problem, schedule) > 2 * gpu.processors;
-  if (fills_device && keys >= 1024 && problem.rows >= 128 && head <= 128) schedule.rows = 128;
   schedule.row_workers = schedule.rows / fragment_side;
+  // Long sequences are bound by reading keys from shared memory, which two strips of rows for each warp halve.
+  // A mask's entries would not fit the registers then.
+  if (fills_device && keys >= 1024 && problem.rows >= 128 && head <= 128 && !problem.has_mask) schedule.rows *= 2;
+  schedule.skips_hidden_steps = problem.mask_hides && keys >= 512 && problem.rows > fragment_side;
 
   // Each worker's sums pass through shared memory, which takes longer than a fifth worker would save.
   const auto useful_workers =
@@ -52,7 +55,8 @@ AttentionSchedule for_tensor_cores(const AttentionProblem& problem, const Gpu& g
   const int64_t budget = std::min(gpu.shared_bytes, most_shared_bytes);
   for (int workers = fills_device ? 1 : std::min(useful_workers, most_warps / schedule.row_workers); workers > 0;
        workers /= 2) {
-    for (int share = head > 128 ? 32 : 64; share >= fragment_side; share /= 2) {
+    for (int share = head * schedule.rows / schedule.row_workers > 128 * fragment_side ? 32 : 64;
+         share >= fragment_side; share /= 2) {
       schedule.key_workers = workers;
       schedule.keys = even_part(keys, workers * fragment_side, workers * share);
       schedule.stages = problem.has_fixed_keys && keys <= schedule.keys ? 1 : 2;

@@ -15,6 +15,9 @@ struct AttentionProblem {
   int64_t depth = 1;
   int64_t features = 1;
   bool has_fixed_keys = true;
+  bool has_mask = false;
+  /// The mask is bool, and where it is false a key has no weight.
+  bool mask_hides = false;
 };
 
 /// A block takes `rows` queries and `features` of their results, and goes through the keys in steps of `keys`.
@@ -30,6 +33,8 @@ struct AttentionSchedule {
   int key_workers = 1;
   /// With one stage, tensor cores take all keys in a single step.
   int stages = 1;
+  /// Warps wait for the mask, and leave out steps of which it hides all.
+  bool skips_hidden_steps = false;
   /// Blocks that would leave processors idle split the keys, into shares of at least this many.
   int keys_per_split = 0;
 

@@ -12,6 +12,7 @@ namespace {
 
 /// The sums in 16 bytes.
 constexpr int piece = 4;
+constexpr int threads_per_row = 4;
 
 class WarpAttention {
  public:
@@ -28,7 +29,7 @@ class WarpAttention {
         own_keys_(schedule_.keys / schedule_.key_workers),
         strips_(schedule_.rows / schedule_.row_workers / 16) {
     out_.assume_at_most(tile.operands.depth, schedule_.depth);
-    const Index place = out_.thread_in({schedule_.key_workers, schedule_.row_workers, 8, 4});
+    const Index place = out_.thread_in({schedule_.key_workers, schedule_.row_workers, 8, threads_per_row});
     key_worker_ = place[0];
     first_row_ = place[1] * strips_ * 16;
     pair_ = place[3];
@@ -43,6 +44,9 @@ class WarpAttention {
   }
 
   void emit() {
+    query_.prepare(tile_.first_row, 0);
+    key_.prepare(tile_.steps.begin * schedule_.keys, 0);
+    value_.prepare(tile_.first_feature, tile_.steps.begin * schedule_.keys);
     out_.await_predecessor();
     schedule_.stages == 1 ? take_all_keys() : walk_keys();
     out_.barrier();
@@ -84,6 +88,8 @@ class WarpAttention {
     value_.fill(i32(0), tile_.first_feature, 0);
     commit_copies();
     if (!query_.copies_in_background()) fill_queries();
+    // Otherwise ptxas moves some of the mask's loads past the wait.
+    if (masks[0].entries) out_.barrier();
     await_copies(1);
     const std::vector<Value> weights = weigh(products(i32(0)), masks);
     await_copies(0);
@@ -104,7 +110,8 @@ class WarpAttention {
       out_.when(out_.is_less(step + 1, tile_.steps.end), [&] { fill(step + 1); });
       commit_copies();
       const Value stage = tile_.as_i32(step % 2);
-      add_values(stage, weigh(products(stage), masks));
+      const auto attend = [&] { add_values(stage, weigh(products(stage), masks)); };
+      schedule_.skips_hidden_steps ? out_.when(shows_any(masks), attend) : attend();
     });
     // A block without steps has not waited yet.
     out_.intrinsic(Intrinsic::await_copies, {i32(0)});
@@ -136,12 +143,19 @@ class WarpAttention {
     return by_row;
   }
 
-  /// Four neighbouring threads share a row.
-  Value across_row(Value value, Value (*combine)(Value, Value)) const {
+  /// Combines the values of so many neighbouring threads.
+  Value across(int threads, Value value, Value (*combine)(Value, Value)) const {
     const Value thread = out_.intrinsic(Intrinsic::thread, {}, {DType::i32});
-    for (int distance : {1, 2})
+    for (int distance = 1; distance < threads; distance *= 2)
       value = combine(value, out_.intrinsic(Intrinsic::exchange, {value, thread ^ i32(distance)}, value.type()));
     return value;
+  }
+
+  /// Whether a bool mask shows the warp any key.
+  Value shows_any(const Masks& masks) const {
+    Value shown = *masks[0].entries;
+    for (const auto& mask : masks) shown = shown | *mask.entries;
+    return cast(across(warp_size, cast(any(shown), DType::i32), operator|), DType::boolean);
   }
 
   Variable& sum(int strip, int column) { return sums_[strip * schedule_.features / 8 + column]; }
@@ -153,7 +167,7 @@ class WarpAttention {
     std::vector<Value> decays;
     for (size_t row = 0; row < rows_.size(); ++row) {
       const Value scores = tile_.scores_of(products[row], masks[row]);
-      Value highest = across_row(highest_lane(scores), higher);
+      Value highest = across(threads_per_row, highest_lane(scores), higher);
       if (has_earlier) highest = higher(highest, highest_[row].get());
       weights.push_back(weights_of(scores, highest));
       Value total = total_of_lanes(weights.back());
@@ -217,7 +231,7 @@ class WarpAttention {
   void write_parts() {
     constexpr int pair_bytes = 8;
     for (int row = 0; row < 2 * strips_; ++row) {
-      const Value softmax = vector_of({highest_[row].get(), across_row(totals_[row].get(), operator+)});
+      const Value softmax = vector_of({highest_[row].get(), across(threads_per_row, totals_[row].get(), operator+)});
       for (int column = 0; column < schedule_.features / 8; ++column)
         store(sum_place(key_worker_, rows_[row], column * 8 + pair_ * 2), half_of(sum(row / 2, column).get(), row % 2),
               {}, pair_bytes);

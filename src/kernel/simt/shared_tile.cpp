@@ -128,7 +128,10 @@ void SharedTile::fill(Value stage, const Sym& first_row, const Sym& first_column
   for (int taken = 0; taken < pieces; taken += out_.threads) {
     const Sym own_line = (thread + taken) / pieces_per_line_;
     const Sym own_piece = (thread + taken) % pieces_per_line_;
-    const Value to = place(stage, as_i32(out_, own_line), as_i32(out_, own_piece));
+    // Eight lines down the swizzle repeats, and the distance becomes part of the instruction.
+    const int skipped = taken - taken % (pieces_per_bank_row * pieces_per_line_);
+    const Value to = advance(place(stage, as_i32(out_, own_line - skipped / pieces_per_line_), as_i32(out_, own_piece)),
+                             int64_t{skipped} * piece_bytes);
     const Value is_in_tile = out_.is_less(thread + taken, pieces);
     const Sym line = first_line + own_line;
     const Sym piece = first_piece + own_piece;
@@ -157,6 +160,21 @@ void SharedTile::fill(Value stage, const Sym& first_row, const Sym& first_column
   for (const Computed& piece : computed) store(piece.place, piece.elements, piece.is_in_tile, piece_bytes);
 }
 
+void SharedTile::prepare(const Sym& first_row, const Sym& first_column) const {
+  if (!is_direct_ || !out_.gpu.has_clusters) return;
+  const Sym thread = out_.thread_in({out_.threads})[0];
+  const Sym line = (lines_are_rows_ ? first_row : first_column) + thread / pieces_per_line_;
+  const Sym column = ((lines_are_rows_ ? first_column : first_row) / piece_ + thread % pieces_per_line_) * piece_;
+  fetch_if(out_.integer(1, DType::boolean), line, column);
+}
+
+void SharedTile::fetch_if(Value condition, const Sym& line, const Sym& column) const {
+  const Source source = *source_of(operand_.node, operand_.index(line, column));
+  condition = condition & out_.is_less(line, operand_.rows()) & out_.is_less(column, operand_.columns());
+  for (const Sym& margin : source.margins) condition = condition & out_.is_less(-1, margin);
+  out_.when(condition, [&] { prefetch(out_.address(out_.buffer_of(source.input), source.offset), 2); });
+}
+
 void SharedTile::fetch(const Sym& first_row, const Sym& first_column, int columns) const {
   if (!is_direct_) return;
   const int per_cache_line = line_bytes / piece_bytes * piece_;
@@ -167,11 +185,7 @@ void SharedTile::fetch(const Sym& first_row, const Sym& first_column, int column
     const Sym number = round * out_.threads + thread;
     const Sym line = (lines_are_rows_ ? first_row : first_column) + number / parts;
     const Sym column = (lines_are_rows_ ? first_column : first_row) + number % parts * per_cache_line;
-    const Source source = *source_of(operand_.node, operand_.index(line, column));
-    Value exists = out_.is_less(number, lines * parts) & out_.is_less(line, operand_.rows()) &
-                   out_.is_less(column, operand_.columns());
-    for (const Sym& margin : source.margins) exists = exists & out_.is_less(-1, margin);
-    out_.when(exists, [&] { prefetch(out_.address(out_.buffer_of(source.input), source.offset), 2); });
+    fetch_if(out_.is_less(number, lines * parts), line, column);
   });
 }
 

@@ -35,6 +35,9 @@ class SharedTile {
   /// All of the block's threads bring in the part that starts at this row and column, which are multiples of the
   /// tile's sizes and may lie past the edges. Readers wait for the copies, and then at a barrier.
   void fill(Value stage, const Sym& first_row, const Sym& first_column) const;
+  /// Before `await_predecessor`, has each thread fetch its first piece of that part into the level 2 cache. Otherwise
+  /// the device's compiler puts off reading parameters and working out addresses until after the wait.
+  void prepare(const Sym& first_row, const Sym& first_column) const;
   /// Asks for this many columns of the tile's rows to be brought into the level 2 cache.
   void fetch(const Sym& first_row, const Sym& first_column, int columns) const;
 
@@ -49,6 +52,7 @@ class SharedTile {
 
  private:
   Value place(Value stage, Value line, Value piece) const;
+  void fetch_if(Value condition, const Sym& line, const Sym& column) const;
   Value fragments(Value stage, Value row, Value column, int row_bit, int column_bit) const;
 
   Block& out_;
