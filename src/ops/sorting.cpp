@@ -36,6 +36,12 @@ Tensor first_of_order(const Tensor& x, int dim, bool descending, const Sym& coun
   return slice(order_of(x, dim, descending), dim, 0, count);
 }
 
+/// The element that sorts first. NaN sorts last in ascending order, but would win a minimum.
+Tensor best_of(const Tensor& x, int dim, bool largest) {
+  if (largest || !is_float(x.dtype())) return reduce(x, {dim}, largest ? "max" : "min");
+  return where(reduce(is_nan(x), {dim}, "min"), NAN, reduce(where(is_nan(x), infinity, x), {dim}, "min"));
+}
+
 /// The best `count` elements lie in the `count` chunks with the best extremes, or after the last whole chunk.
 Tensor candidates(const Tensor& x, int dim, bool largest, const Sym& count, int64_t chunk) {
   const Sym chunks = x.size(dim) / chunk;
@@ -45,7 +51,7 @@ Tensor candidates(const Tensor& x, int dim, bool largest, const Sym& count, int6
     return sizes;
   };
   const Tensor whole = reshape(slice(x, dim, 0, chunks * chunk), in_chunks(chunks));
-  const Tensor extremes = reduce(as_numbers(whole), {dim + 1}, largest ? "max" : "min");
+  const Tensor extremes = best_of(as_numbers(whole), dim + 1, largest);
   const Tensor inside =
       first_of_order(extremes, dim, largest, count) * Sym(chunk) + positions(in_chunks(count), dim + 1);
   Tensors parts{reshape(inside, with_size(x.sizes(), dim, count * chunk))};
@@ -55,9 +61,7 @@ Tensor candidates(const Tensor& x, int dim, bool largest, const Sym& count, int6
 }
 
 Tensor best_positions(const Tensor& x, int dim, bool largest, const Sym& count) {
-  // NaN sorts last but wins a minimum, so it would hide the smallest element of its chunk.
-  const bool has_extremes = largest || !is_float(x.dtype());
-  if (has_extremes && x.numel() != 0 && x.size(dim).is_constant() && count.is_constant() && count != 0) {
+  if (x.numel() != 0 && x.size(dim).is_constant() && count.is_constant() && count != 0) {
     // This length makes the two sorts about equally long.
     const double root = std::sqrt(x.size(dim).constant() / count.constant());
     if (const auto chunk = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(root))); chunk >= shortest_chunk) {

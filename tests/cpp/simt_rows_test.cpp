@@ -75,6 +75,14 @@ TEST(SimtRows, FewLongRowsAreCutIntoParts) {
     }
 }
 
+TEST(SimtRows, HugeExamplesGetWideOffsets) {
+  const std::string huge = "size s0 >= 1 hint 3000000\nsize s1 >= 1 hint 2000\n";
+  for (const char* body :
+       {R"(%y = reduce(%x; [0], "argmax"))", R"(%y = scan(%x; [1], "sum"))", "%y = softmax(%x; [1], false)",
+        "%y = argsort(%x; [1], false)", "%y = permute(%x; [1, 0])", "%y = neg(%x)"})
+    expect_simulation_agrees(huge + of_matrix("f32", "s0", "s1", body), cuda(90), 1e-5, {{5, 301}});
+}
+
 TEST(SimtRows, WindowsOfChannelsLastImages) {
   for (const int side : {2, 3, 5, 7})
     expect_all_agree(fmt::format(R"(%x = input(f32, [24, 15, 15], [1, 360, 24])

@@ -4,9 +4,10 @@ import math
 
 import pytest
 import torch
-from agreement import EXACT, agree, agree_at_sizes, together
+from agreement import DEVICE, EXACT, agree, agree_at_sizes, together
 
-SPECIALS = [math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-40, -1e-40]
+# Eager on CUDA may sort by the bits, where a NaN's sign counts.
+SPECIALS = [math.nan, math.nan if DEVICE == "cuda" else -math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-40, -1e-40]
 
 
 def stable(dim, descending=False):
@@ -80,7 +81,9 @@ def test_topk_among_ties_and_nan_names_each_element_once():
         values, indices = x.topk(6, largest=largest)
         return values, x.gather(1, indices), (indices[:, :, None] == indices[:, None]).sum()
 
-    agree(lambda x: (top(x, True), top(x, False)), with_ties(4, 130), **EXACT)
+    x = with_ties(4, 130)
+    x[0], x[0, 100:120:4] = math.nan, math.inf
+    agree(lambda x: (top(x, True), top(x, False)), x, **EXACT)
 
 
 def test_topk_of_a_symbolic_count():

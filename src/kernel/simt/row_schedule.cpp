@@ -39,7 +39,8 @@ int lanes_for(const RowSpace& space, const Group& group, const Target& target) {
   if (space.lies_along_rows) return lanes_dividing(space.within.extents.back(), widest);
   // A team's vectors go through shared memory, in the width in which they are computed.
   const int most = is_window(space) ? widest : std::min({widest, target.lanes(space.dtype), target.lanes()});
-  const Sym work = is_window(space) ? product(space.across.extents) : product(space.sizes);
+  // A window is much work for one thread, so it pays to spread them further.
+  const Sym work = is_window(space) ? product(space.across.extents) / 2 : product(space.sizes);
   return lanes_dividing(space.across.extents.back(), lanes_to_spread(work, most, target));
 }
 
@@ -65,6 +66,18 @@ int parts_for(const RowSchedule& schedule, const Gpu& gpu) {
   if (batches < fewest_batches_to_split || wanted < 2) return 1;
   const int64_t most = std::min({2 * wanted, batches / 2, int64_t{schedule.team} * most_streamed_steps});
   return static_cast<int>(pieces(batches, pieces(batches, most)));
+}
+
+/// Whether the neighbours that are fused in are sure to need few registers.
+bool is_light(const Group& group) {
+  constexpr int most_cost = 16;
+  constexpr size_t most_inputs = 4;
+  int cost = 0;
+  for (const auto& node : group.graph.nodes) {
+    if (byte_size(node->type.dtype) == 8 || node->is(Family::assembly)) return false;
+    cost += node->traits().cost;
+  }
+  return cost <= most_cost && group.graph.inputs().size() <= most_inputs;
 }
 
 }  // namespace
@@ -94,6 +107,9 @@ RowSchedule schedule_rows(const RowSpace& space, const Group& group, const Targe
   if (const Sym& line = space.within.extents.back();
       !schedule.fits && schedule.team == 1 && !schedule.along && line.is_constant() && line.constant() > 1)
     schedule.steps = static_cast<int>(std::min<int64_t>(schedule.steps, line.constant()));
+  // Left to itself, the compiler takes a few registers more than let a processor hold all of its threads.
+  if (rereads && schedule.fits && schedule.along && schedule.lanes >= 4 && is_light(group))
+    schedule.resident_blocks = threads_per_processor / schedule.threads;
   if (!rereads) schedule.parts = parts_for(schedule, *target.gpu);
   return schedule;
 }

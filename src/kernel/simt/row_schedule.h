@@ -21,6 +21,7 @@ struct RowSchedule {
   bool fits = false;
   /// Few long rows are cut into so many parts for a block each, whose results a second launch combines.
   int parts = 1;
+  int resident_blocks = 1;
 
   Sym batches() const { return ceil_div(positions, team * steps); }
 };

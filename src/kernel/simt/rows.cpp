@@ -1,5 +1,7 @@
 // Reductions, norms and softmax.
 
+#include <numbers>
+
 #include "kernel/math.h"
 #include "kernel/simt/row_team.h"
 #include "kernel/simt/templates.h"
@@ -93,8 +95,15 @@ void softmax(RowTeam& out) {
   const Value lowest = extreme_of(out, out.space.dtype, false);
   const Value highest = out.fold_row(fold_by(lowest, maximum), &itself)[0];
   const Value is_masked = equal(highest, lowest);
-  // In a row that fits, the printer sees that both passes want the same powers.
-  const auto power = [&](Value x) { return exp_of_negative(x - highest); };
+  // In a row that fits, the compiler sees that both passes want the same powers.
+  const auto power = [&](Value x) {
+    if (x.dtype() != DType::f32 || !is_half(out.group.root().type.dtype)) return exp_of_negative(x - highest);
+    const Value exponents = (x - highest) * std::numbers::log2e;
+    std::vector<Value> powers;
+    for (int lane = 0; lane < x.lanes(); ++lane)
+      powers.push_back(out.intrinsic(Intrinsic::quick_exp2, {extract(exponents, lane)}, {DType::f32}));
+    return vector_of(powers);
+  };
   const Value sum =
       out.fold_row(sums(out, out.space.dtype), [&](const Element& element) { return Partial{power(element.x)}; })[0];
   const Value scale = sum.like(1) / sum;
@@ -114,7 +123,9 @@ Kernels generate_rows(const Group& group, const Target& target) {
   RowTeam out(group, target, space, schedule, false);
   out.load_ahead();
   op == Prim::layer_norm ? layer_norm(out) : op == Prim::rms_norm ? rms_norm(out) : softmax(out);
-  return {out.finish()};
+  Kernel kernel = out.finish();
+  kernel.resident_blocks = schedule.resident_blocks;
+  return {kernel};
 }
 
 }  // namespace fusee::kernel::simt
