@@ -77,6 +77,11 @@ Value error_function(Value x) {
 }
 
 Value hyperbolic_tangent(Value x) {
+  if (x.builder->for_gpu) {
+    // OpenCL's may stop short of 1, which GELU would multiply by a large x.
+    const Value limit = x.like(x.dtype() == DType::f64 ? 20 : 10);
+    return select(limit < x, x.like(1), select(x < arithmetic(Prim::neg, limit), x.like(-1), libm("tanh", {&x, 1})));
+  }
   if (leaves_to_libm(x)) return libm("tanh", {&x, 1});
   // Rounding must not carry it past 1.
   return smaller(larger(saturating(x, tanh_numerator, tanh_denominator, tanh_limit), x.like(-1)), x.like(1));
