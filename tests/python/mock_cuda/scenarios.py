@@ -95,12 +95,12 @@ class Model:
 
     def load(self, output, capture=True):
         device = _native.open_device("cuda", 0)
-        program = self.recording.compile([(output, [WIDTH, 1])], {}, device.target)
+        program = self.recording.compile([(output, [output.example_sizes[1], 1])], {}, device.target)
         for function in program.device_functions:
             parameters = re.search(rf"{function.name}\((.*)\) {{", function.source)[1]
             driver.mock_declare(function.name.encode(), parameters.count(",") + 1)
         self.runner = _native.Runner(program, self.signature, TORCH_DTYPES, device, capture)
-        self.loading = Events()
+        self.program, self.loading = program, Events()
         return self
 
     def __call__(self, x, *others):
@@ -133,6 +133,15 @@ def test_plain_launches_hold_no_memory_between_calls(host):
     assert {launch[0] for launch in events.of("kernel")} == {77}
     assert (events.users(x), events.users(result)) == ([0], [3])
     assert host.held() == 1
+
+
+def test_a_kernel_is_allowed_the_shared_memory_that_it_needs(monkeypatch):
+    monkeypatch.setenv("FUSEE_MATMUL", "generated")
+    model, weight = Model(), torch.empty(2048, 2048, dtype=torch.bfloat16)
+    operand = model.input(_native.DType.bf16, [2048, 2048], [2048, 1])
+    model.load(model.op("mm", operand, model.op("t", operand)))
+    assert max(function.shared_bytes for function in model.program.device_functions) > 48 * 1024
+    assert model(rows(), weight)[1].users(weight)
 
 
 def test_a_replay_patches_only_what_moved():
