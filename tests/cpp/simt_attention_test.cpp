@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <random>
 
 #include "graph/text.h"
 #include "simulation_checks.h"
@@ -170,6 +171,31 @@ TEST(SimtAttention, SplitsManyKeysOnceThereAreMany) {
   EXPECT_EQ(combining_blocks.hint(), 0);
   EXPECT_GT(combining_blocks.evaluate(std::vector<int64_t>{3100}), 0);
   expect_both_forms_agree(growing, {{}, {600}, {3100}});
+}
+
+// This is slow, and runs only with --gtest_also_run_disabled_tests.
+TEST(SimtAttention, DISABLED_AgreesAtRandom) {
+  std::mt19937 random(1);
+  const auto one_of = [&](const std::vector<std::string>& choices) { return choices[random() % choices.size()]; };
+  const auto size = [&](const char* symbol, int most) {
+    const int64_t value = 1 + random() % (1 + random() % most);
+    return one_of({symbol, std::to_string(value), std::to_string(value), round_up(value, 8).str()});
+  };
+  for (int round = 0; round < 200 && !HasFailure(); ++round) {
+    const Case sample{.dtype = one_of({"bf16", "f16", "f32", "f64"}),
+                      .batch = one_of({"1", "2"}),
+                      .queries = size("s0", round % 2 == 0 ? 200 : 20),
+                      .keys = size("s1", round % 2 == 0 ? 300 : 2500),
+                      .depth = size("s2", round % 8 == 0 ? 300 : 70),
+                      .features = size("s2", round % 8 == 0 ? 300 : 70),
+                      .mask = one_of({"", by_key, by_score, by_query}),
+                      .is_causal = random() % 3 == 0,
+                      .zeroes_masked_rows = random() % 2 == 0,
+                      .sizes = "size s0 >= 1 hint 12 size s1 >= 1 hint 40 size s2 >= 1 hint 20"};
+    const kernel::Target targets[] = {cuda(90), cuda(75), small_card(1), small_card(6), plain_gpu(), plain_gpu(64)};
+    expect_simulation_agrees(sample.text(), targets[random() % std::size(targets)], tolerance_for(sample.dtype),
+                             {{1 + round % 70, 1 + round * 7, 1 + round % 24}});
+  }
 }
 
 /// Heads are interleaved in memory, three query heads share a key head, and both ends have neighbours to fuse.

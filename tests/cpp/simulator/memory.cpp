@@ -65,7 +65,7 @@ std::string Memory::describe(Pointer place) const {
 }
 
 void Memory::require_aligned(Pointer place, int alignment) const {
-  if (place % alignment != 0) fail("misaligned: {} is not a multiple of {}", describe(place), alignment);
+  if ((place & (alignment - 1)) != 0) fail("misaligned: {} is not a multiple of {}", describe(place), alignment);
 }
 
 Memory::Span Memory::reach(int thread, Pointer place, int size, bool writes) {
