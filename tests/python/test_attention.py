@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import OPERATOR_BOUND, agree, agree_at_sizes, counting, needs_fusee
+from agreement import DEVICE, OPERATOR_BOUND, agree, agree_at_sizes, counting, needs_fusee
 
 attention = F.scaled_dot_product_attention
 
@@ -132,6 +132,19 @@ def test_attention_inside_another_function():
 
 def test_bfloat16():
     agree(plain_and_causal, *(t.bfloat16() for t in operands(17, 300, 16)), within=2e-2)
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs tensor cores")
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.bfloat16, 2e-2), (torch.float16, 3e-3)], ids=str)
+@pytest.mark.parametrize(
+    "size", [(16, 16, 32), (128, 128, 64), (197, 197, 80), (70, 300, 256), (1, 3000, 128), (1500, 1500, 64)], ids=str
+)
+def test_tensor_cores(size, dtype, bound):
+    def fn(q, k, v, mask):
+        grouped = attention(q, k[:, :2], v[:, :2], enable_gqa=True)
+        return {**plain_and_causal(q, k, v), "masked": masked(q, k, v, mask), "grouped": grouped}
+
+    agree(fn, *(t.to(dtype) for t in operands(*size, heads=6)), padding(*size[:2]), within=bound)
 
 
 def test_scores_too_large_to_exponentiate(instruction_set):
