@@ -1,4 +1,4 @@
-# Every target first installs what it needs; `make help` lists them.
+# Every target but gpu-check first installs what it needs; `make help` lists them.
 
 JOBS ?= $(shell nproc)
 export JOBS
@@ -12,7 +12,7 @@ CPP_FILES = $(shell find src python tests/cpp bench -name '*.cpp' -o -name '*.h'
 # It lives in the environment, so that a new environment gets a new install.
 INSTALLED := .venv/fusee-installed
 
-.PHONY: help build demo test test-slow sanitize bench lint format wheel install-check clean
+.PHONY: help build demo test test-slow sanitize bench gpu-check gpu-bundle lint format wheel install-check clean
 .PHONY: setup setup-demo setup-test setup-bench setup-lint setup-wheel
 # Set-up must come before the build; the builds are parallel within themselves.
 .NOTPARALLEL:
@@ -39,6 +39,12 @@ sanitize: ## The C++ tests under ASan and UBSan
 
 bench: setup-bench build ## Time Fusee beside its peers (ARGS=--help lists the options)
 	@$(PY) -m bench $(ARGS)
+
+gpu-check: ## Test and time Fusee on an NVIDIA GPU with PYTHON's PyTorch; installs and downloads nothing
+	@$(or $(PYTHON),python3) scripts/gpu_check.py $(ARGS)
+
+gpu-bundle: setup-test ## Build ahead what gpu-check unpacks, for the Python version of GPU_PYTHON
+	@$(PY) scripts/gpu_site.py $(or $(GPU_PYTHON),python3.12)
 
 lint: setup-lint $(INSTALLED) ## Check formatting, lints and types
 	@echo "clang-format-19 --dry-run" && clang-format-19 --dry-run --Werror $(CPP_FILES)

@@ -5,9 +5,12 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 packages=(g++ cmake ninja-build ccache llvm-19-dev libzstd-dev zlib1g-dev libfmt-dev
-  libgtest-dev librapidcheck-dev python3-venv python3-dev)
+  libgtest-dev librapidcheck-dev python3-venv python3-dev ocl-icd-opencl-dev)
 tools=(c++ cmake ninja python3)
-headers=(zstd.h zlib.h fmt/format.h gtest/gtest.h rapidcheck.h)
+headers=(zstd.h zlib.h fmt/format.h gtest/gtest.h rapidcheck.h CL/cl.h)
+if [[ " $* " == *" test "* ]]; then
+  packages+=(pocl-opencl-icd)
+fi
 if [[ " $* " == *" lint "* ]]; then
   packages+=(clang-format-19 clang-tidy-19)
   tools+=(clang-format-19 clang-tidy-19)

@@ -75,6 +75,7 @@ bool LibraryMatmuls::add_step(const kernel::Group& group, const std::vector<Buff
   if (!form || kind == MatmulKind::generated) return false;
 
   Program& program = planner.program;
+  if (kind == MatmulKind::cutlass) std::ranges::copy(gpu::cutlass_guards(form->step), std::back_inserter(form->guards));
   for (const Guard& guard : form->guards)
     if (std::ranges::count(program.guards, guard) == 0) program.guards.push_back(guard);
   const std::vector<Node*> inputs = group.graph.inputs();

@@ -100,13 +100,6 @@ std::string_view type_name(DType dtype) {
 
 std::string_view layout_name(const Matrices& matrices) { return matrices.is_column_major ? "ColumnMajor" : "RowMajor"; }
 
-bool is_aligned(const Matrices& matrices, const Sym& rows, const Sym& columns) {
-  const Shape distances{matrices.offset, matrices.leading, matrices.batch_stride,
-                        matrices.is_column_major ? rows : columns};
-  return std::ranges::all_of(distances,
-                             [&](const Sym& each) { return proves_multiple(each, 16 / byte_size(matrices.dtype)); });
-}
-
 /// It holds all that sets one instance apart from another.
 std::string name_of_instance(const MatmulStep& step) {
   const auto letter = [](const Matrices& matrices) { return matrices.is_column_major ? 'c' : 'r'; };
@@ -128,10 +121,23 @@ std::string source_of_instance(const MatmulStep& step) {
 
 }  // namespace
 
+std::vector<Guard> cutlass_guards(const MatmulStep& step) {
+  std::vector<Guard> guards;
+  const auto align = [&](const Matrices& matrices, const Sym& rows, const Sym& columns) {
+    const int64_t width = 16 / byte_size(matrices.dtype);
+    for (const Sym& distance :
+         {matrices.offset, matrices.leading, matrices.batch_stride, matrices.is_column_major ? rows : columns})
+      if (!proves_multiple(distance, width)) guards.push_back({distance % width, true});
+  };
+  align(step.left, step.rows, step.depth);
+  align(step.right, step.depth, step.columns);
+  align(step.result, step.rows, step.columns);
+  return guards;
+}
+
 bool cutlass_serves(const MatmulStep& step) {
   return is_half(step.left.dtype) && step.activation != MatmulStep::Activation::tanh_gelu &&
-         is_aligned(step.left, step.rows, step.depth) && is_aligned(step.right, step.depth, step.columns) &&
-         is_aligned(step.result, step.rows, step.columns);
+         std::ranges::all_of(cutlass_guards(step), [](const Guard& guard) { return guard.value.hint() == 0; });
 }
 
 LaunchStep cutlass_launch(const MatmulStep& step, std::vector<DeviceFunction>& functions) {
