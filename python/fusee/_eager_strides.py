@@ -33,4 +33,6 @@ def with_eager_strides(op: OpOverload, args: Sequence[Any], result: Any) -> Any:
     if op in _KEEPING_CHANNELS_LAST and result.dim() == _KEEPING_CHANNELS_LAST[op]:
         layout = torch.contiguous_format if result.is_cuda else suggest_memory_format(args[0])
         return torch.empty_like(result, memory_format=layout)
+    if op is aten.roll.default and result.is_cuda:
+        return torch.empty_like(result, memory_format=torch.contiguous_format)
     return result

@@ -73,6 +73,9 @@ def test_sizes(size, instruction_set):
 
 @pytest.mark.parametrize("mask", MASKS)
 def test_masks(mask, instruction_set):
+    if (mask, DEVICE) == ("lowest_finite", "cuda"):
+        pytest.skip("eager's answer depends on the kernel that it picks")
+
     def fn(q, k, v, mask):
         return attention(q, k, v, mask), attention(q[:, :, -1:], k, v, mask[..., -1:, :])
 

@@ -48,6 +48,8 @@ def test_xpu_tensors_are_pointed_to_opencl():
     ids=["two_gpus", "work_on_the_cpu", "write_on_the_cpu"],
 )
 def test_mixed_devices_are_named(fn, devices):
+    if "cuda:1" in devices and torch.cuda.device_count() == 1:
+        pytest.skip("where there is a driver, even a fake tensor needs its device")
     assert f"mixed devices, {devices[0]} and {devices[1]}" in refusal(fn, *devices)
 
 

@@ -300,4 +300,9 @@ def test_a_bound_beyond_the_dtype_limits_nothing(dtype):
     def fn(x):
         return x.clamp(-2, 5), x.clamp(-far, far), x.clamp_min(-far), x.clamp_max(far), F.hardtanh(x, -far, far)
 
-    agree(fn, torch.tensor([0, 3, 100], dtype=dtype))
+    x = torch.tensor([0, 3, 100], dtype=dtype)
+    try:
+        fn(x)
+    except RuntimeError:
+        pytest.skip("this version of PyTorch refuses such bounds")
+    agree(fn, x)

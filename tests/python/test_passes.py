@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import EXACT, OPERATOR_BOUND, PASSES, agree, compiled, growth, needs_fusee, together
+from agreement import DEVICE, EXACT, OPERATOR_BOUND, PASSES, agree, compiled, growth, needs_fusee, together
 
 
 def layer_norm(x, dim=-1):
@@ -104,6 +104,8 @@ def everything(x):
 @needs_fusee
 @pytest.mark.parametrize(("name", "case"), [(name, case) for name in PASSES for case in SPELLINGS[name]])
 def test_a_pass_fires(name, case):
+    if name == "choose_layouts" and DEVICE != "cpu":
+        pytest.skip("it keeps tokens innermost only for the CPU")
     assert rewrites(name, SPELLINGS[name][case]) > 0
 
 
