@@ -77,6 +77,8 @@ def main() -> int:
     tests = ["-m", "pytest", "-m", "not slow", "-q", "--tb=short", "-p", "no:cacheprovider"]
     if find_spec("xdist"):
         tests += ["-n", os.environ.get("JOBS", "auto"), "--dist", "worksteal"]
+    if obstacle:
+        tests += ["-k", "not fold_constants"]  # Folding runs kernels on the CPU.
     tests += shlex.split(arguments.tests)
     benchmark = ["-m", "bench.gpu", "--json", "build/gpu-check.json", *shlex.split(arguments.bench)]
     passed = {

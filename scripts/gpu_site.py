@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tarfile
 from importlib.util import find_spec
 from pathlib import Path
@@ -101,6 +102,8 @@ def pack(digest: str) -> None:
 def main(python: str) -> None:
     path = shutil.which(python) or sys.exit(f"There is no {python}. Set GPU_PYTHON to a Python like the GPU machine's.")
     digest = sources_digest()
+    # With the same compiler and folders as `make build`, ccache has nearly everything.
+    os.environ.setdefault("CXX", sysconfig.get_config_var("CXX"))
     definitions = {"CMAKE_INSTALL_RPATH": "$ORIGIN", "FUSEE_LAYERS": CHECKOUT / "build" / "dev" / "layers"}
     build(path, CHECKOUT / "build" / "gpu-bundle", definitions)
     pack(digest)

@@ -37,4 +37,8 @@ def test_declarations_agree_with_the_headers():
 def test_calls_of_the_driver(tmp_path):
     library = tmp_path / "libcuda.so.1"
     build("-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", MOCK / "driver.cpp", "-o", library)
-    succeeds(sys.executable, "-m", "pytest", "-q", "--noconftest", MOCK / "scenarios.py", MOCK_CUDA=str(library))
+    # Fusee takes the first library of that name, and PyTorch finds in the real one what the mock lacks.
+    real, blas = next(WHEELS.glob("*/lib/libcublasLt.so.*")), tmp_path / "cublaslt.so"
+    build("-shared", "-fPIC", f"-Wl,-soname,{real.name},--default-symver", MOCK / "cublaslt.cpp", "-o", blas)
+    mocks = {"MOCK_CUDA": str(library), "MOCK_CUBLASLT": str(blas), "LD_PRELOAD": f"{blas}:{real}"}
+    succeeds(sys.executable, "-m", "pytest", "-q", "--noconftest", *MOCK.glob("*scenarios.py"), **mocks)

@@ -136,9 +136,8 @@ static_assert(offsetof(Choice, algorithm) == offsetof(cublasLtMatmulHeuristicRes
 @cpu_only
 def test_declarations_are_those_of_the_header():
     packages = pathlib.Path(torch.__file__).parents[1]
-    # The wheels' headers include some of the compiler's, of which Triton has a copy.
     folders = [*packages.glob("nvidia/*/include"), *packages.glob("nvidia/*/include/cccl")]
-    folders += [packages / "triton/backends/nvidia/include", pathlib.Path(__file__).parents[2] / "src"]
+    folders.append(pathlib.Path(__file__).parents[2] / "src")
     command = ["c++", "-std=c++20", "-fsyntax-only", "-xc++", "-", *(f"-I{folder}" for folder in folders)]
     result = subprocess.run(command, input=DECLARATIONS_CHECK, text=True, capture_output=True)
     assert result.returncode == 0, result.stderr

@@ -1,0 +1,37 @@
+"""What matmuls ask of cuBLASLt. `test_cuda_driver.py` runs these with the mocks of the driver and of the library."""
+
+import ctypes
+import os
+
+import pytest
+import torch
+from scenarios import F32, WIDTH, Model, host, rows  # noqa: F401
+
+library = ctypes.CDLL(os.environ["MOCK_CUBLASLT"])
+
+
+@pytest.fixture(autouse=True)
+def forced(monkeypatch):
+    monkeypatch.setenv("FUSEE_MATMUL", "cublaslt")
+
+
+@pytest.mark.parametrize(
+    "weight", [torch.randn(WIDTH, 10), torch.randn(12, WIDTH + 4)[:, 4:].t()], ids=["rows", "columns"]
+)
+def test_a_layer_chooses_its_kernel_once_per_size(weight):
+    model, columns = Model(), weight.shape[1]
+    operands = model.input(F32, list(weight.shape), list(weight.stride())), model.input(F32, [columns], [1])
+    model.load(model.op("relu", model.op("addmm", operands[1], model.x, operands[0])))
+    before = library.mock_choices()
+    for count in (4, 7, 4, 7):
+        x, bias = rows(count), torch.randn(columns)
+        torch.testing.assert_close(model(x, weight, bias)[0], torch.addmm(bias, x, weight).relu(), rtol=0, atol=1e-4)
+    assert library.mock_choices() == before + 2
+
+
+def test_batches_of_transposed_slices():
+    model, a, b = Model(), torch.randn(3, 7, 6), torch.randn(3, 7, 5)
+    left, right = (model.input(F32, list(each.shape), list(each.stride())) for each in (a, b))
+    left = model.op("transpose.int", model.op("slice.Tensor", left, 2, 1, 6, 1), 1, 2)
+    model.load(model.op("view", model.op("bmm", left, right), [15, 5]))
+    torch.testing.assert_close(model(rows(), a, b)[0], (a[:, :, 1:].mT @ b).view(15, 5))
