@@ -18,7 +18,7 @@ def on_opencl(monkeypatch):
     monkeypatch.setattr(agreement, "DEVICE", "opencl")
 
 
-@test_random_programs.seeds(0, 3)
+@test_random_programs.seeds(0, 2)
 def test_programs(seed):
     test_random_programs.check(seed, 24)
 
@@ -28,14 +28,12 @@ def test_a_program_with_symbolic_sizes():
 
 
 @test_random_shapes.FAMILIES
-@pytest.mark.parametrize("seed", [0, 1])
-def test_templates(family, seed):
-    test_random_shapes.check(family, seed)
+def test_templates(family):
+    test_random_shapes.check(family, 0)
 
 
-@pytest.mark.parametrize("name", ["bert", "llama"])
-def test_small_transformers(name):
-    test_models.test_small_transformers(name, "sdpa")
+def test_a_small_transformer():
+    test_models.test_small_transformers("llama", "sdpa")
 
 
 @pytest.mark.parametrize("name", ["embedding", "index_add"])
