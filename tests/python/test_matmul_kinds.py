@@ -107,9 +107,8 @@ def test_a_cutlass_instance_uses_tensor_cores(monkeypatch, tmp_path):
     kinds, (function,) = planned(lambda *args: linear(*args).relu(), layer(100, 200, 72), torch.bfloat16)
     assert kinds == {"cutlass": 1}
     path = tmp_path / "instance.cubin"
-    path.write_bytes(function.binary)
-    assert re.search(rf"Function {function.name}:\s+REG:\d+ STACK:0 ", inspect("-res-usage", path))
-    assert "HMMA.16816.F32.BF16" in inspect("-sass", path)
+    assert re.search(rf"Function {function.name}:\s+REG:\d+ STACK:0 ", inspect("-res-usage", function, path))
+    assert "HMMA.16816.F32.BF16" in inspect("-sass", function, path)
 
 
 DECLARATIONS_CHECK = """
