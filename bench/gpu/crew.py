@@ -59,5 +59,9 @@ class Crew:
         return self.members[-1]
 
     def update(self, request: str, members: list[Member], jobs: int) -> None:
-        with ThreadPoolExecutor(jobs) as pool:
+        pool = ThreadPoolExecutor(jobs)
+        try:
             list(pool.map(lambda member: member.update(request), members))
+        finally:
+            # After an interrupt, the threads end only when their processes are killed.
+            pool.shutdown(wait=False, cancel_futures=True)
