@@ -47,10 +47,6 @@ void require_own_process() {
           "Start the process with the method 'spawn'.");
 }
 
-void Release::operator()(cl_command_queue queue) const {
-  if (!is_forked()) api().clReleaseCommandQueue(queue);
-}
-
 void Release::operator()(cl_program program) const {
   if (!is_forked()) api().clReleaseProgram(program);
 }

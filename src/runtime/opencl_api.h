@@ -7,10 +7,11 @@
 
 #define FUSEE_OPENCL_FUNCTIONS(X)                                                                                   \
   X(clGetPlatformIDs)                                                                                               \
-  X(clGetDeviceIDs) X(clGetDeviceInfo) X(clCreateContext) X(clCreateCommandQueue) X(clReleaseCommandQueue)          \
-      X(clCreateProgramWithSource) X(clBuildProgram) X(clGetProgramBuildInfo) X(clReleaseProgram) X(clCreateKernel) \
-          X(clGetKernelWorkGroupInfo) X(clSetKernelArg) X(clReleaseKernel) X(clCreateBuffer) X(clReleaseMemObject)  \
-              X(clEnqueueReadBuffer) X(clEnqueueWriteBuffer) X(clEnqueueNDRangeKernel) X(clFinish)
+  X(clGetDeviceIDs)                                                                                                 \
+  X(clGetDeviceInfo) X(clCreateContext) X(clCreateCommandQueue) X(clCreateProgramWithSource) X(clBuildProgram)      \
+      X(clGetProgramBuildInfo) X(clReleaseProgram) X(clCreateKernel) X(clGetKernelWorkGroupInfo) X(clSetKernelArg)  \
+          X(clReleaseKernel) X(clCreateBuffer) X(clReleaseMemObject) X(clEnqueueReadBuffer) X(clEnqueueWriteBuffer) \
+              X(clEnqueueNDRangeKernel) X(clFinish)
 
 namespace fusee::opencl {
 
@@ -30,7 +31,6 @@ void check(cl_int status, const char* action);
 void require_own_process();
 
 struct Release {
-  void operator()(cl_command_queue queue) const;
   void operator()(cl_program program) const;
   void operator()(cl_kernel kernel) const;
   void operator()(cl_mem memory) const;

@@ -95,6 +95,7 @@ class OpenClDevice final : public Device {
                                               property<cl_context_properties>(device, CL_DEVICE_PLATFORM), 0};
     context_ = {device, create("open the device", api().clCreateContext, platform, 1, &device, nullptr, nullptr),
                 properties.shares_memory, property<cl_ulong>(device, CL_DEVICE_MAX_MEM_ALLOC_SIZE)};
+    context_.queue = create("make a queue", api().clCreateCommandQueue, context_.handle, device, 0);
   }
 
   std::unique_ptr<Engine> load(const Program& program, const LoadOptions& options) override {

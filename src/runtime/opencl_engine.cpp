@@ -110,7 +110,7 @@ class Workspace {
   explicit Workspace(Loaded& loaded)
       : loaded_(loaded),
         places_(loaded.places),
-        queue_(create("make a queue", api().clCreateCommandQueue, loaded.context.handle, loaded.context.device, 0)),
+        queue_(loaded.context.queue),
         captures_(loaded.capture),
         buffers_(places_.count),
         own_(places_.first_fault),
@@ -126,7 +126,7 @@ class Workspace {
       run_steps(call);
     } catch (...) {
       // The caller is about to free memory that queued commands use.
-      api().clFinish(queue_.get());
+      api().clFinish(queue_);
       throw;
     }
   }
@@ -199,7 +199,7 @@ class Workspace {
     }
     const size_t threads = loaded_.program.device_functions[launch.step->function].threads;
     const size_t all_threads = threads * launch.blocks;
-    check(api().clEnqueueNDRangeKernel(queue_.get(), kernel, 1, nullptr, &all_threads, &threads, 0, nullptr, nullptr),
+    check(api().clEnqueueNDRangeKernel(queue_, kernel, 1, nullptr, &all_threads, &threads, 0, nullptr, nullptr),
           "start a kernel");
     kernel_launches += 1;
   }
@@ -225,29 +225,28 @@ class Workspace {
 
   void upload(size_t place, const void* host, size_t bytes, cl_bool waits = CL_FALSE) const {
     if (bytes == 0) return;
-    check(api().clEnqueueWriteBuffer(queue_.get(), buffers_[place]->memory.get(), waits, 0, bytes, host, 0, nullptr,
-                                     nullptr),
+    check(api().clEnqueueWriteBuffer(queue_, buffers_[place]->memory.get(), waits, 0, bytes, host, 0, nullptr, nullptr),
           "copy to the device");
   }
 
   /// For a buffer that wraps `host`, this only brings the memory up to date.
   void download(size_t place, void* host, size_t bytes) const {
     if (bytes == 0) return;
-    check(api().clEnqueueReadBuffer(queue_.get(), buffers_[place]->memory.get(), CL_FALSE, 0, bytes, host, 0, nullptr,
-                                    nullptr),
-          "copy from the device");
+    check(
+        api().clEnqueueReadBuffer(queue_, buffers_[place]->memory.get(), CL_FALSE, 0, bytes, host, 0, nullptr, nullptr),
+        "copy from the device");
   }
 
   void finish() {
     for (size_t i = 0; i < faults_.size(); ++i) download(places_.first_fault + i, &faults_[i], sizeof faults_[i]);
-    check(api().clFinish(queue_.get()), "run the kernels");
+    check(api().clFinish(queue_), "run the kernels");
     for (size_t i = 0; i < faults_.size(); ++i)
       if (faults_[i] != 0) raise(loaded_.program.faults[i]);
   }
 
   Loaded& loaded_;
   const Places& places_;
-  Owned<cl_command_queue> queue_;
+  cl_command_queue queue_;
   Captures<Plan> captures_;
   /// For each place: what this call uses, and the device memory that is kept from call to call.
   std::vector<SharedBuffer> buffers_;

@@ -10,6 +10,8 @@ struct Context {
   cl_context handle = nullptr;
   bool shares_memory = false;
   size_t largest_buffer = 0;
+  /// All calls share it. With one each, PoCL 3.1 aborts when threads run a kernel at different sizes at once.
+  cl_command_queue queue = nullptr;
 };
 
 /// `code` holds all of the program's functions, built.
