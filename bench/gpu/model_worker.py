@@ -70,7 +70,7 @@ class Server:
 
     def prepare(self) -> dict[str, Any]:
         """Eager's answers, in the model's dtype and in a wider one."""
-        wide = copy.deepcopy(self._model)._apply(device.widened)
+        wide = copy.deepcopy(self._model).to(torch.float64 if self._settings.dtype == "float32" else torch.float32)
         self._references = [wide(**{n: device.widened(x) for n, x in each.items()}).to_tuple() for each in self._inputs]
         self._eager_errors = self._errors(self._model)
         return {}
