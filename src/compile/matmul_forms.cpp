@@ -22,14 +22,22 @@ bool assume_at_most(const Sym& a, const Sym& b, std::vector<Guard>& guards) {
   return true;
 }
 
+/// A symbol per dimension, but 0 in those of size 1, whose strides mean nothing.
+Index any_element(const Shape& sizes) {
+  Index index = kernel::any_index(sizes);
+  for (size_t dim = 0; dim < sizes.size(); ++dim)
+    if (sizes[dim] == 1) index[dim] = 0;
+  return index;
+}
+
 /// An offset that grows evenly with the batch, the row and the column.
 struct Strided {
   Sym offset, batch, row, column;
 };
 
-/// `offset` is in terms of `any_index(sizes)`. A dimension of size 1 gets a stride of 0.
+/// `offset` is in terms of `any_element(sizes)`. A dimension of size 1 gets a stride of 0.
 std::optional<Strided> as_strided(Sym offset, const Shape& sizes) {
-  const Index index = kernel::any_index(sizes);
+  const Index index = any_element(sizes);
   const int rows = static_cast<int>(sizes.size()) - 2;
   Strided strided;
   Sym inner_batches = 1;
@@ -65,7 +73,7 @@ std::optional<Matrices> as_matrices(const Sym& offset, const Type& type, std::ve
 }
 
 std::optional<Matrices> operand_matrices(const Node* operand, std::vector<Guard>& guards) {
-  return as_matrices(kernel::locate(operand, kernel::any_index(operand->sizes())).offset, operand->type, guards);
+  return as_matrices(kernel::locate(operand, any_element(operand->sizes())).offset, operand->type, guards);
 }
 
 /// A column-major result is the row-major one of the transposed operands in the other order.
@@ -82,7 +90,7 @@ void transpose(MatmulForm& form) {
 class Follower {
  public:
   Follower(const Node& matmul, MatmulForm operands)
-      : matmul_(matmul), form_(std::move(operands)), node_(&matmul), index_(kernel::any_index(matmul.sizes())) {}
+      : matmul_(matmul), form_(std::move(operands)), node_(&matmul), index_(any_element(matmul.sizes())) {}
 
   const Node& node() const { return *node_; }
 
@@ -169,7 +177,7 @@ class Follower {
   const Node& matmul_;
   MatmulForm form_;
   const Node* node_;
-  /// Where the matmul's element at `any_index` lies in the current node.
+  /// Where the matmul's element at `any_element` lies in the current node.
   Index index_;
   Strided bias_;
   bool is_rounded_ = false;

@@ -44,6 +44,13 @@ TEST_F(LibraryMatmuls, TakeEveryStridedLayout) {
   EXPECT_EQ(batched(3, 1, 5, "[70, 7, 1]", "[50, 9, 1]", "[0, 1, 2]"), "L");
 }
 
+TEST_F(LibraryMatmuls, IgnoreTheStridesOfSingleRowsAndBatches) {
+  EXPECT_EQ(
+      steps_of("%a = input(f32, [1, 1, 5], [99, 77, 1]) %b = input(f32, [1, 5, 8], [55, 8, 1]) %p = matmul(%a, %b) "
+               "%bias = input(f32, [1, 1, 8], [3, 3, 1]) %y = add(%p, %bias) return %y"),
+      "L");
+}
+
 TEST_F(LibraryMatmuls, ReadSlicesWhereTheyLie) {
   EXPECT_EQ(steps_of("%x = input(f32, [9, 12], [12, 1]) %r = slice(%x; 0, 1, 4, 2) %a = slice(%r; 1, 3, 5, 1) "
                      "%b = input(f32, [5, 8], [8, 1]) %p = matmul(%a, %b) %c = input(f32, [1, 12], [12, 1]) "
