@@ -7,6 +7,8 @@ import torch
 from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
 
+from fusee._interpolation import INTERPOLATIONS
+
 aten = torch.ops.aten
 
 _LAID_OUT_AS_A_PRODUCT = {
@@ -17,12 +19,14 @@ _LAID_OUT_AS_A_PRODUCT = {
     aten.logical_or.default,
     aten.logical_xor.default,
 }
-# On the CPU. With the rank of a batched operand.
+# On the CPU.
 _KEEPING_CHANNELS_LAST = {
-    aten.reflection_pad2d.default: 4,
-    aten.replication_pad2d.default: 4,
-    aten.reflection_pad3d.default: 5,
-    aten.replication_pad3d.default: 5,
+    aten.reflection_pad2d.default,
+    aten.replication_pad2d.default,
+    aten.reflection_pad3d.default,
+    aten.replication_pad3d.default,
+    aten.pixel_shuffle.default,
+    aten.pixel_unshuffle.default,
 }
 
 
@@ -30,9 +34,15 @@ def with_eager_strides(op: OpOverload, args: Sequence[Any], result: Any) -> Any:
     if op in _LAID_OUT_AS_A_PRODUCT and result.dim() > 1:
         product = aten.mul.Tensor(*args)
         return result.new_empty_strided(product.shape, product.stride())
-    if op in _KEEPING_CHANNELS_LAST and result.dim() == _KEEPING_CHANNELS_LAST[op]:
-        layout = torch.contiguous_format if result.is_cuda else suggest_memory_format(args[0])
-        return torch.empty_like(result, memory_format=layout)
+    if op in _KEEPING_CHANNELS_LAST:
+        return _laid_out(result, args[0], keeps_format=not result.is_cuda)
+    if op is aten.channel_shuffle.default or op.overloadpacket in INTERPOLATIONS:
+        return _laid_out(result, args[0], keeps_format=True)
     if op is aten.roll.default and result.is_cuda:
         return torch.empty_like(result, memory_format=torch.contiguous_format)
     return result
+
+
+def _laid_out(result: torch.Tensor, operand: torch.Tensor, keeps_format: bool) -> torch.Tensor:
+    layout = suggest_memory_format(operand) if keeps_format else torch.contiguous_format
+    return torch.empty_like(result, memory_format=layout)

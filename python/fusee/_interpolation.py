@@ -1,62 +1,69 @@
-"""`F.interpolate` reaches the recorder decomposed, and the decomposition lacks shortcuts that eager's kernels take."""
+"""Restates interpolation by its result's sizes, and with the scale factors that eager's kernels really use."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch._prims_common import suggest_memory_format
+from torch._ops import OpOverload
 
-from fusee import _native
+aten = torch.ops.aten
 
-_LINEAR_MODES = ("linear", "bilinear", "trilinear")
-
-
-def interpolate(
-    input: torch.Tensor,
-    size: Any = None,
-    scale_factor: Any = None,
-    mode: str = "nearest",
-    align_corners: bool | None = None,
-    recompute_scale_factor: bool | None = None,
-    antialias: bool = False,
-) -> torch.Tensor:
-    """As `F.interpolate`, but with the scale factors that eager really uses."""
-    if not antialias and not input.is_floating_point() and mode in (*_LINEAR_MODES, "bicubic"):
-        raise _native.Unsupported("eager interpolates integers in fixed point")
-    if scale_factor is not None and not recompute_scale_factor and not antialias:
-        given = scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor] * (input.dim() - 2)
-        if not input.is_cuda:
-            scale_factor = [_snapped(input, given, dim, mode) for dim in range(len(given))]
-        elif _cuda_copies(input, given, mode):
-            scale_factor = 1.0
-    result = F.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
-    if input.dim() == 3:
-        return result.contiguous()
-    return result if mode == "area" else result.contiguous(memory_format=suggest_memory_format(input))
+INTERPOLATIONS = (
+    aten.upsample_nearest1d,
+    aten.upsample_nearest2d,
+    aten.upsample_nearest3d,
+    aten._upsample_nearest_exact1d,
+    aten._upsample_nearest_exact2d,
+    aten._upsample_nearest_exact3d,
+    aten.upsample_linear1d,
+    aten.upsample_bilinear2d,
+    aten.upsample_trilinear3d,
+    aten.upsample_bicubic2d,
+    aten._upsample_bilinear2d_aa,
+    aten._upsample_bicubic2d_aa,
+)
 
 
-def _cuda_copies(input: torch.Tensor, scales: Any, mode: str) -> bool:
-    """Most of CUDA's kernels ignore the factors if no length changes."""
-    has_shortcut = input.dim() == 4 or not mode.startswith("nearest")
-    lengths = zip(input.shape[2:], scales, strict=True)
-    return has_shortcut and all(1 <= scale < 2 and torch.sym_int(length * scale) == length for length, scale in lengths)
+def by_sizes(op: OpOverload, x: torch.Tensor, sizes: Sequence[Any] | None, *rest: Any) -> torch.Tensor:
+    """Calls `op` with the arguments of its `vec` overload, which takes either sizes or factors."""
+    *flags, factors = rest
+    if sizes is None:
+        sizes = [
+            length * int(factor) if factor == int(factor) else torch.sym_int(length * factor)
+            for length, factor in zip(x.shape[2:], factors, strict=True)
+        ]
+    return op(x, sizes, *flags, *(factors or ()))
 
 
-def _snapped(input: torch.Tensor, scales: Any, dim: int, mode: str) -> Any:
-    """On the CPU a factor too small to add an element to the same, or twice the, length may count as 1 or 2."""
-    scale, length = scales[dim], input.shape[2 + dim]
-    for whole in (1, 2) if mode == "nearest" else (1,) if mode in _LINEAR_MODES else ():
-        if whole < scale < whole + 1 and torch.sym_int(length * scale) == whole * length:
-            return float(whole) if mode != "nearest" or _takes_channels_last_kernel(input, scales) else scale
-    return scale
+def without_ignored_factors(op: OpOverload, x: torch.Tensor, sizes: Sequence[Any], *rest: Any) -> Any:
+    """Some kernels take a shortcut if a length stays or doubles. Which kernel runs depends on the strides."""
+    is_nearest = "nearest" in op.name()
+    flags, given = ((), rest) if is_nearest else (rest[:1], rest[1:])
+    if all(factor is None for factor in given):
+        return NotImplemented
+    sides = list(zip(x.shape[2:], sizes, given, strict=False))
+    if x.is_cuda:
+        has_shortcut = not op.name().endswith("_aa") and (x.dim() == 4 or not is_nearest)
+        used = [None if has_shortcut and all(length == size for length, size, _ in sides) else f for f in given]
+    elif is_nearest and "exact" not in op.name():
+        used = [
+            None if _misleads(length, size, factor) and _takes_channels_last_kernel(x, sizes) else factor
+            for length, size, factor in sides
+        ]
+    else:
+        return NotImplemented
+    return NotImplemented if used == list(given) else op(x, sizes, *flags, *used)
 
 
-def _takes_channels_last_kernel(input: torch.Tensor, scales: Any) -> bool:
-    """Of eager's two kernels for the nearest mode, only this one has the shortcut."""
-    if input.dim() == 3:
+def _misleads(length: Any, size: Any, factor: float | None) -> bool:
+    return factor is not None and any(factor != whole and size == whole * length for whole in (1, 2))
+
+
+def _takes_channels_last_kernel(x: torch.Tensor, sizes: Sequence[Any]) -> bool:
+    """Of the CPU's two kernels for the nearest mode, only this one has the shortcut."""
+    if x.dim() == 3:
         return False
-    layout = torch.channels_last if input.dim() == 4 else torch.channels_last_3d
-    if input.is_contiguous(memory_format=layout) and input.shape[1] > 3:
+    layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+    if x.is_contiguous(memory_format=layout) and x.shape[1] > 3:
         return True
-    sides = (torch.sym_int(length * scale) for length, scale in zip(input.shape[2:], scales, strict=True))
-    return input.dim() == 4 and bool(sum(sides) <= 128)
+    return x.dim() == 4 and bool(sum(sizes) <= 128)

@@ -149,7 +149,16 @@ class Rows {
     return kind == "mean" ? mean_from(sum) : cast(sum, space_.dtype);
   }
 
+  void running_maximum() {
+    const Variable running = accumulator(extreme(false));
+    for_each([&](const Index& index, Value x) {
+      running.set(maximum(running.get(), x));
+      out_.store_anchor(index, running.get());
+    });
+  }
+
   void scan() {
+    if (space_.anchor.text(1) == "max") return running_maximum();
     const bool multiplies = space_.anchor.text(1) == "prod";
     const Variable running =
         accumulator(out_.number(multiplies ? 1 : 0, is_float(space_.dtype) ? DType::f64 : space_.dtype));

@@ -1,4 +1,4 @@
-// Layer, group and batch normalisation. The statistics that they also give are nodes of their own, which die if unused.
+// Normalisations. The statistics that they also give are nodes of their own, which die if unused.
 
 #include "dispatch/trace.h"
 #include "ops/arithmetic.h"
@@ -81,6 +81,40 @@ Tensors batch_norm_without_statistics(const Tensor& x, const MaybeTensor& weight
           full(per_channel, reshape(inverse_deviation, per_channel.sizes))};
 }
 
+/// While training it also gives the running statistics, moved towards those of the batch.
+Tensors batch_norm_with_updates(const Tensor& x, const MaybeTensor& weight, const MaybeTensor& bias,
+                                const Tensor& running_mean, const Tensor& running_variance, bool trains,
+                                double momentum, double eps) {
+  if (!trains) {
+    Tensors results = batch_norm(x, weight, bias, running_mean, running_variance, {}, eps);
+    results.insert(results.end(), {running_mean, running_variance});
+    return results;
+  }
+  require<Unsupported>(x.numel() != 0, "an empty batch has no statistics");
+  Tensors results = batch_norm_without_statistics(x, weight, bias, {}, {}, eps);
+  if (!follows_cuda())
+    for (const int which : {1, 2}) results[which] = cast(results[which], running_mean.dtype());
+  const Tensor wide = widen(x);
+  Dims dims = all_dims(x.rank());
+  dims.erase(dims.begin() + 1);
+  const Tensor mean = reduce(wide, dims, "mean");
+  const Tensor variance = reduce((wide - mean) * (wide - mean), dims, "sum") / (product(pick(x.sizes(), dims)) - 1);
+  for (const auto& [running, seen] : {std::pair(running_mean, mean), std::pair(running_variance, variance)})
+    results.push_back(
+        cast(cast(running, wide.dtype()) * (1 - momentum) + squeeze(seen, dims) * momentum, running.dtype()));
+  return results;
+}
+
+/// Scales each slice along `dim` to the length that `lengths` gives it. Also gives the lengths that they had.
+Tensors weight_norm(const Tensor& directions, const Tensor& lengths, int dim) {
+  Dims dims = all_dims(directions.rank());
+  std::erase(dims, wrap_dim(dim, directions.rank()));
+  const Tensor wide = widen(directions);
+  const Tensor norms = sqrt(reduce(wide * wide, dims, "sum"));
+  return {cast(wide * (reshape(cast(lengths, wide.dtype()), norms.sizes()) / norms), directions.dtype()),
+          reshape(norms, lengths.sizes())};
+}
+
 }  // namespace
 
 void define_norms(Registry& ops) {
@@ -102,6 +136,12 @@ void define_norms(Registry& ops) {
       "momentum, float eps) "
       "-> (Tensor, Tensor, Tensor)",
       batch_norm_without_statistics);
+  ops.composite(
+      "aten::_native_batch_norm_legit_functional(Tensor input, Tensor? weight, Tensor? bias, Tensor running_mean, "
+      "Tensor running_var, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor, "
+      "Tensor running_mean_out, Tensor running_var_out)",
+      batch_norm_with_updates);
+  ops.composite("aten::_weight_norm_interface(Tensor v, Tensor g, int dim=0) -> (Tensor, Tensor)", weight_norm);
 }
 
 }  // namespace fusee

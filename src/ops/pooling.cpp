@@ -54,15 +54,17 @@ Dims last_dims(const Tensor& x, int count) {
   return dims;
 }
 
-/// The position in its plane of each window's first maximum, or of its last NaN.
-Tensor positions_of_maxima(const Tensor& values, const Tensor& maxima, const Axes& axes, const Dims& dims) {
-  Shape plane;
-  for (const Axis& axis : axes) plane.push_back(axis.length);
-  const Sym nowhere = product(plane);
-  const Tensor candidates = windows(reshape(iota(nowhere), plane), axes, nowhere);
-  return where(is_nan(maxima), reduce(where(is_nan(values), candidates, -1), dims, "max"),
-               reduce(where(equal(values, maxima), candidates, nowhere), dims, "min"));
+/// The maxima of windows whose elements are the last dimensions of `values`, and of these `places` that of the first
+/// maximum, or of the last NaN. All places are less than `nowhere`, which marks padding.
+Tensors maxima_of(const Tensor& values, const Tensor& places, const Sym& nowhere, int spatial, DType dtype) {
+  const Dims dims = last_dims(values, spatial);
+  const Tensor maxima = reduce(values, dims, "max");
+  const Tensor place = where(is_nan(maxima), reduce(where(is_nan(values), places, -1), dims, "max"),
+                             reduce(where(equal(values, maxima), places, nowhere), dims, "min"));
+  return {cast(squeeze(maxima, dims), dtype), squeeze(place, dims)};
 }
+
+Shape plane_of(const Tensor& x, int spatial) { return pick(x.sizes(), last_dims(x, spatial)); }
 
 template <int spatial>
 Tensors max_pool(const Tensor& x, const Shape& size, const Shape& step, const Shape& padding, const Shape& dilation,
@@ -70,9 +72,63 @@ Tensors max_pool(const Tensor& x, const Shape& size, const Shape& step, const Sh
   const Axes axes = axes_of(x, spatial, size, step, padding, dilation, ceil_mode);
   const Tensor values =
       windows(widen(x), axes, is_float(x.dtype()) ? Operand(-infinity) : Operand(lowest_integer(x.dtype())));
-  const Dims dims = last_dims(values, spatial);
-  const Tensor maxima = reduce(values, dims, "max");
-  return {cast(squeeze(maxima, dims), x.dtype()), squeeze(positions_of_maxima(values, maxima, axes, dims), dims)};
+  const Shape plane = plane_of(x, spatial);
+  const Sym nowhere = product(plane);
+  return maxima_of(values, windows(reshape(iota(nowhere), plane), axes, nowhere), nowhere, spatial, x.dtype());
+}
+
+/// For windows that lie anywhere. `positions_along(i)` gives those of pooled dimension `i` as [..., windows, elements].
+Tensors max_pool_at(const Tensor& x, int spatial, FunctionRef<Tensor(int)> positions_along) {
+  require<Unsupported>(is_float(x.dtype()), "pooling over uneven windows needs floating point");
+  const int first = x.rank() - spatial;
+  Tensors indices(x.rank());
+  Shape sizes(x.sizes().begin(), x.sizes().begin() + first);
+  sizes.resize(x.rank() + spatial, 1);
+  Tensor places = full({DType::i64, {}}, 0);
+  for (int i = 0; i < spatial; ++i) {
+    const Tensor along = positions_along(i);
+    Shape aligned(along.sizes().begin(), along.sizes().end() - 2);
+    aligned.resize(sizes.size(), 1);
+    aligned[first + i] = sizes[first + i] = along.size(-2);
+    aligned[x.rank() + i] = sizes[x.rank() + i] = along.size(-1);
+    indices[first + i] = reshape(along, aligned);
+    places = places * x.size(first + i) + indices[first + i];
+  }
+  for (int dim = 0; dim < x.rank(); ++dim)
+    indices[dim] = dim < first ? positions(sizes, dim) : broadcast_to(indices[dim], sizes);
+  return maxima_of(gather(widen(x), std::move(indices)), places, product(plane_of(x, spatial)), spatial, x.dtype());
+}
+
+Tensors adaptive_max_pool(const Tensor& x, const Shape& counts) {
+  require<Unsupported>(product(counts) != 0, "adaptive pooling needs at least one window");
+  const int spatial = static_cast<int>(counts.size());
+  return max_pool_at(x, spatial, [&](int i) {
+    const Sym& length = x.size(i - spatial);
+    const Sym& count = counts[i];
+    const Tensor windows = unsqueeze(iota(count), 1);
+    if (length % count == 0) return windows * (length / count) + iota(length / count);
+    // Shorter windows repeat their last element.
+    return minimum(windows * length / count + iota(length / count + 2), ((windows + 1) * length - 1) / count);
+  });
+}
+
+/// Each plane has a random number per dimension, by which its windows' starts are rounded.
+Tensors fractional_max_pool(const Tensor& x, const Shape& size, const Shape& counts, const Tensor& samples) {
+  require<Unsupported>(!is_half(x.dtype()) && samples.dtype() == x.dtype(), "fractional pooling needs full precision");
+  const int spatial = static_cast<int>(counts.size());
+  Shape planes(x.sizes().begin(), x.sizes().end() - spatial);
+  planes.push_back(1);
+  const Tensor used = slice(samples, 0, 0, planes.size() == 3 ? planes[0] : 1);
+  return max_pool_at(x, spatial, [&](int i) {
+    const Tensor sample = reshape(slice(used, 2, spatial == 2 ? 1 - i : i, 1), planes);
+    const Sym last_start = x.size(i - spatial) - size.at(i);
+    const Tensor spacing = full({x.dtype(), {}}, last_start) / max(counts[i] - 1, 1);
+    const Tensor window = iota(counts[i]);
+    const Tensor start =
+        cast((cast(window, x.dtype()) + sample) * spacing, DType::i64) - cast(sample * spacing, DType::i64);
+    const Tensor inside = where(less(window, counts[i] - 1), minimum(maximum(start, 0), last_start), last_start);
+    return unsqueeze(inside, -1) + iota(size[i]);
+  });
 }
 
 /// How many elements each window averages.
@@ -141,6 +197,13 @@ void define_for_rank(Registry& ops) {
                 average_pool<spatial>);
   ops.composite(fmt::format("aten::_adaptive_avg_pool{0}d(Tensor self, SymInt[{0}] output_size) -> Tensor", spatial),
                 adaptive_average_pool);
+  ops.composite(
+      fmt::format("aten::adaptive_max_pool{0}d(Tensor self, int[{0}] output_size) -> (Tensor, Tensor)", spatial),
+      adaptive_max_pool);
+  ops.composite(fmt::format("aten::fractional_max_pool{0}d(Tensor self, int[{0}] kernel_size, int[{0}] output_size, "
+                            "Tensor random_samples) -> (Tensor, Tensor)",
+                            spatial),
+                fractional_max_pool);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Each thread scans a run of elements, its team scans the runs' totals, and a running total passes from batch to batch.
 // A row that is cut into parts takes two launches: one totals each part, and the other starts from those totals.
 
+#include "kernel/math.h"
 #include "kernel/simt/row_team.h"
 #include "kernel/simt/templates.h"
 
@@ -12,6 +13,7 @@ namespace {
 Fold fold_for(RowTeam& out) {
   const DType dtype = out.space.dtype;
   if (out.space.anchor.text(1) == "prod") return fold_by(out.number(1, dtype), std::multiplies());
+  if (out.space.anchor.text(1) == "max") return fold_by(extreme_of(out, dtype, false), maximum);
   return is_float(dtype) ? compensated_sum(out, dtype) : sums(out, dtype);
 }
 

@@ -1,0 +1,227 @@
+// Scatters that reduce, and the other operators that are built on those of `indexing.cpp`.
+
+#include "dispatch/trace.h"
+#include "ops/arithmetic.h"
+#include "ops/operators.h"
+#include "ops/primitives.h"
+#include "ops/promotion.h"
+#include "ops/scans.h"
+#include "ops/shapes.h"
+
+namespace fusee {
+namespace {
+
+using Subscripts = std::vector<std::optional<Tensor>>;
+
+Tensor flat(const Tensor& x) { return reshape(x, {x.numel()}); }
+
+Tensor checked(const Tensor& index, const Sym& size) {
+  return call_primitive(Prim::check_index, {cast(index, DType::i64)}, {size, false});
+}
+
+Tensor written(const Tensor& x, int dim, const Tensor& index, const Tensor& values) {
+  return operators().at("aten::scatter.src").call(x, dim, index, values);
+}
+
+Tensor added(const Tensor& x, int dim, const Tensor& index, const Tensor& values) {
+  return operators().at("aten::scatter_add").call(x, dim, index, values);
+}
+
+/// The index and the values, both in the ascending order of `keys`, in which NaN is last.
+Tensors sorted_by(const Tensor& keys, int dim, const Tensor& index, const Tensor& values) {
+  const Tensor order = operators().at("aten::argsort").call(keys, dim);
+  const Operator& pick_along = operators().at("aten::gather");
+  return {pick_along.call(index, dim, order), pick_along.call(values, dim, order)};
+}
+
+// Of several writes to one place the last one stays. These two see to it that the last one is the answer.
+
+Tensor scatter_extreme(const Tensor& x, int dim, const Tensor& index, const Tensor& values, bool is_maximum) {
+  const Tensor keys = is_maximum ? values : (is_float(values.dtype()) ? -values : ~values);
+  const Tensors sorted = sorted_by(keys, dim, index, values);
+  return written(x, dim, sorted[0], sorted[1]);
+}
+
+Tensor scatter_product(const Tensor& x, int dim, const Tensor& index, const Tensor& values) {
+  const Tensors sorted = sorted_by(index, dim, index, values);
+  const auto absorb = [&](const Tensor& own, const Sym& distance) {
+    return where(equal(sorted[0], delayed(sorted[0], dim, distance, -1)), own * delayed(own, dim, distance, 1), own);
+  };
+  return written(x, dim, sorted[0], scan_by_doubling(sorted[1], dim, absorb));
+}
+
+Tensor scatter_mean(const Tensor& sums, int dim, const Tensor& index, bool includes_self) {
+  const Tensor ones = full({DType::i64, index.sizes()}, 1);
+  const Tensor counts = added(full({DType::i64, sums.sizes()}, includes_self ? 1 : 0), dim, index, ones);
+  const Tensor divisor = cast(maximum(counts, 1), sums.dtype());
+  return is_float(sums.dtype()) ? sums / divisor : operators().at("aten::floor_divide").call(sums, divisor);
+}
+
+/// The operands have one rank, of at least 1, and `values` has the shape of `index`.
+Tensor reduce_into(const Tensor& x, int dim, const Tensor& index, const Tensor& values, const std::string& kind,
+                   bool includes_self) {
+  if (kind == "amax" || kind == "amin") {
+    const Tensor extremes = scatter_extreme(x, dim, index, values, kind == "amax");
+    return includes_self ? elementwise(kind == "amax" ? Prim::maximum : Prim::minimum, x, extremes) : extremes;
+  }
+  if (kind == "prod")
+    return includes_self ? x * scatter_product(full(x.type, 1), dim, index, values)
+                         : scatter_product(x, dim, index, values);
+  require<Unsupported>(kind == "sum" || (kind == "mean" && x.dtype() != DType::boolean),
+                       "there is no reduction '{}' of {}", kind, name_of(x.dtype()));
+  const Tensor sums = added(includes_self ? x : written(x, dim, index, full(values.type, 0)), dim, index, values);
+  return kind == "sum" ? sums : scatter_mean(sums, dim, index, includes_self);
+}
+
+Tensor scatter_reduce(const Tensor& x, int dim, const Tensor& places, const Operand& source, const std::string& kind,
+                      bool includes_self) {
+  if (places.numel() == 0) return x;
+  const Tensor index = at_least_1d(places);
+  Tensor values = source.tensor() != nullptr ? at_least_1d(*source.tensor())
+                                             : full({x.dtype(), index.sizes()}, fitting(source, x.dtype()));
+  require<Unsupported>(values.rank() == index.rank(), "an index must have its source's rank");
+  for (int d = 0; d < index.rank(); ++d) {
+    require<Unsupported>(assume_at_most(index.size(d), values.size(d)), "an index is larger than its source");
+    values = slice(values, d, 0, index.size(d));
+  }
+  const Tensor result =
+      reduce_into(widen(at_least_1d(x)), wrap_dim(dim, x.rank()), index, widen(values), kind, includes_self);
+  return cast(reshape(result, x.sizes()), x.dtype());
+}
+
+Tensor scatter_with(const Tensor& x, int dim, const Tensor& index, const Operand& source,
+                    const std::string& operation) {
+  require<Unsupported>(operation == "add" || operation == "multiply", "scatter cannot '{}'", operation);
+  return scatter_reduce(x, dim, index, source, operation == "add" ? "sum" : "prod", true);
+}
+
+Tensor index_reduce(const Tensor& x, int dim, const Tensor& index, const Tensor& source, const std::string& kind,
+                    bool includes_self) {
+  const Tensor values = at_least_1d(source);
+  const Tensor places = broadcast_to(placed_at(flat(index), wrap_dim(dim, x.rank()), values.rank()), values.sizes());
+  return scatter_reduce(x, dim, places, values, kind, includes_self);
+}
+
+Tensor masked_scatter(const Tensor& x, const Tensor& mask, const Tensor& source) {
+  const Shape sizes = broadcast_shapes(x.sizes(), mask.sizes());
+  if (product(sizes) == 0) return full({x.dtype(), sizes}, 0);
+  require<Unsupported>(source.numel() != 0, "an empty source cannot fill a mask");
+  const Tensor chosen = flat(broadcast_to(mask, sizes));
+  const Tensor places = where(chosen, operators().at("aten::cumsum").call(chosen, 0) - 1, 0);
+  return where(mask, reshape(take(flat(source), 0, checked(places, source.numel())), sizes), x);
+}
+
+Tensor take_flat(const Tensor& x, const Tensor& index) {
+  if (index.numel() == 0) return full({x.dtype(), index.sizes()}, 0);
+  return reshape(operators().at("aten::index.Tensor").call(flat(x), Tensors{flat(index)}), index.sizes());
+}
+
+Tensor put_flat(const Tensor& x, const Tensor& index, const Tensor& source, bool accumulate) {
+  if (index.numel() == 0) return x;
+  const Operator& put = operators().at("aten::index_put");
+  return reshape(put.call(flat(x), Tensors{flat(index)}, flat(source), accumulate), x.sizes());
+}
+
+/// For operators whose indices may lie anywhere if a mask rules them out.
+Subscripts clamped(const Tensor& x, Subscripts subscripts) {
+  for (int dim = 0; dim < std::ssize(subscripts); ++dim)
+    if (auto& index = subscripts[dim]) index = minimum(maximum(*index, -x.size(dim)), x.size(dim) - 1);
+  return subscripts;
+}
+
+Tensor masked_index(const Tensor& x, const Tensor& mask, const Subscripts& subscripts, const Operand& fill) {
+  const Tensor values = operators().at("aten::index.Tensor").call(x, clamped(x, subscripts));
+  return where(mask, values, fitting(fill, x.dtype()));
+}
+
+Tensor masked_accumulate(const Tensor& x, const Tensor& mask, const Subscripts& subscripts, const Tensor& values) {
+  if (x.numel() == 0) return x;
+  return operators().at("aten::index_put").call(x, clamped(x, subscripts), where(mask, values, 0), true);
+}
+
+Tensor one_hot(const Tensor& x, const Sym& classes) {
+  require<Unsupported>(x.dtype() == DType::i64 && assume_at_most(1, classes), "one_hot needs the number of classes");
+  return cast(equal(unsqueeze(checked(x, classes), -1), iota(classes)), DType::i64);
+}
+
+/// Puts each pooled value back at its position in its plane.
+Tensor unpool(const Tensor& x, const Tensor& index, const Shape& plane) {
+  Shape sizes(x.sizes().begin(), x.sizes().end() - std::ssize(plane));
+  const Shape rows{product(sizes), product(std::span(x.sizes()).last(plane.size()))};
+  sizes.insert(sizes.end(), plane.begin(), plane.end());
+  const Tensor zeros = full({x.dtype(), {rows[0], product(plane)}}, 0);
+  return reshape(written(zeros, 1, reshape(index, rows), reshape(x, rows)), sizes);
+}
+
+/// The other three results serve only gradients, and are left out.
+Tensors embedding_bag(const Tensor& table, const Tensor& ids, const Tensor& offsets, Ignored, int mode, Ignored,
+                      const std::optional<Tensor>& weights, bool includes_last_offset, const Sym& padding_id) {
+  require<Unsupported>(ids.rank() == 1 && mode >= 0 && mode <= 2, "embedding_bag needs a vector and a known mode");
+  const Sym bags = offsets.size(0) - (includes_last_offset ? 1 : 0);
+  const Sym& count = ids.size(0);
+  if (count == 0 || bags == 0) return {full({table.dtype(), {bags, table.size(1)}}, 0)};
+  const Tensor starts = added(full({DType::i64, {count + 1}}, 0), 0, offsets, full({DType::i64, offsets.sizes()}, 1));
+  // One more bag takes the padding, and what follows the last offset.
+  const Tensor own_bag = operators().at("aten::cumsum").call(slice(starts, 0, 0, count), 0) - 1;
+  const Tensor bag = where(equal(ids, padding_id), bags, own_bag);
+  Tensor rows = widen(operators().at("aten::embedding").call(table, ids));
+  if (weights) rows = rows * unsqueeze(widen(*weights), 1);
+  const Tensor zeros = full({rows.dtype(), {bags + 1, table.size(1)}}, 0);
+  constexpr const char* kinds[] = {"sum", "mean", "amax"};
+  const Tensor reduced = index_reduce(zeros, 0, bag, rows, kinds[mode], mode == 0);
+  return {cast(slice(reduced, 0, 0, bags), table.dtype())};
+}
+
+Tensor renormalize_rows(const Tensor& table, const Tensor& ids, double largest_norm, double order) {
+  if (ids.numel() == 0) return table;
+  const Tensor rows = operators().at("aten::index.Tensor").call(table, Tensors{flat(ids)});
+  const Tensor norms = widen(operators().at("aten::linalg_vector_norm").call(rows, order, Shape{1}, true));
+  const Tensor shrunk = widen(rows) * where(less(largest_norm, norms), largest_norm / (norms + 1e-7), 1);
+  return operators().at("aten::index_put").call(table, Tensors{flat(ids)}, cast(shrunk, table.dtype()));
+}
+
+}  // namespace
+
+void define_scattering(Registry& ops) {
+  ops.composite(
+      "aten::scatter_reduce.two(Tensor self, int dim, Tensor index, Tensor src, str reduce, *, bool include_self=True) "
+      "-> Tensor",
+      scatter_reduce);
+  ops.composite("aten::scatter.reduce(Tensor self, int dim, Tensor index, Tensor src, *, str reduce) -> Tensor",
+                scatter_with);
+  ops.composite("aten::scatter.value_reduce(Tensor self, int dim, Tensor index, Scalar value, *, str reduce) -> Tensor",
+                scatter_with);
+  ops.composite(
+      "aten::index_reduce(Tensor self, int dim, Tensor index, Tensor source, str reduce, *, bool include_self=True) -> "
+      "Tensor",
+      index_reduce);
+  ops.composite("aten::masked_scatter(Tensor self, Tensor mask, Tensor source) -> Tensor", masked_scatter);
+  ops.composite("aten::take(Tensor self, Tensor index) -> Tensor", take_flat);
+  ops.composite("aten::put(Tensor self, Tensor index, Tensor source, bool accumulate=False) -> Tensor", put_flat);
+  ops.composite("aten::_unsafe_masked_index(Tensor self, Tensor mask, Tensor?[] indices, Scalar fill) -> Tensor",
+                masked_index);
+  ops.composite(
+      "aten::_unsafe_masked_index_put_accumulate(Tensor self, Tensor mask, Tensor?[] indices, Tensor values) -> Tensor",
+      masked_accumulate);
+  ops.composite(
+      "aten::_unsafe_index_put(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False) -> Tensor",
+      [](const Tensor& x, const Subscripts& subscripts, const Tensor& values, bool accumulate) {
+        return operators().at("aten::index_put").call(x, subscripts, values, accumulate);
+      });
+  ops.composite("aten::one_hot(Tensor self, int num_classes=-1) -> Tensor", one_hot);
+  ops.composite("aten::max_unpool2d(Tensor self, Tensor indices, SymInt[2] output_size) -> Tensor", unpool);
+  ops.composite(
+      "aten::max_unpool3d(Tensor self, Tensor indices, SymInt[3] output_size, int[3] stride, int[3] padding) -> Tensor",
+      unpool);
+  for (const char* name : {"_embedding_bag", "_embedding_bag_forward_only"})
+    ops.composite(fmt::format("aten::{}(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, "
+                              "int mode=0, bool sparse=False, Tensor? per_sample_weights=None, bool "
+                              "include_last_offset=False, int padding_idx=-1) -> (Tensor, Tensor, Tensor, Tensor)",
+                              name),
+                  embedding_bag);
+  ops.composite(
+      "aten::embedding_renorm_(Tensor(a!) self, Tensor indices, float max_norm, float norm_type) -> Tensor(a!)",
+      renormalize_rows);
+}
+
+}  // namespace fusee
