@@ -10,6 +10,7 @@
 #include "core/error.h"
 #include "pytorch.h"
 #include "runtime/executable.h"
+#include "runtime/footprint.h"
 
 namespace nb = nanobind;
 
@@ -27,6 +28,9 @@ struct Signature {
   Shape extents;
   /// Inputs that hold one double, and the value that each had to be given while tracing.
   std::vector<std::pair<size_t, double>> fixed_floats;
+  /// Integer arguments that must equal a function of the sizes, and inputs whose sizes and strides nobody else checks.
+  std::vector<std::pair<size_t, Sym>> expected;
+  std::vector<size_t> unchecked;
   /// Further functions of the sizes that the caller wants to know.
   Shape integers;
   /// As in `LoadOptions`.
@@ -45,6 +49,16 @@ struct Layouts {
 };
 
 bool has(const std::vector<size_t>& indices, size_t index) { return std::ranges::count(indices, index) != 0; }
+
+/// Strides that lead to no second element do not matter.
+bool is_laid_out(nb::handle tensor, const std::vector<int64_t>& sizes, const std::vector<int64_t>& strides) {
+  if (nb::cast<std::vector<int64_t>>(tensor.attr("shape")) != sizes) return false;
+  if (std::ranges::count(sizes, 0) != 0) return true;
+  const auto actual = nb::cast<std::vector<int64_t>>(tensor.attr("stride")());
+  for (size_t dim = 0; dim < sizes.size(); ++dim)
+    if (sizes[dim] > 1 && actual[dim] != strides[dim]) return false;
+  return true;
+}
 
 /// The GIL guards its members.
 class Runner {
@@ -78,7 +92,48 @@ class Runner {
   }
 
   /// The outputs, or None if the program does not fit these arguments.
-  nb::object run(const nb::tuple& arguments, const nb::callable& call_out) {
+  nb::object run(const nb::tuple& arguments, const nb::callable& call_out) { return run_with(arguments, call_out, {}); }
+
+  /// The same, and the seconds that each step took on the CPU.
+  nb::tuple run_timed(const nb::tuple& arguments, const nb::callable& call_out) {
+    std::vector<double> seconds(executable_->program().steps.size());
+    const nb::object results = run_with(arguments, call_out, seconds);
+    return nb::make_tuple(results, seconds);
+  }
+
+  /// The positions of the arguments that a call writes.
+  std::vector<size_t> written() const {
+    std::vector<size_t> positions;
+    for (size_t input : signature_.written) positions.push_back(signature_.inputs[input]);
+    return positions;
+  }
+
+  std::vector<Note> notes() const { return executable_->program().notes; }
+  Footprint footprint(const nb::tuple& arguments) const {
+    return footprint_of(executable_->program(), read_sizes(arguments));
+  }
+
+  /// Whether the program was compiled for these arguments' integers, sizes and strides.
+  bool fits(const nb::tuple& arguments) const {
+    const std::vector<int64_t> sizes = read_sizes(arguments);
+    const auto is_expected = [&](const std::pair<size_t, Sym>& integer) {
+      return nb::cast<int64_t>(argument(arguments, integer.first)) == integer.second.evaluate(sizes);
+    };
+    const auto has_layout = [&](size_t index) {
+      const Input& input = executable_->program().inputs[index];
+      return is_laid_out(argument(arguments, signature_.inputs[index]), evaluate(input.type.sizes, sizes),
+                         evaluate(input.strides, sizes));
+    };
+    return executable_->accepts(sizes) && std::ranges::all_of(signature_.expected, is_expected) &&
+           std::ranges::all_of(signature_.unchecked, has_layout);
+  }
+
+  std::vector<int64_t> integers(const nb::tuple& arguments) const {
+    return evaluate(signature_.integers, read_sizes(arguments));
+  }
+
+ private:
+  nb::object run_with(const nb::tuple& arguments, const nb::callable& call_out, std::span<double> step_seconds) {
     const std::shared_ptr<Layouts> layouts = layouts_for(read_sizes(arguments));
     std::vector<void*> inputs(signature_.inputs.size());
     for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = torch_.address(argument(arguments, signature_.inputs[i]));
@@ -97,7 +152,7 @@ class Runner {
       call_out(arguments, step.id, describe(step.operands), describe(step.results), step.integers);
     };
     const Team team{launch_on_openmp, torch_.is_cuda() ? 1 : torch_.threads()};
-    const Call call{layouts->sizes, inputs, outputs, team, std::cref(run_call_out), torch_.stream()};
+    const Call call{layouts->sizes, inputs, outputs, team, std::cref(run_call_out), torch_.stream(), step_seconds};
     hold_frozen(arguments);
     {
       const nb::gil_scoped_release unlocked;
@@ -106,11 +161,6 @@ class Runner {
     return results;
   }
 
-  std::vector<int64_t> integers(const nb::tuple& arguments) const {
-    return evaluate(signature_.integers, read_sizes(arguments));
-  }
-
- private:
   static nb::handle argument(const nb::tuple& arguments, size_t position) {
     if (position >= arguments.size()) throw nb::type_error("fusee: a compiled graph was called with too few arguments");
     return PyTuple_GET_ITEM(arguments.ptr(), position);
@@ -192,6 +242,8 @@ void bind_runner(nb::module_& module) {
       .def_rw("written", &Signature::written)
       .def_rw("extents", &Signature::extents)
       .def_rw("fixed_floats", &Signature::fixed_floats)
+      .def_rw("expected", &Signature::expected)
+      .def_rw("unchecked", &Signature::unchecked)
       .def_rw("integers", &Signature::integers)
       .def_rw("frozen", &Signature::frozen)
       .def_rw("host_inputs", &Signature::host_inputs)
@@ -200,6 +252,11 @@ void bind_runner(nb::module_& module) {
       .def(nb::init<Program, Signature, nb::list, Device*, bool>(), nb::arg("program"), nb::arg("signature"),
            nb::arg("dtypes"), nb::arg("device").none() = nb::none(), nb::arg("capture") = false)
       .def("run", &Runner::run)
+      .def("run_timed", &Runner::run_timed)
+      .def("written", &Runner::written)
+      .def("notes", &Runner::notes)
+      .def("footprint", &Runner::footprint)
+      .def("fits", &Runner::fits)
       .def("integers", &Runner::integers);
 }
 

@@ -6,7 +6,9 @@ from typing import Any
 from torch import fx
 
 from fusee._compiled_graph import CompiledGraph
+from fusee._data_dependent import NeedsStages
 from fusee._options import parse_options
+from fusee._staged_graph import compile_in_stages
 
 
 def backend(
@@ -18,4 +20,8 @@ def backend(
     name: str | None = None,
 ) -> Callable[..., Any]:
     """Compiles one of Dynamo's graphs. `name` is a label that `torch.compile` may pass, and changes nothing."""
-    return CompiledGraph(module, example_inputs, parse_options(mode, options or {})).run
+    parsed = parse_options(mode, options or {})
+    try:
+        return CompiledGraph(module, example_inputs, parsed).run
+    except NeedsStages:
+        return compile_in_stages(module, parsed)

@@ -12,6 +12,7 @@ from torch._guards import TracingContext
 from torch._subclasses import FakeTensorMode
 
 from fusee import _native
+from fusee._data_dependent import NeedsStages
 from fusee._devices import open_device, warn_of_copies
 from fusee._dynamo_graph import DynamoGraph
 from fusee._options import Options
@@ -19,20 +20,19 @@ from fusee._storages import Group, group_by_storage, whole_storage
 from fusee._symbols import NeedsExample
 from fusee._tracing import Trace
 from fusee._variant import Variant
+from fusee._watching import watcher
 
 # Each holds code and an arena, so a size that is new at every call must not keep adding more.
 _MOST_SPECIALIZATIONS = 64
 
 
-class CompiledGraph:
-    """The general variant serves all that Dynamo's guards let through, if it can.
+class Variants:
+    """Compiles a graph, and keeps the variants that are for exactly one call's sizes, numbers and overlaps."""
 
-    A call that breaks one of its own assumptions gets a variant for exactly its sizes, numbers and overlaps.
-    """
+    _trace_type = Trace
 
-    def __init__(self, module: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> None:
-        self._graph = DynamoGraph(module)
-        self._attributes = self._graph.attributes
+    def __init__(self, graph: DynamoGraph, options: Options) -> None:
+        self._graph = graph
         self._options = options
         self._general: Variant | None = None
         self._specialized: dict[Hashable, Variant] = {}
@@ -40,29 +40,6 @@ class CompiledGraph:
         self._runs_eagerly = False
         self._warned_of: set[str] = set()
         self._lock = threading.Lock()
-
-        context = TracingContext.try_get()
-        arguments = self._graph.as_called(example_inputs)
-        try:
-            self._graph.check(arguments)
-            if context is not None and isinstance(context.fake_mode, FakeTensorMode):
-                self._general = self._compile(arguments, symbolic_mode=context.fake_mode)
-        except NeedsExample as need:
-            self._note(need)
-        except _native.Unsupported as reason:
-            self._give_up(reason)
-
-    def run(self, *arguments: Any) -> Any:
-        outputs = self._general.run(arguments + self._attributes) if self._general else None
-        if outputs is None and not self._runs_eagerly:
-            try:
-                outputs = self._run_specialized(arguments + self._attributes)
-            except _native.Unsupported as reason:
-                self._give_up(reason)
-        if outputs is None:
-            _native.count("fallback_calls", 1)
-            return self._graph.module(*arguments)
-        return outputs
 
     def _run_specialized(self, arguments: tuple[Any, ...]) -> Sequence[Any]:
         while True:
@@ -105,16 +82,21 @@ class CompiledGraph:
         self, arguments: Sequence[Any], symbolic_mode: FakeTensorMode | None = None, groups: Sequence[Group] = ()
     ) -> Variant:
         start = time.perf_counter()
-        trace = Trace(self._graph, arguments, symbolic_mode, groups)
+        trace = self._trace_type(self._graph, arguments, symbolic_mode, groups, self._options)
         _native.log(f"recorded in {1000 * (time.perf_counter() - start):.1f} ms")
         device = open_device(self._options.device, trace.device)
         self._report_missing(trace.missing)
         if device and trace.device.type == "cpu" and trace.weights:
             warn_of_copies(device, self._options.freeze)
         variant = trace.compile(self._options, device)
-        _native.count("graphs", 1)
+        self._count_compile()
         _native.count("compile_seconds", time.perf_counter() - start)
+        if watching := watcher.get():
+            watching.compiled(variant, device)
         return variant
+
+    def _count_compile(self) -> None:
+        _native.count("graphs", 1)
 
     def _report_missing(self, missing: dict[str, str]) -> None:
         unreported = [place for name, place in missing.items() if name not in self._warned_of]
@@ -127,6 +109,47 @@ class CompiledGraph:
         self._runs_eagerly = True
 
     def _fall_back(self, problem: str) -> None:
-        if not self._options.fallback:
-            raise RuntimeError(f"fusee: {problem}. With the option 'fallback' on, it would run in PyTorch.") from None
-        warnings.warn(f"fusee: {problem}. It runs in PyTorch instead.", UserWarning, stacklevel=1)
+        fall_back(problem, self._options)
+
+
+class CompiledGraph(Variants):
+    """The general variant serves all that Dynamo's guards let through, if it can. Other calls get specialized ones.
+
+    Raises NeedsStages for a graph that cannot be one program.
+    """
+
+    def __init__(self, module: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> None:
+        super().__init__(DynamoGraph(module), options)
+        self._attributes = self._graph.attributes
+        context = TracingContext.try_get()
+        arguments = self._graph.as_called(example_inputs)
+        try:
+            self._graph.check(arguments)
+            if context is not None and isinstance(context.fake_mode, FakeTensorMode):
+                self._general = self._compile(arguments, symbolic_mode=context.fake_mode)
+        except NeedsExample as need:
+            self._note(need)
+        except NeedsStages:
+            raise
+        except _native.Unsupported as reason:
+            self._give_up(reason)
+
+    def run(self, *arguments: Any) -> Any:
+        outputs = self._general.run(arguments + self._attributes) if self._general else None
+        if outputs is None and not self._runs_eagerly:
+            try:
+                outputs = self._run_specialized(arguments + self._attributes)
+            except _native.Unsupported as reason:
+                self._give_up(reason)
+        if outputs is None:
+            _native.count("fallback_calls", 1)
+            return self._graph.module(*arguments)
+        return outputs
+
+
+def fall_back(problem: str, options: Options) -> None:
+    if not options.fallback:
+        raise RuntimeError(f"fusee: {problem}. With the option 'fallback' on, it would run in PyTorch.") from None
+    if watching := watcher.get():
+        return watching.fell_back(problem)
+    warnings.warn(f"fusee: {problem}. It runs in PyTorch instead.", UserWarning, stacklevel=1)

@@ -9,6 +9,7 @@ from torch import fx
 from torch._ops import HigherOrderOperator
 
 from fusee import _native
+from fusee._data_dependent import NeedsStages
 from fusee._origins import line_of
 
 
@@ -67,10 +68,13 @@ class DynamoGraph:
                 raise NeedsGradients
         for node in self.calls:
             if node.op == "call_module" or isinstance(node.target, HigherOrderOperator):
-                raise _native.Unsupported(f"{node.target} at {line_of(node)} has a body of its own")
+                raise NeedsStages(f"{node.target} at {line_of(node)} has a body of its own")
             if node.meta.get("unbacked_bindings"):
                 name = getattr(node.target, "__name__", node.target)
-                raise _native.Unsupported(f"{name} at {line_of(node)} gives a number or a size that depends on data")
+                raise NeedsStages(f"{name} at {line_of(node)} gives a number or a size that depends on data")
+        self.check_arguments(arguments)
+
+    def check_arguments(self, arguments: Sequence[Any]) -> None:
         for argument in arguments:
             if not isinstance(argument, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
                 raise _native.Unsupported(f"it takes a {type(argument).__name__}")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.fx.experimental import _config as symbolic_config
 
 from fusee._attention import WHOLE_ATTENTION
 from fusee._eager_strides import with_eager_strides
@@ -38,7 +39,8 @@ class FakeResults:
         """For an operator that writes nothing, and whose results' sizes do not depend on data."""
         key = op, _key(args), tuple(kwargs), _key(kwargs.values())
         known = self._known.get(key)
-        if known is None:
+        # Placing a view in its storage would ask whether it is empty.
+        if known is None or (gives_view and symbolic_config.backed_size_oblivious):
             # Only its parts show which of its kernels eager picks for attention, and so the result's strides.
             run = op.decompose if op is WHOLE_ATTENTION else op
             result = with_eager_strides(op, args, run(*args, **kwargs))

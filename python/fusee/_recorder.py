@@ -1,22 +1,27 @@
 """Hands each operator call that a graph makes on fake tensors to the dispatcher."""
 
+import contextlib
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._decomp.decompositions import cudnn_batch_norm
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fusee import _native
 from fusee._attention import CUDA_ATTENTION, WHOLE_ATTENTION
 from fusee._call_outs import CallOut, Slot
+from fusee._data_dependent import RULES, Answers
 from fusee._dtypes import checked_dtype, native_dtype
+from fusee._equivalents import EQUIVALENTS
+from fusee._extensions import Extensions
 from fusee._fake_results import FakeResults
 from fusee._operators import Description, describe
+from fusee._options import Options
 from fusee._symbols import NeedsExample, Symbols
 from fusee._values import Values, example_sizes, is_expanded
 
@@ -30,12 +35,13 @@ _MOVING = (aten._to_copy.default, aten.copy_.default)
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, fake_mode: FakeTensorMode) -> None:
+    def __init__(self, fake_mode: FakeTensorMode, options: Options) -> None:
         super().__init__()
         self._fake_results = FakeResults(fake_mode)
         self.recording = _native.Recording(native_dtype(torch.get_default_dtype()))
         self.symbols = Symbols(self.recording)
         self.values = Values(self.recording, self.symbols)
+        self.answers = Answers(self.values)
         self.line = "the graph's inputs"
         self.origin = self.line
         # For each operator that had to be left to PyTorch: where that first happened, and why.
@@ -43,6 +49,8 @@ class Recorder(TorchDispatchMode):
         # The first place where eager computes on the CPU with an input that is more than one number.
         self.host_work: str | None = None
         self._call_outs: list[tuple[CallOut, list[Any]]] = []
+        self.may_call_out = True
+        self._extensions = Extensions(self, options) if Extensions.are_possible else None
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -52,8 +60,21 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func is _DEVICE:
             return args[0].device
-        kwargs = kwargs or {}
-        about = describe(func)
+        if self._extensions:
+            return self._extensions.dispatch(func, args, kwargs or {})
+        return self.dispatch(func, describe(func), args, kwargs or {})
+
+    def dispatch(self, func: OpOverload, about: Description, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if func in RULES:
+            with self:
+                result = RULES[func](self.answers, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if func in EQUIVALENTS:
+            with self:
+                result = EQUIVALENTS[func](*args, **kwargs)
+            if result is not NotImplemented:
+                return result
         if about.is_query:
             return self._answer(func, args, kwargs)
         if about.native is None and about.decomposes:
@@ -61,9 +82,6 @@ class Recorder(TorchDispatchMode):
                 result = func.decompose(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        if func is aten.cudnn_batch_norm.default:
-            with self:
-                return cudnn_batch_norm(*args, **kwargs)
 
         self.origin = f"{about.name} at {self.line}"
         self.recording.set_origin(self.origin)
@@ -74,7 +92,9 @@ class Recorder(TorchDispatchMode):
         if func in _AS_STRIDED:
             return self._as_strided(func, about, args, kwargs)
 
-        if about.native is None or about.written or torch.Tag.dynamic_output_shape in func.tags:
+        if func is aten.copy_.default and args[0]._has_symbolic_sizes_strides:
+            result = args[0]  # The fake kernel would only ask whether sizes are 0 or 1.
+        elif about.native is None or about.written or torch.Tag.dynamic_output_shape in func.tags:
             result = func(*args, **kwargs)
         else:
             result = self._fake_results.call(func, args, kwargs, about.gives_view)
@@ -86,12 +106,22 @@ class Recorder(TorchDispatchMode):
             else:
                 self._record(about, args, kwargs, result, written)
         except _native.Unsupported as reason:
-            if about.gives_view or about.changes_view:
+            if about.gives_view or about.changes_view or not self.may_call_out:
                 raise
             self._call_out(func, about, args, kwargs, result, written)
             if not about.belongs_in_pytorch:
                 self.missing.setdefault(about.name, f"{self.origin} ({reason})")
         return result
+
+    @contextlib.contextmanager
+    def without_call_outs(self) -> Iterator[None]:
+        """Records what may turn out to be unneeded. A call-out would run all the same, so it raises Unsupported."""
+        self.may_call_out = False
+        try:
+            with self:
+                yield
+        finally:
+            self.may_call_out = True
 
     def call_outs(self) -> list[CallOut]:
         """Fake kernels are careless about results that only gradients need, so those that nothing read are dropped."""
@@ -117,7 +147,7 @@ class Recorder(TorchDispatchMode):
     def _answer(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         if isinstance(result, _SYMBOLIC) and torch.Tag.data_dependent_output in func.tags:
-            raise _native.Unsupported(f"{func.name()} reads a number out of a tensor")
+            raise DataDependentOutputException(func)
         return result
 
     def _add_constant(self, func: OpOverload, real: torch.Tensor) -> torch.Tensor:
@@ -141,6 +171,8 @@ class Recorder(TorchDispatchMode):
 
     def _as_strided(self, func: OpOverload, about: Description, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         root = self.values.root(args[0])
+        if args[0].dtype != root.fake.dtype:
+            raise _native.Unsupported("it has no kernel for as_strided of a view as another dtype")
         if not root.is_whole_storage:
             raise NeedsExample(root.position)
         result = func(*args, **kwargs)
@@ -158,6 +190,7 @@ class Recorder(TorchDispatchMode):
         arguments = [args[position] if position < len(args) else kwargs.get(name) for name, position in about.written]
         targets = [target for target in tree_leaves(arguments) if target is not None]
         for target in targets:
+            self.answers.note_write(target)
             if self.values[target].example_sizes != example_sizes(target):
                 raise _native.Unsupported("an output argument is resized")
             if is_expanded(target) and about.name not in ("aten::fill_", "aten::zero_"):
@@ -189,7 +222,8 @@ class Recorder(TorchDispatchMode):
                 for target, value in zip(written, values, strict=True):
                     self.recording.write(self.values[target], value)
             return
-        for fake, value in zip([result] if isinstance(result, torch.Tensor) else result, values, strict=True):
+        # A kernel may leave out the last results, if they serve only gradients.
+        for fake, value in zip([result] if isinstance(result, torch.Tensor) else result, values, strict=False):
             if checked_dtype(fake) is not value.dtype:
                 raise _native.Unsupported(f"it has no kernel that gives {fake.dtype}")
             self.values.bind(fake, value)
@@ -269,7 +303,7 @@ class Recorder(TorchDispatchMode):
         stored = [(self.values[fake], self.values.strides(fake)) for fake in operands.values()]
         values = self.recording.call_out(len(self._call_outs), about.name, stored, integers, types)
         call = CallOut(
-            func,
+            about.stand_in or func,
             *template,
             positions=[self.values.unchanged_argument(fake) for fake in operands.values()],
             on_host=[fake.device.type == "cpu" for fake in operands.values()],
@@ -279,6 +313,7 @@ class Recorder(TorchDispatchMode):
             is_fallback=not about.belongs_in_pytorch,
         )
         self._call_outs.append((call, returned))
+        self.answers.has_called_out |= about.belongs_in_pytorch
         for target, value in zip(written, values, strict=False):
             self.recording.write(self.values[target], value)
         for fake, value in zip(fresh, values[len(written) :], strict=True):

@@ -94,14 +94,22 @@ class Symbols:
 
     def fix(self, number: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
         """The number's value in the example. Calls in which its symbols have other values will not fit the program."""
-        for symbol in number.node.expr.free_symbols:
-            if symbol in self._floats:
-                self._fixed.add(symbol)
-            else:
-                size, example = self._translate_integer(symbol), self._examples[symbol]
-                self._recording.assume_at_most(size, example)
-                self._recording.assume_at_most(example, size)
+        self._fix_symbols(number.node.expr)
         return number.node.hint
+
+    def assume(self, condition: Any) -> None:
+        """Calls that break a condition which holds in the example will not fit the program."""
+        try:
+            self._recording.assume_at_most(0, self._margin(condition))
+        except _native.NeedsNumber:
+            self._fix_symbols(condition)
+
+    def assume_ranges(self, ranges: dict[sympy.Symbol, Any]) -> None:
+        for symbol in self._examples:
+            if ranges[symbol].lower.is_Integer:
+                self._recording.assume_at_most(int(ranges[symbol].lower), self._integers[symbol])
+            if ranges[symbol].upper.is_Integer:
+                self._recording.assume_at_most(self._integers[symbol], int(ranges[symbol].upper))
 
     def fixed_floats(self, guards: Sequence[Any]) -> list[tuple[int, float]]:
         """The position and value of each float argument that this class fixed, or that PyTorch did in `guards`."""
@@ -111,6 +119,30 @@ class Symbols:
             for position, number in self._float_arguments
             if not number.node.expr.is_Symbol or number.node.expr in fixed
         ]
+
+    def _fix_symbols(self, expression: sympy.Basic) -> None:
+        for symbol in expression.free_symbols:
+            if symbol in self._floats:
+                self._fixed.add(symbol)
+            else:
+                size, example = self._translate_integer(symbol), self._examples[symbol]
+                self._recording.assume_at_most(size, example)
+                self._recording.assume_at_most(example, size)
+
+    def _margin(self, condition: Any) -> _native.Sym:
+        """An integer that is negative exactly where the condition is false."""
+        if isinstance(condition, sympy.And | sympy.Or):
+            fold = _native.Sym.min if isinstance(condition, sympy.And) else _native.Sym.max
+            return functools.reduce(fold, map(self._margin, condition.args))
+        if isinstance(condition, sympy.Not | sympy.Ne):
+            return _native.Sym(-1) - self._margin(sympy.Not(condition))
+        if not isinstance(condition, sympy.Rel):
+            raise _native.NeedsNumber(f"{condition} is not a comparison of sizes")
+        left, right = map(self._translate_integer, condition.args)
+        if isinstance(condition, sympy.Eq):
+            return (left - right).min(right - left)
+        gap = right - left if isinstance(condition, sympy.Le | sympy.Lt) else left - right
+        return gap - 1 if isinstance(condition, sympy.Lt | sympy.Gt) else gap
 
     def _translate_integer(self, expression: sympy.Expr) -> _native.Sym:
         if expression not in self._integers:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,10 +15,13 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from fusee import _native
 from fusee._attention import whole_attention
+from fusee._data_dependent import NeedsPyTorch, NeedsStages, assign
 from fusee._devices import common_device
-from fusee._dtypes import TORCH_DTYPES, checked_dtype
+from fusee._dropout import dropout
+from fusee._dtypes import E4M3_SATURATES, TORCH_DTYPES, checked_dtype
 from fusee._dynamo_graph import DynamoGraph, NeedsGradients
-from fusee._interpolation import interpolate
+from fusee._equivalents import KEPT_WHOLE, call_whole
+from fusee._operators import describe
 from fusee._options import Options
 from fusee._origins import line_of
 from fusee._outputs import OutputPlan
@@ -28,7 +32,6 @@ from fusee._variant import Variant
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _AUTOCAST_DEVICES = ("cpu", "cuda")
-_DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
 
 
 class Trace:
@@ -44,13 +47,14 @@ class Trace:
         arguments: Sequence[Any],
         symbolic_mode: FakeTensorMode | None = None,
         groups: Sequence[Group] = (),
+        options: Options | None = None,
     ) -> None:
         self._graph = graph
         self._arguments = arguments
         self._groups = groups
         self._is_symbolic = symbolic_mode is not None
         self._mode = symbolic_mode or FakeTensorMode()
-        self._recorder = Recorder(self._mode)
+        self._recorder = Recorder(self._mode, options or Options())
         self._guards = self._mode.shape_env.guards if self._mode.shape_env else []
         self._earlier_guards = len(self._guards)
         self.missing = self._recorder.missing
@@ -70,7 +74,7 @@ class Trace:
     def program(self, passes: dict[str, bool], target: _native.DeviceTarget | None) -> _native.Program:
         """Uses up the recording."""
         self._recorder.recording.set_origin("the graph's outputs")
-        return self._recorder.recording.compile(self._outputs.stored, passes, target)
+        return self._recorder.recording.compile(self._outputs.stored, passes, target, E4M3_SATURATES)
 
     def compile(self, options: Options, device: _native.Device | None) -> Variant:
         signature = self._signature()
@@ -155,19 +159,29 @@ class Trace:
         pending = (node for node in self._graph.calls if node not in known)
         try:
             for node in pending:
-                self._recorder.origin = self._recorder.line = line_of(node)
-                known[node] = _run_node(node, known)
-        except Exception as error:
-            origin = self._recorder.origin
+                self._recorder.answers.begin_node({})
+                known[node] = self._record_node(node, known)
+        except Exception:
             _leave_contexts(pending, known)
-            if isinstance(error, NeedsExample):
-                raise
-            if isinstance(error, _native.Unsupported):
-                raise _native.Unsupported(f"{origin}: {error}") from None
-            if isinstance(error, _DATA_DEPENDENT):
-                raise _native.Unsupported(f"{origin} needs a number or a size that depends on data") from None
-            raise RuntimeError(f"fusee: could not record {origin}: {error}") from error
+            raise
         return fx.map_arg(self._graph.outputs, known.__getitem__)
+
+    def _record_node(self, node: fx.Node, known: dict[fx.Node, Any]) -> Any:
+        recorder = self._recorder
+        recorder.origin = recorder.line = line_of(node)
+        try:
+            return _run_node(node, known)
+        except (NeedsExample, NeedsStages):
+            raise
+        except _native.Unsupported as error:
+            raise _native.Unsupported(f"{recorder.origin}: {error}") from None
+        except (DataDependentOutputException, DynamicOutputShapeException) as error:
+            raise NeedsPyTorch(f"{error.func.name()} at {recorder.line}", describe(error.func).is_custom) from None
+        except GuardOnDataDependentSymNode:
+            raise NeedsPyTorch(recorder.origin, is_custom=False) from None
+        except Exception as error:
+            kind = IndexError if isinstance(error, IndexError) else RuntimeError
+            raise kind(f"fusee: could not record {recorder.origin}: {error}") from error
 
     def _signature(self) -> _native.Signature:
         values, symbols = self._recorder.values, self._recorder.symbols
@@ -207,10 +221,14 @@ def _run_node(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
     kwargs: Any = fx.map_arg(node.kwargs, known.__getitem__)
     if isinstance(node.target, str):
         return getattr(args[0], node.target)(*args[1:], **kwargs)
-    if node.target is torch.nn.functional.interpolate:
-        return interpolate(*args, **kwargs)
+    if node.target in KEPT_WHOLE:
+        return call_whole(node.target, *args, **kwargs)
+    if node.target is torch.nn.functional.dropout or node.target is torch.dropout:
+        return dropout(*args, **kwargs)
     if node.target is torch.nn.functional.scaled_dot_product_attention:
         return whole_attention(*args, **kwargs)
+    if node.target is operator.setitem:
+        return assign(*args)
     return node.target(*args, **kwargs)
 
 

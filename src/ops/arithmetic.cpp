@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "dispatch/trace.h"
 #include "ops/primitives.h"
 #include "ops/shapes.h"
 
@@ -31,7 +32,7 @@ Prim on_bools(Prim op) {
 /// What a cast of this constant to an integer or bool type gives.
 int64_t wrapped(int64_t value, DType dtype) {
   if (dtype == DType::boolean) return value != 0 ? 1 : 0;
-  if (dtype == DType::u8) return static_cast<uint8_t>(value);
+  if (!is_signed_integer(dtype) && dtype != DType::u64) return value & highest_integer(dtype);
   const int64_t unused_bits = 64 - 8 * byte_size(dtype);
   return value << unused_bits >> unused_bits;
 }
@@ -119,7 +120,11 @@ Tensor reduce(const Tensor& x, const Dims& dims, const std::string& kind) {
   }
   const Sym count = product(pick(x.sizes(), dims));
   if (count == 1) return kind.starts_with("arg") ? full({DType::i64, x.sizes()}, 0) : x;
-  if (count != 0) return call_primitive(Prim::reduce, {x}, {as_shape(dims), kind});
+  // Bytes are how `any` and `all` arrive, which have an answer for no elements.
+  const bool is_logical = x.dtype() == DType::u8 && !kind.starts_with("arg");
+  const bool needs_elements = kind != "sum" && kind != "prod" && kind != "mean" && !is_logical;
+  if (needs_elements ? is_at_most(1, count) : count != 0)
+    return call_primitive(Prim::reduce, {x}, {as_shape(dims), kind});
   Type type = x.type;
   for (int dim : dims) type.sizes[dim] = 1;
   if (kind == "sum" || kind == "prod") return full(type, kind == "sum" ? 0 : 1);

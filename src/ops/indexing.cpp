@@ -21,7 +21,7 @@ bool is_mask(const Tensor& index) { return index.dtype() <= DType::u8; }
 
 Tensor checked(const Tensor& index, const Sym& size, Negative negative) {
   require<Unsupported>(!is_mask(index), "a mask selects a number of elements that depends on data");
-  require<Unsupported>(size != 0 || index.numel() == 0, "a dimension of size 0 cannot be indexed");
+  require<Unsupported>(assume_at_most(min(index.numel(), 1), size), "a dimension of size 0 cannot be indexed");
   return call_primitive(Prim::check_index, {cast(index, DType::i64)}, {size, negative == Negative::wraps});
 }
 

@@ -9,9 +9,13 @@ Registry& operators() {
   static Registry* const registry = [] {
     auto* ops = new Registry;
     ops->fallback(Key::functionalize, functionalize);
-    for (const auto define : {define_primitives, define_unary, define_activations, define_binary, define_selection,
-                              define_factories, define_views, define_copies, define_indexing, define_reductions,
-                              define_sorting, define_norms, define_products, define_pooling, define_transformer})
+    for (const auto define :
+         {define_primitives, define_unary,       define_activations, define_binary,    define_selection,
+          define_factories,  define_views,       define_bits,        define_copies,    define_indexing,
+          define_counted,    define_reductions,  define_sorting,     define_norms,     define_products,
+          define_pooling,    define_transformer, define_convolution, define_patches,   define_interpolation,
+          define_sampling,   define_scattering,  define_scans,       define_recurrent, define_experts,
+          define_special,    define_searching,   define_losses,      define_distances, define_matrices})
       define(*ops);
     return ops;
   }();

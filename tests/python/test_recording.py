@@ -84,19 +84,18 @@ def test_autocast_and_the_default_dtype():
 
 def reinterpreted_under_autocast(x):
     with torch.autocast(x.device.type):
-        return x.view(torch.int32) + 1, x @ x.t()
+        return torch.view_as_complex(x.view(4, 4, 2)).real + 1, x @ x.t()
 
 
 @needs_fusee
 @pytest.mark.parametrize(
     ("fn", "cause"),
     [
-        (reinterpreted_under_autocast, "aten::view"),
+        (reinterpreted_under_autocast, "complex"),
         (lambda x: torch.fft.rfft(x).abs(), "complex"),
-        (lambda x: x[x > 0].sum(), "depends on data"),
-        (lambda x: torch.cond(x.sum() > 0, lambda x: x + 1, lambda x: x - 1, (x,)), "cond"),
+        (lambda x: torch._higher_order_ops.map(torch.neg, x), "body of its own"),
     ],
-    ids=["view", "complex", "mask", "cond"],
+    ids=["view", "complex", "map"],
 )
 def test_a_graph_that_cannot_be_recorded_runs_in_pytorch(fn, cause):
     with pytest.warns(UserWarning, match=cause):
@@ -105,13 +104,14 @@ def test_a_graph_that_cannot_be_recorded_runs_in_pytorch(fn, cause):
 
 
 @needs_fusee
-def test_a_tensor_used_as_a_number_runs_in_pytorch():
+def test_a_tensor_used_as_a_number():
     def fn(x, i):
         return x[i] + 1
 
     torch._dynamo.reset()
-    with pytest.warns(UserWarning, match="depends on data"):
-        agree(fn, torch.randn(4, 3), torch.tensor(2), run=torch.compile(fn, backend="fusee"), **EXACT)
+    run = torch.compile(fn, backend="fusee", options={"fallback": False})
+    for row in (2, 0, -1):
+        agree(fn, torch.randn(4, 3), torch.tensor(row), run=run, **EXACT)
 
 
 @pytest.mark.filterwarnings("ignore:fusee:UserWarning")
