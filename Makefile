@@ -8,11 +8,11 @@ BIN := .venv/bin
 PY := $(BIN)/python
 DEV := build/dev
 SITE_PACKAGES = $(shell $(PY) -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
-CPP_FILES = $(shell find src python tests/cpp bench -name '*.cpp' -o -name '*.h')
+CPP_FILES = $(shell find src include python tests/cpp bench examples -name '*.cpp' -o -name '*.h')
 # It lives in the environment, so that a new environment gets a new install.
 INSTALLED := .venv/fusee-installed
 
-.PHONY: help build demo test test-slow sanitize bench gpu-check gpu-bundle lint format wheel install-check clean
+.PHONY: help build demo test test-slow conformance sanitize bench gpu-check gpu-bundle lint format wheel install-check clean
 .PHONY: setup setup-demo setup-test setup-bench setup-lint setup-wheel
 # Set-up must come before the build; the builds are parallel within themselves.
 .NOTPARALLEL:
@@ -29,6 +29,9 @@ test: setup-test build ## The C++ tests, then the Python tests (ARGS go to pytes
 
 test-slow: setup-test build ## The Python tests that `make test` leaves out
 	$(PY) -m pytest tests/python -m slow $(ARGS)
+
+conformance: setup-test build ## Sort PyTorch's OpInfo entries as native, fallback or wrong; writes docs/coverage.md
+	@$(PY) -m conformance $(ARGS)
 
 sanitize: ## The C++ tests under ASan and UBSan
 	@scripts/setup.sh --system-only

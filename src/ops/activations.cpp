@@ -47,6 +47,22 @@ Tensor glu(const Tensor& x, int dim) {
   return widened(x, [&](const Tensor& v) { return slice(v, dim, 0, half) * sigmoid(slice(v, dim, half, half)); });
 }
 
+/// 0 within `radius` of it. Elsewhere a soft shrink moves by that much towards it.
+template <bool is_soft>
+Tensor shrink(const Tensor& x, double radius) {
+  require<Unsupported>(!is_soft || radius >= 0, "a soft shrink needs a radius that is not negative");
+  return widened(x, [&](const Tensor& v) {
+    const Tensor edge = widen(full(x.type, fitting(radius, x.dtype())));
+    return where(less_equal(abs(v), edge), 0, is_soft ? v - where(less(0, v), edge, -edge) : v);
+  });
+}
+
+/// In training it draws random numbers, which is left to PyTorch.
+Tensors dropout(const Tensor& x, Ignored, std::optional<bool> trains) {
+  require<Unsupported>(trains == false, "dropout draws random numbers");
+  return {x, full({DType::boolean, x.sizes()}, true)};
+}
+
 }  // namespace
 
 void define_activations(Registry& ops) {
@@ -63,6 +79,9 @@ void define_activations(Registry& ops) {
                 [](const Tensor& x, double alpha) { return elu(x, alpha, 1, 1 / alpha); });
   ops.composite("aten::softplus(Tensor self, Scalar beta=1, Scalar threshold=20) -> Tensor", softplus);
   ops.composite("aten::log_sigmoid_forward(Tensor self) -> (Tensor output, Tensor buffer)", log_sigmoid);
+  ops.composite("aten::hardshrink(Tensor self, Scalar lambd=0.5) -> Tensor", shrink<false>);
+  ops.composite("aten::softshrink(Tensor self, Scalar lambd=0.5) -> Tensor", shrink<true>);
+  ops.composite("aten::native_dropout(Tensor input, float p, bool? train) -> (Tensor, Tensor)", dropout);
   ops.composite("aten::glu(Tensor self, int dim=-1) -> Tensor", glu);
   ops.composite("aten::hardtanh(Tensor self, Scalar min_val=-1, Scalar max_val=1) -> Tensor",
                 [](const Tensor& x, const Operand& low, const Operand& high) {

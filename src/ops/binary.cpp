@@ -1,5 +1,7 @@
 // Arithmetic, comparisons and logic on two or three operands, with type promotion.
 
+#include <numbers>
+
 #include "dispatch/trace.h"
 #include "ops/arithmetic.h"
 #include "ops/operators.h"
@@ -144,6 +146,35 @@ Tensor add_combined(const Tensor& x, const Tensor& a, const Tensor& b, const Ope
   return cast(operands[0] + elementwise(op, scaled(operands[1], factor), operands[2]), dtype);
 }
 
+template <bool in_base_two>
+Tensor log_add_exp(const Tensor& a, const Tensor& b) {
+  const Tensor gap = -abs(a - b);
+  const Tensor gain = in_base_two ? libm("log1p", libm("exp2", gap)) * std::numbers::log2e : libm("log1p", exp(gap));
+  return where(equal(a, b) & equal(abs(a), infinity), a, maximum(a, b) + gain);
+}
+
+/// `x * log(y)` or `x * log(1 + y)`, which an `x` of 0 makes 0.
+template <bool adds_one>
+Tensor times_logarithm(const Tensor& x, const Tensor& y) {
+  return where(equal(x, 0) & ~is_nan(y), 0, x * libm(adds_one ? "log1p" : "log", y));
+}
+
+Tensor times_power_of_two(const Tensor& x, const Tensor& exponent) {
+  if (!is_float(x.dtype()) || is_float(exponent.dtype())) return multiply(x, raise(2., exponent));
+  // In three factors, since one could overflow. Beyond the limit every result is 0 or infinite.
+  constexpr int limit = 2200;
+  const Tensor whole = minimum(maximum(cast(exponent, DType::f64), -limit), limit);
+  const Tensor third = elementwise(Prim::trunc, whole / 3);
+  const Tensor factor = libm("exp2", third);
+  return cast(cast(x, DType::f64) * libm("exp2", whole - 2 * third) * factor * factor, x.dtype());
+}
+
+Tensor next_after(const Operand& a, const Operand& b) {
+  const DType dtype = result_type({a, b});
+  require<Unsupported>(dtype == DType::f32 || dtype == DType::f64, "only f32 and f64 have a next number");
+  return computed_in(dtype, a, b, [](const Tensor& from, const Tensor& to) { return libm("nextafter", from, to); });
+}
+
 void define(Registry& ops, std::string_view name, const Function& function) {
   ops.composite(fmt::format("aten::{}(Tensor self, Tensor other) -> Tensor", name), function);
 }
@@ -199,6 +230,23 @@ void define_arithmetic(Registry& ops) {
                 add_combined<Prim::div>);
 }
 
+void define_rare(Registry& ops) {
+  define(ops, "logaddexp", real_valued(log_add_exp<false>));
+  define(ops, "logaddexp2", real_valued(log_add_exp<true>));
+  define(ops, "nextafter", next_after);
+  ops.composite("aten::ldexp.Tensor(Tensor self, Tensor other) -> Tensor", times_power_of_two);
+  ops.composite("aten::heaviside(Tensor self, Tensor values) -> Tensor", [](const Tensor& x, const Tensor& at_zero) {
+    const Tensor v = widen(cast(x, promote(x.dtype(), DType::u8)));
+    return where(equal(v, 0), cast(at_zero, x.dtype()), cast(less(0, v), x.dtype()));
+  });
+  for (const char* start :
+       {"Tensor(Tensor self, Tensor", "Scalar_Self(Scalar self, Tensor", "Scalar_Other(Tensor self, Scalar"})
+    ops.composite(fmt::format("aten::xlogy.{} other) -> Tensor", start), real_valued(times_logarithm<false>));
+  for (const char* start :
+       {"(Tensor self, Tensor", ".self_scalar(Scalar self, Tensor", ".other_scalar(Tensor self, Scalar"})
+    ops.composite(fmt::format("aten::special_xlog1py{} other) -> Tensor", start), real_valued(times_logarithm<true>));
+}
+
 void define_logic(Registry& ops) {
   define_both(ops, "eq", comparing(Prim::equal, false));
   define_both(ops, "ne", comparing(Prim::not_equal, false));
@@ -225,6 +273,7 @@ void define_logic(Registry& ops) {
 
 void define_binary(Registry& ops) {
   define_arithmetic(ops);
+  define_rare(ops);
   define_logic(ops);
 }
 

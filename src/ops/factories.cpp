@@ -1,10 +1,12 @@
 // Operators that make or fill tensors. Values have no strides, so layouts and memory formats play no part.
 
 #include <cmath>
+#include <numbers>
 
 #include "dispatch/trace.h"
 #include "ops/arithmetic.h"
 #include "ops/operators.h"
+#include "ops/primitives.h"
 #include "ops/promotion.h"
 #include "ops/shapes.h"
 
@@ -46,15 +48,55 @@ Tensor arange(const Operand& start, const Operand& end, const Operand& step, May
               dtype.value_or(default_float()));
 }
 
-Tensor linspace(double start, double end, const Sym& count, MaybeDType dtype) {
-  const Type type{dtype.value_or(default_float()), {count}};
-  require<Unsupported>(type.dtype >= DType::f32, "only f32 and f64 are spaced evenly");
+/// `count` numbers from `start` to `end`, which are of rank 0 and of the dtype to compute in.
+Tensor spaced(const Tensor& start, const Tensor& end, const Sym& count) {
+  const Type type{start.dtype(), {count}};
   if (is_at_most(count, 1)) return full(type, start);
   const Tensor steps = iota(count);
   const Tensor step = (full(type, end) - start) / (count - 1);
   // Each half counts from its own end, so that both ends are exact.
   return where(less(steps, count / 2), start + step * cast(steps, type.dtype),
                end - step * cast((count - 1) - steps, type.dtype));
+}
+
+Tensor linspace(const Operand& start, const Operand& end, const Sym& count, MaybeDType wanted) {
+  const DType dtype = wanted.value_or(default_float());
+  require<Unsupported>(dtype != DType::boolean, "bools are not spaced evenly");
+  const auto bound = [&](const Operand& value) {
+    return cast(full({dtype, {}}, fitting(value, dtype)), is_float(dtype) ? compute_type(dtype) : DType::f64);
+  };
+  return cast(spaced(bound(start), bound(end), count), dtype);
+}
+
+Tensor logspace(const Operand& start, const Operand& end, const Sym& count, double base, MaybeDType wanted) {
+  const DType dtype = wanted.value_or(default_float());
+  require<Unsupported>(is_float(dtype), "only floating point is spaced by powers");
+  const auto bound = [&](const Operand& value) { return cast(full({dtype, {}}, value), DType::f64); };
+  return cast(libm("pow", base, spaced(bound(start), bound(end), count)), dtype);
+}
+
+/// A raised cosine, which is `edge` at its ends and 1 in the middle.
+Tensor cosine_window(const Sym& length, bool periodic, double edge, MaybeDType wanted) {
+  const DType dtype = wanted.value_or(default_float());
+  require<Unsupported>(is_float(dtype), "a window is of floating point");
+  if (is_at_most(length, 1)) return full({dtype, {length}}, 1);
+  const Tensor turns = cast(iota(length), compute_type(dtype)) / (periodic ? length : length - 1);
+  return cast((1 + edge) / 2 - (1 - edge) / 2 * libm("cos", turns * (2 * std::numbers::pi)), dtype);
+}
+
+/// The rows, and then the columns, of a triangle's elements.
+template <bool is_upper>
+Tensor triangle_indices(int64_t rows, int64_t columns, int64_t offset, MaybeDType dtype) {
+  constexpr int64_t largest_constant = int64_t{1} << 20;
+  require<Unsupported>(rows >= 0 && columns >= 0 && rows <= largest_constant / std::max<int64_t>(columns, 1),
+                       "the triangle is too large to be a constant");
+  std::vector<int64_t> pairs;
+  for (int64_t row = 0; row < rows; ++row)
+    for (int64_t column = 0; column < columns; ++column)
+      if (is_upper ? column - row >= offset : column - row <= offset) pairs.insert(pairs.end(), {row, column});
+  const std::string bytes(reinterpret_cast<const char*>(pairs.data()), pairs.size() * sizeof(int64_t));
+  const Tensor table = call_primitive(Prim::constant, {}, {DType::i64, Shape{std::ssize(pairs) / 2, 2}, bytes});
+  return cast(transpose(table, 0, 1), dtype.value_or(DType::i64));
 }
 
 Tensor eye(const Sym& rows, const Sym& columns, MaybeDType dtype) {
@@ -79,15 +121,41 @@ void define_constant(Registry& ops, const std::string& name, int value) {
                 });
 }
 
+void define_spaced(Registry& ops) {
+  for (const auto& [overload, bounds] : {std::pair{"", "Scalar start, Scalar end"},
+                                         {".Tensor_Tensor", "Tensor start, Tensor end"},
+                                         {".Tensor_Scalar", "Tensor start, Scalar end"},
+                                         {".Scalar_Tensor", "Scalar start, Tensor end"}}) {
+    ops.composite(schema(fmt::format("linspace{}", overload), fmt::format("{}, int steps", bounds)), linspace);
+    ops.composite(schema(fmt::format("logspace{}", overload), fmt::format("{}, int steps, float base=10.", bounds)),
+                  logspace);
+  }
+}
+
+void define_window(Registry& ops, const std::string& name, double edge) {
+  ops.composite(schema(name, "int window_length"),
+                [edge](const Sym& length, MaybeDType dtype) { return cosine_window(length, true, edge, dtype); });
+  ops.composite(schema(name + ".periodic", "int window_length, bool periodic"),
+                [edge](const Sym& length, bool periodic, MaybeDType dtype) {
+                  return cosine_window(length, periodic, edge, dtype);
+                });
+}
+
 }  // namespace
 
 void define_factories(Registry& ops) {
   define_constant(ops, "zeros", 0);
   define_constant(ops, "ones", 1);
   define_constant(ops, "empty", 0);
-  ops.composite(
-      schema("empty_strided", "SymInt[] size, SymInt[] stride"),
-      [](const Shape& sizes, Ignored, MaybeDType dtype) { return full({dtype.value_or(default_float()), sizes}, 0); });
+  for (const std::string& laid_out : {schema("empty_strided", "SymInt[] size, SymInt[] stride"),
+                                      schema("empty_permuted", "SymInt[] size, int[] physical_layout")})
+    ops.composite(laid_out, [](const Shape& sizes, Ignored, MaybeDType dtype) {
+      return full({dtype.value_or(default_float()), sizes}, 0);
+    });
+  ops.composite(schema("new_empty_strided", "Tensor self, SymInt[] size, SymInt[] stride"),
+                [](const Tensor& x, const Shape& sizes, Ignored, MaybeDType dtype) {
+                  return full({dtype.value_or(x.dtype()), sizes}, 0);
+                });
   ops.composite(schema("full", "SymInt[] size, Scalar fill_value"),
                 [](const Shape& sizes, const Operand& value, MaybeDType dtype) {
                   return filled({dtype.value_or(result_type({value})), sizes}, value);
@@ -110,7 +178,14 @@ void define_factories(Registry& ops) {
       schema("arange.start", "Scalar start, Scalar end"),
       [](const Operand& start, const Operand& end, MaybeDType dtype) { return arange(start, end, 1, dtype); });
   ops.composite(schema("arange.start_step", "Scalar start, Scalar end, Scalar step=1"), arange);
-  ops.composite(schema("linspace", "Scalar start, Scalar end, int steps"), linspace);
+  define_spaced(ops);
+  define_window(ops, "hann_window", 0);
+  define_window(ops, "hamming_window", 0.08);
+  constexpr std::string_view triangle =
+      "_indices(int row, int col, int offset=0, *, ScalarType? dtype=4, Layout? layout=None, Device? device=None, "
+      "bool? pin_memory=None) -> Tensor";
+  ops.composite(fmt::format("aten::tril{}", triangle), triangle_indices<false>);
+  ops.composite(fmt::format("aten::triu{}", triangle), triangle_indices<true>);
   ops.composite(schema("eye", "SymInt n"), [](const Sym& size, MaybeDType dtype) { return eye(size, size, dtype); });
   ops.composite(schema("eye.m", "SymInt n, SymInt m"), eye);
 

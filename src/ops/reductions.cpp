@@ -48,6 +48,14 @@ Tensor total(const std::string& kind, const Tensor& x, const MaybeDims& dims, bo
   return reduce_by(terms.dtype() == DType::boolean && kind == "sum" ? "max" : kind, terms, dims, keep);
 }
 
+Tensor sum_of_numbers(const Tensor& x, const MaybeDims& dims, bool keep, MaybeDType dtype) {
+  return total("sum", is_float(x.dtype()) ? where(is_nan(widen(x)), 0, x) : x, dims, keep, dtype);
+}
+
+Tensor count_nonzero(const Tensor& x, const Dims& dims) {
+  return total("sum", cast(x, DType::boolean), dims, false, DType::i64);
+}
+
 Tensor quantify(bool needs_all, const Tensor& x, const MaybeDims& named, bool keep) {
   Tensor truths = cast(x, DType::boolean);
   // Here an empty list means no dimensions.
@@ -169,6 +177,16 @@ void define_reductions(Registry& ops) {
   define_totals(ops);
   define_extremes(ops, "max");
   define_extremes(ops, "min");
+  ops.composite("aten::aminmax(Tensor self, *, int? dim=None, bool keepdim=False) -> (Tensor min, Tensor max)",
+                [](const Tensor& x, std::optional<int> dim, bool keep) {
+                  const Dims dims = dim ? Dims{*dim} : Dims{};
+                  return Tensors{reduce_by("min", x, dims, keep), reduce_by("max", x, dims, keep)};
+                });
+  ops.composite("aten::nansum(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor",
+                sum_of_numbers);
+  ops.composite("aten::count_nonzero.dim_IntList(Tensor self, int[] dim) -> Tensor", count_nonzero);
+  ops.composite("aten::count_nonzero(Tensor self, int? dim=None) -> Tensor",
+                [](const Tensor& x, std::optional<int> dim) { return count_nonzero(x, dim ? Dims{*dim} : Dims{}); });
   define_quantifier(ops, "any");
   define_quantifier(ops, "all");
   define_spread(ops, "var", 1);

@@ -1,6 +1,7 @@
 // Mathematical functions of one tensor.
 
 #include <cmath>
+#include <numbers>
 
 #include "ops/arithmetic.h"
 #include "ops/operators.h"
@@ -49,13 +50,44 @@ Tensor round_to_decimals(const Tensor& x, int decimals) {
   });
 }
 
+Tensor logit(const Tensor& x, std::optional<double> eps) {
+  return widened(cast(x, floating(x.dtype())), [&](Tensor p) {
+    if (eps.value_or(-1) >= 0) {
+      const Tensor low = full(p.type, *eps);
+      p = where(less(p, low), low, minimum(p, 1 - low));
+    }
+    return log(p / (1 - p));
+  });
+}
+
+Tensors split_exponent(const Tensor& x) {
+  require<Unsupported>(is_float(x.dtype()), "only floating point has an exponent");
+  const Tensor v = widen(x);
+  const Tensor exponent = where(less(0, abs(v)) & less(abs(v), infinity), libm("logb", v) + 1, 0);
+  // In two factors, since one could overflow.
+  const Tensor half = elementwise(Prim::floor, exponent / 2);
+  return {cast(v * libm("exp2", -half) * libm("exp2", half - exponent), x.dtype()), cast(exponent, DType::i32)};
+}
+
+void define_rare(Registry& ops) {
+  using std::numbers::pi;
+  define_real(ops, "deg2rad", [](const Tensor& x) { return x * (pi / 180); });
+  define_real(ops, "rad2deg", [](const Tensor& x) { return x * (180 / pi); });
+  define_real(ops, "angle", [](const Tensor& x) { return libm("atan2", 0, x); });
+  define_real(ops, "sinc", [](const Tensor& x) { return where(equal(x, 0), 1, libm("sin", x * pi) / (x * pi)); });
+  define_real(ops, "special_entr",
+              [](const Tensor& x) { return where(less(x, 0), -infinity, where(equal(x, 0), 0, -x * log(x))); });
+  ops.composite("aten::logit(Tensor self, float? eps=None) -> Tensor", logit);
+  ops.composite("aten::frexp.Tensor(Tensor self) -> (Tensor mantissa, Tensor exponent)", split_exponent);
+}
+
 }  // namespace
 
 void define_unary(Registry& ops) {
   for (Prim op : {Prim::sqrt, Prim::exp, Prim::tanh, Prim::erf})
     define_real(ops, traits_of(op).name, [op](const Tensor& x) { return elementwise(op, x); });
   for (const char* name : {"expm1", "exp2", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "asin", "acos",
-                           "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "erfc"})
+                           "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "erfc", "lgamma"})
     define_real(ops, name, [name](const Tensor& x) { return libm(name, x); });
   define_real(ops, "rsqrt", rsqrt);
   define_real(ops, "sigmoid", sigmoid);
@@ -86,6 +118,7 @@ void define_unary(Registry& ops) {
          [](const Tensor& x) { return test_floats(x, [](const Tensor& v) { return equal(v, -infinity); }); });
   ops.composite("aten::nan_to_num(Tensor self, float? nan=None, float? posinf=None, float? neginf=None) -> Tensor",
                 nan_to_num);
+  define_rare(ops);
 }
 
 }  // namespace fusee

@@ -151,6 +151,32 @@ Value as_strided_of_storage(const Operator& op, KeySet keys, Stack& arguments) {
   return view_of(root, unbox<Tensor>(op.redispatch(keys.below(Key::functionalize), arguments)).node);
 }
 
+Tensor narrow(const Tensor& x, int dim, const Sym& start, const Sym& length) {
+  dim = wrap_dim(dim, x.rank());
+  const Sym first = is_at_most(0, start) ? start : start + x.size(dim);
+  require<Unsupported>(assume_at_most(0, first) && assume_at_most(first + length, x.size(dim)),
+                       "narrow reaches outside its tensor");
+  return slice(x, dim, first, length);
+}
+
+/// Each `foo_copy` is `foo` with a schema that shares no storage.
+void define_copying_forms(Registry& ops) {
+  for (const char* name : {"alias", "detach", "view", "expand", "permute", "t", "transpose.int", "unsqueeze", "squeeze",
+                           "squeeze.dim", "squeeze.dims", "select.int", "slice.Tensor", "split.Tensor",
+                           "split_with_sizes", "unbind.int", "diagonal", "unfold"}) {
+    const Operator& viewing = ops.at(fmt::format("aten::{}", name));
+    std::string schema = viewing.schema().text;
+    for (const std::string_view annotation : {"(a -> *)", "(a)"})
+      for (size_t at = schema.find(annotation); at != std::string::npos; at = schema.find(annotation))
+        schema.erase(at, annotation.size());
+    schema.insert(schema.find_first_of(".("), "_copy");
+    ops.implement(ops.define(schema), Key::composite, [&viewing](const Operator&, KeySet keys, Stack& arguments) {
+      return viewing.redispatch(keys, arguments);
+    });
+  }
+  ops.composite("aten::narrow_copy(Tensor self, int dim, SymInt start, SymInt length) -> Tensor", narrow);
+}
+
 }  // namespace
 
 void define_views(Registry& ops) {
@@ -184,6 +210,7 @@ void define_views(Registry& ops) {
       "aten::as_strided(Tensor(a) self, SymInt[] size, SymInt[] stride, SymInt? storage_offset=None) -> Tensor(a)",
       as_strided);
   ops.implement(strided, Key::functionalize, as_strided_of_storage);
+  define_copying_forms(ops);
 }
 
 }  // namespace fusee

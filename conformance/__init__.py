@@ -1,0 +1,1 @@
+"""Runs PyTorch's own operator samples through Fusee: `python -m conformance`."""

@@ -1,0 +1,76 @@
+"""Special and rare functions over their whole domains, of which OpInfo's samples see only the middle."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from agreement import EXACT, agree, compiled, together
+from torch import special
+
+EDGES = [0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan]
+
+
+def spread(largest):
+    """Both signs, from tiny to `largest`."""
+    sizes = torch.cat([torch.logspace(-30, 0, 61), torch.linspace(0.013, largest - 0.4, 500)]).double()
+    return torch.cat([sizes, -sizes, torch.tensor(EDGES)])
+
+
+def follows_fp64(table, x, digits):
+    """Eager's own fp32 loses digits near zeros and poles, so its fp64 is the reference for both."""
+    x = x.float().double()
+    got = compiled(lambda x: [together(table)(x.to(dtype)) for dtype in (torch.float32, torch.float64)])(x)
+    for name, function in table.items():
+        want, label = function(x), lambda text, name=name: f"{name}: {text}"
+        torch.testing.assert_close(got[0][name], want.float(), rtol=1.3e-6, atol=1e-37, equal_nan=True, msg=label)
+        torch.testing.assert_close(got[1][name], want, rtol=10**-digits, atol=1e-300, equal_nan=True, msg=label)
+
+
+def test_bessel_and_normal_tails():
+    names = ["i0", "i0e", "i1", "i1e", "erfcx", "log_ndtr", "modified_bessel_i0", "modified_bessel_i1"]
+    follows_fp64({name: getattr(special, name) for name in names}, spread(60), digits=11)
+
+
+def test_inverses_of_the_normal_distribution():
+    x = torch.cat([spread(1.5), 1 - torch.logspace(-7, -1, 50)])
+    follows_fp64({"erfinv": torch.erfinv, "ndtri": special.ndtri}, x, digits=11)
+    agree(special.ndtri, torch.logspace(-300, -1, 300, dtype=torch.float64), rtol=1e-13, atol=0)
+
+
+def test_gamma_family():
+    x = spread(40)
+    # Next to a pole, rounding decides; eager's trigamma has nine digits, and is not infinite at its poles.
+    x = x[(x > 0) | ((x - x.round()).abs() > 1e-3)]
+    table = {f"polygamma {order}": lambda x, order=order: torch.polygamma(order, x) for order in (0, 1, 2, 3, 6)}
+    follows_fp64(table | {"mvlgamma": lambda x: torch.mvlgamma(x.abs() + 1.25, 3)}, x, digits=8)
+    poles = torch.tensor([0.0, -0.0, -1.0, -7.0, math.nan])
+    agree(lambda x: (x.digamma(), x.polygamma(2), x.polygamma(3), x.lgamma()), poles)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_edges_of_rare_functions(dtype):
+    table = {
+        "logaddexp": torch.logaddexp,
+        "logaddexp2": torch.logaddexp2,
+        "xlogy": torch.xlogy,
+        "xlogy of numbers": lambda a, b: (torch.xlogy(2, b), torch.xlogy(a, 0)),
+        "xlog1py": special.xlog1py,
+        "heaviside": torch.heaviside,
+        "logit": lambda a, b: (a.logit(), a.logit(0.125)),
+        "entr": lambda a, b: special.entr(a),
+        "sinc": lambda a, b: a.sinc(),
+        "angle": lambda a, b: (a if torch.__version__ >= "2.16" else a[2:]).angle(),  # Older ones may take -0 as 0.
+        "shrink": lambda a, b: (F.hardshrink(a, 0.3), F.softshrink(a, 0.3)),
+    }
+    values = torch.tensor([*EDGES, 0.3, -0.3, 0.75, 200, -200], dtype=dtype)
+    agree(together(table), values[:, None], values)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_exponents_reach_both_ends_of_the_range(dtype):
+    limits = torch.finfo(dtype)
+    x = torch.tensor([*EDGES, 0.3, -3, limits.max, limits.tiny, limits.tiny * limits.eps * 3], dtype=dtype)
+    agree(lambda x: (x.frexp(), x[:, None].nextafter(x)), x, **EXACT)
+    mantissa, exponent = x.frexp()
+    torch.testing.assert_close(compiled(torch.ldexp)(mantissa, exponent), x, equal_nan=True, **EXACT)
