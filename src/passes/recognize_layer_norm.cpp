@@ -7,11 +7,14 @@ namespace fusee {
 int recognize_layer_norm(Graph& graph) {
   const Pattern x;
   const Pattern means[] = {mean_of(x), mean_of(x), mean_of(x)};
-  const auto centered = [&](const Pattern& mean) { return x - Pattern(Prim::expand, {mean}); };
-  const DivisionByRoot division(centered(means[0]), centered(means[1]), centered(means[2]));
+  const Pattern centers[] = {spread(means[0]), spread(means[1]), spread(means[2])};
+  const DivisionByRoot division(x - centers[0], x - centers[1], x - centers[2]);
   const auto replace = [&](const Match& m) -> Node* {
-    for (const Pattern& mean : means)
-      if (averaged_dims(*m[mean]) != averaged_dims(*m[division.mean_square])) return nullptr;
+    for (size_t i = 0; i < std::size(means); ++i) {
+      const Node& mean = *m[means[i]];
+      if (averaged_dims(mean) != averaged_dims(*m[division.mean_square]) || !spreads_back(*m[centers[i]], mean))
+        return nullptr;
+    }
     return division.replacement(graph, m, Prim::layer_norm, m[x]);
   };
   return apply_rules(graph, {rule(division.whole, replace)});

@@ -54,10 +54,12 @@ SPELLINGS = {
     },
     "recognize_layer_norm": {
         "centred": layer_norm,
+        "dimension_dropped": lambda x: (x - x.mean(1)[:, None]) / (x.var(1, correction=0) + 1e-5).sqrt()[:, None],
         "var": lambda x: (x - x.mean(-1, True)) * torch.rsqrt(x.var(-1, correction=0, keepdim=True) + 1e-5),
     },
     "recognize_rms_norm": {
         "rsqrt": rms_norm,
+        "dimension_dropped": lambda x: x * torch.rsqrt((x * x).sum(-1) / 24 + 1e-6).unsqueeze(-1),
         "divided": lambda x: x / torch.sqrt((x * x).mean(-1, keepdim=True) + 1e-5),
     },
     "recognize_gelu": {"erf": gelu, "tanh": gelu_tanh},
@@ -75,6 +77,8 @@ NEAR_MISSES = {
     },
     "recognize_layer_norm": {
         "two_dimensions": lambda x: (x - x.mean(1, True)) / (x.var(2, correction=0, keepdim=True) + 1e-5).sqrt(),
+        "mean_turned": lambda x: (x - x.mean(2)[:, None]) / (x.var(2, correction=0) + 1e-5).sqrt()[..., None],
+        "deviation_turned": lambda x: (x - x.mean(2, True)) / (x.var(2, correction=0) + 1e-5).sqrt()[:, None],
         "unbiased": lambda x: (x - x.mean(-1, True)) / (x.var(-1, keepdim=True) + 1e-5).sqrt(),
         "epsilon_outside": lambda x: (x - x.mean(-1, True)) / (x.std(-1, correction=0, keepdim=True) + 0.1),
     },
