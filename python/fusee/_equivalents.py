@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch._decomp.decompositions import cudnn_batch_norm
 from torch._ops import OpOverload
+from torch.overrides import enable_reentrant_dispatch
 from torch.utils._pytree import tree_leaves
 
 from fusee._interpolation import INTERPOLATIONS, by_sizes, without_ignored_factors
@@ -63,7 +64,8 @@ def _one_hot(x: torch.Tensor, classes: Any = -1) -> Any:
 
 def _in_parts_under_autocast(op: OpOverload, x: torch.Tensor, *rest: Any) -> Any:
     """Autocast has no rule for a recurrent layer, but has for its matmuls."""
-    return op.decompose(x, *rest) if torch.is_autocast_enabled(x.device.type) else NotImplemented
+    with enable_reentrant_dispatch():
+        return op.decompose(x, *rest) if torch.is_autocast_enabled(x.device.type) else NotImplemented
 
 
 # Each makes other calls instead of its operator, or gives NotImplemented.

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.overrides import enable_reentrant_dispatch
 
 aten = torch.ops.aten
 
@@ -32,7 +33,11 @@ def by_sizes(op: OpOverload, x: torch.Tensor, sizes: Sequence[Any] | None, *rest
             length * int(factor) if factor == int(factor) else torch.sym_int(length * factor)
             for length, factor in zip(x.shape[2:], factors, strict=True)
         ]
-    return op(x, sizes, *flags, *(factors or ()))
+    with (
+        enable_reentrant_dispatch(),
+        torch._C._AutoDispatchBelowAutograd(),
+    ):  # CUDA's autocast has a rule only for `op`.
+        return op(x, sizes, *flags, *(factors or ()))
 
 
 def without_ignored_factors(op: OpOverload, x: torch.Tensor, sizes: Sequence[Any], *rest: Any) -> Any:

@@ -11,11 +11,11 @@ pytestmark = [needs_fusee, cpu_only]
 SENTENCES = ["A compiler should give the same answer.", "This film was a waste of an evening.", "Lovely!"]
 
 
-def counted(call):
-    """The result of a call in which Fusee's kernels run, and nothing falls back."""
+def counted(call, matmuls):
+    """The result of a call in which nothing falls back, and Fusee runs at least a kernel for each of the matmuls."""
     with counting() as grown:
         result = call()
-    assert grown["kernel_launches"] > 0
+    assert grown["kernel_launches"] >= matmuls
     assert grown["fallback_calls"] == 0
     return result
 
@@ -32,10 +32,10 @@ def test_sentence_transformers():
     model = SentenceTransformer(MINILM, device="cpu")
     batches = [SENTENCES, SENTENCES[1:]]
     wanted = [model.encode(batch, convert_to_tensor=True) for batch in batches]
-    model[0].auto_model.compile(backend="fusee")
+    model.compile(backend="fusee")
     for batch, want in zip(batches, wanted, strict=True):
         assert_matches(
-            counted(lambda batch=batch: model.encode(batch, convert_to_tensor=True)), want, within=MODEL_BOUND
+            counted(lambda batch=batch: model.encode(batch, convert_to_tensor=True), 36), want, within=MODEL_BOUND
         )
 
 
@@ -46,7 +46,7 @@ def test_a_transformers_pipeline():
     )
     want = pipe(SENTENCES)
     pipe.model.forward = torch.compile(pipe.model.forward, backend="fusee")
-    got = counted(lambda: pipe(SENTENCES))
+    got = counted(lambda: pipe(SENTENCES), 3 * 38)
     assert [answer["label"] for answer in got] == [answer["label"] for answer in want]
     assert [answer["score"] for answer in got] == pytest.approx([answer["score"] for answer in want], abs=MODEL_BOUND)
 
@@ -59,7 +59,7 @@ def test_timm():
     model, x = timm.create_model("resnet18.a1_in1k", pretrained=True).eval(), torch.randn(2, 3, 224, 224)
     want = model(x)
     model.compile(backend="fusee")
-    assert_matches(counted(lambda: model(x)), want, within=MODEL_BOUND)
+    assert_matches(counted(lambda: model(x), 21), want, within=MODEL_BOUND)
 
 
 def test_a_merged_adapter_takes_effect_on_the_next_call():
@@ -70,5 +70,5 @@ def test_a_merged_adapter_takes_effect_on_the_next_call():
     before = agree(outputs(model), inputs, run=run, within=MODEL_BOUND)["last_hidden_state"]
     adapter = peft.LoraConfig(r=4, target_modules=["query", "value"], init_lora_weights=False)
     assert peft.get_peft_model(model, adapter).merge_and_unload() is model
-    after = counted(lambda: agree(outputs(model), inputs, run=run, within=MODEL_BOUND))["last_hidden_state"]
+    after = counted(lambda: agree(outputs(model), inputs, run=run, within=MODEL_BOUND), 13)["last_hidden_state"]
     assert (after - before).abs().max() > 0.1

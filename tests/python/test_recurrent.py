@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from agreement import OPERATOR_BOUND, agree, agree_at_sizes, assert_matches, compiled, cpu_only
 from torch import nn
 
@@ -42,6 +43,15 @@ def test_the_layer_that_onednn_runs():
     agree(fn, torch.randn(4, 3, 5), torch.randn(3, 7), torch.randn(3, 7), within=OPERATOR_BOUND)
 
 
+@cpu_only
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_autocast_reaches_inside_a_layer(mode):
+    layer, x = nn.LSTM(5, 7).eval(), torch.randn(3, 4, 5)
+    run = compiled(torch.export.export(layer, (x,)).module())
+    with mode(), torch.autocast("cpu"):
+        agree(lambda x: layer(x)[0], x, run=lambda x: run(x)[0], within=2**-5)
+
+
 def test_cells():
     cells = nn.LSTMCell(5, 7), nn.GRUCell(5, 7), nn.RNNCell(5, 7)
     fn = lambda x, h: (cells[0](x, (h, -h)), cells[1](x, h), cells[2](x, h))
@@ -58,6 +68,16 @@ def test_running_statistics_follow_eagers(kind):
         agree(eager, torch.randn(2, 3, 4, 5) + 10, run=run, within=OPERATOR_BOUND)
     for name, buffer in eager.named_buffers():
         assert_matches(ours.get_buffer(name), buffer, name)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_half_precision_operands_with_full_precision_parameters(trains):
+    def fn(x, mean, variance, weight):
+        with_statistics = F.batch_norm(x, mean, variance, weight, weight, trains)
+        others = F.instance_norm(x, weight=weight), F.group_norm(x, 2, weight), F.layer_norm(x, [4], weight)
+        return with_statistics, others
+
+    agree(fn, torch.randn(3, 4, 4).bfloat16(), torch.randn(4), torch.rand(4) + 1, torch.randn(4))
 
 
 @pytest.mark.parametrize("dim", [0, 1, 2])

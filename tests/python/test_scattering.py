@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import EXACT, OPERATOR_BOUND, agree, agree_at_sizes, not_on_cuda, refuses, together
+from agreement import EXACT, OPERATOR_BOUND, agree, agree_at_sizes, compiled, not_on_cuda, refuses, together
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
@@ -36,6 +36,16 @@ def test_flat_and_masked_indexing():
         "one_hot": lambda x, index, mask: F.one_hot(index.abs(), 12),
     }
     agree(together(table), torch.randn(3, 4), torch.tensor([[-1, 5], [5, 0]]), torch.tensor([1, 0, 1, 1]).bool())
+
+
+def test_an_index_of_rank_zero():
+    def fn(x, i):
+        x[i] = x[:, i].sum()
+        return x[i]
+
+    run = compiled(fn)
+    for i in (2, -1, 0):
+        agree(fn, torch.randn(5, 4), torch.tensor(i), run=run)
 
 
 def test_indices_and_counts_are_checked():
