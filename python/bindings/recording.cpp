@@ -63,10 +63,17 @@ Tensors call_out(Recording& recording, int id, const std::string& name, const st
 }
 
 Program finish(Recording& recording, const std::vector<TensorWithStrides>& outputs, std::map<std::string, bool> passes,
-               std::optional<gpu::DeviceTarget> target) {
+               std::optional<gpu::DeviceTarget> target, bool e4m3_saturates) {
   Graph graph = recording.finish(strided(outputs));
   const nb::gil_scoped_release unlocked;
-  return compile(std::move(graph), {.passes = {std::move(passes)}, .gpu = std::move(target)});
+  return compile(std::move(graph), {.passes = {.enabled = std::move(passes), .e4m3_saturates = e4m3_saturates},
+                                    .gpu = std::move(target)});
+}
+
+/// Null for one that only Python serves.
+const Operator* traceable_operator(const std::string& name) {
+  const Operator* op = operators().find(name);
+  return op != nullptr && op->choose(Key::trace).registration ? op : nullptr;
 }
 
 void bind_values(nb::module_& module) {
@@ -111,7 +118,8 @@ void bind_values(nb::module_& module) {
 void bind_recording(nb::module_& module) {
   bind_values(module);
   const nb::class_<Operator> operator_class(module, "Operator");
-  module.def("find_operator", [](const std::string& name) { return operators().find(name); }, nb::rv_policy::reference);
+  module.def(
+      "find_operator", [](const std::string& name) { return traceable_operator(name); }, nb::rv_policy::reference);
 
   nb::class_<Recording>(module, "Recording")
       .def(nb::init<DType>())
@@ -130,7 +138,8 @@ void bind_recording(nb::module_& module) {
       .def("call_out", call_out)
       .def("is_written", &Recording::is_written)
       .def("has_distinct_elements", &Recording::has_distinct_elements)
-      .def("compile", finish, nb::arg("outputs"), nb::arg("passes"), nb::arg("target").none());
+      .def("compile", finish, nb::arg("outputs"), nb::arg("passes"), nb::arg("target").none(),
+           nb::arg("e4m3_saturates") = true);
 }
 
 }  // namespace fusee

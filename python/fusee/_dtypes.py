@@ -13,12 +13,20 @@ TORCH_DTYPES = [
     torch.int16,
     torch.int32,
     torch.int64,
+    torch.uint16,
+    torch.uint32,
+    torch.uint64,
+    torch.float8_e4m3fn,
+    torch.float8_e5m2,
     torch.float16,
     torch.bfloat16,
     torch.float32,
     torch.float64,
 ]
 _NATIVE_DTYPES = dict(zip(TORCH_DTYPES, _native.DType, strict=True))
+
+# In older versions of PyTorch, what is too large for this type becomes NaN.
+E4M3_SATURATES = bool(torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float() == 448)
 
 
 def native_dtype(dtype: torch.dtype) -> _native.DType:

@@ -59,12 +59,15 @@ class View:
     start: int
     rank: int
     requires_grad: bool
+    dtype: torch.dtype
 
     def of(self, call: Call) -> Any:
         base = self.base.of(call)
         offset, *geometry = call.integers[self.start : self.start + 1 + 2 * self.rank]
         with torch.no_grad():
             base = base.detach() if base.requires_grad and not self.requires_grad else base
+            if base.dtype != self.dtype:
+                base = base.as_strided([0], [1]).view(self.dtype)
             return base.as_strided(geometry[: self.rank], geometry[self.rank :], base.storage_offset() + offset)
 
 
@@ -118,7 +121,7 @@ class OutputPlan:
             base = self._stored_roots[value.storage]
             if fake is root.fake:
                 return base
-        view = View(base, len(self.integers), fake.dim(), fake.requires_grad)
+        view = View(base, len(self.integers), fake.dim(), fake.requires_grad, fake.dtype)
         self.integers += [self._values.offset(fake, root), *self._values.sizes(fake), *self._values.strides(fake)]
         return view
 

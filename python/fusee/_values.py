@@ -51,6 +51,11 @@ class Values:
         self._read.add(id(fake))
         return self._pairs[id(fake)][1]
 
+    def peek(self, fake: Any) -> _native.Tensor | None:
+        """Its value if it has one, which does not count as reading it."""
+        pair = self._pairs.get(id(fake))
+        return pair[1] if pair else None
+
     def was_read(self, fake: torch.Tensor) -> bool:
         return id(fake) in self._read
 
@@ -83,7 +88,10 @@ class Values:
 
     def offset(self, fake: torch.Tensor, root: Root) -> Integer:
         """How many elements after its root's first one a tensor starts."""
-        return self._symbols.integer(fake.storage_offset() - root.fake.storage_offset())
+        start = root.fake.storage_offset()
+        if fake.element_size() != root.fake.element_size():
+            start = start * root.fake.element_size() // fake.element_size()
+        return self._symbols.integer(fake.storage_offset() - start)
 
 
 def example_sizes(fake: torch.Tensor) -> list[Any]:
@@ -98,11 +106,11 @@ def is_expanded(fake: torch.Tensor) -> bool:
 
 
 def _dense_range(fake: torch.Tensor) -> range | None:
-    """The positions of a tensor's elements in its storage, if there are no gaps or repeats among them."""
+    """The positions of a tensor's bytes in its storage, if there are no gaps or repeats among them."""
     count = 1
     for stride, size in sorted(zip(map(example_of, fake.stride()), example_sizes(fake), strict=True)):
         if size != 1 and stride != count:
             return None
         count *= size
     start = example_of(fake.storage_offset())
-    return range(start, start + count)
+    return range(start * fake.element_size(), (start + count) * fake.element_size())

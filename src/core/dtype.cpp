@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "core/error.h"
+
 namespace fusee {
 namespace {
 
@@ -11,12 +13,17 @@ struct Traits {
   int64_t bytes;
 };
 
-constexpr std::array<Traits, 10> traits{{{"bool", 1},
+constexpr std::array<Traits, 15> traits{{{"bool", 1},
                                          {"u8", 1},
                                          {"i8", 1},
                                          {"i16", 2},
                                          {"i32", 4},
                                          {"i64", 8},
+                                         {"u16", 2},
+                                         {"u32", 4},
+                                         {"u64", 8},
+                                         {"e4m3", 1},
+                                         {"e5m2", 1},
                                          {"f16", 2},
                                          {"bf16", 2},
                                          {"f32", 4},
@@ -37,6 +44,8 @@ int64_t byte_size(DType dtype) { return traits[static_cast<size_t>(dtype)].bytes
 DType promote(DType a, DType b) {
   const DType low = std::min(a, b);
   const DType high = std::max(a, b);
+  require<Unsupported>(low == high || low <= DType::u8 || !(is_fp8(low) || is_fp8(high) || is_wide_unsigned(high)),
+                       "there is no promotion between {} and {}", name_of(low), name_of(high));
   if (low == DType::u8 && high == DType::i8) return DType::i16;
   if (low == DType::f16 && high == DType::bf16) return DType::f32;
   return high;
@@ -46,8 +55,8 @@ int64_t lowest_integer(DType dtype) { return is_signed_integer(dtype) ? -highest
 
 int64_t highest_integer(DType dtype) {
   if (dtype == DType::boolean) return 1;
-  if (dtype == DType::u8) return 255;
-  return INT64_MAX >> (64 - 8 * byte_size(dtype));
+  const int64_t bits = 8 * byte_size(dtype) - (is_signed_integer(dtype) ? 1 : 0);
+  return INT64_MAX >> std::max<int64_t>(63 - bits, 0);
 }
 
 }  // namespace fusee

@@ -8,7 +8,10 @@
 namespace fusee {
 namespace {
 
-bool only_rearranges(const Node* step) { return step->op == Prim::reshape || step->op == Prim::permute; }
+bool changes_dtype(const Node* step) { return step->op == Prim::bitcast || step->op == Prim::repack; }
+bool only_rearranges(const Node* step) {
+  return step->op == Prim::reshape || step->op == Prim::permute || changes_dtype(step);
+}
 
 Tensor functional_tensor(const Type& type, Alias alias) {
   return {.type = type, .keys = {Key::functionalize, Key::trace}, .alias = std::make_shared<Alias>(std::move(alias))};
@@ -16,6 +19,11 @@ Tensor functional_tensor(const Type& type, Alias alias) {
 
 /// The step's operand, changed so that the step gives `value`.
 Node* invert(Graph& graph, const Node& step, Node* value) {
+  if (changes_dtype(&step)) {
+    const DType dtype = step.operands[0]->type.dtype;
+    require<Unsupported>(dtype != DType::boolean, "bools are written through a view as another dtype");
+    return graph.add(step.op, {value}, {dtype});
+  }
   if (step.op == Prim::reshape) return graph.reshape(value, step.operands[0]->sizes());
   if (step.op == Prim::permute) return graph.permute(value, inverse_permutation(step.dims(0)));
   return graph.add(Prim::slice_scatter, {step.operands[0], value}, {step.sym(0), step.sym(1), step.sym(3)});
@@ -23,6 +31,8 @@ Node* invert(Graph& graph, const Node& step, Node* value) {
 
 /// Works for any steps: applied to the root's positions, they tell where each element of `value` belongs.
 Node* scatter_through(Graph& graph, Node* root, const std::vector<Node*>& steps, Node* value) {
+  require<Unsupported>(std::ranges::none_of(steps, changes_dtype),
+                       "a view that is written both changes the dtype and gathers or repeats elements");
   const Sym count = product(root->sizes());
   Node* positions = graph.reshape(graph.add(Prim::iota, {}, {count}), root->sizes());
   for (const Node* step : steps) positions = graph.replay(*step, positions);
@@ -72,7 +82,8 @@ Tensor view_of(Alias& source, Node* view) {
   const Node* start = source.read();
   std::vector<Node*> added;
   for (Node* step = view; step != start; step = step->operands[0]) {
-    require(step->is(Family::view) || step->op == Prim::gather, "a view cannot be made with {}", step->traits().name);
+    require(step->is(Family::view) || step->op == Prim::gather || changes_dtype(step), "a view cannot be made with {}",
+            step->traits().name);
     added.push_back(step);
   }
   Alias alias{source.storage, source.steps, source.storage->writes};

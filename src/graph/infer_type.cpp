@@ -69,8 +69,13 @@ class Inference {
   void check_domain() const {
     if (traits_.domain == Domain::any) return;
     const DType dtype = in_[0].dtype;
-    expect(std::ranges::all_of(in_, [&](const Type& type) { return type.dtype == dtype; }), "mixes dtypes");
-    expect(!is_half(dtype) || traits_.op == Prim::matmul, "must be widened first");
+    // A matmul widens its factors by itself.
+    const auto as_used = [&](DType stored) { return traits_.op == Prim::matmul ? compute_type(stored) : stored; };
+    expect(std::ranges::all_of(in_, [&](const Type& type) { return as_used(type.dtype) == as_used(dtype); }),
+           "mixes dtypes");
+    expect(!is_half(as_used(dtype)), "must be widened first");
+    require<Unsupported>(!is_fp8(as_used(dtype)) && !(is_wide_unsigned(dtype) && traits_.family == Family::anchor),
+                         "there is no {} in {}", traits_.name, name_of(dtype));
     if (traits_.domain == Domain::floats) expect(is_float(dtype), "needs floating point");
     if (traits_.domain == Domain::bits) expect(!is_float(dtype), "needs integers or bools");
     if (traits_.domain == Domain::numbers) expect(dtype != DType::boolean, "needs numbers");
@@ -98,6 +103,11 @@ class Inference {
   Type elementwise() const {
     for (const Type& type : in_) expect(agree(type.sizes, in_[0].sizes), "mixes shapes");
     if (traits_.op == Prim::cast) return {get<DType>(0), in_[0].sizes};
+    if (traits_.op == Prim::bitcast) {
+      expect(byte_size(get<DType>(0)) == byte_size(in_[0].dtype) && get<DType>(0) != DType::boolean,
+             "needs a dtype of the same size, other than bool");
+      return {get<DType>(0), in_[0].sizes};
+    }
     if (traits_.op == Prim::check_index) expect(in_[0].dtype == DType::i64, "needs i64");
     if (traits_.op == Prim::where) {
       expect(in_[0].dtype == DType::boolean && in_[1].dtype == in_[2].dtype,
@@ -140,7 +150,17 @@ class Inference {
     return in_[first].sizes;
   }
 
+  Type repack() const {
+    Type type{get<DType>(0), in_[0].sizes};
+    expect(type.rank() > 0 && type.dtype != DType::boolean, "needs rows, and a dtype other than bool");
+    const Sym bytes = type.sizes.back() * byte_size(in_[0].dtype);
+    expect(bytes.hint() % byte_size(type.dtype) == 0, "leaves bytes over");
+    type.sizes.back() = bytes / byte_size(type.dtype);
+    return type;
+  }
+
   Type assembly() const {
+    if (traits_.op == Prim::repack) return repack();
     if (traits_.op == Prim::gather) return {in_[0].dtype, index_shape(1)};
     const int dim = checked_dim(get<Sym>(0));
     Sym total = 0;

@@ -26,6 +26,7 @@ enum class Domain : uint8_t { any, numbers, floats, bits, comparison };
   X(full,          source,       0, any,        false,  0, "ScalarType dtype, SymInt[] sizes, Scalar value") \
   X(iota,          source,       0, any,        false,  0, "SymInt size") \
   X(cast,          elementwise,  1, any,        false,  1, "ScalarType dtype") \
+  X(bitcast,       elementwise,  1, any,        false,  0, "ScalarType dtype") \
   X(where,         elementwise,  3, any,        false,  1, "") \
   X(check_index,   elementwise,  1, any,        false,  4, "SymInt size, bool wrap_negative") \
   X(neg,           elementwise,  1, numbers,    false,  1, "") \
@@ -64,6 +65,7 @@ enum class Domain : uint8_t { any, numbers, floats, bits, comparison };
   X(concat,        assembly,    -1, any,        false,  2, "int dim") \
   X(slice_scatter, assembly,     2, any,        false,  2, "int dim, SymInt start, SymInt step") \
   X(gather,        assembly,    -1, any,        false,  2, "") \
+  X(repack,        assembly,     1, any,        false,  2, "ScalarType dtype") \
   X(scatter,       anchor,      -1, any,        false,  0, "bool accumulate") \
   X(reduce,        anchor,       1, numbers,    false,  0, "int[] dims, str kind") \
   X(scan,          anchor,       1, numbers,    false,  0, "int[] dims, str kind") \

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "kernel/fp8.h"
 
 namespace fusee::kernel {
 namespace {
@@ -37,6 +38,13 @@ Value round_to_bf16(Value value) {
   const Value bits = bitcast(value, DType::i32);
   const Value to_even = (bits + ((bits >> 16) & bits.like(1)) + 0x7fff) >> 16;
   return bitcast(cast(select(is_nan(value), bits.like(0x7fc0), to_even), DType::i16), DType::bf16);
+}
+
+/// Processors convert only to integers with a sign, which end at 2^63.
+Value truncate_to_u64(Value value) {
+  const Value limit = value.like(0x1p63);
+  const Value upper = cast(value - limit, DType::i64) ^ value.builder->integer(INT64_MIN);
+  return cast(select(value < limit, cast(value, DType::i64), upper), DType::u64);
 }
 
 }  // namespace
@@ -104,6 +112,7 @@ Value arithmetic(Prim op, Value a, Value b) {
 }
 
 Value fma(Value a, Value b, Value c) { return lanewise(Op::fma, a.dtype(), {a, b, c}); }
+Value dot_pairs(Value a, Value b, Value sums) { return lanewise(Op::dot_pairs, DType::f32, {a, b, sums}); }
 Value quotient(Value a, Value b) { return lanewise(Op::quotient, a.dtype(), {a, b}); }
 
 Value select(Value condition, Value if_true, Value if_false) {
@@ -115,12 +124,16 @@ Value select(Value condition, Value if_true, Value if_false) {
 Value cast(Value value, DType dtype) {
   const DType from = value.dtype();
   if (from == dtype) return value;
-  // Half precision is reached only through f32, as in PyTorch.
-  if ((is_half(from) || is_half(dtype)) && from != DType::f32 && dtype != DType::f32)
+  // Half precision and fp8 are reached only through f32, as in PyTorch.
+  if ((is_narrow_float(from) || is_narrow_float(dtype)) && from != DType::f32 && dtype != DType::f32)
     return cast(cast(value, DType::f32), dtype);
+  if (is_fp8(from)) return widen_fp8(value);
+  if (is_fp8(dtype)) return round_to_fp8(value, dtype);
   if (from == DType::bf16 && !value.builder->for_gpu) return widen_bf16(value);
   if (dtype == DType::bf16 && !value.builder->for_gpu) return round_to_bf16(value);
   if (dtype == DType::boolean) return arithmetic(Prim::not_equal, value, value.like(0));
+  if (is_float(from) && is_wide_unsigned(dtype))
+    return dtype == DType::u64 ? truncate_to_u64(value) : cast(cast(value, DType::i64), dtype);
   if (is_float(from) && dtype < DType::i32)
     return cast(cast(value, dtype == DType::u8 ? DType::i64 : DType::i32), dtype);
   return lanewise(Op::cast, dtype, {value});

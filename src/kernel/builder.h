@@ -81,6 +81,8 @@ inline Value equal(Value a, Value b) { return arithmetic(Prim::equal, a, b); }
 inline Value is_nan(Value a) { return arithmetic(Prim::not_equal, a, a); }
 
 Value fma(Value a, Value b, Value c);
+/// Subnormal factors and sums may count as zero.
+Value dot_pairs(Value a, Value b, Value sums);
 Value quotient(Value a, Value b);
 Value select(Value condition, Value if_true, Value if_false);
 /// These two give `a` if either is NaN.

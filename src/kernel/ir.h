@@ -25,6 +25,7 @@ enum class Op : uint8_t {
   lane_numbers,  ///< 0, 1, 2, ...
   arithmetic,    ///< `prim`, which is one that processors have an instruction for.
   fma,           ///< [a, b, c]
+  dot_pairs,     ///< [a, b, c]: c plus the two products of the bf16 pairs in the i32 lanes of a and b. Only on a CPU.
   quotient,      ///< [a, b], neither negative.
   cast,          ///< [value]
   bitcast,       ///< [value]. On a GPU it may pack pairs of 16-bit lanes into i32, the first one low.

@@ -127,6 +127,8 @@ Value apply_elementwise(const Node& node, std::span<const Value> operands) {
   switch (node.op) {
     case Prim::cast:
       return cast(a, node.type.dtype);
+    case Prim::bitcast:
+      return bitcast(a.dtype() == DType::boolean ? cast(a, DType::u8) : a, node.type.dtype);
     case Prim::where:
       return select(a, operands[1], b);
     case Prim::exp:

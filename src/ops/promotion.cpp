@@ -33,6 +33,7 @@ DType result_type(const std::vector<Operand>& operands) {
 DType floating(DType dtype) { return is_float(dtype) ? dtype : default_float(); }
 
 double largest_finite(DType dtype) {
+  if (is_fp8(dtype)) return dtype == DType::e4m3 ? 448 : 57344;
   if (dtype == DType::f16) return 65504;
   if (dtype == DType::bf16) return 0x1.fep127;
   return dtype == DType::f32 ? std::numeric_limits<float>::max() : std::numeric_limits<double>::max();

@@ -10,44 +10,52 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "an element is taken to be the low bytes of a word");
 
-/// The fields of a 16-bit floating-point type.
-struct HalfFormat {
+/// The fields of a floating-point type of 8 or 16 bits.
+struct NarrowFormat {
   int fraction_bits;
   int bias;
+  uint64_t sign;
+  bool has_infinity = true;
 
-  explicit HalfFormat(DType dtype)
-      : fraction_bits(dtype == DType::f16 ? 10 : 7), bias(dtype == DType::f16 ? 15 : 127) {}
-  uint64_t infinity() const { return static_cast<uint64_t>(2 * bias + 1) << fraction_bits; }
+  /// What a number that is too large becomes. All greater magnitudes are NaN.
+  uint64_t overflow() const { return has_infinity ? static_cast<uint64_t>(2 * bias + 1) << fraction_bits : sign - 2; }
 };
 
-uint64_t half_bits(float value, HalfFormat format) {
-  const uint64_t sign = std::signbit(value) ? 0x8000 : 0;
-  if (std::isnan(value)) return 0x7fff;
-  if (std::isinf(value)) return sign | format.infinity();
+NarrowFormat format_of(DType dtype) {
+  if (dtype == DType::e4m3) return {3, 7, 0x80, false};
+  if (dtype == DType::e5m2) return {2, 15, 0x80};
+  return dtype == DType::f16 ? NarrowFormat{10, 15, 0x8000} : NarrowFormat{7, 127, 0x8000};
+}
+
+uint64_t narrow_bits(float value, NarrowFormat format) {
+  const uint64_t sign = std::signbit(value) ? format.sign : 0;
+  if (std::isnan(value)) return sign | (format.sign - 1);
+  if (std::isinf(value)) return sign | format.overflow();
   const int exponent = std::max(std::ilogb(value), 1 - format.bias);
   const auto significand =
       static_cast<uint64_t>(std::nearbyint(std::ldexp(std::abs(value), format.fraction_bits - exponent)));
   // The significand's leading bit, or a carry out of it, adds to the exponent field.
   const uint64_t bits = (static_cast<uint64_t>(exponent + format.bias - 1) << format.fraction_bits) + significand;
-  return sign | std::min(bits, format.infinity());
+  return sign | std::min(bits, format.overflow());
 }
 
-double half_value(uint64_t bits, HalfFormat format) {
-  const double sign = (bits & 0x8000) != 0 ? -1 : 1;
-  const uint64_t magnitude = bits & 0x7fff;
-  if (magnitude >= format.infinity()) return magnitude == format.infinity() ? sign * HUGE_VAL : std::nan("");
+double narrow_value(uint64_t bits, NarrowFormat format) {
+  const double sign = (bits & format.sign) != 0 ? -1 : 1;
+  const uint64_t magnitude = bits & (format.sign - 1);
+  if (magnitude > format.overflow()) return std::copysign(std::nan(""), sign);
+  if (magnitude == format.overflow() && format.has_infinity) return sign * HUGE_VAL;
   const uint64_t field = std::max<uint64_t>(magnitude >> format.fraction_bits, 1);
   const uint64_t significand = magnitude - ((field - 1) << format.fraction_bits);
   return sign *
          std::ldexp(static_cast<double>(significand), static_cast<int>(field) - format.bias - format.fraction_bits);
 }
 
-/// Half precision is reached by way of f32, as in PyTorch.
+/// Half precision and fp8 are reached by way of f32, as in PyTorch.
 template <class Number>
 uint64_t bits_as(Number value, DType dtype) {
   if (dtype == DType::f64) return std::bit_cast<uint64_t>(static_cast<double>(value));
   if (dtype == DType::f32) return std::bit_cast<uint32_t>(static_cast<float>(value));
-  if (is_half(dtype)) return half_bits(static_cast<float>(value), HalfFormat(dtype));
+  if (is_float(dtype)) return narrow_bits(static_cast<float>(value), format_of(dtype));
   if (dtype == DType::boolean) return value != 0 ? 1 : 0;
   return static_cast<uint64_t>(static_cast<int64_t>(value));
 }
@@ -63,7 +71,7 @@ std::optional<uint64_t> bits_of(const Attribute& value, DType dtype) {
 Attribute value_of(uint64_t bits, DType dtype) {
   if (dtype == DType::f64) return std::bit_cast<double>(bits);
   if (dtype == DType::f32) return static_cast<double>(std::bit_cast<float>(static_cast<uint32_t>(bits)));
-  if (is_half(dtype)) return half_value(bits, HalfFormat(dtype));
+  if (is_float(dtype)) return narrow_value(bits, format_of(dtype));
   const int64_t unused = 64 - 8 * byte_size(dtype);
   if (is_signed_integer(dtype)) return Sym(static_cast<int64_t>(bits << unused) >> unused);
   return Sym(static_cast<int64_t>(bits << unused >> unused));
@@ -72,7 +80,10 @@ Attribute value_of(uint64_t bits, DType dtype) {
 }  // namespace
 
 std::optional<Attribute> cast_fill(const Node& full, DType to) {
-  if (full.type.dtype == DType::i64 && !full.number() && is_float(to) && !is_half(to)) return full.attributes[2];
+  if (full.type.dtype == DType::i64 && !full.number() && is_float(to) && !is_narrow_float(to))
+    return full.attributes[2];
+  // The upper half of u64 is kept as negative numbers.
+  if (full.type.dtype == DType::u64 && full.number() < 0) return std::nullopt;
   const std::optional<uint64_t> stored = bits_of(full.attributes[2], full.type.dtype);
   const std::optional<uint64_t> cast = stored ? bits_of(value_of(*stored, full.type.dtype), to) : std::nullopt;
   if (!cast) return std::nullopt;

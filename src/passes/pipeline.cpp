@@ -6,15 +6,18 @@
 #include "core/counters.h"
 #include "core/dump.h"
 #include "core/error.h"
+#include "core/function_ref.h"
 #include "core/join.h"
 #include "core/log.h"
 #include "graph/text.h"
 #include "passes/choose_layouts.h"
 #include "passes/fold_constants.h"
 #include "passes/lower_convolution.h"
+#include "passes/lower_repack.h"
 #include "passes/lower_scatter.h"
 #include "passes/merge_duplicates.h"
 #include "passes/narrow_products.h"
+#include "passes/overflow_to_nan.h"
 #include "passes/recognize_attention.h"
 #include "passes/recognize_gelu.h"
 #include "passes/recognize_layer_norm.h"
@@ -23,6 +26,7 @@
 #include "passes/remove_dead_code.h"
 #include "passes/remove_noops.h"
 #include "passes/split_reductions.h"
+#include "passes/user_passes.h"
 
 namespace fusee {
 namespace {
@@ -32,11 +36,13 @@ struct Pass {
   int (*run)(Graph&);
   /// A primitive without a kernel that the pass replaces. Such a pass cannot be switched off.
   std::optional<Prim> lowers;
-  /// What runs instead for a GPU. A pass that has only this does not run for a CPU.
+  /// What runs instead for a GPU.
   int (*run_for_gpu)(Graph&) = nullptr;
 };
 
-constexpr Pass pipeline[] = {
+constexpr Pass simplifying[] = {
+    // No other pass has to know it then.
+    {"lower_repack", lower_repack, Prim::repack},
     // Folding compiles kernels, so it gets a graph with less to fold. Its results may be neutral operands in turn.
     {"remove_noops", remove_noops},
     {"fold_constants", fold_constants},
@@ -45,6 +51,11 @@ constexpr Pass pipeline[] = {
     // Patterns ask that a value used twice is one node.
     {"merge_duplicates", merge_duplicates},
     {"remove_dead_code", remove_dead_code},
+};
+
+// Users' passes run between the two lists: they see a tidy graph, and what they write is recognised like the rest.
+
+constexpr Pass lowering[] = {
     // A layer norm is an RMS norm of the centred value, so the larger pattern goes first.
     {"recognize_layer_norm", recognize_layer_norm},
     {"recognize_rms_norm", recognize_rms_norm},
@@ -59,7 +70,7 @@ constexpr Pass pipeline[] = {
     {"lower_convolution", lower_convolution, Prim::convolution, lower_gpu_convolution},
     {"split_reductions", split_reductions},
     // The patterns know only widened operands.
-    {"narrow_products", nullptr, {}, narrow_products},
+    {"narrow_products", narrow_factors, {}, narrow_products},
     // The passes above add views freely.
     {"remove_noops", remove_noops},
     {"merge_duplicates", merge_duplicates},
@@ -68,8 +79,10 @@ constexpr Pass pipeline[] = {
     {"choose_layouts", choose_layouts, {}, choose_gpu_layouts},
 };
 
-bool is_enabled(const Pass& pass, const PassOptions& options) {
-  const auto found = options.enabled.find(pass.name);
+constexpr std::span<const Pass> pipeline[] = {simplifying, lowering};
+
+bool is_enabled(const std::string& name, const PassOptions& options) {
+  const auto found = options.enabled.find(name);
   return found == options.enabled.end() || found->second;
 }
 
@@ -81,13 +94,29 @@ void verify_stage(const Graph& graph, std::string_view stage) {
   }
 }
 
+/// Checks the graph whatever the pass says that it did.
+int run_user_pass(const UserPass& pass, Graph& graph) {
+  try {
+    const int rewrites = pass.run(graph);
+    verify(graph);
+    return rewrites;
+  } catch (const Error& error) {
+    fail("fusee: the pass '{}' failed: {}", pass.name, error.what());
+  }
+}
+
 }  // namespace
+
+bool is_built_in_pass(std::string_view name) {
+  return std::ranges::any_of(pipeline, [&](auto passes) { return std::ranges::count(passes, name, &Pass::name) > 0; });
+}
 
 void validate(const PassOptions& options) {
   if (options.enabled.empty()) return;
-  std::set<std::string> valid;
-  for (const Pass& pass : pipeline)
-    if (!pass.lowers) valid.insert(pass.name);
+  std::set<std::string> valid = user_pass_names();
+  for (const std::span<const Pass> passes : pipeline)
+    for (const Pass& pass : passes)
+      if (!pass.lowers) valid.insert(pass.name);
   for (const auto& [name, enabled] : options.enabled)
     require(valid.contains(name), "fusee: unknown pass '{}'. The valid ones are: {}", name, join(valid));
 }
@@ -101,20 +130,35 @@ void run_passes(Graph& graph, const PassOptions& options) {
   };
   if (options.verify) verify_stage(graph, "recording");
   dump_stage("recorded");
-  for (const Pass& pass : pipeline) {
-    std::atomic<double>& total = counter(fmt::format("rewrites.{}", pass.name));
-    const auto run = options.for_gpu && pass.run_for_gpu != nullptr ? pass.run_for_gpu : pass.run;
-    if (run == nullptr || !is_enabled(pass, options)) continue;
+  if (!options.e4m3_saturates) overflow_to_nan(graph);
+  const auto run = [&](const std::string& name, FunctionRef<int()> pass) {
+    std::atomic<double>& total = counter("rewrites." + name);
+    if (!is_enabled(name, options)) return;
     Stopwatch stopwatch;
-    const int rewrites = run(graph);
-    // Dead as they are, the replaced nodes would reach the kernels if remove_dead_code were off.
-    if (pass.lowers) std::erase_if(graph.nodes, [&](const auto& node) { return node->op == pass.lowers; });
+    const int rewrites = pass();
     total += rewrites;
-    log_line(fmt::format("{}: {} rewrites, {} nodes, {:.2f} ms", pass.name, rewrites, graph.nodes.size(),
-                         stopwatch.lap() * 1e3));
-    if (options.verify && rewrites > 0) verify_stage(graph, pass.name);
-    dump_stage(pass.name);
+    log_line(
+        fmt::format("{}: {} rewrites, {} nodes, {:.2f} ms", name, rewrites, graph.nodes.size(), stopwatch.lap() * 1e3));
+    if (options.verify && rewrites > 0) verify_stage(graph, name);
+    dump_stage(name);
+  };
+  const auto run_built_in = [&](const Pass& pass) {
+    run(pass.name, [&] {
+      const auto function = options.for_gpu && pass.run_for_gpu != nullptr ? pass.run_for_gpu : pass.run;
+      const int rewrites = function != nullptr ? function(graph) : 0;
+      // Dead as they are, the replaced nodes would reach the kernels if remove_dead_code were off.
+      if (pass.lowers) std::erase_if(graph.nodes, [&](const auto& node) { return node->op == pass.lowers; });
+      return rewrites;
+    });
+  };
+
+  std::ranges::for_each(simplifying, run_built_in);
+  for (const auto& pass : user_passes()) {
+    if (!pass->run || !options.runs_user_passes) continue;
+    run(pass->name, [&] { return run_user_pass(*pass, graph); });
+    run_built_in({"remove_dead_code", remove_dead_code});
   }
+  std::ranges::for_each(lowering, run_built_in);
 }
 
 }  // namespace fusee

@@ -13,7 +13,12 @@ struct PassOptions {
   /// Checks the graph after every pass.
   bool verify = true;
   bool for_gpu = false;
+  /// What is too large for e4m3 becomes its largest value. In older versions of PyTorch it becomes NaN.
+  bool e4m3_saturates = true;
+  bool runs_user_passes = true;
 };
+
+bool is_built_in_pass(std::string_view name);
 
 /// Throws, listing the valid names, if the options name a pass that does not exist.
 void validate(const PassOptions& options);

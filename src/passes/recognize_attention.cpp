@@ -124,9 +124,9 @@ Node* simplify_mask(Graph& graph, const Node& node) {
     return graph.add(Prim::attention, operands, node.attributes);
 
   const Node* source = mask;
-  while (is_float(source->type.dtype) && (source->is(Family::view) || source->op == Prim::cast))
-    source = source->operands[0];
-  if (source->op != Prim::where || !is_float(source->type.dtype)) return nullptr;
+  const auto has_infinity = [&] { return is_float(source->type.dtype) && source->type.dtype != DType::e4m3; };
+  while (has_infinity() && (source->is(Family::view) || source->op == Prim::cast)) source = source->operands[0];
+  if (source->op != Prim::where || !has_infinity()) return nullptr;
   const auto chooses = [&](double if_true, double if_false) {
     return source->operands[1]->number() == if_true && source->operands[2]->number() == if_false;
   };

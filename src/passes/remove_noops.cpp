@@ -17,6 +17,10 @@ int64_t digits(DType dtype) {
   switch (dtype) {
     case DType::boolean:
       return 1;
+    case DType::e5m2:
+      return 3;
+    case DType::e4m3:
+      return 4;
     case DType::bf16:
       return 8;
     case DType::f16:
@@ -31,8 +35,8 @@ int64_t digits(DType dtype) {
 }
 
 bool holds_every_value(DType wide, DType narrow) {
-  if (is_float(narrow) || !is_float(wide)) return promote(wide, narrow) == wide;
-  return digits(wide) >= digits(narrow);
+  if (is_float(narrow)) return wide == narrow || (is_float(wide) && byte_size(wide) > byte_size(narrow));
+  return digits(wide) >= digits(narrow) && (is_float(wide) || lowest_integer(wide) <= lowest_integer(narrow));
 }
 
 bool is_filled_with(const Node* node, double value) {

@@ -5,8 +5,8 @@
 namespace fusee::gpu {
 namespace {
 
-// Half-precision values are carried as their bits.
-constexpr Spelling prelude_spelling{"prelude", R"(typedef signed char i8; typedef unsigned char u8;
+// Values in half precision and fp8 are carried as their bits.
+constexpr Spelling prelude_spelling{"prelude", R"(typedef signed char i8; typedef unsigned char u8, e4m3, e5m2;
 typedef short i16; typedef unsigned short u16, f16, bf16;
 typedef int i32; typedef unsigned u32; typedef float f32;
 typedef long long i64; typedef unsigned long long u64; typedef double f64;
@@ -24,7 +24,7 @@ typedef long long i64; typedef unsigned long long u64; typedef double f64;
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 typedef double f64;
 #endif
-typedef char i8; typedef uchar u8;
+typedef char i8; typedef uchar u8, e4m3, e5m2;
 typedef short i16; typedef ushort u16, f16, bf16;
 typedef int i32; typedef uint u32; typedef float f32;
 typedef long i64; typedef ulong u64;

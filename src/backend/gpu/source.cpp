@@ -65,7 +65,7 @@ std::string arithmetic(Prim op, DType dtype, const Lanes& in) {
     return math(op == Prim::abs ? "fabs" : op == Prim::round ? "rint" : traits_of(op).name, dtype, in);
   // Integers wrap around, which in C only those without a sign may.
   const bool wraps = op == Prim::add || op == Prim::sub || op == Prim::mul || op == Prim::shift_left || in.size() == 1;
-  const std::string_view as = !wraps || is_float(dtype) ? "" : dtype == DType::i64 ? "(u64)" : "(u32)";
+  const std::string_view as = !wraps || is_float(dtype) ? "" : byte_size(dtype) == 8 ? "(u64)" : "(u32)";
   if (op == Prim::abs) return fmt::format("{0} < 0 ? -{1}{0} : {1}{0}", in[0], as);
   require(!sign.empty(), "there is no instruction for {}", traits_of(op).name);
   return in.size() == 1 ? fmt::format("{}{}{}", sign, as, in[0])

@@ -41,12 +41,12 @@ std::string Statements::call(const std::string& name, const Lanes& arguments) {
 }
 
 std::string Statements::from_bits(DType dtype, const std::string& bits) {
-  if (is_float(dtype) && !is_half(dtype)) return call(fmt::format("as_{}", name_of(dtype)), {bits});
+  if (is_float(dtype) && !is_narrow_float(dtype)) return call(fmt::format("as_{}", name_of(dtype)), {bits});
   return fmt::format("({})({})", type_name(dtype), bits);
 }
 
 std::string Statements::to_bits(DType dtype, const std::string& value) {
-  if (is_float(dtype) && !is_half(dtype)) return call(fmt::format("bits_of_{}", name_of(dtype)), {value});
+  if (is_float(dtype) && !is_narrow_float(dtype)) return call(fmt::format("bits_of_{}", name_of(dtype)), {value});
   return fmt::format("(u{}){}", 8 * byte_size(dtype), value);
 }
 
