@@ -37,7 +37,7 @@ class Attention {
     value_ = {anchor_.operands[2], batch, true};
 
     const Sym features = round_up(value_.rows(), tile_rows);
-    query_panel_ = out_.scratch(dtype_, panel_size(out_, query));
+    query_panel_ = out_.scratch(dtype_, panel_size(out_, query, dtype_));
     scores_ = out_.scratch(dtype_, key_block * width_);
     weighted_ = out_.scratch(dtype_, features * width_);
     highest_ = out_.scratch(dtype_, width_);

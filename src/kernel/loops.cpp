@@ -241,7 +241,10 @@ Loops::Access Loops::access(const Buffer& buffer, const Sym& offset) {
 // A gather can take 50 cycles. Convolution and pooling read runs of neighbours, or of every second element, that break
 // only at the ends of an image's rows, and a few masked loads fetch those.
 std::optional<Value> Loops::read_in_runs(const Buffer& buffer, const Access& place) {
-  if (!target.has_masked_loads || byte_size(buffer.dtype) < 4) return std::nullopt;
+  // Only AVX-512 masks elements of fewer than 4 bytes.
+  if (!target.has_masked_loads ||
+      (byte_size(buffer.dtype) < 4 && (target.vector_bytes < 64 || !is_float(buffer.dtype))))
+    return std::nullopt;
   // Takes the offset apart as `straight` + `jump` * (`position` / `length`).
   Sym position = lanes_.lane;
   Sym length = lanes();

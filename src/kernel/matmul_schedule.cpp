@@ -62,6 +62,11 @@ MatmulSchedule default_schedule(const MatmulProblem& problem, const Target& targ
     schedule.depth_block = 16;
   }
 
+  schedule.pairs = target.bf16_pairs != Target::Bf16Pairs::none && problem.is_plain_bf16 && schedule.packs &&
+                   problem.rows_are_contiguous && proves_multiple(problem.depth, 2) &&
+                   !proves_at_most(problem.columns, schedule.most_dots);
+  if (schedule.pairs) schedule.folds = false;
+
   // Small tasks finish together. But panels that come from level 3 must serve many rows, and so must a turned result.
   const int64_t work_per_row = depth * std::max(std::min(columns, schedule.column_block), narrowest_block);
   const int64_t unit = problem.stores_along_rows ? std::lcm(tile_rows, lanes) : tile_rows;

@@ -15,6 +15,8 @@ struct MatmulProblem {
   /// Whether the operand with the columns is plain memory, with neighbouring columns side by side.
   bool columns_are_contiguous = false;
   bool stores_along_rows = false;
+  /// Both operands are bf16, and neither is a convolution's windows.
+  bool is_plain_bf16 = false;
 };
 
 /// A task is one block of rows times one block of columns. No choice here changes a result's bits between thread
@@ -29,6 +31,8 @@ struct MatmulSchedule {
   bool packs = true;
   /// Whether a last panel of few vectors is folded.
   bool folds = false;
+  /// Whether the panels hold pairs of bf16, which one instruction multiplies.
+  bool pairs = false;
 };
 
 MatmulSchedule default_schedule(const MatmulProblem& problem, const Target& target);

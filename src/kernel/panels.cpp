@@ -18,6 +18,15 @@ Sym taps_per_channel(const Slab& slab) {
   return 1;
 }
 
+Sym packed_rows(const Slab& slab, DType packed_as) { return packed_as == DType::i32 ? slab.rows() / 2 : slab.rows(); }
+
+Value packed_element(Emitter& out, const Slab& slab, DType packed_as, const Sym& row, const Sym& column) {
+  const auto element = [&](const Sym& k) { return out.evaluate(slab.node, slab.index(k, column)); };
+  if (packed_as != DType::i32) return cast(element(row), packed_as);
+  const auto bits = [&](const Sym& k) { return cast(bitcast(element(k), DType::u16), DType::i32); };
+  return bits(row * 2) | (bits(row * 2 + 1) << 16);
+}
+
 }  // namespace
 
 Index Slab::index(const Sym& row, const Sym& column) const {
@@ -38,41 +47,41 @@ std::optional<StridedMatrix> in_memory(Emitter& out, const Slab& slab, const Sym
       strides->column};
 }
 
-Sym panel_size(const Emitter& out, const Slab& slab) {
-  const DType dtype = slab.node->type.dtype;
-  return round_up(slab.rows(), out.target.lanes(dtype)) * panel_width(out.target, dtype);
+Sym panel_size(const Emitter& out, const Slab& slab, DType packed_as) {
+  return round_up(packed_rows(slab, packed_as), out.target.lanes(packed_as)) * panel_width(out.target, packed_as);
 }
 
 void pack_panels(Emitter& out, const Slab& slab, const Range& columns, const Buffer& panels, const Sym& row_stride) {
   const int lanes = out.target.lanes(panels.dtype);
   const int width = panel_width(out.target, panels.dtype);
-  const Sym size = panel_size(out, slab);
+  const Sym size = panel_size(out, slab, panels.dtype);
+  const Sym rows = packed_rows(slab, panels.dtype);
   if (const auto source = in_memory(out, slab, 0, columns.begin);
       source && source->matrix.stride == 1 && source->column_stride != 1) {
     out.loop(whole(ceil_div(columns.size(), width)), [&](const Sym& panel) {
       const Matrix from{source->matrix.buffer, source->matrix.offset + panel * width * source->column_stride,
                         source->column_stride};
-      transpose(out, from, {panels, panel * size, row_stride}, min(columns.size() - panel * width, width), slab.rows());
+      transpose(out, from, {panels, panel * size, row_stride}, min(columns.size() - panel * width, width), rows);
     });
     return;
   }
-  const Sym taps = taps_per_channel(slab);
+  const Sym taps = panels.dtype == DType::i32 ? 1 : taps_per_channel(slab);
   const auto copy = [&](const Sym& row, const Sym& column) {
     const Sym offset = (column / width - columns.begin / width) * size + row * row_stride + column % width;
     // Stores that miss level 1 complete one at a time, and a convolution's are too far apart to be foreseen.
     constexpr int channels_ahead = 8;
     if (taps != 1) out.fetch(panels, offset + channels_ahead * taps * row_stride);
-    out.write_padded(panels, offset, out.evaluate(slab.node, slab.index(row, column)));
+    out.write_padded(panels, offset, packed_element(out, slab, panels.dtype, row, column));
   };
   if (taps == 1 && in_memory(out, slab, 0, 0)) {
-    out.loop(whole(slab.rows()),
+    out.loop(whole(rows),
              [&](const Sym& row) { out.vector_loop(columns, lanes, [&](const Sym& column) { copy(row, column); }); });
     return;
   }
   // With the channels innermost, a vector's offsets and its mask are worked out once for all of them.
   out.vector_loop(columns, lanes, [&](const Sym& column) {
     out.loop(whole(taps), [&](const Sym& tap) {
-      out.loop(whole(slab.rows() / taps), [&](const Sym& channel) { copy(channel * taps + tap, column); });
+      out.loop(whole(rows / taps), [&](const Sym& channel) { copy(channel * taps + tap, column); });
     });
   });
 }

@@ -27,8 +27,8 @@ struct StridedMatrix {
 /// The slab's memory from an element on, if it is a plain strided view.
 std::optional<StridedMatrix> in_memory(Emitter& out, const Slab& slab, const Sym& row, const Sym& column);
 
-/// The elements between the starts of two packed panels.
-Sym panel_size(const Emitter& out, const Slab& slab);
+/// The elements between the starts of two packed panels. In those of i32, each holds the bf16 of two rows.
+Sym panel_size(const Emitter& out, const Slab& slab, DType packed_as);
 /// Copies some columns of a slab into panels, each of which holds `panel_width` columns of every row.
 /// Their rows are `row_stride` apart, which may be less than the width if the columns are fewer.
 void pack_panels(Emitter& out, const Slab& slab, const Range& columns, const Buffer& panels, const Sym& row_stride);

@@ -38,6 +38,8 @@ struct Target {
   int64_t level2_bytes = 0;
   /// On a GPU, a vector is the elements that one thread takes with one load.
   std::optional<Gpu> gpu;
+  /// Whether matmuls in bf16 use `Op::dot_pairs`. Emulated, that code can be tested on a processor without it.
+  enum class Bf16Pairs : uint8_t { none, native, emulated } bf16_pairs = Bf16Pairs::none;
 
   int lanes(DType dtype = DType::f32) const { return vector_bytes / static_cast<int>(byte_size(dtype)); }
 };

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <limits>
+
 #include "kernel/lookahead.h"
 
 namespace fusee::kernel {
@@ -24,6 +26,7 @@ struct TileParameters {
         rows(out.parameter()),
         continues(out.parameter()),
         lookahead(out.parameter(pointer_type)),
+        original(out.parameter(pointer_type)),
         fetch_distance(out.parameter()) {}
 
   /// Rows that do not exist repeat the last one.
@@ -38,17 +41,20 @@ struct TileParameters {
   Value starts_afresh() const { return equal(continues, continues.like(0)); }
 
   Value broadcast, row_stride, panel, panel_stride, depth, depth_stride, result, result_stride, rows, continues,
-      lookahead, fetch_distance;
+      lookahead, original, fetch_distance;
 };
 
 void call_tile(Emitter& out, const std::string& name, const TileProduct& product) {
-  const int64_t size = byte_size(product.result.buffer.dtype);
-  const auto bytes = [&](const Sym& elements) { return out.value_of(elements * size); };
+  const auto bytes = [&](const Matrix& matrix, const Sym& elements) {
+    return out.value_of(elements * byte_size(matrix.buffer.dtype));
+  };
+  const auto stride = [&](const Matrix& matrix) { return bytes(matrix, matrix.stride); };
   const auto start = [&](const Matrix& matrix) { return out.address(matrix.buffer, matrix.offset); };
-  out.call(name, {start(product.broadcast), bytes(product.broadcast.stride), start(product.panel),
-                  bytes(product.panel.stride), out.value_of(product.depth), bytes(product.depth_stride),
-                  start(product.result), bytes(product.result.stride), out.value_of(product.rows),
-                  out.value_of(product.continues), product.lookahead, out.value_of(product.fetch_distance)});
+  out.call(name,
+           {start(product.broadcast), stride(product.broadcast), start(product.panel), stride(product.panel),
+            out.value_of(product.depth), bytes(product.broadcast, product.depth_stride), start(product.result),
+            stride(product.result), out.value_of(product.rows), out.value_of(product.continues), product.lookahead,
+            start(product.original.value_or(product.broadcast)), out.value_of(product.fetch_distance)});
 }
 
 /// Transposes every square of `rows.size()` lanes, by swapping the off-diagonal quarters of ever smaller blocks.
@@ -77,8 +83,31 @@ Value load_repeated(Value pointer, ValueType vector, int count) {
   return shuffle(elements, elements, picks);
 }
 
+/// As Intel's manual describes the instruction: the upper pair first, and subnormals as zero.
+Value emulated_dot_pairs(Value a, Value b, Value sums) {
+  const auto flushed = [](Value x) {
+    return select(arithmetic(Prim::abs, x) < x.like(std::numeric_limits<float>::min()), x * 0, x);
+  };
+  const auto upper = [&](Value pair) { return flushed(bitcast(pair & pair.like(-0x10000), DType::f32)); };
+  return flushed(fma(upper(a << 16), upper(b << 16), flushed(fma(upper(a), upper(b), flushed(sums)))));
+}
+
+/// What a tile loads from its panel, and how it adds products to its sums.
+struct Factors {
+  DType panel = DType::f32;
+  Value (*multiply_add)(Value, Value, Value) = fma;
+
+  DType in_registers() const { return compute_type(panel); }
+};
+
+Factors factors_for(const Emitter& out, const Matrix& panel) {
+  if (panel.buffer.dtype != DType::i32) return {panel.buffer.dtype};
+  return {DType::i32, out.target.bf16_pairs == Target::Bf16Pairs::native ? dot_pairs : emulated_dot_pairs};
+}
+
 /// Each step covers `depth_per_step` values of k: 1, or `fold`.
-Function panel_tile(const std::string& name, ValueType vector, int rows, int vectors, int depth_per_step) {
+Function panel_tile(const std::string& name, ValueType vector, Factors factors, int rows, int vectors,
+                    int depth_per_step) {
   Builder out(name);
   const TileParameters in(out);
   const int64_t vector_bytes = vector.lanes * byte_size(vector.dtype);
@@ -95,17 +124,20 @@ Function panel_tile(const std::string& name, ValueType vector, int rows, int vec
   const Value depth_stride = in.depth_stride * depth_per_step;
   const auto step = [&](int bank) {
     std::vector<Value> columns;
-    for (int column = 0; column < vectors; ++column)
-      columns.push_back(load(advance(panel.get(), column * vector_bytes), vector));
+    for (int column = 0; column < vectors; ++column) {
+      const Value place = advance(panel.get(), byte_size(factors.panel) * column * vector.lanes);
+      columns.push_back(cast(load(place, {factors.panel, vector.lanes}), factors.in_registers()));
+    }
     for (int row = 0; row < rows; ++row) {
-      const Value element = load_repeated(advance(row_pointers[row], position.get()), vector, depth_per_step);
+      const Value element = load_repeated(advance(row_pointers[row], position.get()),
+                                          {factors.in_registers(), vector.lanes}, depth_per_step);
       for (int column = 0; column < vectors; ++column)
-        sum(row, column, bank).set(fma(element, columns[column], sum(row, column, bank).get()));
+        sum(row, column, bank).set(factors.multiply_add(element, columns[column], sum(row, column, bank).get()));
     }
     panel.set(advance(panel.get(), in.panel_stride));
     position.set(position.get() + depth_stride);
   };
-  const Fetcher fetcher(in.lookahead, in.broadcast, in.fetch_distance);
+  const Fetcher fetcher(in.lookahead, in.original, in.fetch_distance);
   const int steps_per_turn = Lookahead::steps_per_turn / depth_per_step;
   const Value turns = quotient(in.depth, out.integer(Lookahead::steps_per_turn));
   out.repeat(out.integer(0), turns, [&](Value turn) {
@@ -137,21 +169,23 @@ Function panel_tile(const std::string& name, ValueType vector, int rows, int vec
   return out.finish();
 }
 
-Function dot_tile(const std::string& name, ValueType vector, int columns) {
+Function dot_tile(const std::string& name, ValueType vector, DType stored, int columns) {
   Builder out(name);
   const TileParameters in(out);
   const int64_t size = byte_size(vector.dtype);
   std::vector<Variable> sums;
   for (int i = 0; i < tile_rows * columns; ++i) sums.emplace_back(splat(out.number(0, vector.dtype), vector.lanes));
   const std::vector<Value> row_pointers = in.row_pointers(tile_rows);
-  const Fetcher fetcher(in.lookahead, in.broadcast, in.fetch_distance);
+  const Fetcher fetcher(in.lookahead, in.original, in.fetch_distance);
   const auto step = [&](Value number, const Mask& mask) {
     const Value position = number * out.integer(vector.lanes * size);
     std::vector<Value> packed;
     for (int column = 0; column < columns; ++column)
       packed.push_back(load(advance(advance(in.panel, in.panel_stride * column), position), vector));
+    const Value stored_position = number * out.integer(vector.lanes * byte_size(stored));
     for (int row = 0; row < tile_rows; ++row) {
-      const Value elements = load(advance(row_pointers[row], position), vector, mask);
+      const Value elements =
+          cast(load(advance(row_pointers[row], stored_position), {stored, vector.lanes}, mask), vector.dtype);
       for (int column = 0; column < columns; ++column) {
         const Variable& sum = sums[row * columns + column];
         sum.set(fma(elements, packed[column], sum.get()));
@@ -174,7 +208,7 @@ Function dot_tile(const std::string& name, ValueType vector, int columns) {
   return out.finish();
 }
 
-Function transposer(const std::string& name, ValueType vector) {
+Function transposer(const std::string& name, ValueType vector, DType stored) {
   Builder out(name);
   const Value from = out.parameter(pointer_type);
   const Value from_stride = out.parameter();
@@ -191,13 +225,20 @@ Function transposer(const std::string& name, ValueType vector) {
     for_blocks(columns, [&](Value column) {
       const Value mask = out.lane_numbers(vector.lanes, DType::i32) <
                          cast(smaller(columns - column, out.integer(vector.lanes)), DType::i32);
-      std::vector<Value> block;
-      for (int i = 0; i < vector.lanes; ++i)
-        block.push_back(
-            load(advance(advance(from, column * size), smaller(row + i, rows + -1) * from_stride), vector, mask));
-      transpose_registers(block);
-      Value place = advance(to, column * to_stride + row * size);
-      for (Value line : block) store(std::exchange(place, advance(place, to_stride)), line);
+      const auto turn = [&](const Mask& active) {
+        const Value first = advance(from, column * out.integer(byte_size(stored)));
+        std::vector<Value> block;
+        for (int i = 0; i < vector.lanes; ++i)
+          block.push_back(
+              cast(load(advance(first, smaller(row + i, rows + -1) * from_stride), {stored, vector.lanes}, active),
+                   vector.dtype));
+        transpose_registers(block);
+        Value place = advance(to, column * to_stride + row * size);
+        for (Value line : block) store(std::exchange(place, advance(place, to_stride)), line);
+      };
+      // Without AVX-512, a masked load of narrow elements is one load for each.
+      if (stored == vector.dtype || vector.lanes == 16) return turn(mask);
+      out.branch(columns - column < out.integer(vector.lanes), [&] { turn(mask); }, [&] { turn({}); });
     });
   });
   return out.finish();
@@ -245,10 +286,11 @@ TileShapes tile_shapes(const Target& target, DType dtype, const Sym& rows, const
 void multiply_panel(Emitter& out, const TileProduct& product, const Sym& columns, const TileShapes& shapes) {
   if (shapes.vectors.empty()) return;
   const ValueType vector = vector_for(out, product.result);
+  const Factors factors = factors_for(out, product.panel);
   with_smallest_fit(out, product.rows, shapes.rows, [&](int rows) {
     with_smallest_fit(out, ceil_div(columns, vector.lanes), shapes.vectors, [&](int vectors) {
-      const auto build = [&](const std::string& name) { return panel_tile(name, vector, rows, vectors, 1); };
-      const std::string name = fmt::format("fusee_tile_{}_{}x{}", name_of(vector.dtype), rows, vectors * vector.lanes);
+      const auto build = [&](const std::string& name) { return panel_tile(name, vector, factors, rows, vectors, 1); };
+      const std::string name = fmt::format("fusee_tile_{}_{}x{}", name_of(factors.panel), rows, vectors * vector.lanes);
       call_tile(out, require_subroutine(out, name, build), product);
     });
   });
@@ -275,26 +317,30 @@ void fold_panel(Emitter& out, const Matrix& panel, const Sym& depth, const Sym& 
 
 void multiply_folded(Emitter& out, const TileProduct& product) {
   const ValueType vector = vector_for(out, product.result);
-  const auto build = [&](const std::string& name) { return panel_tile(name, vector, tile_rows, fold, fold); };
+  const auto build = [&](const std::string& name) {
+    return panel_tile(name, vector, {vector.dtype}, tile_rows, fold, fold);
+  };
   call_tile(out, require_subroutine(out, fmt::format("fusee_folded_tile_{}", name_of(vector.dtype)), build), product);
 }
 
 void multiply_by_dots(Emitter& out, const TileProduct& product, int columns) {
   const ValueType vector = vector_for(out, product.result);
-  const auto build = [&](const std::string& name) { return dot_tile(name, vector, columns); };
-  call_tile(
-      out,
-      require_subroutine(out, fmt::format("fusee_dots_{}_{}x{}", name_of(vector.dtype), tile_rows, columns), build),
-      product);
+  const DType stored = product.broadcast.buffer.dtype;
+  const auto build = [&](const std::string& name) { return dot_tile(name, vector, stored, columns); };
+  call_tile(out,
+            require_subroutine(out, fmt::format("fusee_dots_{}_{}x{}", name_of(stored), tile_rows, columns), build),
+            product);
 }
 
 void transpose(Emitter& out, const Matrix& from, const Matrix& to, const Sym& rows, const Sym& columns) {
   const ValueType vector = vector_for(out, to);
-  const auto build = [&](const std::string& name) { return transposer(name, vector); };
+  const DType stored = vector.dtype == DType::f32 ? from.buffer.dtype : vector.dtype;
+  const auto build = [&](const std::string& name) { return transposer(name, vector, stored); };
   const int64_t size = byte_size(vector.dtype);
-  out.call(require_subroutine(out, fmt::format("fusee_transpose_{}", name_of(vector.dtype)), build),
-           {out.address(from.buffer, from.offset), out.value_of(from.stride * size), out.address(to.buffer, to.offset),
-            out.value_of(to.stride * size), out.value_of(rows), out.value_of(columns)});
+  out.call(
+      require_subroutine(out, fmt::format("fusee_transpose_{}", name_of(stored)), build),
+      {out.address(from.buffer, from.offset), out.value_of(from.stride * byte_size(from.buffer.dtype)),
+       out.address(to.buffer, to.offset), out.value_of(to.stride * size), out.value_of(rows), out.value_of(columns)});
 }
 
 }  // namespace fusee::kernel

@@ -22,7 +22,8 @@ struct Matrix {
 };
 
 /// result[row, column] = sum over k of broadcast[row, k] * panel[k, column], for up to `tile_rows` rows.
-/// It may write all `tile_rows` rows of the result.
+/// It may write all `tile_rows` rows of the result. A panel in half precision or fp8 is widened as it is loaded. A
+/// panel of i32 holds pairs of bf16, for two values of k in each step of `depth`, and `broadcast` is then bf16.
 struct TileProduct {
   Matrix broadcast;
   /// Between elements of one row of `broadcast`.
@@ -36,6 +37,8 @@ struct TileProduct {
   /// A Lookahead's state, and the bytes from `broadcast` to the rows to fetch, or 0.
   Value lookahead;
   Sym fetch_distance;
+  /// If `broadcast` is a widened copy, the distance counts from here instead.
+  std::optional<Matrix> original;
 };
 
 /// The numbers of rows and of vectors that tiles are generated for, in ascending order.
@@ -59,10 +62,11 @@ void fold_panel(Emitter& out, const Matrix& panel, const Sym& depth, const Sym& 
 void multiply_folded(Emitter& out, const TileProduct& product);
 
 /// For columns too few to fill a vector: dot products, with the lanes along k. `panel` has a row per column, padded
-/// with zeros to whole vectors, and `depth_stride` is 1.
+/// with zeros to whole vectors, and `depth_stride` is 1. `broadcast` is widened as it is loaded.
 void multiply_by_dots(Emitter& out, const TileProduct& product, int columns);
 
-/// to[column, row] = from[row, column]. It writes whole blocks of a vector's lanes squared.
+/// to[column, row] = from[row, column]. It writes whole blocks of a vector's lanes squared. Half precision and fp8 are
+/// widened to f32, or moved in pairs if `to` is i32: `columns` then counts those.
 void transpose(Emitter& out, const Matrix& from, const Matrix& to, const Sym& rows, const Sym& columns);
 
 }  // namespace fusee::kernel

@@ -30,11 +30,33 @@ Node* narrowed(Graph& graph, const Node& node) {
   return graph.add(Prim::slice_scatter, {zeros, narrow}, node.attributes);
 }
 
+bool was_fp8(const Node* factor) { return factor->type.dtype == DType::f32 && is_fp8(original_dtype(factor)); }
+
+/// f16 holds every value of both kinds, and has tensor cores.
+Node* product_in_f16(Graph& graph, const Node& matmul) {
+  const auto in_f16 = [&](const Node* factor) {
+    return graph.add(Prim::cast, {narrowed(graph, *factor)}, {DType::f16});
+  };
+  return graph.add(Prim::matmul, {in_f16(matmul.operands[0]), in_f16(matmul.operands[1])});
+}
+
 }  // namespace
+
+int narrow_factors(Graph& graph) {
+  return rewrite(graph, [&](Node& node) -> Node* {
+    if (node.op != Prim::matmul) return nullptr;
+    std::vector<Node*> factors = node.operands;
+    for (Node*& factor : factors)
+      if (factor->type.dtype == DType::f32 && is_narrow_float(original_dtype(factor)))
+        factor = narrowed(graph, *factor);
+    return factors == node.operands ? nullptr : graph.add(Prim::matmul, std::move(factors));
+  });
+}
 
 int narrow_products(Graph& graph) {
   return rewrite(graph, [&](Node& node) -> Node* {
     if (node.op != Prim::matmul && node.op != Prim::attention) return nullptr;
+    if (node.op == Prim::matmul && std::ranges::all_of(node.operands, was_fp8)) return product_in_f16(graph, node);
     std::vector<Node*> operands = node.operands;
     const std::span factors = std::span(operands).first(node.op == Prim::matmul ? 2 : 3);
     const DType dtype = original_dtype(factors[0]);

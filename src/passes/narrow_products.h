@@ -8,4 +8,7 @@ namespace fusee {
 /// the same, and a GPU can then use its tensor cores.
 int narrow_products(Graph& graph);
 
+/// For a CPU: gives matmuls each factor that was widened from half precision or fp8 as it was before.
+int narrow_factors(Graph& graph);
+
 }  // namespace fusee

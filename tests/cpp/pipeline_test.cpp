@@ -30,6 +30,22 @@ TEST(Pipeline, CompilesForEveryInstructionSet) {
   }
 }
 
+TEST(Pipeline, UsesTheInstructionForPairsOfBf16) {
+  const auto count_in = [](const char* instruction_set) {
+    Graph graph = runnable_graph(R"(%x = input(bf16, [64, 32], [32, 1]) %w = input(bf16, [32, 12], [1, 32])
+      %a = cast(%x; f32) %b = cast(%w; f32) %y = matmul(%a, %b) return %y)");
+    const std::vector<std::byte> code = compile(std::move(graph), {.instruction_set = instruction_set}).code.bytes;
+    // vdpbf16ps: an EVEX prefix with the map 0F38 and the prefix F3, and then the opcode 52.
+    const auto has = [&](size_t at, int mask, int bits) { return (std::to_integer<int>(code[at]) & mask) == bits; };
+    int count = 0;
+    for (size_t at = 0; at + 4 < code.size(); ++at)
+      count += has(at, 0xff, 0x62) && has(at + 1, 7, 2) && has(at + 2, 0x83, 2) && has(at + 4, 0xff, 0x52) ? 1 : 0;
+    return count;
+  };
+  EXPECT_GE(count_in("avx512bf16"), 24);
+  EXPECT_EQ(count_in("avx512"), 0);
+}
+
 TEST(Pipeline, ListsTheValidPasses) {
   for (const char* name : {"remove_everything", "lower_scatter"}) {
     const std::string error = error_of([&] { validate({.enabled = {{name, false}}}); });

@@ -20,6 +20,8 @@ if BACKEND == "fusee":
     import fusee
 
 INSTRUCTION_SETS = list(fusee._native.instruction_sets()) if BACKEND == "fusee" else ["host"]
+# It differs from avx512 only in matmuls of bf16, which have tests of their own.
+INSTRUCTION_SETS = [name for name in INSTRUCTION_SETS if name != "avx512bf16"]
 PASSES = [
     "remove_noops",
     "fold_constants",

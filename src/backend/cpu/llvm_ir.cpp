@@ -56,7 +56,7 @@ class Translator {
   LLVMTypeRef integer_type(int64_t bits) const { return LLVMIntTypeInContext(context_, bits); }
   Ref int32(int64_t value) const { return LLVMConstInt(integer_type(32), value, 1); }
 
-  /// Half-precision values are carried as their bits.
+  /// Values in half precision and fp8 are carried as their bits.
   LLVMTypeRef type_of(ValueType type) const {
     if (type.is_pointer) return LLVMPointerTypeInContext(context_, 0);
     if (type.dtype == DType::f32) return widened(LLVMFloatTypeInContext(context_), type.lanes);
@@ -279,6 +279,11 @@ class Translator {
         return integer_arithmetic(instruction.prim, in.front(), in.back(), is_signed_integer(from.dtype));
       case Op::fma:
         return intrinsic("llvm.fma", {type}, in);
+      case Op::dot_pairs: {
+        LLVMTypeRef halves = LLVMVectorType(LLVMBFloatTypeInContext(context_), 2 * from.lanes);
+        return intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", {},
+                         {in[2], LLVMBuildBitCast(out_, in[0], halves, ""), LLVMBuildBitCast(out_, in[1], halves, "")});
+      }
       case Op::quotient:
         return LLVMBuildUDiv(out_, in[0], in[1], "");
       case Op::cast:

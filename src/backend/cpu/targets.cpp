@@ -20,7 +20,16 @@ int64_t level2_bytes() {
 /// Within an architecture, each can do all that the later ones can.
 std::vector<InstructionSet> known_sets() {
   const int64_t cache = level2_bytes();
+  using enum kernel::Target::Bf16Pairs;
   return {
+      {{"avx512bf16", 64, 32, true, true, cache, {}, native},
+       "x86_64-unknown-linux-gnu",
+       "x86-64-v4",
+       "-prefer-256-bit,+avx512bf16"},
+      {{"avx512bf16-emulated", 64, 32, true, true, cache, {}, emulated},
+       "x86_64-unknown-linux-gnu",
+       "x86-64-v4",
+       "-prefer-256-bit"},
       {{"avx512", 64, 32, true, true, cache}, "x86_64-unknown-linux-gnu", "x86-64-v4", "-prefer-256-bit"},
       {{"avx2", 32, 16, true, false, cache}, "x86_64-unknown-linux-gnu", "x86-64-v3", "+fast-gather"},
       {{"neon", 16, 32, false, false, cache}, "aarch64-unknown-linux-gnu", "generic", "+neon"},
@@ -32,9 +41,10 @@ std::vector<InstructionSet> known_sets() {
 std::vector<std::string> host_instruction_sets() {
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("bmi2")) return {};
-  if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq"))
-    return {"avx512", "avx2"};
-  return {"avx2"};
+  if (!__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq"))
+    return {"avx2"};
+  if (__builtin_cpu_supports("avx512bf16")) return {"avx512bf16", "avx512", "avx2"};
+  return {"avx512", "avx2"};
 #elif defined(__aarch64__)
   return {"neon"};
 #else
@@ -60,7 +70,8 @@ InstructionSet default_instruction_set() {
   const InstructionSet capped = instruction_set_named(cap);
   require(std::string_view(capped.triple) == best.triple, "FUSEE_CPU is {}, but this processor runs {}", cap,
           join(available));
-  return capped.target.vector_bytes < best.target.vector_bytes ? capped : best;
+  const bool fits = capped.target.vector_bytes <= best.target.vector_bytes;
+  return fits && capped.target.bf16_pairs != kernel::Target::Bf16Pairs::native ? capped : best;
 }
 
 }  // namespace fusee::cpu
