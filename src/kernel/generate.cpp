@@ -16,7 +16,7 @@ Kernel generate(const Group& group, size_t number, const Target& target, Subrout
     emit_attention(out);
   } else if (group.anchor->op == Prim::argsort) {
     emit_sort(out);
-  } else {
+  } else if (!emit_depthwise(out)) {
     emit_rows(out);
   }
   return {out.finish(), out.task_count(), out.scratch_bytes()};

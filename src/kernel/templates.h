@@ -8,6 +8,8 @@ namespace fusee::kernel {
 void emit_loop_nest(Emitter& out);
 /// Reductions, scans, norms and softmax.
 void emit_rows(Emitter& out);
+/// Returns false, and emits nothing, unless the anchor is a 2-d depthwise convolution with its columns innermost.
+bool emit_depthwise(Emitter& out);
 void emit_sort(Emitter& out);
 void emit_matmul(Emitter& out);
 void emit_attention(Emitter& out);
