@@ -3,7 +3,7 @@
 import threading
 import time
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -121,6 +121,7 @@ class CompiledGraph(Variants):
     def __init__(self, module: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> None:
         super().__init__(DynamoGraph(module), options)
         self._attributes = self._graph.attributes
+        self._in_stages: Callable[..., Any] | None = None
         context = TracingContext.try_get()
         arguments = self._graph.as_called(example_inputs)
         try:
@@ -136,9 +137,17 @@ class CompiledGraph(Variants):
 
     def run(self, *arguments: Any) -> Any:
         outputs = self._general.run(arguments + self._attributes) if self._general else None
+        if outputs is None and self._in_stages:
+            return self._in_stages(*arguments)
         if outputs is None and not self._runs_eagerly:
             try:
                 outputs = self._run_specialized(arguments + self._attributes)
+            except NeedsStages:
+                # Only now does it show, as when a user's operator writes one of two arguments that overlap.
+                from fusee._staged_graph import compile_in_stages
+
+                self._in_stages = compile_in_stages(self._graph.module, self._options)
+                return self._in_stages(*arguments)
             except _native.Unsupported as reason:
                 self._give_up(reason)
         if outputs is None:

@@ -1,5 +1,6 @@
 #include "compile/steps.h"
 
+#include "compile/notes.h"
 #include "core/error.h"
 #include "kernel/placement.h"
 
@@ -71,12 +72,14 @@ void StepPlanner::add(const Node& node, FunctionRef<void(const Node&)> compute) 
     for (const Node* operand : node.operands) step.operands.push_back(view_of(operand));
     call_steps_[&node] = program.steps.size();
     program.steps.emplace_back(std::move(step));
+    program.notes.push_back(note_for(node, stored));
   } else {
     if (!buffers_.contains(owner_of(&node))) buffers_[&node] = add_temporary(bytes_of(node));
     if (node.op == Prim::result) {
       std::get<CallOutStep>(program.steps[call_steps_.at(node.operands[0])]).results.push_back(view_of(&node));
     } else if (product(node.op == Prim::update ? node.operands[1]->sizes() : node.sizes()) != 0) {
       compute(node);
+      program.notes.push_back(note_for(node, stored));
     }
   }
 }

@@ -35,6 +35,8 @@ struct Call {
   std::function<void(const CallOut&)> call_out;
   /// The CUDA stream.
   void* stream = nullptr;
+  /// If not empty, the CPU writes here how long each step took.
+  std::span<double> step_seconds;
 };
 
 std::vector<int64_t> evaluate(const Shape& shape, std::span<const int64_t> sizes);

@@ -1,5 +1,6 @@
 #include "runtime/cpu_engine.h"
 
+#include "core/log.h"
 #include "runtime/captures.h"
 #include "runtime/loader.h"
 #include "runtime/places.h"
@@ -87,15 +88,18 @@ class CpuEngine final : public Engine {
     const std::span<const Launch> launches = plan.launches;
     for (size_t position = 0; position < launches.size();) {
       if (const auto* step = std::get_if<CallOutStep>(&program_.steps[position])) {
+        Stopwatch watch;
         call.call_out(describe(*step, call.sizes, [&](BufferId buffer) { return plan.bound[places_.of(buffer)]; }));
+        if (!call.step_seconds.empty()) call.step_seconds[position] = watch.lap();
         ++position;
         continue;
       }
       const size_t first = position;
       while (position < launches.size() && launches[position].function != nullptr) ++position;
       kernel_launches += static_cast<double>(position - first);
+      const std::span<double> seconds = call.step_seconds.subspan(call.step_seconds.empty() ? 0 : first);
       if (const auto fault =
-              run_launches(launches.subspan(first, position - first), call.sizes.data(), scratch, call.team))
+              run_launches(launches.subspan(first, position - first), call.sizes.data(), scratch, call.team, seconds))
         raise(std::get<KernelStep>(program_.steps[first + fault->launch]).faults.at(fault->fault));
     }
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <string>
 #include <variant>
 #include <vector>
@@ -9,6 +10,8 @@
 #include "core/shape.h"
 
 namespace fusee {
+
+struct LinkedKernel;
 
 /// Position-independent machine code, with its constants.
 struct Code {
@@ -136,6 +139,24 @@ struct Temporary {
   int slot = 0;
 };
 
+/// What one kernel or call-out does, for people. Amounts are for the sizes that were traced.
+struct Note {
+  /// The main primitive, or the operator that is called, and the sizes that it works on.
+  std::string operation;
+  std::vector<int64_t> sizes;
+  /// The dtype of what it stores.
+  DType dtype = DType::f32;
+  /// The operators and the user's lines.
+  std::vector<std::string> origins;
+  double flops = 0;
+  bool computes_in_f64 = false;
+  /// The bytes that it must read or write: of the program's inputs, and of all other buffers.
+  double input_bytes = 0;
+  double other_bytes = 0;
+  /// The `id` of a call-out, or -1.
+  int call_out = -1;
+};
+
 /// A compiled model, as plain data.
 struct Program {
   DeviceKind device = DeviceKind::cpu;
@@ -150,6 +171,10 @@ struct Program {
   std::vector<Temporary> temporaries;
   int slot_count = 0;
   std::vector<Step> steps;
+  /// What the call-outs with the ids -1, -2, ... run. A program that has any is valid only in this process.
+  std::vector<std::shared_ptr<const LinkedKernel>> linked_kernels;
+  /// On the CPU there is one for each step. A GPU may split a kernel into several launches, or merge several into one.
+  std::vector<Note> notes;
 };
 
 /// Every buffer that a step reads or writes.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/log.h"
 #include "runtime/progress.h"
 
 namespace fusee {
@@ -18,17 +19,21 @@ struct alignas(64) Share {
 
 class Region {
  public:
-  Region(std::span<const Launch> launches, const int64_t* sizes, Scratch scratch, int threads)
+  Region(std::span<const Launch> launches, const int64_t* sizes, Scratch scratch, int threads,
+         std::span<double> seconds)
       : launches_(launches),
         sizes_(sizes),
         scratch_(scratch),
         threads_(threads),
+        seconds_(seconds),
         shares_(launches.size() * threads),
         faults_(launches.size()) {}
 
   void work(int thread) {
     std::byte* scratch = scratch_.data + thread * scratch_.bytes_per_thread;
     int64_t tasks_so_far = 0;
+    std::optional<Stopwatch> watch;
+    if (thread == 0 && !seconds_.empty()) watch.emplace();
     for (size_t position = 0; position < launches_.size(); ++position) {
       constexpr int64_t nothing_prepared = -1;
       std::memcpy(scratch, &nothing_prepared, sizeof nothing_prepared);
@@ -36,6 +41,7 @@ class Region {
       for (int i = 0; i < threads_; ++i) finished += drain(position, (thread + i) % threads_, i == 0, scratch);
       if (finished > 0) finished_.advance(finished);
       finished_.wait_for(tasks_so_far += launches_[position].tasks);
+      if (watch) seconds_[position] = watch->lap();
       if (faults_[position] != 0) return;
     }
   }
@@ -66,6 +72,7 @@ class Region {
   const int64_t* sizes_;
   Scratch scratch_;
   int threads_;
+  std::span<double> seconds_;
   std::vector<Share> shares_;
   std::vector<int32_t> faults_;
   Progress finished_;
@@ -74,10 +81,10 @@ class Region {
 }  // namespace
 
 std::optional<LaunchFault> run_launches(std::span<const Launch> launches, const int64_t* sizes, Scratch scratch,
-                                        Team team) {
+                                        Team team, std::span<double> seconds) {
   const bool serial =
       team.threads == 1 || std::ranges::all_of(launches, [](const Launch& launch) { return launch.tasks <= 1; });
-  Region region(launches, sizes, scratch, serial ? 1 : team.threads);
+  Region region(launches, sizes, scratch, serial ? 1 : team.threads, seconds);
   if (serial) {
     region.work(0);
   } else {

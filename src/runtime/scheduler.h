@@ -31,7 +31,8 @@ struct LaunchFault {
 };
 
 /// Runs the launches in order, waking the team once for all of them. Stops after a launch that faults.
+/// `seconds`, unless it is empty, receives the time of each.
 std::optional<LaunchFault> run_launches(std::span<const Launch> launches, const int64_t* sizes, Scratch scratch,
-                                        Team team);
+                                        Team team, std::span<double> seconds = {});
 
 }  // namespace fusee
