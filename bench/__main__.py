@@ -8,17 +8,18 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from bench import ceilings, machine, race, report
-from bench.engines import DEFAULT_PEERS, ENGINES, WORKLOADS
+from bench.engines import DEFAULT_PEERS, ENGINES, WIDE_PEERS, WIDE_WORKLOADS, WORKLOADS
 from bench.process import ProcessError
 
-PACKAGES = {"fusee", "torch", "transformers", "onnxruntime", "openvino"}
+PACKAGES = {"fusee", "torch", "transformers", "diffusers", "onnxruntime", "openvino"}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
     peers = [name for name in ENGINES if name != "fusee"]
-    add("--workload", action="append", choices=WORKLOADS, help="repeatable (default: all)")
+    add("--workload", action="append", choices=WORKLOADS + WIDE_WORKLOADS, help="repeatable (default: the first six)")
+    add("--wide", action="store_true", help=f"the other six workloads, against {' and '.join(WIDE_PEERS)}")
     add("--peer", action="append", choices=peers, help=f"repeatable (default: {', '.join(DEFAULT_PEERS)})")
     add("--json", type=Path, metavar="FILE", help="also write the report here")
     add("--threads", type=int, help="default: one per core")
@@ -40,8 +41,10 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
+    names = list(dict.fromkeys(arguments.workload or (WIDE_WORKLOADS if arguments.wide else WORKLOADS)))
+    default_peers = WIDE_PEERS if arguments.wide or set(names) & set(WIDE_WORKLOADS) else DEFAULT_PEERS
     settings = race.Settings(
-        engines=([] if arguments.no_fusee else ["fusee"]) + (arguments.peer or DEFAULT_PEERS),
+        engines=([] if arguments.no_fusee else ["fusee"]) + (arguments.peer or default_peers),
         threads=arguments.threads,
         rounds=arguments.rounds,
         keep_inductor_cache=arguments.keep_inductor_cache,
@@ -50,7 +53,7 @@ def main() -> int:
     probe = ceilings.build()
     limits = ceilings.measure(probe, settings.threads)
     races = []
-    for workload in dict.fromkeys(arguments.workload or WORKLOADS):
+    for workload in names:
         races.append(race.run(workload, settings))
         limits = limits.best(ceilings.measure(probe, settings.threads))
 
@@ -62,7 +65,9 @@ def main() -> int:
         "inductor_cache_kept": settings.keep_inductor_cache,
         "ceilings": asdict(limits),
         "workloads": workloads,
-        "geometric_mean_speedups": report.geometric_means(workloads),
+        "geometric_mean_speedups": report.geometric_means(
+            {name: workloads[name] for name in names if name in WORKLOADS}
+        ),
     }
     print(f"\n{report.render(document)}")
     if arguments.json:

@@ -35,8 +35,18 @@ ENGINES = {
 }
 
 DEFAULT_PEERS = ["eager", "inductor", "inductor-max", "onnxruntime", "openvino"]
+WIDE_PEERS = ["eager", "inductor"]
 #: The engines that run an exported model. The faster of them is the one to beat.
 EXPORTED = [name for name, engine in ENGINES.items() if engine.runtime != "torch"]
 
 # Spelled out because importing bench.workloads would load PyTorch in the driver too, which takes seconds.
 WORKLOADS = ["minilm-1x16", "minilm-8x128", "bert-1x128", "resnet50-1", "vit-base-1", "smollm2-1x128"]
+#: These have no part in the geometric mean.
+WIDE_WORKLOADS = [
+    "t5-small-1x128",
+    "whisper-tiny-encoder",
+    "mobilenetv2-1",
+    "convnext-tiny-1",
+    "unet-cifar-1",
+    "bert-bf16-1x128",
+]

@@ -17,6 +17,7 @@ class WorkloadFiles:
     def folder(self) -> Path:
         """Named after all that decides the model and its weights, so that a stale export is never timed."""
         recipe = (CHECKOUT / "bench" / "workloads.py").read_text() + version("torch") + version("transformers")
+        recipe += (CHECKOUT / "bench" / "prepare.py").read_text()
         return CACHE / f"{self.name}-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
 
     @property

@@ -42,9 +42,15 @@ def count_weight_bytes(model: torch.nn.Module) -> int:
 
 
 def write_reference(model: torch.nn.Module, inputs: Inputs, folder: Path) -> None:
+    """The answers of a model in bf16 are those of its weights in fp32, and eager's own error sets the tolerance."""
     np.savez(folder / "inputs.npz", allow_pickle=False, **{name: value.numpy() for name, value in inputs.items()})
-    np.savez(folder / "outputs.npz", *(output.numpy() for output in model(**inputs).to_tuple()))
-    cost = {"flops": count_flops(model, inputs), "weight_bytes": count_weight_bytes(model)}
+    eager = exact = model(**inputs).to_tuple()
+    weight_bytes = count_weight_bytes(model)
+    if eager[0].dtype != torch.float32:
+        exact = model.float()(**inputs).to_tuple()
+    np.savez(folder / "outputs.npz", *(output.numpy() for output in exact))
+    error = max(((a - b).abs().max() / b.abs().max()).item() for a, b in zip(eager, exact, strict=True))
+    cost = {"flops": count_flops(model, inputs), "weight_bytes": weight_bytes, "eager_error": error}
     (folder / "cost.json").write_text(json.dumps(cost))
 
 

@@ -52,6 +52,8 @@ class Race:
 def run(workload: str, settings: Settings) -> Race:
     files = WorkloadFiles(workload)
     _prepare(files, "reference")
+    cost = json.loads(files.cost.read_text())
+    tolerance = max(TOLERANCE, 2 * cost["eager_error"])
     baselines = {ENGINES[name].baseline for name in settings.engines} if settings.baselines else set()
     results = {name: Result() for name in ENGINES if name in settings.engines or name in baselines}
     with ExitStack() as cleanup:
@@ -68,11 +70,11 @@ def run(workload: str, settings: Settings) -> Race:
             else:
                 worker.close()
         _say(f"{workload}: {settings.rounds} rounds")
-        _alternate(workers, results, settings.rounds)
-    return Race(workload, results=results, **json.loads(files.cost.read_text()))
+        _alternate(workers, results, settings.rounds, tolerance)
+    return Race(workload, cost["flops"], cost["weight_bytes"], results)
 
 
-def _alternate(workers: dict[str, Worker], results: dict[str, Result], rounds: int) -> None:
+def _alternate(workers: dict[str, Worker], results: dict[str, Result], rounds: int, tolerance: float) -> None:
     # Shuffled, so that no engine always inherits the same one's caches.
     order = random.Random(0)
     for number in range(1, rounds + 1):
@@ -83,7 +85,7 @@ def _alternate(workers: dict[str, Worker], results: dict[str, Result], rounds: i
                 # Checked last, to catch an engine that is right only at first.
                 if number == rounds:
                     result.difference = difference = workers[name].ask("check")
-                    if not difference <= TOLERANCE:
+                    if not difference <= tolerance:
                         result.failure = f"differs from eager by {difference:.1e} of the largest value"
             except ProcessError as error:
                 result.failure = str(error)

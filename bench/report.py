@@ -69,7 +69,7 @@ _LEGEND = """\
 ms: median of the rounds. spread: their interquartile range. ceiling: share of the one that binds.
 first s: the first call (ONNX Runtime and OpenVINO: loading too, but not exporting).
 compile s, extra MB: first call and peak memory, less those of Dynamo alone (backend="eager").
-differs: largest difference from eager, as a share of the largest value."""
+differs: largest difference from eager in fp32, as a share of the largest value."""
 
 
 def table(name: str, workload: Json) -> str:
@@ -90,7 +90,7 @@ def table(name: str, workload: Json) -> str:
 def render(report: Json) -> str:
     ceilings = report["ceilings"]
     parts = [
-        f"{report['processor']}, {report['threads']} threads, fp32. Ceilings: "
+        f"{report['processor']}, {report['threads']} threads. Ceilings in fp32: "
         f"{ceilings['flops_per_second'] / 1e9:.0f} GFLOP/s, {ceilings['bytes_per_second'] / 1e9:.1f} GB/s.",
         *(table(name, workload) for name, workload in report["workloads"].items()),
         _LEGEND,

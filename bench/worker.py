@@ -49,7 +49,8 @@ class Server:
         """The largest difference from eager in any output, as a share of that output's largest value."""
         errors = []
         for output, expected in zip(self._call(), np.load(self._files.outputs).values(), strict=True):
-            actual = np.asarray(output)
+            # NumPy has no bf16.
+            actual = np.asarray(output.float() if str(output.dtype) == "torch.bfloat16" else output)
             if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
                 raise ValueError(f"got {actual.dtype}{actual.shape}; eager gives {expected.dtype}{expected.shape}")
             errors.append(np.abs(actual - expected).max() / np.abs(expected).max())

@@ -24,6 +24,14 @@ SMOLLM2_135M: dict[str, Any] = dict(
     rms_norm_eps=1e-5,
 )
 MINILM_L6: dict[str, Any] = dict(hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536)
+DDPM_CIFAR10: dict[str, Any] = dict(
+    sample_size=32,
+    block_out_channels=(128, 256, 256, 256),
+    down_block_types=("DownBlock2D", "AttnDownBlock2D", "DownBlock2D", "DownBlock2D"),
+    up_block_types=("UpBlock2D", "UpBlock2D", "AttnUpBlock2D", "UpBlock2D"),
+    attention_head_dim=None,
+    downsample_padding=0,
+)
 
 
 def text(batch: int, length: int, vocabulary: int = 30000) -> Inputs:
@@ -47,7 +55,43 @@ WORKLOADS: dict[str, Callable[[], tuple[torch.nn.Module, Inputs]]] = {
 }
 
 
+def t5_small() -> tuple[torch.nn.Module, Inputs]:
+    inputs = text(1, 128) | dict(decoder_input_ids=text(1, 32)["input_ids"])
+    return hf.T5ForConditionalGeneration(hf.T5Config(use_cache=False)), inputs
+
+
+def whisper_tiny_encoder() -> tuple[torch.nn.Module, Inputs]:
+    return hf.WhisperModel(hf.WhisperConfig()).encoder, dict(input_features=torch.randn(1, 80, 3000))
+
+
+def mobilenet_v2() -> tuple[torch.nn.Module, Inputs]:
+    """Its batch norms get real statistics: without them the activations shrink to subnormals, which are slow."""
+    model = hf.MobileNetV2Model(hf.MobileNetV2Config())
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1
+    with torch.no_grad():
+        model.train()(**image())
+    return model, image()
+
+
+def unet() -> tuple[torch.nn.Module, Inputs]:
+    import diffusers
+
+    return diffusers.UNet2DModel(**DDPM_CIFAR10), dict(sample=torch.randn(1, 3, 32, 32), timestep=torch.tensor([500]))
+
+
+WIDE_WORKLOADS: dict[str, Callable[[], tuple[torch.nn.Module, Inputs]]] = {
+    "t5-small-1x128": t5_small,
+    "whisper-tiny-encoder": whisper_tiny_encoder,
+    "mobilenetv2-1": mobilenet_v2,
+    "convnext-tiny-1": lambda: (hf.ConvNextModel(hf.ConvNextConfig()), image()),
+    "unet-cifar-1": unet,
+    "bert-bf16-1x128": lambda: (hf.BertModel(hf.BertConfig()).bfloat16(), text(1, 128)),
+}
+
+
 def build(name: str) -> tuple[torch.nn.Module, Inputs]:
     torch.manual_seed(0)
-    model, inputs = WORKLOADS[name]()
+    model, inputs = (WORKLOADS | WIDE_WORKLOADS)[name]()
     return model.eval(), inputs
