@@ -93,6 +93,7 @@ if(FUSEE_PYTHON)
   file(GLOB bindings CONFIGURE_DEPENDS python/bindings/*.cpp)
   nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS ${bindings})
   target_link_libraries(_native PRIVATE fusee_compile)
+  set_source_files_properties(python/bindings/library.cpp PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/include)
   # Triton brings an LLVM of its own into the process, so ours must stay out of sight.
   target_link_options(_native PRIVATE -Wl,--exclude-libs,ALL)
   install(TARGETS _native LIBRARY DESTINATION fusee COMPONENT python)

@@ -18,4 +18,4 @@ tidy() {
 export -f tidy
 
 # shellcheck disable=SC2016
-find src python tests/cpp bench -name '*.cpp' -print0 | xargs -0 -n1 -P "${JOBS:-2}" bash -c 'tidy "$1"' _
+find src python tests/cpp bench examples -name '*.cpp' -print0 | xargs -0 -n1 -P "${JOBS:-2}" bash -c 'tidy "$1"' _

@@ -39,6 +39,8 @@ class Description:
     is_custom: bool
     # Random numbers, users' operators and checks belong in PyTorch, so running them there is no fallback.
     belongs_in_pytorch: bool
+    # A user's kernel, which a call-out runs in its place.
+    stand_in: Any = None
 
 
 @functools.cache
@@ -57,7 +59,7 @@ def describe(op: OpOverload) -> Description:
         native=own or (_functional_form(op) if written and not is_custom else None),
         native_writes=own is not None,
         written=written,
-        changes_view=torch.Tag.inplace_view in op.tags,
+        changes_view=torch.Tag.inplace_view in op.tags or schema.name == "aten::shallow_copy_data_",
         gives_view=any(result.alias_info is not None and not result.alias_info.is_write for result in schema.returns),
         is_pointwise=torch.Tag.pointwise in op.tags or op is aten.copy_.default,
         is_query=schema.name.startswith(_WITHOUT_EFFECT)
@@ -69,13 +71,18 @@ def describe(op: OpOverload) -> Description:
 
 
 def _functional_form(op: OpOverload) -> _native.Operator | None:
-    """Ours for the overload that takes the same arguments as `op`, but returns what `op` writes."""
-    name = op._schema.name.removeprefix("aten::")
+    name = functional_name(op)
+    return _native.find_operator(name) if name else None
+
+
+def functional_name(op: OpOverload) -> str | None:
+    """Of the overload that takes the same arguments as `op`, but returns what `op` writes."""
+    namespace, _, name = op._schema.name.partition("::")
     name = "__" + name.removeprefix("__i") if name.startswith("__i") else name.removesuffix("_")
     wanted = _input_types(op._schema)
-    for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}"):
+    for schema in torch._C._jit_get_schemas_for_operator(f"{namespace}::{name}"):
         if not schema.is_mutable and _input_types(schema) == wanted:
-            return _native.find_operator(f"{schema.name}.{schema.overload_name}".removesuffix("."))
+            return f"{schema.name}.{schema.overload_name}".removesuffix(".")
     return None
 
 

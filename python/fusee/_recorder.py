@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_leaves
 from fusee import _native
 from fusee._attention import CUDA_ATTENTION, WHOLE_ATTENTION
 from fusee._call_outs import CallOut, Slot
-from fusee._data_dependent import RULES, Answers
+from fusee._custom_ops import needs_real_tensors
+from fusee._data_dependent import RULES, Answers, NeedsPyTorch
 from fusee._dtypes import checked_dtype, native_dtype
 from fusee._equivalents import EQUIVALENTS
 from fusee._extensions import Extensions
@@ -82,7 +83,10 @@ class Recorder(TorchDispatchMode):
                 result = func.decompose(*args, **kwargs)
             if result is not NotImplemented:
                 return result
+        return self.record(func, about, args, kwargs)
 
+    def record(self, func: OpOverload, about: Description, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """As one operator of ours, or else as a call-out."""
         self.origin = f"{about.name} at {self.line}"
         self.recording.set_origin(self.origin)
         if func in _TAKING_CONSTANTS and not isinstance(args[0], FakeTensor):
@@ -98,6 +102,8 @@ class Recorder(TorchDispatchMode):
             result = func(*args, **kwargs)
         else:
             result = self._fake_results.call(func, args, kwargs, about.gives_view)
+        if func.namespace != "aten" and about.is_custom and needs_real_tensors(self.values, func, args, kwargs, result):
+            raise NeedsPyTorch(self.origin, is_custom=True)
         written = self._written(about, args, kwargs) if about.written and not about.changes_view else []
         self._note_device(func, about, args, result)
         try:

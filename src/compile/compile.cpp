@@ -8,6 +8,7 @@
 #include "compile/gpu_program.h"
 #include "compile/memory_plan.h"
 #include "core/counters.h"
+#include "core/error.h"
 #include "core/log.h"
 
 namespace fusee {
@@ -20,6 +21,9 @@ Program compile(Graph graph, const CompileOptions& options) {
   passes.for_gpu = options.gpu.has_value();
   run_passes(graph, passes);
   Program program = options.gpu ? gpu_program(graph, *options.gpu) : cpu_program(graph, options.instruction_set);
+  require<Unsupported>(graph.linked_kernels.empty() || program.device != DeviceKind::cuda,
+                       "a CUDA program cannot call a native kernel, which works on the host's memory");
+  program.linked_kernels = graph.linked_kernels;
   const int64_t arena_bytes = plan_memory(program);
   log_line(fmt::format("an arena of {} bytes", arena_bytes));
   counter("arena_bytes") += static_cast<double>(arena_bytes);

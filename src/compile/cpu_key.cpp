@@ -19,7 +19,7 @@ Value compile_and_run(const Operator& op, KeySet, Stack& arguments) {
   std::vector<void*> inputs;
   for (const Tensor& operand : call.operands) {
     operands.push_back(graph.input(operand.type, contiguous_strides(operand.sizes())));
-    inputs.push_back(const_cast<char*>(operand.bytes().data()));
+    inputs.push_back(operand.address());
   }
   Node* result = graph.add(call.op, std::move(operands), call.attributes);
   const Type type = result->type;
@@ -28,6 +28,7 @@ Value compile_and_run(const Operator& op, KeySet, Stack& arguments) {
 
   CompileOptions options;
   options.passes.enabled["fold_constants"] = false;  // It would call this kernel again.
+  options.passes.runs_user_passes = false;
   const Executable executable(compile(std::move(graph), options));
   std::string bytes(product(type.sizes).constant() * byte_size(type.dtype), '\0');
   void* const outputs[] = {bytes.data()};
@@ -39,7 +40,9 @@ Value compile_and_run(const Operator& op, KeySet, Stack& arguments) {
 
 void register_cpu_key() {
   [[maybe_unused]] static const bool registered = [] {
-    operators().fallback(Key::cpu, compile_and_run);
+    // Not the key's fallback, which is left to users: theirs would else take over constant folding.
+    for (const PrimitiveTraits& traits : primitives)
+      operators().implement(operators().at(fmt::format("prim::{}", traits.name)), Key::cpu, compile_and_run);
     return true;
   }();
 }

@@ -34,7 +34,10 @@ FUSEE_BOXED_TYPE(DType)
 
 template <class T>
 struct Boxing<std::optional<T>> {
-  static bool fits(ArgumentType type) { return std::exchange(type.is_optional, false) && Boxing<T>::fits(type); }
+  static bool fits(const ArgumentType& type) {
+    ArgumentType present = type;
+    return std::exchange(present.is_optional, false) && Boxing<T>::fits(present);
+  }
   static std::optional<T> unbox(const Value& value) {
     if (value.is_none()) return std::nullopt;
     return Boxing<T>::unbox(value);

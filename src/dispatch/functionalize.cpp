@@ -14,6 +14,27 @@ void unwrap(Tensor& tensor) {
   tensor.keys = tensor.keys - KeySet{Key::functionalize};
 }
 
+Value call_below(const Operator& op, KeySet keys, Stack& arguments) {
+  for (Value& argument : arguments) for_each_tensor(argument, &unwrap);
+  const KeyScope below({.excluded = {Key::functionalize}});
+  return op.redispatch(keys.below(Key::functionalize), arguments);
+}
+
+Value call_and_write(const Operator& op, KeySet keys, Stack& arguments) {
+  const Schema& schema = op.schema();
+  const Tensors written = schema.written(arguments);
+  const Tensors values = tensors_in(call_below(op, keys, arguments));
+  require(values.size() >= written.size(), "{} must give the new contents of each tensor that it writes", schema.name);
+  Tensors fresh;
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (i < written.size())
+      write(written[i], values[i]);
+    else
+      fresh.push_back(with_new_storage(node_of(values[i])));
+  }
+  return schema.packed(schema.returns_written ? written : fresh);
+}
+
 }  // namespace
 
 Node* read(const Tensor& tensor) { return tensor.alias ? tensor.alias->read() : node_of(tensor); }
@@ -29,17 +50,11 @@ void write(const Tensor& target, const Tensor& value) {
 
 Value functionalize(const Operator& op, KeySet keys, Stack& arguments) {
   const Schema::Aliasing aliasing = op.schema().aliasing;
+  if (aliasing == Schema::Aliasing::write) return call_and_write(op, keys, arguments);
   const Tensor first = aliasing == Schema::Aliasing::none ? Tensor() : unbox<Tensor>(arguments[0]);
   require(aliasing == Schema::Aliasing::none || first.alias, "{} needs a tensor with the Functionalize key",
           op.schema().name);
-  for (Value& argument : arguments) for_each_tensor(argument, &unwrap);
-
-  const KeyScope below({.excluded = {Key::functionalize}});
-  Value results = op.redispatch(keys.below(Key::functionalize), arguments);
-  if (aliasing == Schema::Aliasing::write) {
-    write(first, unbox<Tensor>(results));
-    return first;
-  }
+  Value results = call_below(op, keys, arguments);
   for_each_tensor(results, [&](Tensor& result) {
     result = first.alias ? view_of(*first.alias, node_of(result)) : with_new_storage(node_of(result));
   });

@@ -5,7 +5,8 @@
 namespace fusee {
 
 /// The fallback of the Functionalize key: below it, every operator is a pure function of values. By the schema, results
-/// get storage of their own or become views of the first argument, or the one result is written into it.
+/// get storage of their own or become views of the first argument. An operator that writes gives the new contents
+/// first.
 Value functionalize(const Operator& op, KeySet keys, Stack& arguments);
 
 /// Puts `value`, cast if need be, into the storage behind `target`. An operator `foo_` is `foo` and then this.

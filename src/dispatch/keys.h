@@ -8,14 +8,18 @@
 namespace fusee {
 
 /// In order of priority. No call carries `composite`: a kernel registered for it fills an operator's empty slots.
-enum class Key : uint8_t { python, functionalize, trace, meta, cpu, composite };
+enum class Key : uint8_t { python, functionalize, trace, meta, cuda, opencl, cpu, composite };
 
 inline constexpr size_t key_count = static_cast<size_t>(Key::composite) + 1;
+
+inline constexpr Key call_keys[] = {Key::python, Key::functionalize, Key::trace, Key::meta,
+                                    Key::cuda,   Key::opencl,        Key::cpu};
 
 std::string_view name_of(Key key);
 
 /// Backends give values. The keys above them wrap a call and pass it on.
 constexpr bool is_backend(Key key) { return key >= Key::trace && key < Key::composite; }
+constexpr bool is_device(Key key) { return key > Key::meta && key < Key::composite; }
 
 class KeySet {
  public:

@@ -28,6 +28,9 @@ class Recording {
   /// Says whether eager would run the next calls on CUDA.
   void follow_cuda(bool follows) { follows_cuda_ = follows; }
 
+  /// What has been recorded so far.
+  Graph& graph() { return graph_; }
+
   /// A size that the caller passes. `lowest` is checked at each call.
   Sym add_size(std::optional<int64_t> lowest, int64_t hint);
   /// Guards `a <= b`, and returns false if the example itself breaks that.

@@ -1,77 +1,124 @@
 #include "dispatch/registry.h"
 
+#include <algorithm>
+#include <cstdio>
+
 namespace fusee {
 namespace {
 
-constexpr size_t slot(Key key) { return static_cast<size_t>(key); }
+/// `f` goes with `f.out`, and `f.x` with `f.x_out`.
+std::string name_of_variant(const Schema& schema) {
+  const std::string& name = schema.name;
+  if (schema.out_count() == 0) return name + (name.find('.') == std::string::npos ? ".out" : "_out");
+  return name.ends_with(".out") || name.ends_with("_out") ? name.substr(0, name.size() - 4) : "";
+}
+
+bool is_out_variant(const Schema& out, const Schema& functional) {
+  const auto is_tensor = [](const ArgumentType& type) { return type == ArgumentType(); };
+  const auto inputs = std::span(out.arguments).first(out.arguments.size() - out.out_count());
+  return functional.aliasing == Schema::Aliasing::none && out.out_count() == functional.results.size() &&
+         std::ranges::all_of(functional.results, is_tensor) && std::ranges::none_of(inputs, &Argument::is_written) &&
+         std::ranges::equal(inputs, functional.arguments, {}, &Argument::type, &Argument::type);
+}
+
+std::string describe(const Operator* op, Key key) {
+  if (op == nullptr) return fmt::format("the fallback of the {} key", name_of(key));
+  return fmt::format("the {} kernel of {}", name_of(key), op->schema().name);
+}
 
 }  // namespace
 
-Value Operator::call_boxed(Stack positional, Keywords keywords) const {
-  Stack arguments = schema_.bind(std::move(positional), std::move(keywords));
-  KeySet keys = local_keys().included | KeySet{Key::cpu};
-  for (Value& argument : arguments) for_each_tensor(argument, [&](const Tensor& tensor) { keys = keys | tensor.keys; });
-  return redispatch(keys - local_keys().excluded, arguments);
+Place::Place(std::source_location location) {
+  const std::string_view path = location.file_name();
+  const size_t folder = path.rfind('/', path.rfind('/') - 1);
+  text = fmt::format("{}:{}", folder == std::string_view::npos ? path : path.substr(folder + 1), location.line());
 }
 
-Value Operator::redispatch(KeySet keys, Stack& arguments) const {
-  keys = keys - skipped_;
-  require(!keys.empty(), "a call of {} has no dispatch key left", schema_.name);
-  const Key key = keys.highest();
-  const Kernel* kernel = table_[slot(key)];
-  require<Unsupported>(kernel != nullptr, "{} has no kernel for the {} key", schema_.name, name_of(key));
-  const std::optional<Kernel>& composite = registered_[slot(Key::composite)];
-  if (!composite || kernel != &*composite) return (*kernel)(*this, keys, arguments);
-  // The factories that a composite calls have no arguments to take the backend from.
-  const KeyScope backend({.included = {key}, .excluded = {Key::functionalize}});
-  return (*kernel)(*this, keys, arguments);
-}
+Operator& Registry::define(std::string_view schema, const Place& place) {
+  const Schema parsed = parse_schema(schema);
+  const std::scoped_lock lock(mutex_);
+  if (const auto earlier = operators_.find(parsed.name); earlier != operators_.end())
+    fail("{} is defined twice: at {} and at {}", parsed.name, earlier->second.place().text, place.text);
 
-Operator& Registry::define(std::string_view schema) {
-  Schema parsed = parse_schema(schema);
-  const std::string name = parsed.name;
-  const auto [entry, is_new] = operators_.try_emplace(name, std::move(parsed));
-  require(is_new, "{} is defined twice", name);
-  compute_table(entry->second);
-  return entry->second;
-}
-
-void Registry::implement(Operator& op, Key key, Kernel kernel) {
-  require(!op.registered_[slot(key)], "{} already has a kernel for the {} key", op.schema().name, name_of(key));
-  op.registered_[slot(key)] = std::move(kernel);
-  compute_table(op);
-}
-
-void Registry::fallback(Key key, Kernel kernel) {
-  require(key != Key::composite && !has_fallback(key), "the {} key cannot take another fallback", name_of(key));
-  fallbacks_[slot(key)] = std::move(kernel);
-  for (auto& [name, op] : operators_) compute_table(op);
-}
-
-void Registry::compute_table(Operator& op) const {
-  op.skipped_ = {};
-  for (size_t i = 0; i < slot(Key::composite); ++i) {
-    const auto key = static_cast<Key>(i);
-    const std::optional<Kernel>* choice = &op.registered_[i];
-    if (!*choice && is_backend(key)) choice = &op.registered_[slot(Key::composite)];
-    if (!*choice) choice = &fallbacks_[i];
-    op.table_[i] = *choice ? &**choice : nullptr;
-    if (*choice ? !**choice : !is_backend(key)) op.skipped_ = op.skipped_ | KeySet{key};
+  const auto entry = operators_.find(name_of_variant(parsed));
+  Operator* variant = entry == operators_.end() ? nullptr : &entry->second;
+  if (variant != nullptr) {
+    const Schema& other = variant->schema();
+    if (!(parsed.out_count() > 0 ? is_out_variant(parsed, other) : is_out_variant(other, parsed))) {
+      // A few of PyTorch's own overloads are named like variants, but are none.
+      require(parsed.name.starts_with("aten::"),
+              "{}, at {}, does not fit {}, at {}: an .out variant has the same arguments, then a keyword-only "
+              "Tensor(a!) for each result",
+              schema, place.text, other.text, variant->place().text);
+      variant = nullptr;
+    }
   }
+  Operator& op = operators_.try_emplace(parsed.name, *this, parsed, place).first->second;
+  op.variant_ = variant;
+  if (variant != nullptr) variant->variant_ = &op;
+  return op;
 }
 
-void Registry::check_signature(const Schema& schema, std::initializer_list<TypeTest> parameters, bool gives_several) {
-  require(parameters.size() <= schema.arguments.size(), "a kernel takes more arguments than {}", schema.text);
-  auto argument = schema.arguments.begin();
-  for (const TypeTest fits : parameters) {
-    require(fits(argument->type), "a kernel's parameter does not fit '{}' of {}", argument->name, schema.text);
-    ++argument;
+Operator& Registry::define_at(std::string_view schema, std::source_location location) {
+  return define(schema, location);
+}
+
+Registrations& Registry::registrations(const Operator* op, Key key) {
+  require(op != nullptr || key != Key::composite, "the Composite key cannot have a fallback");
+  require(op == nullptr || &op->registry_ == this, "the operator belongs to another registry");
+  return (op != nullptr ? op->registered_ : fallbacks_)[static_cast<size_t>(key)];
+}
+
+Handle Registry::add_fallback(Key key, Kernel kernel, const Place& place) {
+  return add(nullptr, key, {std::move(kernel), place});
+}
+
+Handle Registry::add(const Operator* op, Key key, Registration registration) {
+  return add(op, key, std::move(registration), [](const std::string& warning) { fmt::print(stderr, "{}\n", warning); });
+}
+
+Handle Registry::add(const Operator* op, Key key, Registration registration, Warn warn) {
+  require(op == nullptr || !op->schema().name.starts_with("prim::"), "the primitives take no further kernels");
+  Registrations& all = registrations(op, key);
+  const auto added = std::make_shared<const Registration>(std::move(registration));
+  // The handle holds the kernel, so that its destructor, which may wait for Python, never runs under the lock.
+  Handle handle([this, &all, added] {
+    const std::scoped_lock lock(mutex_);
+    std::erase(all, added);
+  });
+  std::optional<Place> overridden;
+  {
+    const std::scoped_lock lock(mutex_);
+    if (!all.empty()) overridden = all.back()->place;
+    all.push_back(added);
   }
-  require(gives_several == (schema.results.size() != 1 || schema.results[0].is_list),
-          "a kernel's result does not fit {}", schema.text);
+  if (overridden)
+    warn(
+        fmt::format("fusee: {}, from {}, is overridden at {}", describe(op, key), overridden->text, added->place.text));
+  return handle;
+}
+
+void Registry::add_for_good(const Operator* op, Key key, Registration registration) {
+  Registrations& all = registrations(op, key);
+  const std::scoped_lock lock(mutex_);
+  if (!all.empty()) fail("{} is registered twice", describe(op, key));
+  all.push_back(std::make_shared<const Registration>(std::move(registration)));
+}
+
+void Registry::implement(const Operator& op, Key key, Kernel kernel, const Place& place) {
+  add_for_good(&op, key, {std::move(kernel), place});
+}
+
+void Registry::implement_composite(const Operator& op, Kernel kernel) {
+  implement(op, Key::composite, std::move(kernel), op.place());
+}
+
+void Registry::fallback(Key key, Kernel kernel, const Place& place) {
+  add_for_good(nullptr, key, {std::move(kernel), place});
 }
 
 const Operator* Registry::find(std::string_view name) const {
+  const std::scoped_lock lock(mutex_);
   const auto entry = operators_.find(name);
   return entry == operators_.end() ? nullptr : &entry->second;
 }
@@ -83,6 +130,7 @@ const Operator& Registry::at(std::string_view name) const {
 }
 
 std::vector<std::string> Registry::schemas() const {
+  const std::scoped_lock lock(mutex_);
   std::vector<std::string> texts;
   texts.reserve(operators_.size());
   for (const auto& [name, op] : operators_) texts.push_back(op.schema().text);

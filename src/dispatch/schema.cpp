@@ -14,7 +14,8 @@ Kind parse_kind(Scanner& scanner) {
   static constexpr std::pair<std::string_view, Kind> kinds[] = {
       {"Tensor", Kind::tensor}, {"Scalar", Kind::scalar}, {"int", Kind::integer},       {"SymInt", Kind::integer},
       {"float", Kind::real},    {"bool", Kind::flag},     {"str", Kind::text},          {"ScalarType", Kind::dtype},
-      {"Layout", Kind::text},   {"Device", Kind::text},   {"MemoryFormat", Kind::text},
+      {"Layout", Kind::text},   {"Device", Kind::text},   {"MemoryFormat", Kind::text}, {"Generator", Kind::text},
+      {"SymBool", Kind::flag},  {"SymFloat", Kind::real},
   };
   const std::string_view word = scanner.word();
   for (const auto& [name, kind] : kinds)
@@ -76,12 +77,23 @@ void parse_arguments(Scanner& scanner, Schema& schema) {
       continue;
     }
     const auto [type, aliasing] = parse_type(scanner);
+    const bool is_written = aliasing == Schema::Aliasing::write;
     if (aliasing != Schema::Aliasing::none) {
-      require(schema.arguments.empty(), "in {}, only the first argument may be viewed or written", schema.name);
+      require(is_written ? schema.aliasing != Schema::Aliasing::view : schema.arguments.empty(),
+              "in {}, only the first argument may be viewed, and then none written", schema.name);
+      require(type.kind == Kind::tensor, "in {}, only tensors may be viewed or written", schema.name);
       schema.aliasing = aliasing;
     }
-    Argument& argument = schema.arguments.emplace_back(Argument{std::string(scanner.word()), type, {}, keyword_only});
+    Argument& argument =
+        schema.arguments.emplace_back(Argument{std::string(scanner.word()), type, {}, keyword_only, is_written});
     if (scanner.accept("=")) argument.default_value = parse_literal(scanner);
+    // PyTorch prints a default dtype as its number, and lets a schema name only these two.
+    if (argument.type.kind == ArgumentType::Kind::dtype && argument.default_value &&
+        argument.default_value->get_if<Sym>()) {
+      const Sym number = *argument.default_value->get_if<Sym>();
+      require(number == 4 || number == 6, "the default dtype of '{}' is neither i64 nor f32", argument.name);
+      argument.default_value = number == 4 ? DType::i64 : DType::f32;
+    }
   } while (scanner.accept(","));
   scanner.expect(")");
 }
@@ -90,8 +102,13 @@ void parse_results(Scanner& scanner, Schema& schema) {
   const bool is_tuple = scanner.accept("(");
   if (is_tuple && scanner.accept(")")) return;
   do {
-    schema.results.push_back(parse_type(scanner).type);
-    if (is_tuple && scanner.peek() != ',' && scanner.peek() != ')') scanner.word();
+    const auto [type, aliasing] = parse_type(scanner);
+    const bool is_written = aliasing == Schema::Aliasing::write;
+    if (schema.results.empty()) schema.returns_written = is_written;
+    require(is_written == schema.returns_written && (!is_written || schema.aliasing == aliasing),
+            "in {}, the results must be either the written arguments or new", schema.name);
+    schema.results.push_back(type);
+    if (is_tuple ? scanner.peek() != ',' && scanner.peek() != ')' : scanner.peek() >= 'a') scanner.word();  // Its name.
   } while (is_tuple && scanner.accept(","));
   if (is_tuple) scanner.expect(")");
 }
@@ -130,6 +147,28 @@ Stack Schema::bind(Stack positional, Keywords keywords) const {
     if (arguments[i].type.list_length > 0 && stack[i].get_if<Sym>() != nullptr)
       stack[i] = Value::List(arguments[i].type.list_length, stack[i]);
   return stack;
+}
+
+size_t Schema::out_count() const {
+  const auto is_out = [](const Argument& argument) {
+    return argument.is_written && argument.is_keyword_only && argument.type == ArgumentType();
+  };
+  if (!name.ends_with(".out") && !name.ends_with("_out")) return 0;
+  return std::find_if_not(arguments.rbegin(), arguments.rend(), is_out) - arguments.rbegin();
+}
+
+Tensors Schema::written(const Stack& bound) const {
+  Value::List values;
+  for (size_t i = 0; i < bound.size(); ++i)
+    if (arguments[i].is_written) values.push_back(bound[i]);
+  return tensors_in(std::move(values));
+}
+
+Value Schema::packed(Tensors tensors) const {
+  if (results.empty()) return {};
+  if (results.size() > 1 || results[0].is_list) return tensors;
+  require(tensors.size() == 1, "{} has one result, but its kernel gave {}", name, tensors.size());
+  return std::move(tensors[0]);
 }
 
 }  // namespace fusee

@@ -41,4 +41,10 @@ void for_each_tensor(Value& value, FunctionRef<void(Tensor&)> visit) {
     for (Value& item : *items) for_each_tensor(item, visit);
 }
 
+Tensors tensors_in(Value value) {
+  Tensors tensors;
+  for_each_tensor(value, [&](Tensor& tensor) { tensors.push_back(std::move(tensor)); });
+  return tensors;
+}
+
 }  // namespace fusee

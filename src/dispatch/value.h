@@ -82,5 +82,6 @@ using Tensors = std::vector<Tensor>;
 
 /// Visits the value's tensors, those in lists too.
 void for_each_tensor(Value& value, FunctionRef<void(Tensor&)> visit);
+Tensors tensors_in(Value value);
 
 }  // namespace fusee

@@ -12,6 +12,8 @@
 
 namespace fusee {
 
+struct LinkedKernel;
+
 using Attribute = std::variant<bool, Sym, double, std::string, DType, Shape>;
 using Attributes = std::vector<Attribute>;
 
@@ -61,6 +63,8 @@ struct Graph {
   std::vector<Guard> guards;
   std::vector<std::unique_ptr<Node>> nodes;
   std::vector<Node*> outputs;
+  /// What the call-outs with the ids -1, -2, ... run.
+  std::vector<std::shared_ptr<const LinkedKernel>> linked_kernels;
   /// Given to the nodes that are added.
   std::shared_ptr<const std::string> origin;
 

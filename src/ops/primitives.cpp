@@ -71,7 +71,7 @@ Tensor call_primitive(Prim op, std::vector<Tensor> operands, Attributes attribut
   return std::get<Tensor>(operator_for(op).call_boxed(std::move(arguments)).held);
 }
 
-bool can_run_primitives() { return operators().has_fallback(Key::cpu); }
+bool can_run_primitives() { return operator_for(Prim::add).choose(Key::cpu).op != nullptr; }
 
 PrimitiveCall unbox_primitive_call(const Operator& op, const Stack& arguments) {
   const std::string_view name = op.schema().name;

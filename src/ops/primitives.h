@@ -13,7 +13,7 @@ struct Value;
 /// only a type. A source has no operands, so it is traced if this thread is tracing, and else computed.
 Tensor call_primitive(Prim op, std::vector<Tensor> operands, Attributes attributes = {});
 
-/// Whether primitives can run on host tensors, that is, whether the CPU key has its fallback.
+/// Whether primitives can run on host tensors, that is, whether they have their CPU kernel.
 bool can_run_primitives();
 
 /// A boxed call of a `prim::` operator, taken apart.

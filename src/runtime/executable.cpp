@@ -3,9 +3,20 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/linked_kernel.h"
 #include "runtime/cpu_engine.h"
 
 namespace fusee {
+namespace {
+
+std::vector<LinkedKernel::Buffer> buffers_in(const std::vector<TensorView>& views) {
+  std::vector<LinkedKernel::Buffer> buffers;
+  buffers.reserve(views.size());
+  for (const TensorView& view : views) buffers.push_back({view.data, view.dtype, view.sizes});
+  return buffers;
+}
+
+}  // namespace
 
 Executable::Executable(Program program, LoadOptions options)
     : program_(std::move(program)), options_(std::move(options)) {
@@ -34,7 +45,13 @@ void Executable::run(const Call& call) const {
   require(call.inputs.size() == program_.inputs.size() && call.outputs.size() == program_.outputs.size(),
           "this program takes {} inputs and {} outputs", program_.inputs.size(), program_.outputs.size());
   require(call.team.threads >= 1, "a call needs at least one thread");
-  engine_->run(call);
+  if (program_.linked_kernels.empty()) return engine_->run(call);
+  Call linked = call;
+  linked.call_out = [&](const CallOut& step) {
+    if (step.id >= 0) return call.call_out(step);
+    program_.linked_kernels.at(-1 - step.id)->run(buffers_in(step.operands), buffers_in(step.results), step.integers);
+  };
+  engine_->run(linked);
 }
 
 }  // namespace fusee

@@ -11,3 +11,8 @@ add_executable(fusee_tests ${sources})
 # Test code is mostly assertion macros, which take far longer to optimise than to run.
 target_compile_options(fusee_tests PRIVATE -O0)
 target_link_libraries(fusee_tests PRIVATE fusee_compile fusee_simulator GTest::gtest_main rapidcheck)
+
+add_executable(fusee_example ${PROJECT_SOURCE_DIR}/examples/extend.cpp)
+target_link_libraries(fusee_example PRIVATE fusee_compile)
+add_dependencies(fusee_tests fusee_example)
+set_source_files_properties(extension_test.cpp PROPERTIES COMPILE_DEFINITIONS FUSEE_EXAMPLE="$<TARGET_FILE:fusee_example>")

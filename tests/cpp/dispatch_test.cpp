@@ -42,6 +42,8 @@ TEST(Schema, ParsesTypesDefaultsAndAliasing) {
   ASSERT_EQ(schema.results.size(), 2U);
   EXPECT_TRUE(schema.results[1].is_list);
   EXPECT_EQ(parse_schema("test::v(Tensor(a -> *) self) -> Tensor(a)[]").aliasing, Schema::Aliasing::view);
+  const Schema out = parse_schema("test::f.out(Tensor self, *, Tensor(a!) out) -> Tensor(a!) result");
+  EXPECT_TRUE(out.returns_written && out.out_count() == 1 && !out.arguments[0].is_written);
 }
 
 TEST(Schema, RefusesBadText) {
