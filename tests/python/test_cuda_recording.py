@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from agreement import EXACT, OPERATOR_BOUND, cpu_only, layout, needs_fusee, tensors
 from fake_cuda import Fakes
 
+import fusee
 from fusee._options import Options
 
 pytestmark = [needs_fusee, cpu_only]
@@ -123,3 +124,11 @@ def test_an_operator_in_pytorch_is_told_which_operands_are_on_the_cpu():
 
     (trace,) = fakes.record(fn, fakes.like(torch.empty(5))).traces
     assert [call.on_host for call in trace._recorder.call_outs()] == [[True], [False]]
+
+
+def test_cuda_tensors_get_the_kernel_of_their_key():
+    with fusee.Library("test_cuda_recording") as library:
+        library.kernel(aten.relu, "CPU", lambda x: x + 1)
+        library.kernel(aten.relu, "CUDA", lambda x: x + 2)
+        library.kernel(aten.sin, "CPU", lambda x: x + 3)
+        check(lambda x: x.relu().sin(), torch.randn(5), oracle=lambda x: (x + 2).sin())
