@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "ops/arithmetic.h"
 #include "ops/operators.h"
 #include "ops/primitives.h"
@@ -47,6 +49,19 @@ Tensor glu(const Tensor& x, int dim) {
   return widened(x, [&](const Tensor& v) { return slice(v, dim, 0, half) * sigmoid(slice(v, dim, half, half)); });
 }
 
+Tensor hardtanh(const Tensor& x, const Operand& low, const Operand& high) {
+  // Real bounds do not promote integers, as they would in `clamp`, but are truncated.
+  const auto whole = [&](const Operand& bound) -> Operand {
+    if (is_float(x.dtype()) || bound.integer()) return bound;
+    if (bound.tensor() != nullptr) fail<NeedsNumber>("the bounds of integers must be known while tracing");
+    require<Unsupported>(std::abs(*bound.constant()) < 0x1p63, "{} has no value as an integer", *bound.constant());
+    return static_cast<int64_t>(*bound.constant());
+  };
+  return widened(x, [&](const Tensor& v) {
+    return clamp(v, bound_within(whole(low), v.dtype(), false), bound_within(whole(high), v.dtype(), true));
+  });
+}
+
 /// 0 within `radius` of it. Elsewhere a soft shrink moves by that much towards it.
 template <bool is_soft>
 Tensor shrink(const Tensor& x, double radius) {
@@ -83,12 +98,7 @@ void define_activations(Registry& ops) {
   ops.composite("aten::softshrink(Tensor self, Scalar lambd=0.5) -> Tensor", shrink<true>);
   ops.composite("aten::native_dropout(Tensor input, float p, bool? train) -> (Tensor, Tensor)", dropout);
   ops.composite("aten::glu(Tensor self, int dim=-1) -> Tensor", glu);
-  ops.composite("aten::hardtanh(Tensor self, Scalar min_val=-1, Scalar max_val=1) -> Tensor",
-                [](const Tensor& x, const Operand& low, const Operand& high) {
-                  return widened(x, [&](const Tensor& v) {
-                    return clamp(v, bound_within(low, v.dtype(), false), bound_within(high, v.dtype(), true));
-                  });
-                });
+  ops.composite("aten::hardtanh(Tensor self, Scalar min_val=-1, Scalar max_val=1) -> Tensor", hardtanh);
   ops.composite("aten::threshold(Tensor self, Scalar threshold, Scalar value) -> Tensor",
                 [](const Tensor& x, const Operand& threshold, const Operand& value) {
                   return where(less_equal(widen(x), threshold), value, x);

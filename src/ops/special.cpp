@@ -76,8 +76,10 @@ Tensor polygamma(int order, const Tensor& input) {
     const int s = order + 1;
     const double sign = s % 2 == 0 ? 1 : -1;
     // The terms left of zero are those of a mirrored sum, less the ones that lie beyond `x`.
-    const Tensor fraction = x - elementwise(Prim::floor, x);
-    const Tensor left = where(equal(fraction, 0), 0, sign * (power_sum(1 - fraction, s) - power_sum(1 - x, s)));
+    const Tensor below = elementwise(Prim::floor, x);
+    const Tensor is_whole = order > 1 ? equal(x, below) : equal(x - below, 0);
+    const Tensor fraction = where(is_whole, 0, x - below);
+    const Tensor left = where(is_whole, 0, sign * (power_sum(1 - fraction, s) - power_sum(1 - x, s)));
     const Tensor is_negative = less_equal(x, 0);
     const Tensor sum = power_sum(where(is_negative, fraction, x), s) + where(is_negative, left, 0);
     // Beyond the first order, eager has no value at infinity.

@@ -22,6 +22,17 @@ def test_losses_at_any_size():
     agree_at_sizes(together(table), calls, within=OPERATOR_BOUND)
 
 
+def test_margins_in_inference_mode():
+    """Elsewhere PyTorch takes this loss apart before Fusee sees it."""
+    table = {
+        "mean": lambda x, labels: F.multi_margin_loss(x, labels),
+        "each": lambda x, labels: F.multi_margin_loss(x, labels, 2, 0.5, x[0], reduction="none"),
+        "one row": lambda x, labels: F.multi_margin_loss(x[0], labels[0], reduction="none"),
+    }
+    with torch.inference_mode():
+        agree(together(table), torch.randn(4, 5), torch.tensor([0, 4, 2, 2]))
+
+
 def test_ignored_labels_add_nothing():
     x = torch.tensor([[-math.inf, 1.0], [math.nan, 2.0], [3.0, 4.0]])
     losses = lambda x, labels: [F.nll_loss(x, labels, reduction=kind) for kind in ("none", "mean", "sum")]

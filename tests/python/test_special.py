@@ -44,7 +44,7 @@ def test_gamma_family():
     x = x[(x > 0) | ((x - x.round()).abs() > 1e-3)]
     table = {f"polygamma {order}": lambda x, order=order: torch.polygamma(order, x) for order in (0, 1, 2, 3, 6)}
     follows_fp64(table | {"mvlgamma": lambda x: torch.mvlgamma(x.abs() + 1.25, 3)}, x, digits=8)
-    poles = torch.tensor([0.0, -0.0, -1.0, -7.0, math.nan])
+    poles = torch.tensor([0.0, -0.0, -1.0, -7.0, -math.inf, math.nan])
     agree(lambda x: (x.digamma(), x.polygamma(2), x.polygamma(3), x.lgamma()), poles)
 
 
@@ -74,3 +74,8 @@ def test_exponents_reach_both_ends_of_the_range(dtype):
     agree(lambda x: (x.frexp(), x[:, None].nextafter(x)), x, **EXACT)
     mantissa, exponent = x.frexp()
     torch.testing.assert_close(compiled(torch.ldexp)(mantissa, exponent), x, equal_nan=True, **EXACT)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8], ids=str)
+def test_real_bounds_beyond_an_integers_range_limit_nothing(dtype):
+    agree(lambda x: (F.hardtanh(x), F.hardtanh(x, 1.5, 300.0)), torch.arange(0, 128, 7, dtype=dtype))
