@@ -166,7 +166,7 @@ def assign(x: Any, index: Any, value: Any) -> None:
 def _masked_select(answers: Answers, x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     torch._check(mask.dtype == torch.bool, lambda: "masked_select needs a mask of bools")
     x, mask = torch.broadcast_tensors(x, mask)
-    return x.reshape(-1)[mask.reshape(-1)]
+    return x.flatten()[mask.flatten()]
 
 
 def _repeat_interleave(answers: Answers, repeats: torch.Tensor, *, output_size: Any = None) -> Any:
@@ -207,14 +207,14 @@ def _unique_consecutive(
 ) -> Any:
     if dim is not None:
         return NotImplemented
-    firsts, run, lengths = _runs(answers, x.reshape(-1))
+    firsts, run, lengths = _runs(answers, x.flatten())
     return firsts, run.view(x.shape) if return_inverse else run[:0], lengths if return_counts else lengths[:0]
 
 
 def _unique(
     answers: Answers, x: torch.Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
 ) -> Any:
-    ascending, order = x.reshape(-1).sort()
+    ascending, order = x.flatten().sort()
     firsts, run, lengths = _runs(answers, ascending)
     inverse = run.scatter(0, order, run).view(x.shape) if return_inverse else run[:0]
     return firsts, inverse, lengths if return_counts else lengths[:0]

@@ -28,15 +28,12 @@ _KEEPING_CHANNELS_LAST = {
     aten.pixel_shuffle.default,
     aten.pixel_unshuffle.default,
 }
-_NORMS = {
-    aten.native_layer_norm.default,
-    aten.native_group_norm.default,
+_BATCH_NORMS = {
     aten._native_batch_norm_legit_functional.default,
     aten._native_batch_norm_legit_no_training.default,
     aten._native_batch_norm_legit.no_stats,
 }
-# On the CPU their statistics have the dtype of these arguments, which under autocast is not the input's.
-_PARAMETERS_OF_NORMS = {aten.native_layer_norm.default: slice(2, 4), aten.native_group_norm.default: slice(1, 3)}
+_NORMS = {aten.native_layer_norm.default, aten.native_group_norm.default, *_BATCH_NORMS}
 
 
 def with_eager_strides(op: OpOverload, args: Sequence[Any], result: Any) -> Any:
@@ -51,12 +48,17 @@ def with_eager_strides(op: OpOverload, args: Sequence[Any], result: Any) -> Any:
         # The statistics have the parameters' dtype, except that CUDA keeps those of the batch wide.
         dtype = next((x.dtype for x in args[1:5] if isinstance(x, torch.Tensor)), args[0].dtype)
         kept = 3 if result[0].is_cuda else 1
+        if op in _BATCH_NORMS and not result[0].is_cuda:
+            result = _laid_out(result[0], args[0], keeps_format=True), *result[1:]
         return *result[:kept], *(statistic.to(dtype) for statistic in result[kept:])
-    if op in _PARAMETERS_OF_NORMS and not result[0].is_cuda:
-        parameters = [x for x in args[_PARAMETERS_OF_NORMS[op]] if x is not None]
-        return result[0], *(statistic.to((parameters or args)[0].dtype) for statistic in result[1:])
-    if op is aten.roll.default and result.is_cuda:
-        return torch.empty_like(result, memory_format=torch.contiguous_format)
+    if op.overloadpacket is aten.index_fill:
+        return torch.empty_like(args[0])
+    if op is aten.pow.Scalar:
+        return _laid_out(result, result, keeps_format=False)
+    if op is aten.log_sigmoid_forward.default and not result[0].is_cuda:
+        return _laid_out(result[0], result[0], keeps_format=False), result[1]
+    if op is aten.roll.default:  # On the CPU it is a `cat` for each dimension that is named.
+        return _laid_out(result, args[0], keeps_format=not result.is_cuda and len(args) > 2 and bool(args[2]))
     return result
 
 

@@ -64,7 +64,8 @@ class StageGraph(DynamoGraph):
         return [*self.symbols.examples, *(number for _, number in self.symbols.sources)]
 
     def weights(self, arguments: Sequence[Any]) -> set[int]:
-        return super().weights(arguments[: len(self.operands)])
+        """Not buffers, which another stage may write."""
+        return {position for position, value in enumerate(arguments) if isinstance(value, torch.nn.Parameter)}
 
 
 class StageTrace(Trace):

@@ -160,9 +160,30 @@ def test_scale_factors_just_above_a_whole_number(shape):
 def test_strides_where_fake_kernels_differ_from_eager():
     def fn(x, row):
         padded = [F.pad(x, (1, 1, 2, 0), mode) for mode in ("reflect", "replicate")]
-        return x // row, torch.div(x, row, rounding_mode="floor"), x.copysign(row), padded
+        filled = x[..., ::2].index_fill(1, torch.tensor([0]), 1)
+        rolled = x.roll(1, 1), x.roll((1, 2), (2, 3)), x.roll(1), x[0].roll(1, 0)
+        return x // row, torch.div(x, row, rounding_mode="floor"), x.copysign(row), padded, rolled, filled
 
     agree(fn, torch.randn(2, 4, 5, 3).permute(0, 3, 1, 2), torch.randn(5), **EXACT)
+
+
+def test_results_that_eager_makes_contiguous():
+    def fn(x, row):
+        return 2**x, F.logsigmoid(x), F.batch_norm(x, row, row.exp()), F.batch_norm(x, None, None, training=True)
+
+    agree(fn, torch.randn(2, 5, 3).transpose(1, 2), torch.randn(3), within=OPERATOR_BOUND)
+
+
+@pytest.mark.filterwarnings("ignore:fusee:UserWarning")
+def test_rebinding_data_leaves_the_old_storage_alone():
+    def fn(x):
+        y = x * 2
+        old = y[0]
+        y.data = x + 1
+        return y + 1, old + 1
+
+    torch._dynamo.reset()
+    agree(fn, torch.randn(3, 4), run=torch.compile(fn, backend="fusee"), **EXACT)
 
 
 ENCODER_MASKS = {
