@@ -97,14 +97,6 @@ def _assert(answers: Answers, condition: Any, message: str) -> None:
     torch._check(condition, lambda: message)
 
 
-def _equal(answers: Answers, a: torch.Tensor, b: torch.Tensor) -> Any:
-    return a.shape == b.shape and answers.ask("item", (a == b).all())
-
-
-def _allclose(answers: Answers, *args: Any, **kwargs: Any) -> Any:
-    return answers.ask("item", torch.isclose(*args, **kwargs).all())
-
-
 def _nonzero(answers: Answers, x: torch.Tensor) -> torch.Tensor:
     rows = torch.nonzero_static(x, size=answers.count_nonzero(x))
     # Eager stores the coordinates a dimension at a time.
@@ -224,8 +216,6 @@ def _unique(
 RULES: dict[OpOverload, Callable[..., Any]] = {
     aten._local_scalar_dense.default: _item,
     aten._assert_scalar.default: _assert,
-    aten.equal.default: _equal,
-    aten.allclose.default: _allclose,
     aten.nonzero.default: _nonzero,
     aten.index.Tensor: _index,
     aten.masked_select.default: _masked_select,

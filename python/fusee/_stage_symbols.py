@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, statically_known_true
 from torch.utils._sympy.numbers import int_oo
 
 # The example of an integer of which only its sign is known.
@@ -141,4 +141,4 @@ def _complexity(number: Any) -> int:
 
 
 def _is_known_size(number: Any) -> bool:
-    return isinstance(number, torch.SymInt) and number.node.shape_env.bound_sympy(number.node.expr).lower >= 0
+    return isinstance(number, torch.SymInt) and statically_known_true(number >= 0)

@@ -129,9 +129,9 @@ class StageTrace(Trace):
             return super()._signature()
         # Nobody else checks the guards of a stage's own ShapeEnv.
         shape_env = graph.symbols.shape_env
-        asserted = [check for checks in shape_env.deferred_runtime_asserts.values() for check in checks]
-        for condition in (*shape_env.guards, *asserted):
-            symbols.assume(condition.expr)
+        asserted = [check.expr for checks in shape_env.deferred_runtime_asserts.values() for check in checks]
+        for condition in [guard.expr for guard in shape_env.guards] + asserted:
+            symbols.assume(condition)
         symbols.assume_ranges(shape_env.var_to_range)
         expected = [
             (position, symbols.integer(example) if isinstance(example, torch.SymInt) else int(example))

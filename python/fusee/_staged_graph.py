@@ -48,7 +48,7 @@ class StagedGraph:
         nodes = list(module.graph.nodes)
         self._placeholders = [node for node in nodes if node.op == "placeholder"]
         self._outputs = nodes[-1].args[0]
-        self._attributes = {}
+        self._attributes: dict[fx.Node, Any] = {}
         for node in nodes:
             if node.op == "get_attr":
                 held = operator.attrgetter(node.target)(module)
