@@ -1,4 +1,4 @@
-// Matrix products, convolution and attention.
+// Matrix products and attention.
 
 #include <cmath>
 
@@ -44,24 +44,6 @@ Tensor added_as(const Tensor& addend, const Tensor& a, const Tensor& b, DType dt
 template <Tensor (*multiply)(const Tensor&, const Tensor&)>
 Tensor added_to(const Tensor& addend, const Tensor& a, const Tensor& b, double beta, double alpha) {
   return added_as<multiply>(addend, a, b, a.dtype(), beta, alpha);
-}
-
-/// A list of one number stands for one per spatial dimension.
-Shape per_dimension(const Shape& values, int count) { return values.size() == 1 ? Shape(count, values[0]) : values; }
-
-Tensor convolution(const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias, const Shape& stride,
-                   const Shape& padding, const Shape& dilation, bool transposed, Ignored, const Sym& groups) {
-  require<Unsupported>(!transposed, "transposed convolution has no kernel");
-  require<Unsupported>(is_float(x.dtype()) && x.dtype() == weight.dtype(),
-                       "convolution needs operands of one floating-point dtype");
-  require<Unsupported>(weight.numel() != 0, "convolution needs channels");
-  const int spatial = x.rank() - 2;
-  const Shape margins = per_dimension(padding, spatial);
-  Tensor padded = widen(x);
-  for (int i = 0; i < spatial; ++i) padded = pad(padded, i + 2, margins.at(i), margins.at(i), 0);
-  const Tensor result = call_primitive(Prim::convolution, {padded, widen(weight)},
-                                       {per_dimension(stride, spatial), per_dimension(dilation, spatial), groups});
-  return cast(bias ? result + placed_at(widen(*bias), 1, x.rank()) : result, x.dtype());
 }
 
 /// The sizes of matrices of this height and width.
@@ -164,11 +146,6 @@ void define_products(Registry& ops) {
                   added_as<wide_product>);
   ops.composite("aten::addmv(Tensor self, Tensor mat, Tensor vec, *, Scalar beta=1, Scalar alpha=1) -> Tensor",
                 added_to<wide_vector_product>);
-  ops.composite(
-      "aten::convolution(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, SymInt[] padding, SymInt[] "
-      "dilation, "
-      "bool transposed, SymInt[] output_padding, SymInt groups) -> Tensor",
-      convolution);
   ops.composite(
       "aten::_scaled_dot_product_flash_attention_for_cpu(Tensor query, Tensor key, Tensor value, float dropout_p=0., "
       "bool is_causal=False, *, Tensor? attn_mask=None, float? scale=None) -> (Tensor output, Tensor logsumexp)",

@@ -27,19 +27,27 @@ Tensor added(const Tensor& x, int dim, const Tensor& index, const Tensor& values
   return operators().at("aten::scatter_add").call(x, dim, index, values);
 }
 
-/// The index and the values, both in the ascending order of `keys`, in which NaN is last.
+/// The index and the values, both in the ascending order of `keys`, in which NaN is last. The sort is stable.
 Tensors sorted_by(const Tensor& keys, int dim, const Tensor& index, const Tensor& values) {
   const Tensor order = operators().at("aten::argsort").call(keys, dim);
   const Operator& pick_along = operators().at("aten::gather");
   return {pick_along.call(index, dim, order), pick_along.call(values, dim, order)};
 }
 
-// Of several writes to one place the last one stays. These two see to it that the last one is the answer.
+/// Writes the last value of each run of equal indices, which are sorted. CUDA keeps no order among writes to one place,
+/// so the other values go to a spare one.
+Tensor last_written(const Tensor& x, int dim, const Tensor& index, const Tensor& values) {
+  const Sym& spare = x.size(dim);
+  const Tensor next = slice(pad(index, dim, 0, 1, -1), dim, 1, index.size(dim));
+  const Tensor places = where(equal(index, next), spare, checked(index, spare));
+  return slice(written(pad(x, dim, 0, 1, 0), dim, places, values), dim, 0, spare);
+}
 
 Tensor scatter_extreme(const Tensor& x, int dim, const Tensor& index, const Tensor& values, bool is_maximum) {
   const Tensor keys = is_maximum ? values : (is_float(values.dtype()) ? -values : ~values);
-  const Tensors sorted = sorted_by(keys, dim, index, values);
-  return written(x, dim, sorted[0], sorted[1]);
+  const Tensors by_value = sorted_by(keys, dim, index, values);
+  const Tensors sorted = sorted_by(by_value[0], dim, by_value[0], by_value[1]);
+  return last_written(x, dim, sorted[0], sorted[1]);
 }
 
 Tensor scatter_product(const Tensor& x, int dim, const Tensor& index, const Tensor& values) {
@@ -47,7 +55,7 @@ Tensor scatter_product(const Tensor& x, int dim, const Tensor& index, const Tens
   const auto absorb = [&](const Tensor& own, const Sym& distance) {
     return where(equal(sorted[0], delayed(sorted[0], dim, distance, -1)), own * delayed(own, dim, distance, 1), own);
   };
-  return written(x, dim, sorted[0], scan_by_doubling(sorted[1], dim, absorb));
+  return last_written(x, dim, sorted[0], scan_by_doubling(sorted[1], dim, absorb));
 }
 
 Tensor scatter_mean(const Tensor& sums, int dim, const Tensor& index, bool includes_self) {
