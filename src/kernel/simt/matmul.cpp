@@ -79,8 +79,10 @@ class Matmul {
     out_.loop(whole(ahead), [&](const Sym& step) { fill(out_.position_of(step), step, true); });
     if (!all_fit && !std::getenv("X_NOFETCH")) fetch_settled(left, right, ahead);
     evaluate_sides(true, sides);
-    if (!out_.is_settled(left_.node) && !std::getenv("X_NOPREP")) left.prepare(first_row_, split_ * steps_ * schedule_.depth);
-    if (!out_.is_settled(right_.node) && !std::getenv("X_NOPREP")) right.prepare(first_column_, split_ * steps_ * schedule_.depth);
+    if (!out_.is_settled(left_.node) && !std::getenv("X_NOPREP"))
+      left.prepare(first_row_, split_ * steps_ * schedule_.depth);
+    if (!out_.is_settled(right_.node) && !std::getenv("X_NOPREP"))
+      right.prepare(first_column_, split_ * steps_ * schedule_.depth);
     out_.await_predecessor();
     out_.loop(whole(ahead), [&](const Sym& step) {
       fill(out_.position_of(step), step, false);
