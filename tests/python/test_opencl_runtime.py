@@ -35,12 +35,12 @@ def test_inputs_may_lie_anywhere(memory):
 def test_call_outs_see_and_fill_host_memory(memory):
     def step(state, x):
         state.mul_(2)
-        return torch.linalg.cross(state, x.T), torch.linalg.cross(state + 1, x.T) + state
+        return torch.special.zeta(state, x.T), torch.special.zeta(state + 1, x.T) + state
 
     run = on_opencl(step, fallback=True)
-    with pytest.warns(UserWarning, match="cross"):
+    with pytest.warns(UserWarning, match="zeta"):
         for _ in range(2):
-            agree(step, torch.randn(5, 3), torch.randn(3, 5), run=run)
+            agree(step, torch.rand(5, 3) + 1, torch.rand(3, 5) + 1, run=run)
 
 
 @pytest.mark.parametrize("freeze", [False, True])
