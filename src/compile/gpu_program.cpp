@@ -41,7 +41,7 @@ Program gpu_program(const Graph& graph, const gpu::DeviceTarget& device) {
                                         .source = gpu::source_of(kernel, device.dialect),
                                         .threads = kernel.threads,
                                         .shared_bytes = kernel.shared_bytes,
-                                        .starts_early = device.target.gpu->has_clusters && !std::getenv("X_NOPDL")});
+                                        .starts_early = device.target.gpu->has_clusters});
   }
   static std::atomic<int> programs{0};
   Dump dump(fmt::format("kernels{:03}", programs++));

@@ -1,7 +1,6 @@
 #include "compile/gpu_steps.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <map>
 
 #include "compile/library_matmuls.h"
@@ -79,8 +78,7 @@ class LaunchPlanner {
                   .is_ready_at_once = group.anchor == nullptr && group.settled.size() == inputs.size(),
                   .bytes = product(node.sizes()).hint() * byte_size(node.type.dtype)};
     // OpenCL's compilers do badly with barriers under branches.
-    if (target_.gpu->has_warps && !std::getenv("X_NOMERGE"))
-      job.kind = static_cast<int>(group.anchor != nullptr ? group.anchor->op : Prim::copy);
+    if (target_.gpu->has_warps) job.kind = static_cast<int>(group.anchor != nullptr ? group.anchor->op : Prim::copy);
     work_.emplace(jobs_.size(), std::move(work));
     jobs_.push_back(std::move(job));
   }

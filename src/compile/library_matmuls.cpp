@@ -15,7 +15,7 @@ namespace {
 constexpr std::array<std::string_view, 3> kind_names{"generated", "cublaslt", "cutlass"};
 
 /// From here on cuBLASLt's better main loops outweigh what generated kernels gain by fusing and by starting early.
-constexpr double library_flops_for_halves = 6e9;
+constexpr double library_flops_for_halves = 2e9;
 constexpr double library_flops_for_others = 0.5e9;
 /// What cuBLASLt's manual asks for on Hopper, which asks for most.
 constexpr int64_t workspace_bytes = int64_t{32} << 20;

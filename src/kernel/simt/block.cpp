@@ -37,7 +37,6 @@ Block::Block(const Group& group, const Target& target, int threads)
   if (std::ranges::any_of(group.graph.nodes, [](const auto& node) { return may_fault(*node); }))
     fault_ = pointer_parameter(Kernel::fault);
   thread_ = bind(intrinsic(Intrinsic::thread, {}, {DType::i32}), threads);
-  if (gpu.has_clusters && std::getenv("X_EARLY")) intrinsic(Intrinsic::release_successor);
   await_predecessor();
 }
 
@@ -88,10 +87,8 @@ void Block::await_predecessor() {
   if (first_wait_ != 0) function_.body[first_wait_] = function_.body[first_wait_ + 1] = {};
   first_wait_ = function_.body.size();
   intrinsic(Intrinsic::await_predecessor);
-  if (std::getenv("X_LATE"))
-    integer(0);
-  else
-    intrinsic(Intrinsic::release_successor);
+  // Releasing it before the wait, or only at the end, measured slower.
+  intrinsic(Intrinsic::release_successor);
 }
 
 void Block::assume_at_most(const Sym& size, int64_t limit) {

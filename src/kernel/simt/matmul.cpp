@@ -4,7 +4,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "kernel/placement.h"
 #include "kernel/simt/templates.h"
@@ -77,12 +76,7 @@ class Matmul {
 
     // Weights come in while the kernel before still runs.
     out_.loop(whole(ahead), [&](const Sym& step) { fill(out_.position_of(step), step, true); });
-    if (!all_fit && !std::getenv("X_NOFETCH")) fetch_settled(left, right, ahead);
     evaluate_sides(true, sides);
-    if (!out_.is_settled(left_.node) && !std::getenv("X_NOPREP"))
-      left.prepare(first_row_, split_ * steps_ * schedule_.depth);
-    if (!out_.is_settled(right_.node) && !std::getenv("X_NOPREP"))
-      right.prepare(first_column_, split_ * steps_ * schedule_.depth);
     out_.await_predecessor();
     out_.loop(whole(ahead), [&](const Sym& step) {
       fill(out_.position_of(step), step, false);
@@ -122,20 +116,6 @@ class Matmul {
     first_row_ = (place[batch_rank] * band + place[batch_rank + 2]) * schedule_.rows;
     first_column_ = place[batch_rank + 1] * schedule_.columns;
     split_ = place.back();
-  }
-
-  void fetch_settled(const SharedTile& left, const SharedTile& right, int64_t ahead) {
-    // More than this for each block would be pushed out again before it is read.
-    constexpr int64_t most_bytes = 128 * 1024;
-    if (!out_.gpu.has_clusters) return;
-    const Sym first = (split_ * steps_ + ahead) * schedule_.depth;
-    const auto columns = [&](int rows) {
-      return static_cast<int>(
-          std::min((steps_.hint() - ahead) * schedule_.depth, most_bytes / rows / byte_size(dtype_)));
-    };
-    if (steps_.hint() <= ahead) return;
-    if (out_.is_settled(left_.node)) left.fetch(first_row_, first, columns(schedule_.rows));
-    if (out_.is_settled(right_.node)) right.fetch(first_column_, first, columns(schedule_.columns));
   }
 
   /// One of a thread's vectors of results: its row and its number within the tile.

@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <cstdio>
-#include <cstdlib>
+#include <optional>
 #include <vector>
 
 #include "core/error.h"
@@ -14,10 +13,11 @@ namespace {
 
 constexpr int fragment_side = 16;
 constexpr int most_threads = 256;
-/// Two blocks then fit a multiprocessor, so that the next kernel can bring in its weights while this one runs.
-constexpr int64_t most_shared_bytes = 100 * 1024;
+/// Leaving room for a second block, such as the next kernel's, measured slower.
+constexpr int64_t most_shared_bytes = 200000;
+constexpr int64_t most_stage_bytes = 32768;
 
-// Cycles of an H100's multiprocessor.
+// Cycles of a Hopper multiprocessor. They are estimates, which only rank the schedules.
 constexpr double bytes_per_cycle = 40;
 constexpr double tensor_products_per_cycle = 1100;
 constexpr double plain_products_per_cycle = 80;
@@ -25,19 +25,14 @@ constexpr double shared_bytes_per_cycle = 128;
 constexpr double peer_bytes_per_cycle = 32;
 constexpr double instructions_per_cycle = 80;
 constexpr double cycles_per_step = 60;
-constexpr double cycles_per_cluster = 700;
+constexpr double cycles_per_cluster = 2500;
 
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-double knob(const char* name, double usual) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::atof(text) : usual;
-}
 
 /// Halves the longer side of a worker's part until there are workers enough or the parts are too small to be worth
 /// their loads. The remaining workers share the depth.
 void arrange_workers(MatmulSchedule& schedule, int workers) {
-  const int least_side = schedule.uses_tensor_cores ? static_cast<int>(knob("X_SIDE", 2 * fragment_side)) : 4;
+  const int least_side = schedule.uses_tensor_cores ? 2 * fragment_side : 4;
   schedule.row_workers = schedule.column_workers = 1;
   while (schedule.row_workers * schedule.column_workers < workers) {
     const int rows = schedule.rows / schedule.row_workers;
@@ -59,11 +54,10 @@ std::optional<MatmulSchedule> schedule_for(const MatmulProblem& problem, const G
                           .splits = splits};
   const int64_t size = byte_size(problem.dtype);
   const int64_t share = ceil_div(problem.depth, splits);
-  const auto budget = std::min<int64_t>(gpu.shared_bytes, static_cast<int64_t>(knob("X_SHARED", most_shared_bytes)));
+  const auto budget = std::min<int64_t>(gpu.shared_bytes, most_shared_bytes);
   // Each stage costs a barrier, so small tiles take deep ones.
   const bool streams = problem.streams && gpu.has_tensor_cores;
-  const int64_t stage_bytes =
-      std::min<int64_t>(static_cast<int64_t>(knob("X_STAGE", 32768)), budget / (streams ? 3 : 2));
+  const int64_t stage_bytes = std::min(most_stage_bytes, budget / (streams ? 3 : 2));
   const auto fitting = std::bit_floor<uint64_t>(std::max<int64_t>(stage_bytes / ((rows + columns) * size), 8));
   schedule.depth = static_cast<int>(std::min<uint64_t>(
       {fitting, problem.streams ? 256U : 64U, std::bit_ceil<uint64_t>(std::max<int64_t>(share, 32))}));
@@ -124,17 +118,7 @@ MatmulSchedule default_schedule(const MatmulProblem& problem, const Gpu& gpu) {
         if (const std::optional<MatmulSchedule> schedule = schedule_for(problem, gpu, rows, columns, splits))
           all.emplace_back(cycles_of(*schedule, problem, gpu), *schedule);
   require(!all.empty(), "no matmul tile fits blocks of {} threads and {} bytes", gpu.threads, gpu.shared_bytes);
-  std::ranges::stable_sort(all, {}, &std::pair<double, MatmulSchedule>::first);
-  const auto& [cycles, best] = all[std::min<size_t>(static_cast<size_t>(knob("X_RANK", 0)), all.size() - 1)];
-  if (knob("X_LOG", 0) != 0)
-    fmt::print(
-        "SCHEDULE {} {} {} {} streams {} cost {} processors {} : {} {} {} stages {} workers {} {} {} splits {} cycles "
-        "{:.0f}\n",
-        problem.batch, problem.rows, problem.columns, problem.depth, int(problem.streams), problem.epilogue_cost,
-        gpu.processors, best.rows, best.columns, best.depth, best.stages, best.row_workers, best.column_workers,
-        best.depth_workers, best.splits, cycles),
-        std::fflush(stdout);
-  return best;
+  return std::ranges::min(all, {}, &std::pair<double, MatmulSchedule>::first).second;
 }
 
 }  // namespace fusee::kernel::simt

@@ -11,7 +11,6 @@ namespace fusee::kernel::simt {
 namespace {
 
 constexpr int piece_bytes = 16;
-constexpr int line_bytes = 128;
 /// Shared memory's 32 banks hold this many pieces side by side.
 constexpr int pieces_per_bank_row = 8;
 
@@ -165,28 +164,10 @@ void SharedTile::prepare(const Sym& first_row, const Sym& first_column) const {
   const Sym thread = out_.thread_in({out_.threads})[0];
   const Sym line = (lines_are_rows_ ? first_row : first_column) + thread / pieces_per_line_;
   const Sym column = ((lines_are_rows_ ? first_column : first_row) / piece_ + thread % pieces_per_line_) * piece_;
-  fetch_if(out_.integer(1, DType::boolean), line, column);
-}
-
-void SharedTile::fetch_if(Value condition, const Sym& line, const Sym& column) const {
   const Source source = *source_of(operand_.node, operand_.index(line, column));
-  condition = condition & out_.is_less(line, operand_.rows()) & out_.is_less(column, operand_.columns());
+  Value condition = out_.is_less(line, operand_.rows()) & out_.is_less(column, operand_.columns());
   for (const Sym& margin : source.margins) condition = condition & out_.is_less(-1, margin);
   out_.when(condition, [&] { prefetch(out_.address(out_.buffer_of(source.input), source.offset), 2); });
-}
-
-void SharedTile::fetch(const Sym& first_row, const Sym& first_column, int columns) const {
-  if (!is_direct_) return;
-  const int per_cache_line = line_bytes / piece_bytes * piece_;
-  const int lines = lines_are_rows_ ? lines_ : columns;
-  const int64_t parts = ceil_div(lines_are_rows_ ? columns : pieces_per_line_ * piece_, per_cache_line).constant();
-  const Sym thread = out_.thread_in({out_.threads})[0];
-  out_.loop(whole(ceil_div(lines * parts, out_.threads)), [&](const Sym& round) {
-    const Sym number = round * out_.threads + thread;
-    const Sym line = (lines_are_rows_ ? first_row : first_column) + number / parts;
-    const Sym column = (lines_are_rows_ ? first_column : first_row) + number % parts * per_cache_line;
-    fetch_if(out_.is_less(number, lines * parts), line, column);
-  });
 }
 
 Value SharedTile::read(Value stage, Value row, Value column, int count) const {

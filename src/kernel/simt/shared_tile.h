@@ -38,8 +38,6 @@ class SharedTile {
   /// Before `await_predecessor`, has each thread fetch its first piece of that part into the level 2 cache. Otherwise
   /// the device's compiler puts off reading parameters and working out addresses until after the wait.
   void prepare(const Sym& first_row, const Sym& first_column) const;
-  /// Asks for this many columns of the tile's rows to be brought into the level 2 cache.
-  void fetch(const Sym& first_row, const Sym& first_column, int columns) const;
 
   /// So many elements along a row. `count` divides `column`, and is at most 16 bytes' worth. Positions are i32.
   Value read(Value stage, Value row, Value column, int count) const;
@@ -52,7 +50,6 @@ class SharedTile {
 
  private:
   Value place(Value stage, Value line, Value piece) const;
-  void fetch_if(Value condition, const Sym& line, const Sym& column) const;
   Value fragments(Value stage, Value row, Value column, int row_bit, int column_bit) const;
 
   Block& out_;
