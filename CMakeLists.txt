@@ -6,7 +6,6 @@ option(FUSEE_TESTS "Build the C++ tests" OFF)
 option(FUSEE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(FUSEE_LLVM "Build the CPU backend; without it only GPUs are served, and few constants are folded" ON)
 set(FUSEE_FMT_HEADERS "" CACHE PATH "Use fmt from its headers in this folder, such as PyTorch's, and not as a library")
-set(FUSEE_LAYERS ${PROJECT_BINARY_DIR}/layers CACHE PATH "Links to the layers' headers; builds that share it share ccache")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -19,7 +18,9 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
 
 find_program(CCACHE ccache)
 if(CCACHE)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  # With relative paths, other build folders and checkouts share the cache. The sloppiness is for precompiled headers.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_SLOPPINESS=pch_defines,time_macros
+                                  ${CCACHE})
 endif()
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffunction-sections -fdata-sections)
@@ -38,18 +39,28 @@ else()
 endif()
 find_package(Threads REQUIRED)
 
+# Parsing these is a third of the time that a file takes.
+set(common_headers algorithm array atomic cmath functional map memory mutex optional set span string unordered_map
+                   unordered_set variant vector fmt/core.h)
+list(TRANSFORM common_headers REPLACE ".+" "<\\0>")
+
 # One target per folder. Each sees only its own headers and those of the layers that it names, so a wrong dependency
 # fails to build.
 function(fusee_layer folder)
   string(REPLACE "/" "_" name ${folder})
   file(GLOB sources CONFIGURE_DEPENDS src/${folder}/*.cpp)
   add_library(fusee_${name} STATIC ${sources})
-  set(headers ${FUSEE_LAYERS}/${name})
+  set(headers ${PROJECT_BINARY_DIR}/layers/${name})
   cmake_path(GET folder PARENT_PATH parent)
   file(MAKE_DIRECTORY ${headers}/${parent})
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/src/${folder} ${headers}/${folder} SYMBOLIC)
   target_include_directories(fusee_${name} PUBLIC ${headers})
   target_link_libraries(fusee_${name} PUBLIC ${ARGN})
+  if(name STREQUAL core)
+    target_precompile_headers(fusee_core PRIVATE ${common_headers})
+  else()
+    target_precompile_headers(fusee_${name} REUSE_FROM fusee_core)
+  endif()
 endfunction()
 
 fusee_layer(core fmt::fmt)

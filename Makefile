@@ -6,6 +6,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 BIN := .venv/bin
 PY := $(BIN)/python
+PYTEST := $(PY) -m pytest tests/python -n $(JOBS) --dist worksteal
 DEV := build/dev
 SITE_PACKAGES = $(shell $(PY) -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
 CPP_FILES = $(shell find src include python tests/cpp bench examples -name '*.cpp' -o -name '*.h')
@@ -24,11 +25,12 @@ demo: setup-demo build ## Embed sentences with MiniLM, and compare with eager
 	@$(PY) examples/demo.py
 
 test: setup-test build ## The C++ tests, then the Python tests (ARGS go to pytest)
-	$(DEV)/tests/cpp/fusee_tests --gtest_brief=1
-	$(PY) -m pytest tests/python -m "not slow" $(ARGS)
+	seq 0 $$(($(JOBS) - 1)) | GTEST_TOTAL_SHARDS=$(JOBS) xargs -P $(JOBS) -I{} \
+	  env GTEST_SHARD_INDEX={} $(DEV)/tests/cpp/fusee_tests --gtest_brief=1
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: setup-test build ## The Python tests that `make test` leaves out
-	$(PY) -m pytest tests/python -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 conformance: setup-test build ## Sort PyTorch's OpInfo entries as native, fallback or wrong; writes docs/coverage.md
 	@$(PY) -m conformance $(ARGS)

@@ -102,10 +102,9 @@ def pack(digest: str) -> None:
 def main(python: str) -> None:
     path = shutil.which(python) or sys.exit(f"There is no {python}. Set GPU_PYTHON to a Python like the GPU machine's.")
     digest = sources_digest()
-    # With the same compiler and folders as `make build`, ccache has nearly everything.
+    # With the same compiler as `make build`, ccache has nearly everything.
     os.environ.setdefault("CXX", sysconfig.get_config_var("CXX"))
-    definitions = {"CMAKE_INSTALL_RPATH": "$ORIGIN", "FUSEE_LAYERS": CHECKOUT / "build" / "dev" / "layers"}
-    build(path, CHECKOUT / "build" / "gpu-bundle", definitions)
+    build(path, CHECKOUT / "build" / "gpu-bundle", {"CMAKE_INSTALL_RPATH": "$ORIGIN"})
     pack(digest)
 
 

@@ -12,8 +12,8 @@ if [[ " $* " == *" test "* ]]; then
   packages+=(pocl-opencl-icd)
 fi
 if [[ " $* " == *" lint "* ]]; then
-  packages+=(clang-format-19 clang-tidy-19)
-  tools+=(clang-format-19 clang-tidy-19)
+  packages+=(clang-format-19 clang-tidy-22)
+  tools+=(clang-format-19 clang-tidy-22)
 fi
 
 fail() {
@@ -68,7 +68,7 @@ install_python_packages() {
   if grep -q '^torch' <<<"$missing"; then
     echo "    PyTorch is a download of several GB."
   fi
-  .venv/bin/python -m pip install "${requirements[@]}"
+  .venv/bin/python -m pip install --no-compile "${requirements[@]}"
 }
 
 if command -v apt-get >/dev/null && command -v dpkg-query >/dev/null; then
