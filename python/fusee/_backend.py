@@ -1,13 +1,15 @@
 """The entry point that `torch.compile` finds."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import fx
 
-from fusee._compiled_graph import CompiledGraph
+from fusee._changed_weights import checking_layouts
+from fusee._compiled_graph import CompiledGraph, fall_back
 from fusee._data_dependent import NeedsStages
-from fusee._options import parse_options
+from fusee._options import Options, parse_options
 from fusee._staged_graph import compile_in_stages
 
 
@@ -22,6 +24,18 @@ def backend(
     """Compiles one of Dynamo's graphs. `name` is a label that `torch.compile` may pass, and changes nothing."""
     parsed = parse_options(mode, options or {})
     try:
-        return CompiledGraph(module, example_inputs, parsed).run
+        run: Callable[..., Any] = CompiledGraph(module, example_inputs, parsed).run
     except NeedsStages:
-        return compile_in_stages(module, parsed)
+        run = compile_in_stages(module, parsed)
+    return checking_layouts(run, module, partial(_compile_for_changed_weights, module, parsed))
+
+
+def _compile_for_changed_weights(
+    module: fx.GraphModule, options: Options, arguments: Sequence[Any]
+) -> Callable[..., Any]:
+    """Outside Dynamo's compile, a graph has only variants that check all of their arguments."""
+    try:
+        return CompiledGraph(module, arguments, options).run
+    except NeedsStages:
+        fall_back("a weight's dtype, sizes or strides changed; call torch.compiler.reset() to compile anew", options)
+        return module

@@ -58,7 +58,7 @@ class Variants:
 
     def _specialize(self, arguments: tuple[Any, ...], groups: list[Group]) -> Variant:
         key = (
-            tuple((value.shape, value.stride()) if isinstance(value, torch.Tensor) else value for value in arguments),
+            tuple((x.dtype, x.device, x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in arguments),
             tuple(arguments[position].item().hex() for position in self._graph.floats.values()),
             tuple((group, *(arguments[position].storage_offset() for position in group)) for group in groups),
         )

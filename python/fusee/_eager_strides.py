@@ -1,4 +1,4 @@
-"""Corrects the operators whose fake kernels give other strides, or dtypes, than eager's."""
+"""Corrects the operators whose fake kernels give other strides, dtypes or sizes than eager's."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,6 +27,7 @@ _KEEPING_CHANNELS_LAST = {
     aten.replication_pad3d.default,
     aten.pixel_shuffle.default,
     aten.pixel_unshuffle.default,
+    aten.channel_shuffle.default,
 }
 _BATCH_NORMS = {
     aten._native_batch_norm_legit_functional.default,
@@ -42,7 +43,7 @@ def with_eager_strides(op: OpOverload, args: Sequence[Any], result: Any) -> Any:
         return result.new_empty_strided(product.shape, product.stride())
     if op in _KEEPING_CHANNELS_LAST:
         return _laid_out(result, args[0], keeps_format=not result.is_cuda)
-    if op is aten.channel_shuffle.default or op.overloadpacket in INTERPOLATIONS:
+    if op.overloadpacket in INTERPOLATIONS:
         return _laid_out(result, args[0], keeps_format=True)
     if op in _NORMS:
         # The statistics have the parameters' dtype, except that CUDA keeps those of the batch wide.
@@ -53,6 +54,8 @@ def with_eager_strides(op: OpOverload, args: Sequence[Any], result: Any) -> Any:
         return *result[:kept], *(statistic.to(dtype) for statistic in result[kept:])
     if op.overloadpacket is aten.index_fill:
         return torch.empty_like(args[0])
+    if op is aten.lstm.input and result[1].dim() > 3:  # PyTorch 2.11 gives the states a dimension too many.
+        return result[0], *(state.new_empty(given.shape) for state, given in zip(result[1:], args[1], strict=True))
     if op is aten.pow.Scalar:
         return _laid_out(result, result, keeps_format=False)
     if op is aten.log_sigmoid_forward.default and not result[0].is_cuda:

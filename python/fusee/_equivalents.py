@@ -58,6 +58,11 @@ def _batch_norm_with_reserve(trains: bool, x: torch.Tensor, *rest: Any) -> tuple
     return *aten.native_batch_norm(x, *tensors, trains, momentum, eps), x.new_empty(0, dtype=torch.uint8)
 
 
+def _cudnn_grid_sample(x: torch.Tensor, grid: torch.Tensor) -> torch.Tensor:
+    """cuDNN has only the bilinear mode, with zeros outside and the corners aligned."""
+    return aten.grid_sampler_2d(x, grid, 0, 0, True)
+
+
 def _one_hot(x: torch.Tensor, classes: Any = -1) -> Any:
     return aten.one_hot(x, int(x.max().item()) + 1) if classes == -1 else NotImplemented
 
@@ -71,6 +76,7 @@ def _in_parts_under_autocast(op: OpOverload, x: torch.Tensor, *rest: Any) -> Any
 # Each makes other calls instead of its operator, or gives NotImplemented.
 EQUIVALENTS: dict[OpOverload, Callable[..., Any]] = {
     aten.cudnn_batch_norm.default: cudnn_batch_norm,
+    aten.cudnn_grid_sampler.default: _cudnn_grid_sample,
     aten._native_batch_norm_legit.default: _batch_norm,
     aten._batch_norm_with_update.default: partial(_batch_norm_with_reserve, True),
     aten._batch_norm_no_update.default: partial(_batch_norm_with_reserve, False),

@@ -47,8 +47,10 @@ def without_ignored_factors(op: OpOverload, x: torch.Tensor, sizes: Sequence[Any
     if all(factor is None for factor in given):
         return NotImplemented
     sides = list(zip(x.shape[2:], sizes, given, strict=False))
-    if x.is_cuda:
-        has_shortcut = not op.name().endswith("_aa") and (x.dim() == 4 or not is_nearest)
+    if x.is_cuda and is_nearest and x.dim() == 4:
+        used = [None if length == size else factor for length, size, factor in sides]
+    elif x.is_cuda:
+        has_shortcut = not op.name().endswith("_aa") and not is_nearest
         used = [None if has_shortcut and all(length == size for length, size, _ in sides) else f for f in given]
     elif is_nearest and "exact" not in op.name():
         used = [

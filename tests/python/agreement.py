@@ -49,17 +49,24 @@ def not_on_cuda(reason):
     return pytest.mark.skipif(DEVICE == "cuda", reason=reason)
 
 
+def not_in_2_11(reason):
+    return pytest.mark.skipif(torch.__version__ < "2.12", reason=f"in PyTorch 2.11, {reason}")
+
+
 def device_options():
     return {"device": "opencl"} if DEVICE == "opencl" else {}
 
 
 def compiled(fn, **kwargs):
-    """`fn` as one graph under the backend, with no operator handed back to PyTorch."""
+    """`fn` as one graph under the backend, with no operator handed back to PyTorch.
+
+    Threads need `fullgraph=False`: in PyTorch 2.11 they race on that switch, which then stays on for later tests.
+    """
     torch._dynamo.reset()
     options = {"fallback": False, **device_options(), **kwargs.pop("options", {})}
     if BACKEND == "fusee":
         kwargs["options"] = options
-    run = torch.no_grad()(torch.compile(fn, backend=BACKEND, fullgraph=True, **kwargs))
+    run = torch.no_grad()(torch.compile(fn, backend=BACKEND, **{"fullgraph": True} | kwargs))
 
     def synchronized(*args, **kwargs):
         result = run(*args, **kwargs)

@@ -30,6 +30,13 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def static_by_default():
+    """Threads that call with `dynamic=True` race on this setting in PyTorch 2.11, and may leave it off."""
+    with torch._dynamo.config.patch(assume_static_by_default=True):
+        yield
+
+
 @pytest.fixture(autouse=DEVICE == "cuda")
 def working_context():
     """After a wild access every later test would fail too, so the process ends, and pytest-xdist starts another."""
@@ -49,6 +56,13 @@ def instruction_set(request, monkeypatch):
     """Runs the test once for each instruction set that the host has."""
     monkeypatch.setenv("FUSEE_CPU", request.param)
     return request.param
+
+
+@pytest.fixture
+def constant_floats_on_cuda():
+    """Dynamo puts a symbolic float in a tensor of the default type, and cannot then read it back from CUDA."""
+    with torch._dynamo.config.patch(specialize_float=DEVICE == "cuda"):
+        yield
 
 
 @pytest.fixture

@@ -56,9 +56,7 @@ def latents(size):
 
 
 def unet():
-    from diffusers import UNet2DConditionModel
-
-    return UNet2DConditionModel(
+    return pytest.importorskip("diffusers").UNet2DConditionModel(
         block_out_channels=(8, 16),
         down_block_types=("DownBlock2D", "DownBlock2D"),
         up_block_types=("UpBlock2D", "UpBlock2D"),

@@ -167,6 +167,7 @@ def block():
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.usefixtures("constant_floats_on_cuda")
 def test_a_model_that_changes_between_calls(dynamic):
     model, x = block(), torch.randn(2, 3, 9)
     changes = [
@@ -183,6 +184,18 @@ def test_a_model_that_changes_between_calls(dynamic):
     for change in [lambda: None, *changes]:
         change()
         agree(model, x, run=run, within=OPERATOR_BOUND)
+
+
+@pytest.mark.parametrize("skips_weights", [False, True])
+def test_weights_that_change_their_dtype_or_strides_in_place(skips_weights):
+    model = torch.nn.Sequential(torch.nn.Sequential(torch.nn.Embedding(5, 8), torch.nn.Linear(8, 8)))
+    tokens, weight = torch.tensor([1, 4, 0]), model[0][1].weight
+    with torch._dynamo.config.patch(use_recursive_dict_tags_for_guards=skips_weights):
+        run = compiled(model)
+        for change in (model.float, model.double, lambda: setattr(weight, "data", weight.data.t()), model.float):
+            change()
+            for _ in range(3):  # Dynamo starts to skip them only after a few calls.
+                agree(model, tokens, run=run, within=OPERATOR_BOUND)
 
 
 @needs_fusee

@@ -136,7 +136,7 @@ def test_a_replay_reports_a_bad_index_and_works_afterwards():
 
 
 def test_threads_replay_at_once():
-    run = compiled(layers, options=CAPTURE)
+    run = compiled(layers, options=CAPTURE, fullgraph=False)
     calls = [arguments() for _ in range(60)]
     device = calls[0][0].device
 

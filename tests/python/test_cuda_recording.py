@@ -55,6 +55,11 @@ def test_attention_kernels():
     check(fn, q, k, v, torch.randn(2, 4, 5, 16)[..., :9], oracle=oracle)
 
 
+def test_the_nearest_mode_ignores_a_factor_for_each_side_that_keeps_its_length():
+    oracle = lambda x: F.interpolate(x, scale_factor=(1.0, 1.5))
+    check(lambda x: F.interpolate(x, scale_factor=(1.1, 1.5)), torch.randn(1, 2, 9, 200), oracle=oracle)
+
+
 def test_a_causal_mask_that_ends_at_the_last_key_is_left_to_pytorch():
     fakes = Fakes()
     q, k = (fakes.like(torch.empty(1, 2, length, 16).half()) for length in (3, 9))

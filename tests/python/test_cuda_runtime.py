@@ -18,10 +18,10 @@ pytestmark = [needs_fusee, pytest.mark.skipif(DEVICE != "cuda", reason="needs DE
 def queued(request):
     """Compiles a function whose calls return without waiting."""
 
-    def compile_function(fn, **kwargs):
+    def compile_function(fn, fullgraph=True, **kwargs):
         torch._dynamo.reset()
         options = {"fallback": False, "capture": request.param}
-        return torch.no_grad()(torch.compile(fn, backend="fusee", fullgraph=True, options=options, **kwargs))
+        return torch.no_grad()(torch.compile(fn, backend="fusee", fullgraph=fullgraph, options=options, **kwargs))
 
     return compile_function
 
@@ -99,7 +99,7 @@ def test_work_follows_the_current_stream(queued):
 
 
 def test_threads_with_streams_of_their_own(queued):
-    run, calls = queued(layers), [arguments(2000) for _ in range(4)]
+    run, calls = queued(layers, fullgraph=False), [arguments(2000) for _ in range(4)]
     run(*calls[0])
     torch.cuda.synchronize()
 

@@ -2,7 +2,18 @@
 
 import pytest
 import torch
-from agreement import DEVICE, EXACT, OPERATOR_BOUND, agree, agree_at_sizes, compiled, cpu_only, needs_fusee, together
+from agreement import (
+    DEVICE,
+    EXACT,
+    OPERATOR_BOUND,
+    agree,
+    agree_at_sizes,
+    compiled,
+    cpu_only,
+    needs_fusee,
+    not_on_cuda,
+    together,
+)
 
 E4M3, E5M2 = FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
 UNSIGNED = [torch.uint16, torch.uint32, torch.uint64]
@@ -91,6 +102,7 @@ def test_operators_on_fp8(dtype):
 
 
 @pytest.mark.parametrize("dtype", UNSIGNED, ids=str)
+@not_on_cuda("eager cannot index them")
 def test_wide_unsigned(dtype):
     x = torch.randint(0, 256, (16, 16 * dtype.itemsize), dtype=torch.uint8).view(dtype)
     table = MOVES | {

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import EXACT, OPERATOR_BOUND, agree, agree_at_sizes, compiled, together
+from agreement import EXACT, OPERATOR_BOUND, agree, agree_at_sizes, compiled, not_in_2_11, together
 
 pytestmark = pytest.mark.filterwarnings("ignore:var.*degrees of freedom")
 NAN, INF = float("nan"), float("inf")
@@ -39,6 +39,7 @@ def test_a_size_marked_as_unbacked_may_be_0_or_1():
         torch.testing.assert_close(run(x), fn(x), equal_nan=True)
 
 
+@not_in_2_11("Dynamo asserts that there is a row")
 def test_a_count_from_data_may_be_0_or_1():
     def fn(x):
         return together(ON_ROWS)(x[x[:, 0] > 0])

@@ -4,7 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
-from agreement import OPERATOR_BOUND, agree, agree_at_sizes, compiled, refuses, together
+from agreement import OPERATOR_BOUND, agree, agree_at_sizes, compiled, not_in_2_11, refuses, together
 
 
 def test_losses_at_any_size():
@@ -22,6 +22,7 @@ def test_losses_at_any_size():
     agree_at_sizes(together(table), calls, within=OPERATOR_BOUND)
 
 
+@not_in_2_11("its decomposition gives the loss of one row a dimension")
 def test_margins_in_inference_mode():
     """Elsewhere PyTorch takes this loss apart before Fusee sees it."""
     table = {

@@ -81,6 +81,7 @@ def test_small_resnets(layer_type):
     assert agree_as_model(scrambled(hf.ResNetForImageClassification(config)), image(50)) == 1
 
 
+@pytest.mark.usefixtures("constant_floats_on_cuda")
 def test_two_graphs_serve_bert_at_every_batch_and_length():
     # Dynamo specialises a batch of 1, hence the second graph.
     sizes = [(3, 7), (2, 2), (32, 2), (32, 33), (5, 512), (7, 49), (16, 16), (4, 197), (1, 9), (1, 2), (1, 512)]
@@ -88,6 +89,7 @@ def test_two_graphs_serve_bert_at_every_batch_and_length():
     assert agree_as_model(model, *(text(*size, VOCABULARY) for size in sizes), dynamic=True) == 2
 
 
+@pytest.mark.usefixtures("constant_floats_on_cuda")
 def test_one_graph_serves_llama_at_several_sizes():
     model = scrambled(TRANSFORMERS["llama"]()[0])
     calls = [text(*size, VOCABULARY) for size in [(3, 7), (2, 70), (5, 2)]]

@@ -30,6 +30,7 @@ def test_a_float_in_pointwise_work_needs_no_second_compile():
     assert grown["graphs"] == 1
 
 
+@pytest.mark.usefixtures("constant_floats_on_cuda")
 def test_a_float_that_a_kernel_fixes_is_checked_at_each_call():
     def fn(x, number):
         return F.layer_norm(x, (8,), eps=number), F.softplus(x, beta=number)

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import OPERATOR_BOUND, agree, agree_at_sizes, assert_matches, compiled, cpu_only
+from agreement import OPERATOR_BOUND, agree, agree_at_sizes, assert_matches, compiled, cpu_only, not_on_cuda
 from torch import nn
 
 LAYERS = {
@@ -71,6 +71,7 @@ def test_running_statistics_follow_eagers(kind):
 
 
 @pytest.mark.parametrize("trains", [False, True])
+@not_on_cuda("eager refuses the mixture")
 def test_half_precision_operands_with_full_precision_parameters(trains):
     def fn(x, mean, variance, weight):
         with_statistics = F.batch_norm(x, mean, variance, weight, weight, trains)

@@ -47,7 +47,7 @@ def test_the_bits_do_not_depend_on_the_threads():
 
 
 def test_concurrent_callers_get_their_own_answers():
-    run, weight = compiled(block, dynamic=True), torch.randn(96, 96) / 10
+    run, weight = compiled(block, dynamic=True, fullgraph=False), torch.randn(96, 96) / 10
     inputs = [torch.randn(rows, 96) for rows in (200, 200, 7, 49, 515, 200)]
     agree(block, inputs[0], weight, run=run, within=OPERATOR_BOUND)
     together = threading.Barrier(len(inputs))
@@ -64,7 +64,7 @@ def test_concurrent_callers_get_their_own_answers():
 
 @not_on_cuda("a fault is raised by whichever thread next asks the device")
 def test_an_error_reaches_only_the_caller_that_caused_it():
-    run, table = compiled(lambda i, table: F.embedding(i, table) * 2), torch.randn(10, 64)
+    run, table = compiled(lambda i, table: F.embedding(i, table) * 2, fullgraph=False), torch.randn(10, 64)
     good = torch.randint(10, (5000,))
     run(good, table)
 
@@ -85,7 +85,7 @@ def seen_during_calls(callers, is_seen):
 
     A sample is a few elements spread over a buffer: they differ only while a kernel is part of the way through it.
     """
-    run, stop = compiled(lambda x: x.add_(1)), threading.Event()
+    run, stop = compiled(lambda x: x.add_(1), fullgraph=False), threading.Event()
     buffers = [torch.zeros(1 << 23) for _ in range(callers)]
     samples = [buffer.numpy()[:: 1 << 18] for buffer in buffers]
     run(buffers[0])

@@ -38,6 +38,7 @@ def test_flat_and_masked_indexing():
     agree(together(table), torch.randn(3, 4), torch.tensor([[-1, 5], [5, 0]]), torch.tensor([1, 0, 1, 1]).bool())
 
 
+@not_on_cuda("Dynamo cannot trace it")
 def test_an_index_of_rank_zero():
     def fn(x, i):
         x[i] = x[:, i].sum()

@@ -44,7 +44,8 @@ def test_ranks_among_ties_and_nan():
 
 def test_one_compile_serves_all_lengths():
     def fn(rows, x):
-        return torch.searchsorted(rows, x), torch.isin(x, rows), x.median(), x.mode().values, x.kthvalue(2).values
+        mode = None if x.is_cuda else x.mode().values  # Among equally common values, eager on CUDA picks any.
+        return torch.searchsorted(rows, x), torch.isin(x, rows), x.median(), mode, x.kthvalue(2).values
 
     calls = [(with_ties(length).sort().values, with_ties(3, count)) for length, count in [(5, 7), (64, 4), (9000, 33)]]
     agree_at_sizes(fn, calls, **EXACT)

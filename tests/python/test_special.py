@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import EXACT, agree, compiled, together
+from agreement import EXACT, agree, compiled, not_in_2_11, not_on_cuda, together
 from torch import special
 
 EDGES = [0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan]
@@ -48,7 +48,10 @@ def test_gamma_family():
     agree(lambda x: (x.digamma(), x.polygamma(2), x.polygamma(3), x.lgamma()), poles)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+BF16_EDGES = [not_on_cuda("eager lacks angle"), not_in_2_11("softshrink does not round its radius")]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=BF16_EDGES)], ids=str)
 def test_edges_of_rare_functions(dtype):
     table = {
         "logaddexp": torch.logaddexp,
@@ -77,5 +80,6 @@ def test_exponents_reach_both_ends_of_the_range(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8], ids=str)
+@not_in_2_11("eager refuses them")
 def test_real_bounds_beyond_an_integers_range_limit_nothing(dtype):
     agree(lambda x: (F.hardtanh(x), F.hardtanh(x, 1.5, 300.0)), torch.arange(0, 128, 7, dtype=dtype))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import agree, agree_at_sizes, compiled, counting, growth, needs_fusee
+from agreement import agree, agree_at_sizes, compiled, counting, growth, needs_fusee, not_in_2_11
 
 import fusee
 from fusee import Node
@@ -69,6 +69,7 @@ def test_a_pattern_puts_a_kernel_in_place_at_dynamic_sizes(lib):
     assert calls == [7, 9] and grown["graphs"] == 1
 
 
+@not_in_2_11("the layer gives a view, and no pattern matches across a write to one")
 def test_a_pattern_sees_through_a_linear_layers_views_and_an_operator_in_place(lib):
     examples = [torch.empty(2, 3), torch.empty(4, 3), torch.empty(4)]
     lib.pattern(
