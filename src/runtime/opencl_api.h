@@ -5,14 +5,16 @@
 
 #include <memory>
 
-#define FUSEE_OPENCL_FUNCTIONS(X)                                                                                    \
-  X(clGetPlatformIDs)                                                                                                \
-  X(clGetDeviceIDs)                                                                                                  \
-  X(clGetDeviceInfo)                                                                                                 \
-  X(clCreateContext) X(clCreateCommandQueue) X(clCreateProgramWithSource) X(clBuildProgram) X(clGetProgramBuildInfo) \
-      X(clReleaseProgram) X(clCreateKernel) X(clGetKernelWorkGroupInfo) X(clSetKernelArg) X(clReleaseKernel)         \
-          X(clCreateBuffer) X(clReleaseMemObject) X(clEnqueueReadBuffer) X(clEnqueueWriteBuffer)                     \
-              X(clEnqueueNDRangeKernel) X(clFinish)
+#define FUSEE_OPENCL_FUNCTIONS(X)                                                                              \
+  X(clGetPlatformIDs)                                                                                          \
+  X(clGetDeviceIDs)                                                                                            \
+  X(clGetDeviceInfo)                                                                                           \
+  X(clCreateContext)                                                                                           \
+  X(clCreateCommandQueue)                                                                                      \
+  X(clCreateProgramWithSource)                                                                                 \
+  X(clBuildProgram) X(clGetProgramBuildInfo) X(clReleaseProgram) X(clCreateKernel) X(clGetKernelWorkGroupInfo) \
+      X(clSetKernelArg) X(clReleaseKernel) X(clCreateBuffer) X(clReleaseMemObject) X(clEnqueueReadBuffer)      \
+          X(clEnqueueWriteBuffer) X(clEnqueueNDRangeKernel) X(clFinish)
 
 namespace fusee::opencl {
 
