@@ -5,16 +5,13 @@
 
 #include <memory>
 
-#define FUSEE_OPENCL_FUNCTIONS(X)                                                                              \
-  X(clGetPlatformIDs)                                                                                          \
-  X(clGetDeviceIDs)                                                                                            \
-  X(clGetDeviceInfo)                                                                                           \
-  X(clCreateContext)                                                                                           \
-  X(clCreateCommandQueue)                                                                                      \
-  X(clCreateProgramWithSource)                                                                                 \
-  X(clBuildProgram) X(clGetProgramBuildInfo) X(clReleaseProgram) X(clCreateKernel) X(clGetKernelWorkGroupInfo) \
-      X(clSetKernelArg) X(clReleaseKernel) X(clCreateBuffer) X(clReleaseMemObject) X(clEnqueueReadBuffer)      \
-          X(clEnqueueWriteBuffer) X(clEnqueueNDRangeKernel) X(clFinish)
+// clang-format off
+#define FUSEE_OPENCL_FUNCTIONS(X) \
+  X(clGetPlatformIDs) X(clGetDeviceIDs) X(clGetDeviceInfo) X(clCreateContext) X(clCreateCommandQueue) \
+  X(clCreateProgramWithSource) X(clBuildProgram) X(clGetProgramBuildInfo) X(clReleaseProgram) X(clCreateKernel) \
+  X(clGetKernelWorkGroupInfo) X(clSetKernelArg) X(clReleaseKernel) X(clCreateBuffer) X(clReleaseMemObject) \
+  X(clEnqueueReadBuffer) X(clEnqueueWriteBuffer) X(clEnqueueNDRangeKernel) X(clFinish)
+// clang-format on
 
 namespace fusee::opencl {
 
