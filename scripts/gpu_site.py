@@ -54,7 +54,7 @@ def build(python: str, folder: Path, definitions: dict[str, object]) -> None:
 
 def build_for_gpus_only() -> None:
     """Needs only a C++ compiler, CMake, nanobind and PyTorch, which has fmt's headers."""
-    definitions = {"FUSEE_LLVM": "OFF", "FUSEE_FMT_HEADERS": package_folder("torch") / "include"}
+    definitions = {"FUSEE_LLVM": "OFF", "FUSEE_CACHE": "OFF", "FUSEE_FMT_HEADERS": package_folder("torch") / "include"}
     build(sys.executable, CHECKOUT / "build" / "gpu-source", definitions)
 
 

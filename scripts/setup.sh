@@ -4,10 +4,10 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-packages=(g++ cmake ninja-build ccache llvm-19-dev libzstd-dev zlib1g-dev libfmt-dev
+packages=(g++ cmake ninja-build ccache llvm-19-dev libzstd-dev zlib1g-dev libfmt-dev libxxhash-dev libcereal-dev
   libgtest-dev librapidcheck-dev python3-venv python3-dev ocl-icd-opencl-dev)
 tools=(c++ cmake ninja python3)
-headers=(zstd.h zlib.h fmt/format.h gtest/gtest.h rapidcheck.h CL/cl.h)
+headers=(zstd.h zlib.h fmt/format.h xxhash.h cereal/cereal.hpp gtest/gtest.h rapidcheck.h CL/cl.h)
 if [[ " $* " == *" test "* ]]; then
   packages+=(pocl-opencl-icd)
 fi

@@ -2,8 +2,20 @@
 
 #include <nanobind/nanobind.h>
 
+#include <memory>
+
 namespace fusee {
 
+struct Graph;
+
+/// A recording's graph, which can be compiled any number of times.
+struct FinishedGraph {
+  std::shared_ptr<const Graph> graph;
+};
+
+void bind_assumptions(nanobind::module_& module);
+void bind_compiling(nanobind::module_& module);
+void bind_decoding(nanobind::module_& module);
 void bind_devices(nanobind::module_& module);
 void bind_explaining(nanobind::module_& module);
 void bind_library(nanobind::module_& module);

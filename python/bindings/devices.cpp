@@ -53,7 +53,6 @@ void bind_devices(nb::module_& module) {
       .def_prop_ro("binary", [](const DeviceFunction& function) {
         return nb::bytes(function.binary.data(), function.binary.size());
       });
-  nb::class_<Program>(module, "Program").def_ro("device_functions", &Program::device_functions);
 
   module.def("open_device", open_named_device, nb::rv_policy::reference);
   module.def("cuda_target", gpu::cuda_target);

@@ -36,6 +36,9 @@ NB_MODULE(_native, module) {
   module.def("validate_passes", [](std::map<std::string, bool> passes) { validate(PassOptions{std::move(passes)}); });
   bind_devices(module);
   bind_recording(module);
+  bind_compiling(module);
+  bind_assumptions(module);
+  bind_decoding(module);
   bind_library(module);
   bind_rewrites(module);
   bind_runner(module);

@@ -1,6 +1,5 @@
 #include "dispatch/recording.h"
 
-#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -8,7 +7,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "compile/compile.h"
 #include "dispatch/alias.h"
 #include "ops/operators.h"
 
@@ -62,12 +60,8 @@ Tensors call_out(Recording& recording, int id, const std::string& name, const st
   return recording.call_out(id, name, strided(operands), integers, types);
 }
 
-Program finish(Recording& recording, const std::vector<TensorWithStrides>& outputs, std::map<std::string, bool> passes,
-               std::optional<gpu::DeviceTarget> target, bool e4m3_saturates) {
-  Graph graph = recording.finish(strided(outputs));
-  const nb::gil_scoped_release unlocked;
-  return compile(std::move(graph), {.passes = {.enabled = std::move(passes), .e4m3_saturates = e4m3_saturates},
-                                    .gpu = std::move(target)});
+FinishedGraph finish(Recording& recording, const std::vector<TensorWithStrides>& outputs) {
+  return {std::make_shared<const Graph>(recording.finish(strided(outputs)))};
 }
 
 /// Null for one that only Python serves.
@@ -121,6 +115,7 @@ void bind_recording(nb::module_& module) {
   module.def(
       "find_operator", [](const std::string& name) { return traceable_operator(name); }, nb::rv_policy::reference);
 
+  const nb::class_<FinishedGraph> graph_class(module, "FinishedGraph");
   nb::class_<Recording>(module, "Recording")
       .def(nb::init<DType>())
       .def("set_origin", &Recording::set_origin)
@@ -138,8 +133,7 @@ void bind_recording(nb::module_& module) {
       .def("call_out", call_out)
       .def("is_written", &Recording::is_written)
       .def("has_distinct_elements", &Recording::has_distinct_elements)
-      .def("compile", finish, nb::arg("outputs"), nb::arg("passes"), nb::arg("target").none(),
-           nb::arg("e4m3_saturates") = true);
+      .def("finish", finish);
 }
 
 }  // namespace fusee

@@ -5,8 +5,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <optional>
 
 #include "bindings.h"
+#include "bound_call.h"
 #include "core/error.h"
 #include "pytorch.h"
 #include "runtime/executable.h"
@@ -19,9 +21,10 @@ namespace {
 
 /// Where a program finds what it needs among a call's arguments, and what it assumed about them.
 struct Signature {
-  /// The position of the argument for each size, and for each input.
+  /// The position of the argument for each size, and for each input. Packed weights need none: they come last in both.
   std::vector<size_t> sizes;
   std::vector<size_t> inputs;
+
   /// Inputs that are written, and so must not overlap any other.
   std::vector<size_t> written;
   /// How many bytes each input spans. Empty if none is written.
@@ -72,6 +75,16 @@ class Runner {
       require(!torch_.is_cuda() || has(signature_.host_inputs, input), "a fixed float must lie in host memory");
     for (size_t output = 0; output < program.outputs.size(); ++output)
       is_on_host_.push_back(!torch_.is_cuda() || has(signature_.host_outputs, output));
+    packed_count_ = program.inputs.size() - signature_.inputs.size();
+    for (size_t input = 0; input < program.inputs.size(); ++input) {
+      if (input >= signature_.inputs.size()) signature_.frozen.push_back(input);
+      is_read_.push_back(program.inputs[input].bytes != 0);
+      if (!is_read_.back()) std::erase(signature_.frozen, input);
+    }
+    for (const Packing& packing : program.packings)
+      for (size_t source : packing.sources)
+        if (!is_read_[source]) std::erase(signature_.unchecked, source);
+    if (!signature_.written.empty()) signature_.extents.resize(program.inputs.size());
     if (program.device != DeviceKind::opencl || device == nullptr || device->properties.shares_memory)
       signature_.frozen.clear();
     frozen_storages_.resize(signature_.frozen.size());
@@ -92,12 +105,25 @@ class Runner {
   }
 
   /// The outputs, or None if the program does not fit these arguments.
-  nb::object run(const nb::tuple& arguments, const nb::callable& call_out) { return run_with(arguments, call_out, {}); }
+  nb::object run(const nb::tuple& arguments, const nb::callable& call_out, int64_t capture) {
+    return run_with(arguments, call_out, {}, capture);
+  }
+
+  /// A BoundCall, which must not outlive this, and the outputs that it writes. None if the program does not fit.
+  nb::object bind(const nb::tuple& arguments, const nb::callable& call_out) {
+    const PyTorch::DeviceScope scope(torch_);
+    std::optional<Prepared> prepared = prepare(arguments);
+    if (!prepared) return nb::none();
+    const auto run = [this, prepared = *prepared, arguments, call_out] {
+      execute(prepared, arguments, call_out, {}, capture_by_sizes);
+    };
+    return nb::make_tuple(BoundCall{run}, prepared->results);
+  }
 
   /// The same, and the seconds that each step took on the CPU.
   nb::tuple run_timed(const nb::tuple& arguments, const nb::callable& call_out) {
     std::vector<double> seconds(executable_->program().steps.size());
-    const nb::object results = run_with(arguments, call_out, seconds);
+    const nb::object results = run_with(arguments, call_out, seconds, capture_by_sizes);
     return nb::make_tuple(results, seconds);
   }
 
@@ -133,32 +159,66 @@ class Runner {
   }
 
  private:
-  nb::object run_with(const nb::tuple& arguments, const nb::callable& call_out, std::span<double> step_seconds) {
-    const std::shared_ptr<Layouts> layouts = layouts_for(read_sizes(arguments));
-    std::vector<void*> inputs(signature_.inputs.size());
-    for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = torch_.address(argument(arguments, signature_.inputs[i]));
-    if (!layouts || !has_fixed_floats(inputs) || writes_overlap(inputs, *layouts)) return nb::none();
-
-    const PyTorch::DeviceScope scope(torch_);
+  struct Prepared {
+    std::shared_ptr<Layouts> layouts;
+    std::vector<void*> inputs;
+    std::vector<void*> outputs;
     nb::list results;
-    std::vector<void*> outputs(layouts->outputs.size());
-    for (size_t i = 0; i < outputs.size(); ++i) {
-      const nb::object tensor = torch_.empty(layouts->outputs[i], is_on_host_[i]);
-      outputs[i] = torch_.address(tensor);
-      results.append(tensor);
+    Team team;
+    void* stream = nullptr;
+  };
+
+  nb::handle input_in(const nb::tuple& arguments, size_t input) const {
+    const size_t named = signature_.inputs.size();
+    return argument(arguments,
+                    input < named ? signature_.inputs[input] : arguments.size() - packed_count_ + input - named);
+  }
+
+  std::optional<Prepared> prepare(const nb::tuple& arguments) {
+    Prepared call{layouts_for(read_sizes(arguments)), std::vector<void*>(is_read_.size())};
+    if (!call.layouts) return std::nullopt;
+    for (size_t i = 0; i < call.inputs.size(); ++i) {
+      if (!is_read_[i]) continue;
+      call.inputs[i] = torch_.address(input_in(arguments, i));
+      if (call.inputs[i] != nullptr) continue;
+      const Input& input = executable_->program().inputs[i];
+      require(product(input.type.sizes).evaluate(call.layouts->sizes) == 0,
+              "fusee: a tensor {} has no memory. If it is a weight that was released, load the model again.",
+              input.type.str());
     }
+    if (!has_fixed_floats(call.inputs) || writes_overlap(call.inputs, *call.layouts)) return std::nullopt;
+    for (size_t i = 0; i < call.layouts->outputs.size(); ++i) {
+      const nb::object tensor = torch_.empty(call.layouts->outputs[i], is_on_host_[i]);
+      call.outputs.push_back(torch_.address(tensor));
+      call.results.append(tensor);
+    }
+    call.team = {launch_on_openmp, torch_.is_cuda() ? 1 : torch_.threads()};
+    call.stream = torch_.stream();
+    hold_frozen(arguments);
+    return call;
+  }
+
+  /// Without the GIL.
+  void execute(const Prepared& call, const nb::tuple& arguments, const nb::callable& call_out,
+               std::span<double> step_seconds, int64_t capture) const {
     const auto run_call_out = [&](const CallOut& step) {
       const nb::gil_scoped_acquire locked;
       call_out(arguments, step.id, describe(step.operands), describe(step.results), step.integers);
     };
-    const Team team{launch_on_openmp, torch_.is_cuda() ? 1 : torch_.threads()};
-    const Call call{layouts->sizes, inputs, outputs, team, std::cref(run_call_out), torch_.stream(), step_seconds};
-    hold_frozen(arguments);
+    executable_->run({call.layouts->sizes, call.inputs, call.outputs, call.team, std::cref(run_call_out), call.stream,
+                      step_seconds, capture});
+  }
+
+  nb::object run_with(const nb::tuple& arguments, const nb::callable& call_out, std::span<double> step_seconds,
+                      int64_t capture) {
+    const PyTorch::DeviceScope scope(torch_);
+    const std::optional<Prepared> call = prepare(arguments);
+    if (!call) return nb::none();
     {
       const nb::gil_scoped_release unlocked;
-      executable_->run(call);
+      execute(*call, arguments, call_out, step_seconds, capture);
     }
-    return results;
+    return call->results;
   }
 
   static nb::handle argument(const nb::tuple& arguments, size_t position) {
@@ -215,7 +275,7 @@ class Runner {
   /// The device knows a frozen input by its address, which another model's weight must not get in the meantime.
   void hold_frozen(const nb::tuple& arguments) {
     for (size_t i = 0; i < frozen_storages_.size(); ++i)
-      frozen_storages_[i] = argument(arguments, signature_.inputs[signature_.frozen[i]]).attr("untyped_storage")();
+      frozen_storages_[i] = input_in(arguments, signature_.frozen[i]).attr("untyped_storage")();
   }
 
   nb::list describe(const std::vector<TensorView>& views) const {
@@ -226,6 +286,9 @@ class Runner {
 
   Signature signature_;
   PyTorch torch_;
+  size_t packed_count_ = 0;
+  /// For each input, and for each output.
+  std::vector<bool> is_read_;
   std::vector<bool> is_on_host_;
   std::vector<nb::object> frozen_storages_;
   std::shared_ptr<Layouts> last_layouts_;
@@ -248,10 +311,15 @@ void bind_runner(nb::module_& module) {
       .def_rw("frozen", &Signature::frozen)
       .def_rw("host_inputs", &Signature::host_inputs)
       .def_rw("host_outputs", &Signature::host_outputs);
+  const nb::class_<BoundCall> bound_call_class(module, "BoundCall");
+  module.attr("CAPTURE_BY_SIZES") = int64_t{capture_by_sizes};
+  module.attr("NO_CAPTURE") = int64_t{no_capture};
   nb::class_<Runner>(module, "Runner")
       .def(nb::init<Program, Signature, nb::list, Device*, bool>(), nb::arg("program"), nb::arg("signature"),
            nb::arg("dtypes"), nb::arg("device").none() = nb::none(), nb::arg("capture") = false)
-      .def("run", &Runner::run)
+      .def("run", &Runner::run, nb::arg("arguments"), nb::arg("call_out"),
+           nb::arg("capture") = int64_t{capture_by_sizes})
+      .def("bind", &Runner::bind)
       .def("run_timed", &Runner::run_timed)
       .def("written", &Runner::written)
       .def("notes", &Runner::notes)

@@ -1,6 +1,6 @@
 """An inference compiler for PyTorch: `torch.compile(model, backend="fusee")`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import fusee._native as _native
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from fusee._graph_passes import Node
     from fusee._library import Library
 
-__all__ = ["Library", "Node", "counters", "explain", "synchronize"]
+__all__ = ["Library", "Node", "compile", "counters", "explain", "generate", "release_weights", "synchronize", "warm_up"]
 
 
 def __getattr__(name: str) -> Any:
@@ -24,6 +24,58 @@ def __getattr__(name: str) -> Any:
 
         return Node
     raise AttributeError(f"module 'fusee' has no attribute {name!r}")
+
+
+def compile(model_or_class: Any = None, /, dynamic_dims: dict[Any, Any] | None = None, **options: Any) -> Any:
+    """Compiles a module or a function, or decorates a module's class. It is traced once, at its first call.
+
+    Dimension 0 of each tensor argument may vary from call to call, unless `dynamic_dims` gives it others.
+    """
+    from fusee._compiled_module import compile_anything
+    from fusee._options import parse_options
+
+    if model_or_class is None:
+        return lambda target: compile(target, dynamic_dims, **options)
+    return compile_anything(model_or_class, dynamic_dims, parse_options(None, options))
+
+
+def warm_up(compiled: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Builds all that `fusee.compile` needs for calls like this one, without making it. Later calls never compile."""
+    from fusee._compiled_module import traced_in
+
+    traced = traced_in(compiled)
+    if traced is None:
+        raise TypeError(f"fusee.warm_up takes what fusee.compile gives, not a {type(compiled).__name__}.")
+    traced.warm_up(*args, **kwargs)
+
+
+def generate(
+    model: Any,
+    input_ids: Any,
+    max_new_tokens: int | None = None,
+    *,
+    attention_mask: Any = None,
+    generation_config: Any = None,
+    seed: int | None = None,
+    streamer: Any = None,
+    stopping_criteria: Sequence[Callable[..., Any]] | None = None,
+    **settings_and_options: Any,
+) -> Any:
+    """The prompts with the tokens that one of transformers' causal models adds, as `model.generate` returns them."""
+    from fusee._generate import generate
+
+    if max_new_tokens is not None:
+        settings_and_options["max_new_tokens"] = max_new_tokens
+    return generate(
+        model, input_ids, attention_mask, generation_config, seed, streamer, stopping_criteria, settings_and_options
+    )
+
+
+def release_weights(model: Any) -> int:
+    """Frees the weights that compiled code reads only in packed form, and returns their bytes. Eager then fails."""
+    from fusee._frozen import release_weights
+
+    return release_weights(model)
 
 
 def counters() -> dict[str, float]:

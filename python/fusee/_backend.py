@@ -7,8 +7,10 @@ from typing import Any
 from torch import fx
 
 from fusee._changed_weights import checking_layouts
-from fusee._compiled_graph import CompiledGraph, fall_back
+from fusee._compiled_graph import CompiledGraph
 from fusee._data_dependent import NeedsStages
+from fusee._dynamo_pieces import compile_in_pieces
+from fusee._falling_back import fall_back
 from fusee._options import Options, parse_options
 from fusee._staged_graph import compile_in_stages
 
@@ -23,6 +25,8 @@ def backend(
 ) -> Callable[..., Any]:
     """Compiles one of Dynamo's graphs. `name` is a label that `torch.compile` may pass, and changes nothing."""
     parsed = parse_options(mode, options or {})
+    if parsed.needs_pieces:
+        return compile_in_pieces(module, parsed)
     try:
         run: Callable[..., Any] = CompiledGraph(module, example_inputs, parsed).run
     except NeedsStages:

@@ -2,7 +2,6 @@
 
 import threading
 import time
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -13,8 +12,9 @@ from torch._subclasses import FakeTensorMode
 
 from fusee import _native
 from fusee._data_dependent import NeedsStages
-from fusee._devices import open_device, warn_of_copies
+from fusee._devices import open_device
 from fusee._dynamo_graph import DynamoGraph
+from fusee._falling_back import fall_back
 from fusee._options import Options
 from fusee._storages import Group, group_by_storage, whole_storage
 from fusee._symbols import NeedsExample
@@ -81,18 +81,16 @@ class Variants:
     def _compile(
         self, arguments: Sequence[Any], symbolic_mode: FakeTensorMode | None = None, groups: Sequence[Group] = ()
     ) -> Variant:
+        self._options.refuse_if_serving("its arguments overlap, or have sizes that no build serves")
         start = time.perf_counter()
         trace = self._trace_type(self._graph, arguments, symbolic_mode, groups, self._options)
         _native.log(f"recorded in {1000 * (time.perf_counter() - start):.1f} ms")
-        device = open_device(self._options.device, trace.device)
         self._report_missing(trace.missing)
-        if device and trace.device.type == "cpu" and trace.weights:
-            warn_of_copies(device, self._options.freeze)
-        variant = trace.compile(self._options, device)
+        variant = trace.build().load(self._options)
         self._count_compile()
         _native.count("compile_seconds", time.perf_counter() - start)
         if watching := watcher.get():
-            watching.compiled(variant, device)
+            watching.compiled(variant, open_device(self._options.device, trace.device))
         return variant
 
     def _count_compile(self) -> None:
@@ -154,11 +152,3 @@ class CompiledGraph(Variants):
             _native.count("fallback_calls", 1)
             return self._graph.module(*arguments)
         return outputs
-
-
-def fall_back(problem: str, options: Options) -> None:
-    if not options.fallback:
-        raise RuntimeError(f"fusee: {problem}. With the option 'fallback' on, it would run in PyTorch.") from None
-    if watching := watcher.get():
-        return watching.fell_back(problem)
-    warnings.warn(f"fusee: {problem}. It runs in PyTorch instead.", UserWarning, stacklevel=1)

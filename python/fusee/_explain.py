@@ -120,8 +120,8 @@ class _MeasuredProgram:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._runner, name)
 
-    def run(self, arguments: tuple[Any, ...], call_out: Callable[..., None]) -> Any:
-        results = self._runner.run(arguments, call_out) if self.calls else self._measure(arguments, call_out)
+    def run(self, arguments: tuple[Any, ...], call_out: Callable[..., None], capture: int) -> Any:
+        results = self._runner.run(arguments, call_out, capture) if self.calls else self._measure(arguments, call_out)
         self.calls += results is not None
         return results
 

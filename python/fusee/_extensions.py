@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch._ops import OpOverload
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 class Extensions:
     # Until a `fusee.Library` is made, recordings do without this class.
     are_possible = False
+    # The `id` of each registration's handle, until that is removed.
+    in_force: ClassVar[set[int]] = set()
 
     def __init__(self, recorder: Recorder, options: Options) -> None:
         self._recorder = recorder

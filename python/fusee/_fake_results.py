@@ -35,6 +35,11 @@ class FakeResults:
         self._mode = mode
         self._known: dict[Hashable, Geometry | list[Geometry]] = {}
 
+    @staticmethod
+    def shared_by(mode: FakeTensorMode) -> "FakeResults":
+        """The recordings of a trace's pieces then find what the trace has worked out."""
+        return mode.__dict__.setdefault("_fusee_results", FakeResults(mode))
+
     def call(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], gives_view: bool) -> Any:
         """For an operator that writes nothing, and whose results' sizes do not depend on data."""
         key = op, _key(args), tuple(kwargs), _key(kwargs.values())

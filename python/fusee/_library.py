@@ -33,7 +33,8 @@ class Handle:
     """Keeps one registration in force, until `remove`, or until both it and its library are dropped."""
 
     def __init__(self, *undo: Callable[[], object]) -> None:
-        self._undo = list(undo)
+        Extensions.in_force.add(id(self))
+        self._undo: list[Callable[[], object]] = [*undo, functools.partial(Extensions.in_force.discard, id(self))]
 
     def remove(self) -> None:
         undo, self._undo = self._undo, []

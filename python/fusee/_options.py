@@ -1,43 +1,115 @@
-"""The options of `torch.compile(..., options={...})`."""
+"""The options of `torch.compile(..., options={...})`, `fusee.compile` and `fusee.generate`."""
 
 import re
-from dataclasses import dataclass, field, fields
+import threading
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
 
 from fusee import _native
+from fusee._frozen import PackedWeights
 
 MODES = ("default", "reduce-overhead")
+WEIGHT_FORMATS = ("bf16", "int8", "int4", "fp8")
 _DEVICE = re.compile(r"cpu|(cuda|opencl)(:[0-9]{1,4})?")
 
 
 @dataclass(frozen=True)
 class Options:
+    cache: bool = True
     capture: bool | None = None
+    capture_sizes: tuple[int, ...] = ()
+    compile_sizes: tuple[int, ...] = ()
     device: str | None = None
+    eager_pieces: tuple[int, ...] = ()
     fallback: bool = True
     freeze: bool = False
     mode: str = "default"
     passes: dict[str, bool] = field(default_factory=dict)
+    quantize: str | None = None
+    splitting_ops: tuple[str, ...] = ()
+    # These two are what the programs of one compiled model share. The second is set once that is warmed up.
+    packed_weights: PackedWeights = field(default_factory=PackedWeights, init=False, repr=False, compare=False)
+    serving: threading.Event = field(default_factory=threading.Event, init=False, repr=False, compare=False)
 
     @property
     def captures(self) -> bool:
-        return self.mode == "reduce-overhead" if self.capture is None else self.capture
+        return (self.mode == "reduce-overhead" or bool(self.capture_sizes)) if self.capture is None else self.capture
+
+    @property
+    def freezes(self) -> bool:
+        return self.freeze or self.quantize is not None
+
+    @property
+    def needs_pieces(self) -> bool:
+        return any(getattr(self, name) for name in _ABOUT_PIECES)
+
+    def for_another_model(self) -> "Options":
+        return replace(self)
+
+    def for_dynamo(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in OPTION_NAMES if name not in _ABOUT_PIECES}
+
+    def __reduce__(self) -> Any:
+        return parse_options, (None, {name: getattr(self, name) for name in OPTION_NAMES})
+
+    def refuse_if_serving(self, reason: str) -> None:
+        if self.serving.is_set():
+            raise RuntimeError(
+                f"fusee: this call would have to compile after the warm-up, since {reason}. "
+                "Warm up with such a call too."
+            )
+
+
+OPTION_NAMES = tuple(option.name for option in fields(Options) if option.init)
+_ABOUT_PIECES = ("splitting_ops", "compile_sizes", "capture_sizes", "eager_pieces")
+
+
+def _numbers(name: str, given: Any, lowest: int) -> tuple[int, ...]:
+    is_collection = isinstance(given, list | tuple | set | range)
+    if given is not None and not (is_collection and all(type(x) is int and lowest <= x < 2**31 for x in given)):
+        raise ValueError(f"fusee: the option {name!r} must be a list of integers from {lowest} up, not {given!r}.")
+    return tuple(sorted(set(given or ())))
+
+
+def _operator_name(given: Any) -> str:
+    """From an operator, with or without its overload, or from a name: `engine::attention` or `engine.attention`."""
+    found = getattr(given, "_opoverload", given)
+    if isinstance(given, str):
+        found = torch.ops
+        for part in given.removeprefix("torch.ops.").replace("::", ".").split("."):
+            found = getattr(found, part, None)
+    if isinstance(found, torch._ops.OpOverload):
+        return found.name()
+    if isinstance(found, torch._ops.OpOverloadPacket):
+        return found._qualified_op_name
+    raise ValueError(f"fusee: 'splitting_ops' names {given!r}, but there is no such operator. Is it defined yet?")
 
 
 def parse_options(mode: str | None, given: dict[str, Any]) -> Options:
-    names = [option.name for option in fields(Options)]
+    names = OPTION_NAMES
     for name in given:
         if name not in names:
             raise ValueError(f"fusee: there is no option {name!r}. The options are {', '.join(names)}.")
     given = {"mode": mode or "default", **given}
     if isinstance(given.get("device"), torch.device):
         given["device"] = str(given["device"])
+    for name, lowest in (("capture_sizes", 1), ("compile_sizes", 1), ("eager_pieces", 0)):
+        given[name] = _numbers(name, given.get(name), lowest)
+    splitting = given.get("splitting_ops") or ()
+    given["splitting_ops"] = tuple(
+        sorted(map(_operator_name, splitting if isinstance(splitting, list | tuple | set) else [splitting]))
+    )
     options = Options(**given)
+    if options.quantize is not None and options.quantize not in WEIGHT_FORMATS:
+        raise ValueError(
+            f"fusee: cannot quantize to {options.quantize!r}. The formats are {', '.join(WEIGHT_FORMATS)}."
+        )
     if options.mode not in MODES:
         raise ValueError(f"fusee: there is no mode {options.mode!r}. The modes are {', '.join(MODES)}.")
-    for name, switch in (("capture", options.captures), ("fallback", options.fallback), ("freeze", options.freeze)):
+    for name in ("cache", "capture", "fallback", "freeze"):
+        switch = options.captures if name == "capture" else getattr(options, name)
         if not isinstance(switch, bool):
             raise TypeError(f"fusee: the option {name!r} must be True or False, not {switch!r}.")
     if options.device is not None and not (isinstance(options.device, str) and _DEVICE.fullmatch(options.device)):

@@ -2,76 +2,15 @@
 
 import collections
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from fusee import _native
 from fusee._recorder import Recorder
+from fusee._sources import Argument, Constant, Result, Size, Source, View
 from fusee._symbols import Integer
 from fusee._values import example_sizes, is_expanded
-
-
-@dataclass(frozen=True)
-class Call:
-    arguments: Sequence[Any]
-    results: list[torch.Tensor]
-    integers: list[int]
-
-
-@dataclass(frozen=True)
-class Argument:
-    position: int
-
-    def of(self, call: Call) -> Any:
-        return call.arguments[self.position]
-
-
-@dataclass(frozen=True)
-class Result:
-    index: int
-
-    def of(self, call: Call) -> Any:
-        return call.results[self.index]
-
-
-@dataclass(frozen=True)
-class Size:
-    index: int
-
-    def of(self, call: Call) -> Any:
-        return call.integers[self.index]
-
-
-@dataclass(frozen=True)
-class Constant:
-    value: Any
-
-    def of(self, call: Call) -> Any:
-        return self.value
-
-
-@dataclass(frozen=True)
-class View:
-    base: Argument | Result
-    # The offset from the base, the sizes and the strides are the call's integers from here on.
-    start: int
-    rank: int
-    requires_grad: bool
-    dtype: torch.dtype
-
-    def of(self, call: Call) -> Any:
-        base = self.base.of(call)
-        offset, *geometry = call.integers[self.start : self.start + 1 + 2 * self.rank]
-        with torch.no_grad():
-            base = base.detach() if base.requires_grad and not self.requires_grad else base
-            if base.dtype != self.dtype:
-                base = base.as_strided([0], [1]).view(self.dtype)
-            return base.as_strided(geometry[: self.rank], geometry[self.rank :], base.storage_offset() + offset)
-
-
-Source = Argument | Result | Size | Constant | View
 
 
 class OutputPlan:

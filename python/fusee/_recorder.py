@@ -38,7 +38,7 @@ _MOVING = (aten._to_copy.default, aten.copy_.default)
 class Recorder(TorchDispatchMode):
     def __init__(self, fake_mode: FakeTensorMode, options: Options) -> None:
         super().__init__()
-        self._fake_results = FakeResults(fake_mode)
+        self._fake_results = vars(fake_mode).get("_fusee_results") or FakeResults(fake_mode)
         self.recording = _native.Recording(native_dtype(torch.get_default_dtype()))
         self.symbols = Symbols(self.recording)
         self.values = Values(self.recording, self.symbols)

@@ -123,7 +123,7 @@ class StageTrace(Trace):
         )
         return [len(graph.exits) - 1, *(known[node] for node in results), *asked]
 
-    def _signature(self) -> _native.Signature:
+    def _signature(self) -> dict[str, Any]:
         graph, symbols = self._graph, self._recorder.symbols
         if not self._is_symbolic or graph.symbols is None:
             return super()._signature()
@@ -139,8 +139,8 @@ class StageTrace(Trace):
             if isinstance(example, int | torch.SymInt)
         ]
         signature = super()._signature()
-        signature.expected = expected
-        signature.unchecked = [
+        signature["expected"] = expected
+        signature["unchecked"] = [
             index
             for index, root in enumerate(self._recorder.values.inputs)
             if root.position not in graph.floats.values()

@@ -66,6 +66,10 @@ class Symbols:
         self._integers[symbol] = self._recording.add_size(int(lowest) if lowest.is_Integer else None, number.node.hint)
         self.size_positions.append(position)
 
+    def number_of(self, symbol: sympy.Symbol) -> int:
+        """Among the program's sizes."""
+        return list(self._examples).index(symbol)
+
     def bind_float(self, position: int, number: torch.SymFloat, tensor: _native.Tensor) -> None:
         self._float_arguments.append((position, number))
         self._floats[number.node.expr] = tensor

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +15,11 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from fusee import _native
 from fusee._attention import whole_attention
+from fusee._build import HOST_VERSION, Build
 from fusee._data_dependent import NeedsPyTorch, NeedsStages, assign
-from fusee._devices import common_device
+from fusee._devices import common_device, open_device
 from fusee._dropout import dropout
-from fusee._dtypes import E4M3_SATURATES, TORCH_DTYPES, checked_dtype
+from fusee._dtypes import E4M3_SATURATES, checked_dtype
 from fusee._dynamo_graph import DynamoGraph, NeedsGradients
 from fusee._equivalents import KEPT_WHOLE, call_whole
 from fusee._operators import describe
@@ -28,7 +29,6 @@ from fusee._outputs import OutputPlan
 from fusee._recorder import Recorder
 from fusee._storages import Group
 from fusee._symbols import NeedsExample
-from fusee._variant import Variant
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _AUTOCAST_DEVICES = ("cpu", "cuda")
@@ -54,7 +54,9 @@ class Trace:
         self._groups = groups
         self._is_symbolic = symbolic_mode is not None
         self._mode = symbolic_mode or FakeTensorMode()
-        self._recorder = Recorder(self._mode, options or Options())
+        self._options = options or Options()
+        self._recorder = Recorder(self._mode, self._options)
+        self._finished: _native.FinishedGraph | None = None
         self._guards = self._mode.shape_env.guards if self._mode.shape_env else []
         self._earlier_guards = len(self._guards)
         self.missing = self._recorder.missing
@@ -71,20 +73,37 @@ class Trace:
                 torch.set_autocast_enabled(kind, enabled)
                 torch.set_autocast_dtype(kind, dtype)
 
-    def program(self, passes: dict[str, bool], target: _native.DeviceTarget | None) -> _native.Program:
-        """Uses up the recording."""
-        self._recorder.recording.set_origin("the graph's outputs")
-        return self._recorder.recording.compile(self._outputs.stored, passes, target, E4M3_SATURATES)
+    def program(
+        self, passes: dict[str, bool], target: _native.DeviceTarget | None, fixed: dict[Any, int] | None = None
+    ) -> _native.Program:
+        """`fixed` gives values to some of PyTorch's symbols."""
+        options = self._options
+        if self._finished is None:
+            self._recorder.recording.set_origin("the graph's outputs")
+            self._finished = self._recorder.recording.finish(self._outputs.stored)
+        version = HOST_VERSION if options.cache else None
+        compiling = _native.CompileOptions(
+            passes, target, E4M3_SATURATES, version, self._frozen(), options.quantize or ""
+        )
+        sizes = {self._recorder.symbols.number_of(symbol): value for symbol, value in (fixed or {}).items()}
+        return _native.compile(self._finished, compiling, sizes)
 
-    def compile(self, options: Options, device: _native.Device | None) -> Variant:
+    def build(self, fixed: dict[Any, int] | None = None) -> Build:
         signature = self._signature()
-        signature.frozen = self.weights if options.freeze else []
-        program = self.program(options.passes, device.target if device else None)
-        runner = _native.Runner(program, signature, TORCH_DTYPES, device, options.captures)
+        signature["frozen"] = self._frozen()
+        device = open_device(self._options.device, self.device)
+        program = self.program(self._options.passes, device.target if device else None, fixed)
         members = {self._graph.argument_count + index: group for index, group in enumerate(self._groups)}
-        bases = [signature.inputs[index] for index in self._written]
+        bases = [signature["inputs"][index] for index in self._written]
         written = [position for base in bases for position in members.get(base, [base])]
-        return Variant(runner, self._recorder.call_outs(), self._outputs, written, self._grad_mode)
+        outputs, call_outs = self._outputs, self._recorder.call_outs()
+        return Build(
+            *(program, signature, self.device, bool(self.weights), call_outs),
+            *(outputs.sources, outputs.order, len(outputs.stored), written, self._grad_mode),
+        )
+
+    def _frozen(self) -> list[int]:
+        return self.weights if self._options.freezes else []
 
     def _record(self) -> None:
         recorder = self._recorder
@@ -167,10 +186,13 @@ class Trace:
         return fx.map_arg(self._graph.outputs, known.__getitem__)
 
     def _record_node(self, node: fx.Node, known: dict[fx.Node, Any]) -> Any:
+        return self._record_at(line_of(node), lambda: _run_node(node, known))
+
+    def _record_at(self, line: str, call: Callable[[], Any]) -> Any:
         recorder = self._recorder
-        recorder.origin = recorder.line = line_of(node)
+        recorder.origin = recorder.line = line
         try:
-            return _run_node(node, known)
+            return call()
         except (NeedsExample, NeedsStages):
             raise
         except _native.Unsupported as error:
@@ -183,20 +205,20 @@ class Trace:
             kind = IndexError if isinstance(error, IndexError) else RuntimeError
             raise kind(f"fusee: could not record {recorder.origin}: {error}") from error
 
-    def _signature(self) -> _native.Signature:
+    def _signature(self) -> dict[str, Any]:
         values, symbols = self._recorder.values, self._recorder.symbols
-        signature = _native.Signature()
-        signature.sizes = symbols.size_positions
-        signature.inputs = positions = [root.position for root in values.inputs]
-        signature.written = self._written
-        signature.integers = self._outputs.integers
+        signature: dict[str, Any] = {}
+        signature["sizes"] = symbols.size_positions
+        signature["inputs"] = positions = [root.position for root in values.inputs]
+        signature["written"] = self._written
+        signature["integers"] = self._outputs.integers
         fixed = symbols.fixed_floats(self._guards[self._earlier_guards :])
-        signature.fixed_floats = [(positions.index(position), value) for position, value in fixed]
+        signature["fixed_floats"] = [(positions.index(position), value) for position, value in fixed]
         if self._written:
-            signature.extents = [self._extent(root.fake) for root in values.inputs]
+            signature["extents"] = [self._extent(root.fake) for root in values.inputs]
         if self.device.type != "cpu":
-            signature.host_inputs = _on_host(root.fake.device for root in values.inputs)
-            signature.host_outputs = _on_host(self._outputs.stored_devices)
+            signature["host_inputs"] = _on_host(root.fake.device for root in values.inputs)
+            signature["host_outputs"] = _on_host(self._outputs.stored_devices)
         return signature
 
     def _extent(self, fake: torch.Tensor) -> _native.Sym:

@@ -1,46 +1,57 @@
 """One compiled form of a graph, and what a call of it does besides running the program."""
 
-from collections.abc import Sequence
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fusee import _native
-from fusee._call_outs import Buffer, CallOut
-from fusee._outputs import Call, OutputPlan, Result
+from fusee._call_outs import Buffer
+from fusee._sources import Call, Result
+
+if TYPE_CHECKING:
+    from fusee._build import Build
 
 _is_profiling = torch._C._autograd._profiler_enabled
 
 
 class Variant:
-    def __init__(
-        self,
-        runner: _native.Runner,
-        call_outs: list[CallOut],
-        outputs: OutputPlan,
-        written: list[int],
-        grad_mode: bool | None,
-    ) -> None:
-        """`written` are positions of arguments. `grad_mode` is the mode that the graph leaves, if it changes it."""
+    def __init__(self, runner: _native.Runner, build: Build, packer: Callable[..., Any] | None) -> None:
         self.runner = runner
-        self.call_outs = call_outs
-        self._sources, self._order = outputs.sources, outputs.order
-        self._grad_mode = grad_mode
-        self.written = written
-        returns_results = [self._sources[place] for place in self._order] == [*map(Result, range(len(outputs.stored)))]
-        self._is_plain = returns_results and not written and grad_mode is None
+        self.call_outs = build.call_outs
+        self.written = build.written
+        self._sources, self._order, self._grad_mode = build.sources, build.order, build.grad_mode
+        self._packer = packer
+        self._returns_results = [self._sources[place] for place in self._order] == [
+            *map(Result, range(build.result_count))
+        ]
+        self._is_plain = self._returns_results and not self.written and self._grad_mode is None
+
+    def with_packed(self, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """The arguments as the program takes them, or None if frozen weights are not laid out as they were traced."""
+        packed = self._packer(arguments) if self._packer else ()
+        return None if packed is None else arguments + packed
+
+    def bind(self, arguments: tuple[Any, ...]) -> tuple[_native.BoundCall, list[torch.Tensor]] | None:
+        """A call that native code can repeat while this variant lives, and the tensors that get its outputs."""
+        extended = self.with_packed(arguments)
+        return self.runner.bind(extended, self._call_out) if extended and self._returns_results else None
 
     def fits(self, arguments: tuple[Any, ...]) -> bool:
         """For arguments whose sizes and strides Dynamo does not guard."""
         return self.runner.fits(arguments)
 
-    def run(self, arguments: tuple[Any, ...]) -> Sequence[Any] | None:
+    def run(self, arguments: Any, capture: int = _native.CAPTURE_BY_SIZES) -> Sequence[Any] | None:
         """The graph's outputs, or None if this variant does not fit the arguments."""
+        if self._packer and (arguments := self.with_packed(arguments)) is None:
+            return None
         if _is_profiling():
             with torch.profiler.record_function("fusee::run"):
-                results = self.runner.run(arguments, self._call_out)
+                results = self.runner.run(arguments, self._call_out, capture)
         else:
-            results = self.runner.run(arguments, self._call_out)
+            results = self.runner.run(arguments, self._call_out, capture)
         if self._is_plain or results is None:
             return results
 

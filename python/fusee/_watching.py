@@ -1,5 +1,7 @@
 """Lets `fusee.explain` see what is compiled, and what falls back, while it runs a model."""
 
+from __future__ import annotations
+
 from contextvars import ContextVar
 from typing import Protocol
 
@@ -8,7 +10,7 @@ from fusee._variant import Variant
 
 
 class Watcher(Protocol):
-    def compiled(self, variant: Variant, device: "_native.Device | None") -> None: ...
+    def compiled(self, variant: Variant, device: _native.Device | None) -> None: ...
     def fell_back(self, problem: str) -> None: ...
 
 

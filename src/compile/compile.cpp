@@ -3,30 +3,95 @@
 #include <fmt/core.h>
 
 #include "backend/cpu/targets.h"
+#include "compile/cache.h"
 #include "compile/cpu_key.h"
 #include "compile/cpu_program.h"
+#include "compile/encoding.h"
 #include "compile/gpu_program.h"
 #include "compile/memory_plan.h"
 #include "core/counters.h"
+#include "core/environment.h"
 #include "core/error.h"
+#include "core/join.h"
 #include "core/log.h"
+#include "graph/text.h"
+#include "passes/user_passes.h"
 
 namespace fusee {
+namespace {
+
+cpu::InstructionSet instruction_set_for(const CompileOptions& options) {
+  return options.instruction_set.empty() ? cpu::default_instruction_set()
+                                         : cpu::instruction_set_named(options.instruction_set);
+}
+
+CacheKey key_for(const Graph& graph, const CompileOptions& options) {
+  // Errors name these lines.
+  std::string origins;
+  for (const auto& node : graph.nodes) origins += (node->origin ? *node->origin : "") + '\n';
+  const PassOptions& passes = options.passes;
+  std::string settings = fmt::format("{} {} {}\n", passes.e4m3_saturates, passes.freezing.format,
+                                     join(passes.freezing.inputs, [](size_t input) { return std::to_string(input); }));
+  for (const auto& [name, enabled] : passes.enabled) settings += fmt::format("{} {}\n", name, enabled);
+  for (const Packing& packing : graph.packings)
+    settings += packing.recipe + join(packing.sources, [](size_t input) { return std::to_string(input); });
+  return {{"graph", to_text(graph)},
+          {"the source lines", origins},
+          {"the options", settings},
+          {"PyTorch's version", *options.host_version},
+          {"the device", describe_target(options)}};
+}
+
+Program generate(const Graph& graph, const CompileOptions& options) {
+  const bool fuses_rows = is_enabled("fuse_rows", options.passes);
+  Program program = options.gpu ? gpu_program(graph, *options.gpu, fuses_rows)
+                                : cpu_program(graph, instruction_set_for(options), fuses_rows);
+  program.packings = graph.packings;
+  const int64_t arena_bytes = plan_memory(program);
+  log_line(fmt::format("an arena of {} bytes", arena_bytes));
+  counter("arena_bytes") += static_cast<double>(arena_bytes);
+  return program;
+}
+
+}  // namespace
 
 std::vector<std::string> instruction_sets() { return cpu::host_instruction_sets(); }
+
+std::string describe_target(const CompileOptions& options) {
+  if (!options.gpu) {
+    const kernel::Target target = instruction_set_for(options).target;
+    return fmt::format("{} {}", target.name, target.level2_bytes);
+  }
+  const auto& [processors, threads, shared_bytes, f64, atomics, orders_scatters, warps, tensor_cores, clusters] =
+      *options.gpu->target.gpu;
+  return fmt::format("{} {} {} {} {} {} {} {} {} {} {} {}", options.gpu->target.name, options.gpu->architecture,
+                     processors, threads, shared_bytes, f64, atomics, orders_scatters, warps, tensor_cores, clusters,
+                     read_environment().matmul);
+}
 
 Program compile(Graph graph, const CompileOptions& options) {
   register_cpu_key();
   PassOptions passes = options.passes;
   passes.for_gpu = options.gpu.has_value();
-  run_passes(graph, passes);
-  Program program = options.gpu ? gpu_program(graph, *options.gpu) : cpu_program(graph, options.instruction_set);
+  passes.freezing.lanes = passes.for_gpu ? 0 : instruction_set_for(options).target.lanes();
+  validate(passes);
+  // Nothing identifies the code of a user's pass, so what it does to this graph stands for it.
+  const bool is_keyed_late = passes.runs_user_passes && !user_passes().empty();
+  if (is_keyed_late) run_passes(graph, passes);
+
+  const bool caches = options.host_version && has_cache();
+  const CacheKey key = caches ? key_for(graph, options) : CacheKey();
+  std::optional<std::string> cached;
+  // A dump is of the work, so the work has to be done.
+  if (caches && read_environment().dump_dir.empty()) cached = load_from_cache(key);
+  if (caches) counter(cached ? "cache_hits" : "cache_misses") += 1;
+  if (!cached && !is_keyed_late) run_passes(graph, passes);
+  Program program = cached ? decode_program(*cached) : generate(graph, options);
+  if (caches && !cached) store_in_cache(key, encode(program));
+
   require<Unsupported>(graph.linked_kernels.empty() || program.device != DeviceKind::cuda,
                        "a CUDA program cannot call a native kernel, which works on the host's memory");
   program.linked_kernels = graph.linked_kernels;
-  const int64_t arena_bytes = plan_memory(program);
-  log_line(fmt::format("an arena of {} bytes", arena_bytes));
-  counter("arena_bytes") += static_cast<double>(arena_bytes);
   return program;
 }
 

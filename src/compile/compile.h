@@ -16,7 +16,12 @@ struct CompileOptions {
   std::string instruction_set;
   /// If set, the program is for this device instead.
   std::optional<gpu::DeviceTarget> gpu;
+  /// If set, programs go through the cache, where this is a part of their key.
+  std::optional<std::string> host_version;
 };
+
+/// All that programs for these options assume of their device, as a part of a cache key.
+std::string describe_target(const CompileOptions& options);
 
 /// The instruction sets that this host can run, best first.
 std::vector<std::string> instruction_sets();

@@ -12,16 +12,14 @@
 
 namespace fusee {
 
-Program cpu_program(const Graph& graph, const std::string& instruction_set) {
-  const cpu::InstructionSet set =
-      instruction_set.empty() ? cpu::default_instruction_set() : cpu::instruction_set_named(instruction_set);
+Program cpu_program(const Graph& graph, const cpu::InstructionSet& set, bool fuses_rows) {
   Stopwatch watch;
-  StepPlanner planner(graph, kernel::choose_stored(graph, set.target));
+  StepPlanner planner(graph, kernel::choose_stored(graph, set.target), fuses_rows);
   std::vector<kernel::Function> functions;
   kernel::Subroutines subroutines;
   std::unordered_map<std::string, KernelStep> steps_by_text;
-  planner.plan([&](const Node& node) {
-    const kernel::Group group = kernel::extract_group(graph, node, planner.stored);
+  planner.plan([&](const StepPlanner::Work& work) {
+    const kernel::Group& group = work.group;
     const auto [entry, is_new] = steps_by_text.try_emplace(to_text(group.graph));
     if (is_new) {
       kernel::Kernel generated = kernel::generate(group, functions.size(), set.target, subroutines);
@@ -31,8 +29,8 @@ Program cpu_program(const Graph& graph, const std::string& instruction_set) {
       functions.push_back(std::move(generated.function));
     }
     KernelStep step = entry->second;
-    step.buffers = planner.buffers_for(group.sources, node);
-    if (kernel::may_fault(node)) step.faults.push_back(fault_of(node));
+    step.buffers = work.buffers;
+    if (kernel::may_fault(*work.node)) step.faults.push_back(fault_of(*work.node));
     planner.program.steps.emplace_back(std::move(step));
   });
   Program& program = planner.program;

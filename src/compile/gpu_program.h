@@ -7,6 +7,6 @@
 namespace fusee {
 
 /// The steps and device functions for a graph that has been through the passes.
-Program gpu_program(const Graph& graph, const gpu::DeviceTarget& device);
+Program gpu_program(const Graph& graph, const gpu::DeviceTarget& device, bool fuses_rows);
 
 }  // namespace fusee

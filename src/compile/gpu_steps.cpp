@@ -18,12 +18,7 @@ namespace {
 using kernel::simt::Kernel;
 using kernel::simt::Kernels;
 
-/// A stored node that generated code computes.
-struct Work {
-  const Node* node = nullptr;
-  kernel::Group group;
-  std::vector<BufferId> buffers;
-};
+using Work = StepPlanner::Work;
 
 /// A kernel and its buffers.
 struct Launch {
@@ -38,14 +33,14 @@ double products_in(const kernel::Group& group) {
 
 class LaunchPlanner {
  public:
-  LaunchPlanner(const Graph& graph, const kernel::Target& target, bool may_use_cuda_libraries)
+  LaunchPlanner(const Graph& graph, const kernel::Target& target, bool may_use_cuda_libraries, bool fuses_rows)
       : target_(target),
         libraries_(*target.gpu, may_use_cuda_libraries),
-        planner_(graph, kernel::choose_stored(graph, target, libraries_.required(graph))),
+        planner_(graph, kernel::choose_stored(graph, target, libraries_.required(graph)), fuses_rows),
         program_(planner_.program) {}
 
   GpuSteps plan() {
-    planner_.plan([&](const Node& node) { add_work(node); });
+    planner_.plan([&](Work work) { add_work(std::move(work)); });
     note_other_steps();
     std::vector<Step> other_steps = std::exchange(program_.steps, {});
     auto next_other = other_steps.begin();
@@ -63,22 +58,25 @@ class LaunchPlanner {
   /// Call-outs and libraries' steps are already in the program. They get jobs too, which keep their places.
   void note_other_steps() { jobs_.resize(work_.size() + program_.steps.size()); }
 
-  void add_work(const Node& node) {
+  void add_work(Work work) {
     note_other_steps();
-    Work work{&node, kernel::extract_group(planner_.graph, node, planner_.stored)};
+    const Node& node = *work.node;
     kernel::Group& group = work.group;
-    work.buffers = planner_.buffers_for(group.sources, node);
     if (libraries_.add_step(group, work.buffers, planner_)) return;
     const std::vector<Node*> inputs = group.graph.inputs();
     for (size_t i = 0; i < inputs.size(); ++i)
       if (planner_.is_settled(group.sources[i])) group.settled.insert(inputs[i]);
 
-    LaunchJob job{.reads = work.buffers,
-                  .writes = {planner_.buffer_of(&node)},
-                  .is_ready_at_once = group.anchor == nullptr && group.settled.size() == inputs.size(),
-                  .bytes = product(node.sizes()).hint() * byte_size(node.type.dtype)};
+    LaunchJob job{
+        .reads = work.buffers,
+        .writes = work.written,
+        .is_ready_at_once = group.anchor == nullptr && !group.is_fused && group.settled.size() == inputs.size(),
+        .bytes = product(node.sizes()).hint() * byte_size(node.type.dtype)};
     // OpenCL's compilers do badly with barriers under branches.
-    if (target_.gpu->has_warps) job.kind = static_cast<int>(group.anchor != nullptr ? group.anchor->op : Prim::copy);
+    if (target_.gpu->has_warps)
+      job.kind = static_cast<int>(group.is_fused            ? Prim::rms_norm
+                                  : group.anchor != nullptr ? group.anchor->op
+                                                            : Prim::copy);
     work_.emplace(jobs_.size(), std::move(work));
     jobs_.push_back(std::move(job));
   }
@@ -175,8 +173,9 @@ class LaunchPlanner {
 
 }  // namespace
 
-GpuSteps plan_gpu_steps(const Graph& graph, const kernel::Target& target, bool may_use_cuda_libraries) {
-  return LaunchPlanner(graph, target, may_use_cuda_libraries).plan();
+GpuSteps plan_gpu_steps(const Graph& graph, const kernel::Target& target, bool may_use_cuda_libraries,
+                        bool fuses_rows) {
+  return LaunchPlanner(graph, target, may_use_cuda_libraries, fuses_rows).plan();
 }
 
 }  // namespace fusee

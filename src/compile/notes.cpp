@@ -7,7 +7,7 @@ namespace {
 
 /// Without those of 1, except that a matmul always has its rows, columns and depth.
 std::vector<int64_t> example_sizes(const Node& node) {
-  const bool is_matmul = node.op == Prim::matmul;
+  const bool is_matmul = node.op == Prim::matmul || node.op == Prim::packed_matmul;
   const Shape& all = node.op == Prim::reduce ? node.operands[0]->sizes() : node.sizes();
   std::vector<int64_t> sizes;
   for (size_t dim = 0; dim < all.size(); ++dim)
@@ -26,7 +26,7 @@ double flops_of(const Node& anchor) {
   const auto size = [&](int operand, int from_end) {
     return static_cast<double>(anchor.operands[operand]->sizes().end()[-from_end].hint());
   };
-  if (anchor.op == Prim::matmul) return 2 * elements_of(anchor) * size(0, 1);
+  if (anchor.op == Prim::matmul || anchor.op == Prim::packed_matmul) return 2 * elements_of(anchor) * size(0, 1);
   // A depthwise convolution is such a sum of products.
   if (anchor.op == Prim::reduce && anchor.operands[0]->op == Prim::mul) return 2 * elements_of(*anchor.operands[0]);
   if (anchor.op != Prim::attention) return 0;
@@ -98,6 +98,20 @@ Note note_for(const Node& root, const std::unordered_set<const Node*>& stored) {
   if (root.op != Prim::call_out) return note;
   // A negative id is a user's own kernel, which runs without the host.
   return {.operation = root.text(1), .origins = std::move(note.origins), .call_out = std::max(root.dim(0), -1)};
+}
+
+Note note_for(const std::vector<const Node*>& roots, const std::unordered_set<const Node*>& stored) {
+  Note whole{.operation = "fused rows"};
+  for (const Node* root : roots) {
+    const Note part = note_for(*root, stored);
+    if (part.other_bytes > whole.other_bytes) std::tie(whole.sizes, whole.dtype) = std::pair(part.sizes, part.dtype);
+    // The outputs come from much the same inputs.
+    whole.input_bytes = std::max(whole.input_bytes, part.input_bytes);
+    whole.other_bytes += part.other_bytes;
+    for (const std::string& origin : part.origins)
+      if (std::ranges::count(whole.origins, origin) == 0) whole.origins.push_back(origin);
+  }
+  return whole;
 }
 
 }  // namespace fusee

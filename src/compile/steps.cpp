@@ -1,5 +1,7 @@
 #include "compile/steps.h"
 
+#include <algorithm>
+
 #include "compile/notes.h"
 #include "core/error.h"
 #include "kernel/placement.h"
@@ -23,19 +25,26 @@ Sym bytes_of(const Node& node) {
 
 }  // namespace
 
-void StepPlanner::plan(FunctionRef<void(const Node&)> compute) {
-  program.size_count = static_cast<int>(graph.sizes.size());
-  program.guards = graph.guards;
-  for (const auto& node : graph.nodes)
+StepPlanner::StepPlanner(const Graph& graph, std::unordered_set<const Node*> stored, bool fuses_rows)
+    : graph_(graph), stored_(std::move(stored)) {
+  if (!fuses_rows) return;
+  for (const kernel::FusedOutputs& outputs : kernel::fuse_rows(graph, stored_))
+    for (const Node* output : outputs) fused_[output] = outputs;
+}
+
+void StepPlanner::plan(FunctionRef<void(Work)> compute) {
+  program.size_count = static_cast<int>(graph_.sizes.size());
+  program.guards = graph_.guards;
+  for (const auto& node : graph_.nodes)
     if (node->op == Prim::update) written_.insert(node->operands[0]);
-  for (const Node* output : graph.outputs) {
+  for (const Node* output : graph_.outputs) {
     const BufferId buffer{Space::output, static_cast<int>(program.outputs.size())};
     require(owner_of(output)->op == Prim::copy && buffers_.emplace(owner_of(output), buffer).second,
             "each output must be a copy of its own");
     program.outputs.push_back(view_of(output));
   }
-  for (const auto& node : graph.nodes)
-    if (stored.contains(node.get())) with_origin(*node, [&] { add(*node, compute); });
+  for (const auto& node : graph_.nodes)
+    if (stored_.contains(node.get())) with_origin(*node, [&] { add(*node, compute); });
 }
 
 BufferId StepPlanner::buffer_of(const Node* node) const { return buffers_.at(owner_of(node)); }
@@ -43,11 +52,21 @@ BufferView StepPlanner::view_of(const Node* node) const {
   return {buffer_of(node), node->type, kernel::strides_of(*node)};
 }
 
-std::vector<BufferId> StepPlanner::buffers_for(const std::vector<const Node*>& sources, const Node& root) const {
-  std::vector<BufferId> buffers;
-  for (const Node* source : sources) buffers.push_back(buffer_of(source));
-  if (root.op != Prim::update) buffers.push_back(buffer_of(&root));
-  return buffers;
+StepPlanner::Work StepPlanner::work_for(const Node& node) const {
+  const bool is_fused = fused_.contains(&node);
+  const kernel::FusedOutputs roots = is_fused ? fused_.at(&node) : kernel::FusedOutputs{&node};
+  std::unordered_set<const Node*> inputs;
+  if (is_fused)
+    std::ranges::copy_if(stored_, std::inserter(inputs, inputs.end()),
+                         [&](const Node* x) { return std::ranges::count(roots, x) == 0; });
+  Work work{&node,
+            is_fused ? kernel::extract_fused(graph_, roots, inputs) : kernel::extract_group(graph_, node, stored_)};
+  for (const Node* source : work.group.sources) work.buffers.push_back(buffer_of(source));
+  for (const Node* root : roots) {
+    work.written.push_back(buffer_of(root));
+    if (root->op != Prim::update) work.buffers.push_back(buffer_of(root));
+  }
+  return work;
 }
 
 BufferId StepPlanner::add_temporary(const Sym& bytes) {
@@ -59,7 +78,7 @@ bool StepPlanner::is_settled(const Node* node) const {
   return node->op == Prim::constant || (node->op == Prim::input && !written_.contains(node));
 }
 
-void StepPlanner::add(const Node& node, FunctionRef<void(const Node&)> compute) {
+void StepPlanner::add(const Node& node, FunctionRef<void(Work)> compute) {
   if (node.op == Prim::input) {
     buffers_[&node] = {Space::input, static_cast<int>(program.inputs.size())};
     program.inputs.push_back({node.type, kernel::strides_of(node), bytes_of(node), written_.contains(&node)});
@@ -72,14 +91,18 @@ void StepPlanner::add(const Node& node, FunctionRef<void(const Node&)> compute) 
     for (const Node* operand : node.operands) step.operands.push_back(view_of(operand));
     call_steps_[&node] = program.steps.size();
     program.steps.emplace_back(std::move(step));
-    program.notes.push_back(note_for(node, stored));
+    program.notes.push_back(note_for(node, stored_));
   } else {
     if (!buffers_.contains(owner_of(&node))) buffers_[&node] = add_temporary(bytes_of(node));
     if (node.op == Prim::result) {
       std::get<CallOutStep>(program.steps[call_steps_.at(node.operands[0])]).results.push_back(view_of(&node));
+    } else if (const auto fused = fused_.find(&node); fused != fused_.end()) {
+      if (&node != fused->second.back()) return;
+      compute(work_for(node));
+      program.notes.push_back(note_for(fused->second, stored_));
     } else if (product(node.op == Prim::update ? node.operands[1]->sizes() : node.sizes()) != 0) {
-      compute(node);
-      program.notes.push_back(note_for(node, stored));
+      compute(work_for(node));
+      program.notes.push_back(note_for(node, stored_));
     }
   }
 }

@@ -3,6 +3,8 @@
 #include <unordered_set>
 
 #include "graph/graph.h"
+#include "kernel/group.h"
+#include "kernel/row_fusion.h"
 #include "runtime/program.h"
 
 namespace fusee {
@@ -10,26 +12,36 @@ namespace fusee {
 /// The part of a program that is the same for every device: a buffer for each stored node, and the call-outs.
 class StepPlanner {
  public:
-  StepPlanner(const Graph& graph, std::unordered_set<const Node*> stored) : graph(graph), stored(std::move(stored)) {}
+  /// What one kernel does.
+  struct Work {
+    const Node* node = nullptr;
+    kernel::Group group;
+    /// Those of its inputs, and then those of its outputs that are no updates.
+    std::vector<BufferId> buffers;
+    std::vector<BufferId> written;
+  };
 
-  /// Goes through the stored nodes in order, and has `compute` add the steps for each that needs a kernel.
-  void plan(FunctionRef<void(const Node&)> compute);
+  StepPlanner(const Graph& graph, std::unordered_set<const Node*> stored, bool fuses_rows);
+
+  /// Goes through the stored nodes in order, and has `compute` add the steps for each kernel.
+  void plan(FunctionRef<void(Work)> compute);
 
   BufferId buffer_of(const Node* node) const;
-  /// The buffers of a kernel that reads `sources` and stores `root`.
-  std::vector<BufferId> buffers_for(const std::vector<const Node*>& sources, const Node& root) const;
   BufferId add_temporary(const Sym& bytes);
   /// Whether no step writes a stored node's buffer.
   bool is_settled(const Node* node) const;
 
-  const Graph& graph;
-  const std::unordered_set<const Node*> stored;
   Program program;
 
  private:
   BufferView view_of(const Node* node) const;
-  void add(const Node& node, FunctionRef<void(const Node&)> compute);
+  void add(const Node& node, FunctionRef<void(Work)> compute);
+  Work work_for(const Node& node) const;
 
+  const Graph& graph_;
+  std::unordered_set<const Node*> stored_;
+  /// For each output of a fused kernel.
+  std::unordered_map<const Node*, kernel::FusedOutputs> fused_;
   std::unordered_map<const Node*, BufferId> buffers_;
   std::unordered_map<const Node*, size_t> call_steps_;
   std::unordered_set<const Node*> written_;

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 namespace fusee {
 
 /// Every environment variable that Fusee reads. Unset ones are empty.
 struct Environment {
+  std::string cache_bytes;   ///< FUSEE_CACHE_BYTES
+  std::string cache_dir;     ///< FUSEE_CACHE_DIR, or else the usual place, if the user has one
   std::string cpu;           ///< FUSEE_CPU
   std::string dump_dir;      ///< FUSEE_DUMP_DIR
   std::string matmul;        ///< FUSEE_MATMUL
@@ -15,5 +18,8 @@ struct Environment {
 };
 
 Environment read_environment();
+
+/// The most bytes that the cache may hold. Throws if FUSEE_CACHE_BYTES is not a number.
+uint64_t cache_limit();
 
 }  // namespace fusee

@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "core/packing.h"
 #include "core/shape.h"
 #include "graph/primitive.h"
 
@@ -65,6 +66,8 @@ struct Graph {
   std::vector<Node*> outputs;
   /// What the call-outs with the ids -1, -2, ... run.
   std::vector<std::shared_ptr<const LinkedKernel>> linked_kernels;
+  /// What these give are the last inputs, in order.
+  std::vector<Packing> packings;
   /// Given to the nodes that are added.
   std::shared_ptr<const std::string> origin;
 

@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "core/join.h"
 #include "graph/graph.h"
+#include "graph/weight_format.h"
 
 namespace fusee {
 namespace {
@@ -108,6 +109,12 @@ class Inference {
              "needs a dtype of the same size, other than bool");
       return {get<DType>(0), in_[0].sizes};
     }
+    if (traits_.op == Prim::dequantize) {
+      expect(in_.size() == 1 + 2 * weight_format(get<std::string>(0)).planes().size() && is_float(in_[0].dtype) &&
+                 std::all_of(in_.begin() + 1, in_.end(), [](const Type& type) { return type.dtype == DType::i32; }),
+             "needs scales, and words and shifts in i32 for each plane");
+      return {get<DType>(1), in_[0].sizes};
+    }
     if (traits_.op == Prim::check_index) expect(in_[0].dtype == DType::i64, "needs i64");
     if (traits_.op == Prim::where) {
       expect(in_[0].dtype == DType::boolean && in_[1].dtype == in_[2].dtype,
@@ -207,6 +214,18 @@ class Inference {
     return type;
   }
 
+  Type packed_matmul() const {
+    const WeightFormat& format = weight_format(get<std::string>(0));
+    expect(in_.size() == (format.has_scales() ? 3 : 2) && in_[0].rank() == 2 && in_[1].rank() == 3 &&
+               compute_type(in_[0].dtype) == DType::f32 && in_[1].dtype == DType::i32,
+           "needs a matrix, words, and the scales that their format has");
+    const Shape& words = in_[1].sizes;
+    expect(words[1] == ceil_div(in_[0].sizes[1], WeightFormat::group) * format.bits &&
+               words[0] == ceil_div(get<Sym>(1), words[2]),
+           "has words for another matrix");
+    return {DType::f32, {in_[0].sizes[0], get<Sym>(1)}};
+  }
+
   Type anchor() const {
     Type type = in_[0];
     const int last = type.rank() - 1;
@@ -221,6 +240,8 @@ class Inference {
         return {DType::i64, type.sizes};
       case Prim::convolution:
         return convolution();
+      case Prim::packed_matmul:
+        return packed_matmul();
       case Prim::matmul:
         expect_matrices();
         expect(agree(type.sizes[last], in_[1].sizes[last - 1]), "has inner sizes that differ");

@@ -57,6 +57,7 @@ enum class Domain : uint8_t { any, numbers, floats, bits, comparison };
   X(not_equal,     elementwise,  2, comparison, true,   1, "") \
   X(less,          elementwise,  2, comparison, false,  1, "") \
   X(less_equal,    elementwise,  2, comparison, false,  1, "") \
+  X(dequantize,    elementwise, -1, any,        false,  4, "str format, ScalarType dtype") \
   X(reshape,       view,         1, any,        false,  0, "SymInt[] sizes") \
   X(permute,       view,         1, any,        false,  0, "int[] dims") \
   X(expand,        view,         1, any,        false,  0, "SymInt[] sizes") \
@@ -74,6 +75,7 @@ enum class Domain : uint8_t { any, numbers, floats, bits, comparison };
   X(rms_norm,      anchor,       1, floats,     false,  0, "int[] dims, float eps") \
   X(softmax,       anchor,       1, floats,     false,  0, "int[] dims, bool zero_masked_rows") \
   X(matmul,        anchor,       2, floats,     false,  0, "") \
+  X(packed_matmul, anchor,      -1, any,        false,  0, "str format, SymInt columns") \
   X(convolution,   anchor,       2, floats,     false,  0, "SymInt[] stride, SymInt[] dilation, SymInt groups") \
   X(attention,     anchor,      -1, any,        false,  0, "float scale, bool causal, bool zero_masked_rows, float fill") \
   X(copy,          storage,      1, any,        false,  0, "SymInt[] strides") \

@@ -116,19 +116,43 @@ class Attention {
     return out_.bind(reach.get(), key_.rows() + 1);
   }
 
+  /// Part of the keys or of the values: where it lies, or else widened into scratch.
+  StridedMatrix block_of(const Slab& slab, const Range& rows, const Range& columns) {
+    const auto source = in_memory(out_, slab, rows.begin, columns.begin);
+    require(source.has_value(), "attention's keys or values are not in memory");
+    const Matrix& narrow = source->matrix;
+    if (narrow.buffer.dtype == dtype_) return *source;
+    const bool along_rows = narrow.stride == 1;
+    const auto most = [&](bool of_rows) {
+      return of_rows != slab.transposed ? Sym(key_block) : slab.node->sizes().back();
+    };
+    const Sym stride = round_up(most(along_rows), lanes_) + lanes_;
+    const Buffer wide = out_.scratch(dtype_, most(!along_rows) * stride);
+    const Sym line_step = along_rows ? source->column_stride : narrow.stride;
+    const Sym step = along_rows ? narrow.stride : source->column_stride;
+    out_.loop({0, (along_rows ? columns : rows).size(), most(!along_rows)}, [&](const Sym& line) {
+      out_.vector_loop({0, (along_rows ? rows : columns).size(), stride}, lanes_, [&](const Sym& position) {
+        const Value element = out_.read(narrow.buffer, narrow.offset + line * line_step + position * step);
+        out_.write_padded(wide, line * stride + position, cast(element, dtype_));
+      });
+    });
+    return {{wide, 0, along_rows ? 1 : stride}, along_rows ? stride : 1};
+  }
+
   void multiply(const Slab& slab, const Range& rows, const Range& depth, const Buffer& panel, const Buffer& result,
                 const Sym& continues) {
+    const StridedMatrix source = block_of(slab, rows, depth);
+    const Matrix& block = source.matrix;
     out_.loop({0, ceil_div(rows.size(), tile_rows), ceil_div(slab.rows(), tile_rows)}, [&](const Sym& tile) {
-      const auto source = in_memory(out_, slab, rows.begin + tile * tile_rows, depth.begin);
-      require(source.has_value(), "attention's keys or values are not in memory");
-      const TileProduct product{.broadcast = source->matrix,
-                                .depth_stride = source->column_stride,
-                                .panel = {panel, 0, width_},
-                                .result = {result, tile * tile_rows * width_, width_},
-                                .rows = rows.size() - tile * tile_rows,
-                                .depth = depth.size(),
-                                .continues = continues,
-                                .lookahead = lookahead_};
+      const TileProduct product{
+          .broadcast = {block.buffer, block.offset + tile * tile_rows * block.stride, block.stride},
+          .depth_stride = source.column_stride,
+          .panel = {panel, 0, width_},
+          .result = {result, tile * tile_rows * width_, width_},
+          .rows = rows.size() - tile * tile_rows,
+          .depth = depth.size(),
+          .continues = continues,
+          .lookahead = lookahead_};
       multiply_panel(out_, product, queries_.size(), tile_shapes(out_.target, dtype_, slab.rows(), queries_.extent));
     });
   }

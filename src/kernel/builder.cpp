@@ -113,6 +113,22 @@ Value arithmetic(Prim op, Value a, Value b) {
 
 Value fma(Value a, Value b, Value c) { return lanewise(Op::fma, a.dtype(), {a, b, c}); }
 Value dot_pairs(Value a, Value b, Value sums) { return lanewise(Op::dot_pairs, DType::f32, {a, b, sums}); }
+Value dot_bytes(Value a, Value b, Value sums, bool a_has_sign) {
+  return a.builder->emit({.op = Op::dot_bytes,
+                          .type = a.type(),
+                          .operands = ids_of({a, splat(b, a.lanes()), sums}),
+                          .integer = a_has_sign});
+}
+
+Value byte_pairs(Value a, Value b) {
+  return a.builder->emit(
+      {.op = Op::byte_pairs, .type = {DType::i16, 2 * a.lanes()}, .operands = ids_of({a, splat(b, a.lanes())})});
+}
+
+Value sum_of_pairs(Value a) {
+  return a.builder->emit({.op = Op::sum_of_pairs, .type = {DType::i32, a.lanes() / 2}, .operands = {a.id}});
+}
+
 Value quotient(Value a, Value b) { return lanewise(Op::quotient, a.dtype(), {a, b}); }
 
 Value select(Value condition, Value if_true, Value if_false) {

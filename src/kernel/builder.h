@@ -83,6 +83,10 @@ inline Value is_nan(Value a) { return arithmetic(Prim::not_equal, a, a); }
 Value fma(Value a, Value b, Value c);
 /// Subnormal factors and sums may count as zero.
 Value dot_pairs(Value a, Value b, Value sums);
+Value dot_bytes(Value a, Value b, Value sums, bool a_has_sign);
+/// The sums must fit.
+Value byte_pairs(Value a, Value b);
+Value sum_of_pairs(Value a);
 Value quotient(Value a, Value b);
 Value select(Value condition, Value if_true, Value if_false);
 /// These two give `a` if either is NaN.

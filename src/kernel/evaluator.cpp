@@ -37,17 +37,15 @@ class Evaluator::Evaluation {
     return value;
   }
 
-  void store_root(const Index& index) {
-    const Node& root = out_.group.root();
+  void store_root(const Node& root, const Index& index) {
     const Value value = at(root.operands.back(), index);
-    at_destination(index, [&](const Buffer& buffer, const Sym& offset) {
+    at_destination(root, index, [&](const Buffer& buffer, const Sym& offset) {
       root.op == Prim::update&& root.flag(0) ? out_.accumulate(buffer, offset, value)
                                              : out_.write(buffer, offset, value);
     });
   }
 
-  void at_destination(Index place, FunctionRef<void(const Buffer&, const Sym&)> body) {
-    const Node& root = out_.group.root();
+  void at_destination(const Node& root, Index place, FunctionRef<void(const Buffer&, const Sym&)> body) {
     if (root.op == Prim::copy) return body(out_.buffer_of(&root), offset_of(place, root.shape(0)));
     const Node* link = root.operands[1];
     Mask in_range;
@@ -79,6 +77,10 @@ class Evaluator::Evaluation {
         return concatenated(node, index, 0, node.operands.size(), 0);
       case Prim::slice_scatter:
         return overlaid(node, index);
+      case Prim::reduce:
+        return out_.statistics.at(&node);
+      case Prim::rms_norm:
+        return at(node.operands[0], index) * out_.statistics.at(&node);
       case Prim::check_index:
         return checked(node, at(node.operands[0], index));
       default:
@@ -205,10 +207,11 @@ Evaluator::Evaluator(std::string name, const Group& group, const Target& target)
 }
 
 void Evaluator::attach_buffers(FunctionRef<Value(int)> base) {
-  const Node& root = group.root();
   for (const auto& node : group.graph.nodes) {
     if (node->op != Prim::input && node->op != Prim::copy) continue;
-    const bool written = node.get() == (root.op == Prim::update ? root.operands[0] : &root);
+    const bool written = node->op == Prim::copy || std::ranges::any_of(group.graph.outputs, [&](const Node* root) {
+                           return root->op == Prim::update && root->operands[0] == node.get();
+                         });
     // A GPU kernel may start while the one before it still writes.
     const bool never_changes = for_gpu ? group.settled.contains(node.get()) : !written;
     const Value address = base(static_cast<int>(buffers_.size()));
@@ -217,14 +220,17 @@ void Evaluator::attach_buffers(FunctionRef<Value(int)> base) {
 }
 
 Value Evaluator::evaluate(const Node* node, const Index& index) { return Evaluation(*this).at(node, index); }
-void Evaluator::store_root(const Index& index) { Evaluation(*this).store_root(index); }
+void Evaluator::store_root(const Index& index) { store_output(group.root(), index); }
 
-void Evaluator::at_destination(const Index& index, FunctionRef<void(const Buffer&, const Sym&)> body) {
-  Evaluation(*this).at_destination(index, body);
+void Evaluator::store_output(const Node& root, const Index& index) { Evaluation(*this).store_root(root, index); }
+
+void Evaluator::at_destination(const Node& root, const Index& index,
+                               FunctionRef<void(const Buffer&, const Sym&)> body) {
+  Evaluation(*this).at_destination(root, index, body);
 }
 
 void Evaluator::store_anchor(const Index& index, Value value, const SideValues& ready) {
-  Evaluation(*this, value, ready).store_root(root_index(index));
+  Evaluation(*this, value, ready).store_root(group.root(), root_index(index));
 }
 
 void Evaluator::evaluate_sides(const Index& anchor_index, bool settled, SideValues& ready) {

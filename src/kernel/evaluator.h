@@ -20,8 +20,15 @@ class Evaluator : public Loops {
   Value evaluate(const Node* node, const Index& index);
   /// Computes and stores one element of a group that has no anchor.
   void store_root(const Index& index);
+  /// The same for one output of a fused group.
+  void store_output(const Node& root, const Index& index);
+  /// In a fused group, those of the current row.
+  std::unordered_map<const Node*, Value> statistics;
   /// Tells `body` where that element goes. Lanes with a bad index are inactive there.
-  void at_destination(const Index& index, FunctionRef<void(const Buffer&, const Sym& offset)> body);
+  void at_destination(const Node& root, const Index& index, FunctionRef<void(const Buffer&, const Sym& offset)> body);
+  void at_destination(const Index& index, FunctionRef<void(const Buffer&, const Sym& offset)> body) {
+    at_destination(group.root(), index, body);
+  }
   /// Stores what follows from one element of the anchor.
   void store_anchor(const Index& index, Value value, const SideValues& ready = {});
   /// Works out ahead of time what `store_anchor` will need for this element, so that the wait for memory overlaps

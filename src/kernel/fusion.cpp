@@ -137,11 +137,14 @@ class Planner {
 
   bool is_free_to_repeat(const Node& node) const {
     if (index_math_cost_.contains(&node)) return true;
-    return widens(node) || (node.op == Prim::slice_scatter && node.operands[0]->op == Prim::full);
+    return widens(node) || node.op == Prim::dequantize ||
+           (node.op == Prim::slice_scatter && node.operands[0]->op == Prim::full);
   }
 
   static bool rereads(const Node& node, size_t operand) {
     if (node.op == Prim::attention) return operand != 0;
+    // Each thread lays out the activations by itself. For one row, that is quicker than a kernel of their own.
+    if (node.op == Prim::packed_matmul) return node.sizes()[0] != 1;
     if (node.op == Prim::expand) return node.sizes() != node.operands[0]->sizes();
     return node.op == Prim::matmul || node.op == Prim::window || (node.op == Prim::gather && operand == 0);
   }

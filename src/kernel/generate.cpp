@@ -8,12 +8,16 @@ namespace fusee::kernel {
 
 Kernel generate(const Group& group, size_t number, const Target& target, Subroutines& subroutines) {
   Emitter out(fmt::format("{}_{}", name_for(group), number), group, target, subroutines);
-  if (group.anchor == nullptr) {
+  if (group.is_fused) {
+    emit_fused_rows(out);
+  } else if (group.anchor == nullptr) {
     emit_loop_nest(out);
   } else if (group.anchor->op == Prim::matmul) {
     emit_matmul(out);
+  } else if (group.anchor->op == Prim::packed_matmul) {
+    emit_packed_matmul(out);
   } else if (group.anchor->op == Prim::attention) {
-    emit_attention(out);
+    if (!emit_attention_step(out)) emit_attention(out);
   } else if (group.anchor->op == Prim::argsort) {
     emit_sort(out);
   } else if (!emit_depthwise(out)) {

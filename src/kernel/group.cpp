@@ -11,15 +11,16 @@ class Extractor {
  public:
   Extractor(Group& group, const std::unordered_set<const Node*>& stored) : group_(group), stored_(stored) {}
 
-  Node* computed(const Node& node) {
+  Node* computed(const Node& node) { return append(node, operands_of(node)); }
+
+  std::vector<Node*> operands_of(const Node& node) {
     std::vector<Node*> operands;
     for (const Node* operand : node.operands)
       operands.push_back(node.op == Prim::update && operands.size() == 1 ? destination(*operand, node)
                                                                          : value(*operand));
-    return append(node, std::move(operands));
+    return operands;
   }
 
- private:
   Node* append(const Node& node, std::vector<Node*> operands) {
     Node* copy =
         group_.graph.nodes
@@ -34,11 +35,14 @@ class Extractor {
 
   Node* value(const Node& node) {
     if (const auto found = copies_.find(&node); found != copies_.end()) return found->second;
-    if (!stored_.contains(&node)) return copies_[&node] = computed(node);
+    // Within a kernel, a copy is its operand.
+    if (!stored_.contains(&node))
+      return copies_[&node] = node.op == Prim::copy ? value(*node.operands[0]) : computed(node);
     group_.sources.push_back(&node);
     return copies_[&node] = group_.graph.input(node.type, strides_of(node));
   }
 
+ private:
   /// A destination names places in the base, even if the values there are stored elsewhere too.
   Node* destination(const Node& link, const Node& update) {
     if (&link == update.operands[0]) return value(link);
@@ -64,11 +68,28 @@ Group extract_group(const Graph& graph, const Node& root, const std::unordered_s
   return group;
 }
 
+Group extract_fused(const Graph& graph, const std::vector<const Node*>& roots,
+                    const std::unordered_set<const Node*>& inputs) {
+  Group group{.is_fused = true};
+  group.graph.sizes = graph.sizes;
+  Extractor extractor(group, inputs);
+  std::vector<std::vector<Node*>> operands;
+  for (const Node* root : roots)
+    operands.push_back(root->op == Prim::update ? extractor.operands_of(*root) : std::vector{extractor.value(*root)});
+  for (size_t i = 0; i < roots.size(); ++i)
+    group.graph.outputs.push_back(roots[i]->op == Prim::update
+                                      ? extractor.append(*roots[i], operands[i])
+                                      : group.graph.add(Prim::copy, operands[i], {strides_of(*roots[i])}));
+  group.anchor = nullptr;
+  return group;
+}
+
 std::string name_for(const Group& group) {
+  if (group.is_fused) return "fusee_fused_rows";
   const Node& root = group.root();
   const Node& main = group.anchor != nullptr ? *group.anchor : root.op == Prim::copy ? *root.operands[0] : root;
   Shape sizes = main.sizes();
-  if (main.op == Prim::matmul) sizes.push_back(main.operands[0]->sizes().back());
+  if (main.op == Prim::matmul || main.op == Prim::packed_matmul) sizes.push_back(main.operands[0]->sizes().back());
   std::string shape;
   for (const Sym& size : sizes)
     if (size != 1) shape += (shape.empty() ? "_" : "x") + (size.is_constant() ? size.str() : "n");

@@ -16,10 +16,17 @@ struct Group {
   /// The inputs that no step of the program writes, such as weights. Only a GPU is told of them.
   std::unordered_set<const Node*> settled;
 
+  /// It may have several outputs, whose buffers follow the inputs', and no anchor but statistics: see `row_parts.h`.
+  bool is_fused = false;
+
   const Node& root() const { return *graph.nodes.back(); }
 };
 
 Group extract_group(const Graph& graph, const Node& root, const std::unordered_set<const Node*>& stored);
+
+/// The group that gives all of `roots` from `inputs`.
+Group extract_fused(const Graph& graph, const std::vector<const Node*>& roots,
+                    const std::unordered_set<const Node*>& inputs);
 
 /// What a profile shows: the main operation and its sizes.
 std::string name_for(const Group& group);

@@ -26,6 +26,10 @@ enum class Op : uint8_t {
   arithmetic,    ///< `prim`, which is one that processors have an instruction for.
   fma,           ///< [a, b, c]
   dot_pairs,     ///< [a, b, c]: c plus the two products of the bf16 pairs in the i32 lanes of a and b. Only on a CPU.
+  dot_bytes,   ///< [a, b, c]: c plus the four products of the bytes in the i32 lanes. Those of b have a sign, and those
+               ///< of a have one if `integer` is set. Only on a CPU, like the next two.
+  byte_pairs,  ///< [a, b]: the same products, where a has no sign, added in pairs into twice as many lanes of i16.
+  sum_of_pairs,  ///< [a]: neighbouring lanes of i16 added into i32.
   quotient,      ///< [a, b], neither negative.
   cast,          ///< [value]
   bitcast,       ///< [value]. On a GPU it may pack pairs of 16-bit lanes into i32, the first one low.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numbers>
 
+#include "graph/weight_format.h"
+
 namespace fusee::kernel {
 namespace {
 
@@ -108,6 +110,20 @@ Value shift(Prim op, Value a, Value count) {
   return op == Prim::shift_right && is_signed_integer(a.dtype()) ? shifted : select(in_range, shifted, a.like(0));
 }
 
+/// A weight before it is scaled, from a word and a shift for each plane.
+Value weight_in(const WeightFormat& format, std::span<const Value> fields) {
+  if (format.bits == 32) return bitcast(fields[0], DType::f32);
+  Value code = fields[0].like(0);
+  for (const BitPlane& plane : format.planes()) {
+    code = code |
+           ((arithmetic(Prim::shift_right, fields[0], fields[1]) & code.like((1 << plane.bits) - 1)) << plane.first);
+    fields = fields.subspan(2);
+  }
+  if (format.is_integer()) return cast(code + -format.zero, DType::f32);
+  return format.bits == 16 ? bitcast(code << 16, DType::f32)
+                           : cast(bitcast(cast(code, DType::u8), DType::e4m3), DType::f32);
+}
+
 }  // namespace
 
 Value maximum(Value a, Value b) { return is_float(a.dtype()) ? select(is_nan(b), b, larger(a, b)) : larger(a, b); }
@@ -131,6 +147,8 @@ Value apply_elementwise(const Node& node, std::span<const Value> operands) {
       return bitcast(a.dtype() == DType::boolean ? cast(a, DType::u8) : a, node.type.dtype);
     case Prim::where:
       return select(a, operands[1], b);
+    case Prim::dequantize:
+      return cast(weight_in(weight_format(node.text(0)), operands.subspan(1)) * cast(a, DType::f32), node.type.dtype);
     case Prim::exp:
       return exponential(a);
     case Prim::tanh:

@@ -40,6 +40,8 @@ struct Target {
   std::optional<Gpu> gpu;
   /// Whether matmuls in bf16 use `Op::dot_pairs`. Emulated, that code can be tested on a processor without it.
   enum class Bf16Pairs : uint8_t { none, native, emulated } bf16_pairs = Bf16Pairs::none;
+  /// How it multiplies bytes: `Op::byte_pairs`, or `Op::dot_bytes` without or with a sign on the first operand.
+  enum class ByteDots : uint8_t { none, pairs, quads, signed_quads } byte_dots = ByteDots::none;
 
   int lanes(DType dtype = DType::f32) const { return vector_bytes / static_cast<int>(byte_size(dtype)); }
 };

@@ -10,9 +10,14 @@ void emit_loop_nest(Emitter& out);
 void emit_rows(Emitter& out);
 /// Returns false, and emits nothing, unless the anchor is a 2-d depthwise convolution with its columns innermost.
 bool emit_depthwise(Emitter& out);
+/// A fused group: see `row_parts.h`.
+void emit_fused_rows(Emitter& out);
 void emit_sort(Emitter& out);
 void emit_matmul(Emitter& out);
+void emit_packed_matmul(Emitter& out);
 void emit_attention(Emitter& out);
+/// Returns false, and emits nothing, unless there is one query, and the features of keys and values are contiguous.
+bool emit_attention_step(Emitter& out);
 
 /// About this many elements make a task of simple work: a microsecond or two, against some 20 ns to hand it out.
 inline constexpr int64_t elements_per_task = 8192;

@@ -279,6 +279,10 @@ std::vector<int> possible_vectors(const Sym& total, int widest) {
 
 }  // namespace
 
+Value add_pairs(const Target& target, Value a, Value b, Value sums) {
+  return target.bf16_pairs == Target::Bf16Pairs::native ? dot_pairs(a, b, sums) : emulated_dot_pairs(a, b, sums);
+}
+
 TileShapes tile_shapes(const Target& target, DType dtype, const Sym& rows, const Sym& columns) {
   return {possible_rows(rows), possible_vectors(ceil_div(columns, target.lanes(dtype)), tile_vectors(target))};
 }

@@ -50,6 +50,9 @@ struct TileShapes {
 /// The shapes that occur in a product of this size.
 TileShapes tile_shapes(const Target& target, DType dtype, const Sym& rows, const Sym& columns);
 
+/// `dot_pairs`, or its emulation if the target asks for that.
+Value add_pairs(const Target& target, Value a, Value b, Value sums);
+
 /// Multiplies by a panel of `columns` columns, with the smallest tile that covers them.
 void multiply_panel(Emitter& out, const TileProduct& product, const Sym& columns, const TileShapes& shapes);
 

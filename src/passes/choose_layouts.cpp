@@ -164,6 +164,10 @@ class LayoutChooser {
     if (node.is(Family::source) || node.op == Prim::gather || node.op == Prim::call_out) return {all_dims(node.rank())};
     if (node.is(Family::view)) return view_layout(node);
     if (node.op == Prim::matmul) return matmul_layout(node);
+    if (node.op == Prim::packed_matmul) {
+      weights_[&node] = {true, product(node.sizes()).hint()};
+      return {all_dims(node.rank())};
+    }
     if (node.op == Prim::convolution && !is_depthwise(node)) {
       weights_[&node] = {true, product(node.sizes()).hint()};
       return {channels_last(node.rank())};

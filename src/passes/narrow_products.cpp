@@ -44,12 +44,13 @@ Node* product_in_f16(Graph& graph, const Node& matmul) {
 
 int narrow_factors(Graph& graph) {
   return rewrite(graph, [&](Node& node) -> Node* {
-    if (node.op != Prim::matmul) return nullptr;
-    std::vector<Node*> factors = node.operands;
-    for (Node*& factor : factors)
+    if (node.op != Prim::matmul && node.op != Prim::attention) return nullptr;
+    std::vector<Node*> operands = node.operands;
+    // Attention's keys and values may be a large cache, of which it reads little.
+    for (Node*& factor : std::span(operands).subspan(node.op == Prim::matmul ? 0 : 1, 2))
       if (factor->type.dtype == DType::f32 && is_narrow_float(original_dtype(factor)))
         factor = narrowed(graph, *factor);
-    return factors == node.operands ? nullptr : graph.add(Prim::matmul, std::move(factors));
+    return operands == node.operands ? nullptr : graph.add(node.op, std::move(operands), node.attributes);
   });
 }
 

@@ -71,6 +71,12 @@ constexpr Pass lowering[] = {
     {"split_reductions", split_reductions},
     // The patterns know only widened operands.
     {"narrow_products", narrow_factors, {}, narrow_products},
+    {"remove_dead_code", remove_dead_code},
+};
+
+// Frozen weights are packed between these two lists, when the matmuls are final.
+constexpr const char* merging_projections = "merge_projections";
+constexpr Pass finishing[] = {
     // The passes above add views freely.
     {"remove_noops", remove_noops},
     {"merge_duplicates", merge_duplicates},
@@ -79,12 +85,19 @@ constexpr Pass lowering[] = {
     {"choose_layouts", choose_layouts, {}, choose_gpu_layouts},
 };
 
-constexpr std::span<const Pass> pipeline[] = {simplifying, lowering};
+constexpr std::span<const Pass> pipeline[] = {simplifying, lowering, finishing};
+
+/// Optimisations that can be switched off like passes. The last is done when kernels are planned.
+constexpr std::string_view other_switches[] = {merging_projections, "fuse_rows"};
+
+}  // namespace
 
 bool is_enabled(const std::string& name, const PassOptions& options) {
   const auto found = options.enabled.find(name);
   return found == options.enabled.end() || found->second;
 }
+
+namespace {
 
 void verify_stage(const Graph& graph, std::string_view stage) {
   try {
@@ -108,12 +121,14 @@ int run_user_pass(const UserPass& pass, Graph& graph) {
 }  // namespace
 
 bool is_built_in_pass(std::string_view name) {
-  return std::ranges::any_of(pipeline, [&](auto passes) { return std::ranges::count(passes, name, &Pass::name) > 0; });
+  return std::ranges::count(other_switches, name) > 0 ||
+         std::ranges::any_of(pipeline, [&](auto passes) { return std::ranges::count(passes, name, &Pass::name) > 0; });
 }
 
 void validate(const PassOptions& options) {
   if (options.enabled.empty()) return;
   std::set<std::string> valid = user_pass_names();
+  for (std::string_view name : other_switches) valid.emplace(name);
   for (const std::span<const Pass> passes : pipeline)
     for (const Pass& pass : passes)
       if (!pass.lowers) valid.insert(pass.name);
@@ -159,6 +174,13 @@ void run_passes(Graph& graph, const PassOptions& options) {
     run_built_in({"remove_dead_code", remove_dead_code});
   }
   std::ranges::for_each(lowering, run_built_in);
+  if (!options.freezing.inputs.empty()) {
+    // Projections are merged if they read one node.
+    for (const Pass& pass : std::span(finishing).first(3)) run_built_in(pass);
+    run("freeze_weights",
+        [&] { return freeze_weights(graph, options.freezing, is_enabled(merging_projections, options)); });
+  }
+  std::ranges::for_each(finishing, run_built_in);
 }
 
 }  // namespace fusee

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "graph/graph.h"
+#include "passes/freeze_weights.h"
 
 namespace fusee {
 
@@ -16,7 +17,10 @@ struct PassOptions {
   /// What is too large for e4m3 becomes its largest value. In older versions of PyTorch it becomes NaN.
   bool e4m3_saturates = true;
   bool runs_user_passes = true;
+  Freezing freezing;
 };
+
+bool is_enabled(const std::string& name, const PassOptions& options);
 
 bool is_built_in_pass(std::string_view name);
 

@@ -1,5 +1,8 @@
 #include "runtime/bound_launches.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "core/error.h"
 #include "runtime/places.h"
 
@@ -25,6 +28,24 @@ BoundLaunches::BoundLaunches(const Program& program, std::span<const int64_t> si
       uses_[places.of(step->buffers[i])].push_back({segments.size() - 1, segments.back().launches.size(), i});
     segments.back().launches.push_back(std::move(launch));
   }
+}
+
+bool BoundLaunches::resize(const Program& program, std::span<const int64_t> sizes) {
+  const BoundLaunches resized(program, sizes);
+  const auto has_same_steps = [](const Segment& a, const Segment& b) {
+    return a.step == b.step && std::ranges::equal(a.launches, b.launches, {}, &BoundLaunch::step, &BoundLaunch::step);
+  };
+  if (!std::ranges::equal(segments, resized.segments, has_same_steps)) return false;
+  for (size_t segment = 0; segment < segments.size(); ++segment)
+    for (size_t i = 0; i < segments[segment].launches.size(); ++i) {
+      BoundLaunch& launch = segments[segment].launches[i];
+      const BoundLaunch& wanted = resized.segments[segment].launches[i];
+      launch.is_stale |= std::exchange(launch.blocks, wanted.blocks) != wanted.blocks;
+      for (size_t integer = launch.step->buffers.size(); integer < launch.arguments.size(); ++integer)
+        launch.is_stale |=
+            std::exchange(launch.arguments[integer], wanted.arguments[integer]) != wanted.arguments[integer];
+    }
+  return true;
 }
 
 void BoundLaunches::bind(std::span<const uint64_t> addresses) {

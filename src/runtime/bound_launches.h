@@ -29,6 +29,10 @@ class BoundLaunches {
   /// Takes an address for each of the program's `Places`. Only the launches that use a changed one are touched.
   void bind(std::span<const uint64_t> addresses);
 
+  /// Gives the launches the blocks and integers for other sizes. Returns false, and changes nothing, if those need
+  /// other launches.
+  bool resize(const Program& program, std::span<const int64_t> sizes);
+
   std::vector<Segment> segments;
 
  private:

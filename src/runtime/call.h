@@ -25,6 +25,10 @@ struct CallOut {
   std::vector<int64_t> integers;
 };
 
+/// Which capture a call uses, if its program was loaded to make any. Calls that give the same number from 0 up share
+/// one, whatever their sizes.
+enum CaptureChoice : int8_t { capture_by_sizes = -1, no_capture = -2 };
+
 /// What one call works on. The caller allocates the outputs, as `Program::outputs` describes them.
 /// Addresses are the device's on CUDA, and otherwise the host's. A written input overlaps no other.
 struct Call {
@@ -37,6 +41,7 @@ struct Call {
   void* stream = nullptr;
   /// If not empty, the CPU writes here how long each step took.
   std::span<double> step_seconds;
+  int64_t capture = capture_by_sizes;
 };
 
 std::vector<int64_t> evaluate(const Shape& shape, std::span<const int64_t> sizes);

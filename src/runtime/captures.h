@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <list>
+#include <map>
 #include <span>
 #include <vector>
 
 #include "core/counters.h"
+#include "runtime/call.h"
 
 namespace fusee {
 
@@ -17,22 +19,32 @@ class Captures {
   /// Without `capture`, only the last plan is kept and nothing is counted.
   explicit Captures(bool capture) : capture_(capture) {}
 
-  /// `arguments` are those of the plan's constructor, after the sizes.
+  bool captures(const Call& call) const { return capture_ && call.capture != no_capture; }
+
+  /// `arguments` are those of the plan's constructor, and of its `resize`, after the sizes. That gives a plan other
+  /// sizes but keeps its launches, or else returns false.
   template <class... Arguments>
-  Plan& plan_for(std::span<const int64_t> sizes, const Arguments&... arguments) {
-    static std::atomic<double>& captures = counter("captures");
+  Plan& plan_for(const Call& call, const Arguments&... arguments) {
+    static std::atomic<double>& captured = counter("captures");
     static std::atomic<double>& replays = counter("replays");
-    const auto found =
-        std::ranges::find_if(entries_, [&](const Entry& entry) { return std::ranges::equal(entry.sizes, sizes); });
-    const bool is_new = found == entries_.end();
-    if (is_new) {
-      if (entries_.size() == (capture_ ? most_plans : 1)) entries_.pop_back();
-      entries_.emplace_front(sizes, arguments...);
-    } else {
-      entries_.splice(entries_.begin(), entries_, found);
+    const int64_t choice = captures(call) ? call.capture : int64_t{no_capture};
+    std::list<Entry>& entries = choice == capture_by_sizes ? by_sizes_ : by_choice_[choice];
+    auto found =
+        std::ranges::find_if(entries, [&](const Entry& entry) { return std::ranges::equal(entry.sizes, call.sizes); });
+    if (found == entries.end() && choice >= 0 && !entries.empty() &&
+        entries.front().plan.resize(call.sizes, arguments...)) {
+      found = entries.begin();
+      found->sizes.assign(call.sizes.begin(), call.sizes.end());
     }
-    if (capture_) (is_new ? captures : replays) += 1;
-    return entries_.front().plan;
+    const bool is_new = found == entries.end();
+    if (is_new) {
+      if (entries.size() == (choice == capture_by_sizes ? most_plans : 1)) entries.pop_back();
+      entries.emplace_front(call.sizes, arguments...);
+    } else {
+      entries.splice(entries.begin(), entries, found);
+    }
+    if (captures(call)) (is_new ? captured : replays) += 1;
+    return entries.front().plan;
   }
 
  private:
@@ -49,7 +61,9 @@ class Captures {
 
   bool capture_;
   /// The one used last comes first.
-  std::list<Entry> entries_;
+  std::list<Entry> by_sizes_;
+  /// One for each.
+  std::map<int64_t, std::list<Entry>> by_choice_;
 };
 
 }  // namespace fusee

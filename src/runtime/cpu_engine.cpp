@@ -12,13 +12,17 @@ namespace {
 constexpr size_t cache_line = 64;
 
 struct CpuPlan {
-  CpuPlan(std::span<const int64_t> sizes, const Program& program, const Pages& code)
-      : slots(slot_offsets(program, sizes, cache_line)), launches(program.steps.size()) {
+  CpuPlan(std::span<const int64_t> sizes, const Program& program, const Pages& code) : launches(program.steps.size()) {
     const Places places(program);
     for (const Step& step : program.steps)
       if (const auto* kernel = std::get_if<KernelStep>(&step))
         for (BufferId buffer : kernel->buffers) argument_places.push_back(places.of(buffer));
     arguments.resize(argument_places.size());
+    resize(sizes, program, code);
+  }
+
+  bool resize(std::span<const int64_t> sizes, const Program& program, const Pages& code) {
+    slots = slot_offsets(program, sizes, cache_line);
     void* const* buffers = arguments.data();
     for (size_t position = 0; position < launches.size(); ++position) {
       const auto* step = std::get_if<KernelStep>(&program.steps[position]);
@@ -29,6 +33,7 @@ struct CpuPlan {
       buffers += step->buffers.size();
       scratch_bytes = std::max(scratch_bytes, padded(step->scratch_bytes.evaluate(sizes), cache_line));
     }
+    return true;
   }
 
   void bind(const std::vector<void*>& addresses) {
@@ -61,7 +66,7 @@ class CpuEngine final : public Engine {
   void run(const Call& call) override {
     std::unique_ptr<CpuWorkspace> workspace = idle_.take();
     if (!workspace) workspace = new_workspace();
-    CpuPlan& plan = workspace->captures.plan_for(call.sizes, program_, code_);
+    CpuPlan& plan = workspace->captures.plan_for(call, program_, code_);
     const size_t needed = plan.slots.back() + plan.scratch_bytes * call.team.threads;
     if (workspace->arena.size() < needed) workspace->arena = Pages(needed);
 

@@ -52,6 +52,14 @@ struct Plan {
     for (Segment& segment : launches.segments) chains.emplace_back(segment.launches, loaded.program, loaded.functions);
   }
 
+  bool resize(std::span<const int64_t> sizes, const Loaded& loaded) {
+    if (!launches.resize(loaded.program, sizes)) return false;
+    bytes = argument_bytes(loaded.program, sizes);
+    slots = slot_offsets(loaded.program, sizes, arena_alignment);
+    for (LaunchChain& chain : chains) chain.follow_blocks();
+    return true;
+  }
+
   BoundLaunches launches;
   std::vector<size_t> bytes;
   std::vector<size_t> slots;
@@ -73,7 +81,7 @@ class CudaWorkspace {
 
   void run(const Call& call) {
     static std::atomic<double>& kernel_launches = counter("kernel_launches");
-    Plan& plan = captures_.plan_for(call.sizes, loaded_);
+    Plan& plan = captures_.plan_for(call, loaded_);
     place_arguments(call, plan.bytes);
     const Address arena = plan.slots.back() > 0 ? arena_.at_least(plan.slots.back(), loaded_.options) : 0;
     for (size_t slot = 0; slot + 1 < plan.slots.size(); ++slot)
@@ -84,7 +92,7 @@ class CudaWorkspace {
       const Segment& segment = plan.launches.segments[i];
       if (segment.step != nullptr) {
         run_between_launches(*segment.step, call);
-      } else if (capture_) {
+      } else if (captures_.captures(call)) {
         plan.chains[i].replay(stream);
       } else {
         plan.chains[i].launch(stream);

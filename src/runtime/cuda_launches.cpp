@@ -18,6 +18,11 @@ LaunchChain::LaunchChain(std::span<BoundLaunch> launches, const Program& program
   }
 }
 
+void LaunchChain::follow_blocks() {
+  for (size_t i = 0; i < kernels_.size(); ++i)
+    kernels_[i].geometry.blocks[0] = static_cast<unsigned>(launches_[i].blocks);
+}
+
 void LaunchChain::launch(Stream stream) const {
   LaunchAttribute early{launch_early, {1}};
   for (const Kernel& kernel : kernels_) {

@@ -11,6 +11,9 @@ class LaunchChain {
   /// `functions` are the program's, loaded. `launches` must stay where they are.
   LaunchChain(std::span<BoundLaunch> launches, const Program& program, std::span<const Function> functions);
 
+  /// Takes over the numbers of blocks after the launches were resized.
+  void follow_blocks();
+
   void launch(Stream stream) const;
   /// Does the same as one graph, which the first call builds and later ones patch where arguments have changed.
   void replay(Stream stream);

@@ -97,6 +97,13 @@ struct Plan {
                                     loaded.program.device_functions[launch.step->function].name.c_str()));
   }
 
+  bool resize(std::span<const int64_t> sizes, const Loaded& loaded) {
+    if (!launches.resize(loaded.program, sizes)) return false;
+    bytes = argument_bytes(loaded.program, sizes);
+    slots = slot_offsets(loaded.program, sizes, alignment);
+    return true;
+  }
+
   BoundLaunches launches;
   std::vector<size_t> bytes;
   std::vector<size_t> slots;
@@ -133,7 +140,7 @@ class Workspace {
 
  private:
   void run_steps(const Call& call) {
-    Plan& plan = captures_.plan_for(call.sizes, loaded_);
+    Plan& plan = captures_.plan_for(call, loaded_);
     std::vector<void*> hosts(call.inputs.begin(), call.inputs.end());
     hosts.insert(hosts.end(), call.outputs.begin(), call.outputs.end());
     place_arguments(hosts, plan.bytes);

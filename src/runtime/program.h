@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/launch_integer.h"
+#include "core/packing.h"
 #include "core/shape.h"
 
 namespace fusee {
@@ -175,6 +176,8 @@ struct Program {
   std::vector<std::shared_ptr<const LinkedKernel>> linked_kernels;
   /// On the CPU there is one for each step. A GPU may split a kernel into several launches, or merge several into one.
   std::vector<Note> notes;
+  /// What these give are the last inputs, in order.
+  std::vector<Packing> packings;
 };
 
 /// Every buffer that a step reads or writes.

@@ -30,20 +30,44 @@ TEST(Pipeline, CompilesForEveryInstructionSet) {
   }
 }
 
-TEST(Pipeline, UsesTheInstructionForPairsOfBf16) {
-  const auto count_in = [](const char* instruction_set) {
-    Graph graph = runnable_graph(R"(%x = input(bf16, [64, 32], [32, 1]) %w = input(bf16, [32, 12], [1, 32])
-      %a = cast(%x; f32) %b = cast(%w; f32) %y = matmul(%a, %b) return %y)");
-    const std::vector<std::byte> code = compile(std::move(graph), {.instruction_set = instruction_set}).code.bytes;
-    // vdpbf16ps: an EVEX prefix with the map 0F38 and the prefix F3, and then the opcode 52.
-    const auto has = [&](size_t at, int mask, int bits) { return (std::to_integer<int>(code[at]) & mask) == bits; };
-    int count = 0;
-    for (size_t at = 0; at + 4 < code.size(); ++at)
-      count += has(at, 0xff, 0x62) && has(at + 1, 7, 2) && has(at + 2, 0x83, 2) && has(at + 4, 0xff, 0x52) ? 1 : 0;
-    return count;
+/// Bytes of an instruction: a mask for each, and what it leaves.
+using Encoding = std::vector<std::pair<int, int>>;
+
+/// How often it occurs in a linear layer's code. With a format, the weights are frozen.
+int count_in(const char* instruction_set, const Encoding& encoding, const char* format = nullptr) {
+  Graph graph = runnable_graph(R"(%x = input(bf16, [64, 32], [32, 1]) %w = input(bf16, [32, 12], [1, 32])
+    %a = cast(%x; f32) %b = cast(%w; f32) %y = matmul(%a, %b) return %y)");
+  CompileOptions options{.instruction_set = instruction_set};
+  if (format != nullptr) options.passes.freezing = {{1}, format};
+  const std::vector<std::byte> code = compile(std::move(graph), options).code.bytes;
+  const auto matches = [](std::byte byte, std::pair<int, int> part) {
+    return (std::to_integer<int>(byte) & part.first) == part.second;
   };
-  EXPECT_GE(count_in("avx512bf16"), 24);
-  EXPECT_EQ(count_in("avx512"), 0);
+  int count = 0;
+  for (size_t at = 0; at + encoding.size() <= code.size(); ++at)
+    count += std::ranges::equal(std::span(code).subspan(at, encoding.size()), encoding, matches) ? 1 : 0;
+  return count;
+}
+
+TEST(Pipeline, UsesTheInstructionForPairsOfBf16) {
+  // An EVEX prefix with the map 0F38 and the prefix F3, and then the opcode 52.
+  const Encoding vdpbf16ps{{0xff, 0x62}, {7, 2}, {0x83, 2}, {0, 0}, {0xff, 0x52}};
+  EXPECT_GE(count_in("avx512bf16", vdpbf16ps), 24);
+  EXPECT_GE(count_in("avx512bf16", vdpbf16ps, "bf16"), 24);
+  EXPECT_EQ(count_in("avx512", vdpbf16ps), 0);
+}
+
+TEST(Pipeline, UsesTheInstructionsForBytes) {
+  // The map 0F38, the prefix 66 and the opcode 50, after an EVEX or a VEX prefix.
+  const Encoding wide_vpdpbusd{{0xff, 0x62}, {7, 2}, {0x83, 1}, {0, 0}, {0xff, 0x50}};
+  const Encoding vpdpbusd{{0xff, 0xc4}, {0x1f, 2}, {0x83, 1}, {0xff, 0x50}};
+  const Encoding sdot{{0, 0}, {0xfc, 0x94}, {0xe0, 0x80}, {0xff, 0x4e}};
+  for (const char* format : {"int8", "int4"}) {
+    EXPECT_GE(count_in("avx512vnni", wide_vpdpbusd, format), 32);
+    EXPECT_GE(count_in("avxvnni", vpdpbusd, format), 32);
+    EXPECT_GE(count_in("neondot", sdot, format), 32);
+    EXPECT_EQ(count_in("avx2", vpdpbusd, format) + count_in("neon", sdot, format), 0);
+  }
 }
 
 TEST(Pipeline, ListsTheValidPasses) {

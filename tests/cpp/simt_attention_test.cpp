@@ -136,6 +136,15 @@ TEST(SimtAttention, SkipsStepsThatTheMaskHides) {
         tolerance_for("bf16"));
 }
 
+TEST(SimtAttention, StopsAfterTheLastVisibleKey) {
+  const std::string filled = R"(%i = iota({queries}) %j = iota({keys}) %c = full(i64, [{queries}], s1) %s = add(%i, %c)
+    %ir = reshape(%s; [1, {queries}, 1]) %jr = reshape(%j; [1, 1, {keys}])
+    %ie = expand(%ir; [{all}]) %je = expand(%jr; [{all}]) %mask = less(%je, %ie))";
+  const std::string sizes = "size s0 >= 1 hint 64 size s1 >= 0 hint 5";
+  expect_both_forms_agree({.batch = "1", .queries = "2", .keys = "s0", .depth = "16", .mask = filled, .sizes = sizes},
+                          {{64, 0}, {300, 127}, {300, 128}, {1100, 600}, {70, 70}});
+}
+
 TEST(SimtAttention, IsCausal) {
   expect_both_forms_agree({.queries = "50", .keys = "50", .is_causal = true});
   expect_both_forms_agree({.batch = "1", .queries = "290", .keys = "270", .depth = "16", .is_causal = true});

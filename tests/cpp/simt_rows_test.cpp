@@ -125,5 +125,14 @@ TEST(SimtSort, IsStableAtAnyLength) {
     }
 }
 
+TEST(SimtRows, FusesANormWithItsQuantisation) {
+  const std::string text = R"(size s0 >= 1 hint 6
+    %x = input(f32, [s0, 640], [640, 1]) %r = input(f32, [s0, 640], [640, 1]) %sum = add(%x, %r)
+    %n = rms_norm(%sum; [1], 1e-05) %g = reshape(%n; [s0, 10, 64]) %a = abs(%g) %top = reduce(%a; [2], "max")
+    %each = expand(%top; [s0, 10, 64]) %q = div(%g, %each) %y = cast(%q; e4m3) return %y, %top, %sum)";
+  EXPECT_EQ(gpu_steps_for(text, cuda(90)).program.steps.size(), 1);
+  expect_all_agree(text, 1e-5, {{6}, {1}, {37}});
+}
+
 }  // namespace
 }  // namespace fusee

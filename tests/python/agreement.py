@@ -20,8 +20,8 @@ if BACKEND == "fusee":
     import fusee
 
 INSTRUCTION_SETS = list(fusee._native.instruction_sets()) if BACKEND == "fusee" else ["host"]
-# It differs from avx512 only in matmuls of bf16, which have tests of their own.
-INSTRUCTION_SETS = [name for name in INSTRUCTION_SETS if name != "avx512bf16"]
+# These differ from the rest only in matmuls of bf16 and of bytes, which have tests of their own.
+INSTRUCTION_SETS = [name for name in INSTRUCTION_SETS if not name.endswith(("bf16", "vnni", "dot"))]
 PASSES = [
     "remove_noops",
     "fold_constants",
@@ -74,6 +74,11 @@ def compiled(fn, **kwargs):
         return result
 
     return synchronized if (BACKEND, DEVICE) == ("fusee", "cuda") else run
+
+
+def traced(target, dynamic_dims=None, **options):
+    """`fusee.compile`, with no operator handed back to PyTorch."""
+    return fusee.compile(target, dynamic_dims, **{"fallback": False, **device_options(), **options})
 
 
 def moved(tree, device):

@@ -25,6 +25,10 @@ if DEVICE == "cuda":
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
 
+# Tests count what is compiled. Those about the cache give it a folder of their own.
+os.environ["FUSEE_CACHE_BYTES"] = "0"
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
@@ -63,6 +67,19 @@ def constant_floats_on_cuda():
     """Dynamo puts a symbolic float in a tensor of the default type, and cannot then read it back from CUDA."""
     with torch._dynamo.config.patch(specialize_float=DEVICE == "cuda"):
         yield
+
+
+@pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def log(monkeypatch, capfd):
+    """Gives what Fusee has logged since it was last asked."""
+    monkeypatch.setenv("FUSEE_LOG", "1")
+    return lambda: capfd.readouterr().err
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from fusee._dynamo_graph import DynamoGraph
 
 @dataclass
 class Recorded:
-    traces: list
+    trace: Any = None
     nodes: tuple = ()
     # The graph's arguments, and what PyTorch gives for them.
     arguments: tuple = ()
@@ -37,16 +37,16 @@ class Fakes:
                 setattr(module, name, self.like(buffer))
         return model
 
-    def record(self, fn, *args, times=1, dynamic=None):
-        """Traces the one graph of `fn` this many times, since compiling uses a trace up."""
-        recorded = Recorded([])
+    def record(self, fn, *args, dynamic=None, options=None):
+        """Traces the one graph of `fn`."""
+        recorded = Recorded()
 
         def backend(module, examples):
             graph = DynamoGraph(module)
             recorded.nodes = tuple(graph.calls)
             with mock.patch.object(_tracing, "_PLAIN_TENSORS", (*_tracing._PLAIN_TENSORS, FakeTensor)):
                 arguments, mode = graph.as_called(examples), TracingContext.get().fake_mode
-                recorded.traces = [_tracing.Trace(graph, arguments, mode) for _ in range(times)]
+                recorded.trace = _tracing.Trace(graph, arguments, mode, options=options)
 
             def run(*arguments):
                 with self.mode:

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import DEVICE, OPERATOR_BOUND, agree, agree_at_sizes, counting, needs_fusee
+from agreement import DEVICE, OPERATOR_BOUND, agree, agree_at_sizes, assert_matches, compiled, counting, needs_fusee
 
 attention = F.scaled_dot_product_attention
 
@@ -185,3 +185,21 @@ def test_the_score_matrix_is_never_stored():
         agree(masked, *operands(2048, 2048, 8, heads=1), padding(2048, 2048), within=OPERATOR_BOUND)
     assert grown["graphs"] == 1
     assert grown["arena_bytes"] < 2048 * 2048
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(64, torch.float32), (21, torch.float16)], ids=str)
+def test_one_query_over_a_growing_cache(size, dtype, instruction_set):
+    def fn(q, k, v, mask):
+        return attention(q, k.float(), v.float(), mask, enable_gqa=True)
+
+    calls = [(*operands(1, keys, size, heads=6, key_heads=2), padding(1, keys)) for keys in (7, 16, 17, 300)]
+    agree_at_sizes(fn, [(q, k.to(dtype), v.to(dtype), mask) for q, k, v, mask in calls], within=OPERATOR_BOUND)
+
+
+@needs_fusee
+@pytest.mark.parametrize("queries", [1, 20])
+def test_the_empty_end_of_a_cache_is_not_read(queries):
+    (q, k, v), filled = operands(queries, 1024, 32), (torch.arange(1024) < 100)[None]
+    want = masked(q, k, v, filled)
+    k[:, :, 256:] = v[:, :, 256:] = torch.nan
+    assert_matches(compiled(masked)(q, k, v, filled), want, within=OPERATOR_BOUND)

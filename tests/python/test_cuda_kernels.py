@@ -51,13 +51,13 @@ def test_workloads(name, dtype, tmp_path, monkeypatch):
         model, inputs = build(name)
     model = fakes.move(shortened(model).to(dtype))
     inputs = {key: fakes.like(x.to(dtype) if x.is_floating_point() else x) for key, x in inputs.items()}
-    recorded = fakes.record(lambda inputs: model(**inputs), inputs, times=len(ARCHITECTURES))
+    recorded = fakes.record(lambda inputs: model(**inputs), inputs)
     # A model may work out its rotary angles by a product in float32, whatever its own dtype.
     wide_products = sum("matmul" in node.name and node.meta["example_value"].dtype != dtype for node in recorded.nodes)
 
-    for trace, architecture in zip(recorded.traces, ARCHITECTURES, strict=True):
-        assert not trace.missing
-        functions = trace.program({}, _native.cuda_target(architecture)).device_functions
+    for architecture in ARCHITECTURES:
+        assert not recorded.trace.missing
+        functions = recorded.trace.program({}, _native.cuda_target(architecture)).device_functions
         assert any("matmul" in function.name for function in functions)
         assert not [function.name for function in functions if spills(function, path)], f"on sm_{architecture}"
         if dtype == torch.bfloat16:

@@ -1,6 +1,8 @@
 """The operators that only CUDA tensors reach. They are recorded on fakes, and the graph then runs on the CPU."""
 
 import contextlib
+import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -21,9 +23,11 @@ def run_as_on_cuda(fn, *args, on_host=(), dynamic=None):
     fakes = Fakes()
     moved = [x if position in on_host else fakes.like(x) for position, x in enumerate(args)]
     recorded = fakes.record(fn, *moved, dynamic=dynamic)
-    (trace,), real = recorded.traces, {id(fake): x for fake, x in zip(moved, args, strict=True)}
+    trace, real = recorded.trace, {id(fake): x for fake, x in zip(moved, args, strict=True)}
     assert trace.device == torch.device("cuda:0") and not trace.missing
-    results = trace.compile(Options(), None).run(tuple(real.get(id(x), x) for x in recorded.arguments))
+    with mock.patch("fusee._tracing.open_device", return_value=None):
+        build = dataclasses.replace(trace.build(), place=torch.device("cpu"))
+    results = build.load(Options()).run(tuple(real.get(id(x), x) for x in recorded.arguments))
     for got, promised in zip(results, recorded.outputs, strict=True):
         assert (got.dtype, got.shape, layout(got)) == (promised.dtype, promised.shape, layout(promised))
     return results, trace
@@ -118,7 +122,7 @@ def test_scalars_and_tables_from_the_cpu_are_computed_on_the_device():
 
     trace = check(fn, torch.randn(3, 5), torch.tensor(1.5), torch.tensor([2, 0]), on_host=(1, 2))
     signature = trace._signature()
-    assert (len(signature.host_inputs), signature.host_outputs) == (2, [3, 4])
+    assert (len(signature["host_inputs"]), signature["host_outputs"]) == (2, [3, 4])
 
 
 def test_an_operator_in_pytorch_is_told_which_operands_are_on_the_cpu():
@@ -127,7 +131,7 @@ def test_an_operator_in_pytorch_is_told_which_operands_are_on_the_cpu():
     def fn(x):
         return x + torch.empty(5).normal_().to(x.device) + torch.rand_like(x)
 
-    (trace,) = fakes.record(fn, fakes.like(torch.empty(5))).traces
+    trace = fakes.record(fn, fakes.like(torch.empty(5))).trace
     assert [call.on_host for call in trace._recorder.call_outs()] == [[True], [False]]
 
 

@@ -96,7 +96,7 @@ class Scaled(torch.nn.Module):
 def test_only_parameters_and_buffers_that_are_not_written_can_be_frozen():
     model = Scaled()
     recorded = Fakes().record(model, torch.randn(9))
-    weights = [recorded.arguments[index] for index in recorded.traces[0].weights]
+    weights = [recorded.arguments[index] for index in recorded.trace.weights]
     assert {*map(id, weights)} == {id(model.weight), id(model.shift)}
 
 

@@ -155,7 +155,7 @@ def test_compiles_for_cuda():
 
     fakes = Fakes()
     args = torch.ones(32, 64), torch.ones(48, 64).to(E4M3), torch.ones(()), torch.ones(9, dtype=torch.uint64)
-    (trace,) = fakes.record(all_kinds, *map(fakes.like, args)).traces
+    trace = fakes.record(all_kinds, *map(fakes.like, args)).trace
     functions = trace.program({}, _native.cuda_target(80)).device_functions
     assert not trace.missing and all(function.binary for function in functions)
     assert any("mma.sync" in function.source for function in functions)

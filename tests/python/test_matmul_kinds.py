@@ -38,9 +38,7 @@ def kinds_in(grown):
 def planned(fn, shapes, dtype, architecture=90):
     """How many matmuls of each kind `fn` gets, and its kernels."""
     fakes = Fakes()
-    (trace,) = fakes.record(
-        fn, *(fakes.like(torch.empty(shape, dtype=dtype, device="meta")) for shape in shapes)
-    ).traces
+    trace = fakes.record(fn, *(fakes.like(torch.empty(shape, dtype=dtype, device="meta")) for shape in shapes)).trace
     with counting() as grown:
         functions = trace.program({}, _native.cuda_target(architecture)).device_functions
     return kinds_in(grown), functions

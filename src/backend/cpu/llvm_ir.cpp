@@ -221,6 +221,22 @@ class Translator {
                      {place, int32(alignment), mask, LLVMConstNull(type)});
   }
 
+  Ref multiply_narrow(const Instruction& instruction, const std::vector<Ref>& in, ValueType from) const {
+    const int64_t bytes = from.lanes * byte_size(from.dtype);
+    const bool is_widest = bytes == 64;
+    if (instruction.op == Op::sum_of_pairs)
+      return intrinsic(is_widest ? "llvm.x86.avx512.pmaddw.d.512" : "llvm.x86.avx2.pmadd.wd", {},
+                       {in[0], splat(LLVMConstInt(integer_type(16), 1, 0), from)});
+    LLVMTypeRef as_bytes = type_of({DType::i8, static_cast<int>(bytes)});
+    Ref a = LLVMBuildBitCast(out_, in[0], as_bytes, "");
+    Ref b = LLVMBuildBitCast(out_, in[1], as_bytes, "");
+    if (instruction.op == Op::byte_pairs)
+      return intrinsic(is_widest ? "llvm.x86.avx512.pmaddubs.w.512" : "llvm.x86.avx2.pmadd.ub.sw", {}, {a, b});
+    if (instruction.integer != 0) return intrinsic("llvm.aarch64.neon.sdot", {type_of(from), as_bytes}, {in[2], a, b});
+    return intrinsic(is_widest ? "llvm.x86.avx512.vpdpbusd.512" : "llvm.x86.avx512.vpdpbusd.256", {},
+                     {in[2], in[0], in[1]});
+  }
+
   /// The test comes before the loop and at its end, so that what is invariant can be hoisted even if it could trap.
   Ref open_loop(Ref begin, Ref end) {
     LLVMBasicBlockRef before = LLVMGetInsertBlock(out_);
@@ -284,6 +300,10 @@ class Translator {
         return intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", {},
                          {in[2], LLVMBuildBitCast(out_, in[0], halves, ""), LLVMBuildBitCast(out_, in[1], halves, "")});
       }
+      case Op::dot_bytes:
+      case Op::byte_pairs:
+      case Op::sum_of_pairs:
+        return multiply_narrow(instruction, in, from);
       case Op::quotient:
         return LLVMBuildUDiv(out_, in[0], in[1], "");
       case Op::cast:

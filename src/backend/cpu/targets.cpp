@@ -1,5 +1,6 @@
 #include "backend/cpu/targets.h"
 
+#include <sys/auxv.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -17,39 +18,58 @@ int64_t level2_bytes() {
   return reported > 0 ? reported : usual;
 }
 
-/// Within an architecture, each can do all that the later ones can.
+/// Runs the code for AVX512-BF16 and VNNI without those instructions, on any processor with AVX-512.
+constexpr const char* emulating = "avx512bf16-emulated";
+
 std::vector<InstructionSet> known_sets() {
   const int64_t cache = level2_bytes();
-  using enum kernel::Target::Bf16Pairs;
+  using Pairs = kernel::Target::Bf16Pairs;
+  using Bytes = kernel::Target::ByteDots;
+  const auto avx512 = [&](const char* name, Pairs pairs, Bytes bytes, const char* features) -> InstructionSet {
+    return {{name, 64, 32, true, true, cache, {}, pairs, bytes}, "x86_64-unknown-linux-gnu", "x86-64-v4", features};
+  };
+  const auto avx2 = [&](const char* name, Bytes bytes, const char* features) -> InstructionSet {
+    return {
+        {name, 32, 16, true, false, cache, {}, Pairs::none, bytes}, "x86_64-unknown-linux-gnu", "x86-64-v3", features};
+  };
+  const auto neon = [&](const char* name, Bytes bytes, const char* features) -> InstructionSet {
+    return {
+        {name, 16, 32, false, false, cache, {}, Pairs::none, bytes}, "aarch64-unknown-linux-gnu", "generic", features};
+  };
   return {
-      {{"avx512bf16", 64, 32, true, true, cache, {}, native},
-       "x86_64-unknown-linux-gnu",
-       "x86-64-v4",
-       "-prefer-256-bit,+avx512bf16"},
-      {{"avx512bf16-emulated", 64, 32, true, true, cache, {}, emulated},
-       "x86_64-unknown-linux-gnu",
-       "x86-64-v4",
-       "-prefer-256-bit"},
-      {{"avx512", 64, 32, true, true, cache}, "x86_64-unknown-linux-gnu", "x86-64-v4", "-prefer-256-bit"},
-      {{"avx2", 32, 16, true, false, cache}, "x86_64-unknown-linux-gnu", "x86-64-v3", "+fast-gather"},
-      {{"neon", 16, 32, false, false, cache}, "aarch64-unknown-linux-gnu", "generic", "+neon"},
+      avx512("avx512bf16", Pairs::native, Bytes::quads, "-prefer-256-bit,+avx512vnni,+avx512bf16"),
+      avx512(emulating, Pairs::emulated, Bytes::none, "-prefer-256-bit"),
+      avx512("avx512vnni", Pairs::none, Bytes::quads, "-prefer-256-bit,+avx512vnni"),
+      avx512("avx512", Pairs::none, Bytes::pairs, "-prefer-256-bit"),
+      avx2("avxvnni", Bytes::quads, "+fast-gather,+avxvnni"),
+      avx2("avx2", Bytes::pairs, "+fast-gather"),
+      neon("neondot", Bytes::signed_quads, "+neon,+dotprod"),
+      neon("neon", Bytes::none, "+neon"),
   };
 }
 
 }  // namespace
 
 std::vector<std::string> host_instruction_sets() {
+  std::vector<std::string> names;
+  const auto add_if = [&](bool is_there, const char* name) {
+    if (is_there) names.emplace_back(name);
+  };
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("bmi2")) return {};
-  if (!__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq"))
-    return {"avx2"};
-  if (__builtin_cpu_supports("avx512bf16")) return {"avx512bf16", "avx512", "avx2"};
-  return {"avx512", "avx2"};
+  const bool has_avx512 =
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+  const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
+  add_if(has_vnni && __builtin_cpu_supports("avx512bf16"), "avx512bf16");
+  add_if(has_vnni, "avx512vnni");
+  add_if(has_avx512, "avx512");
+  add_if(__builtin_cpu_supports("avxvnni"), "avxvnni");
+  add_if(true, "avx2");
 #elif defined(__aarch64__)
-  return {"neon"};
-#else
-  return {};
+  add_if((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0, "neondot");
+  add_if(true, "neon");
 #endif
+  return names;
 }
 
 InstructionSet instruction_set_named(const std::string& name) {
@@ -70,8 +90,7 @@ InstructionSet default_instruction_set() {
   const InstructionSet capped = instruction_set_named(cap);
   require(std::string_view(capped.triple) == best.triple, "FUSEE_CPU is {}, but this processor runs {}", cap,
           join(available));
-  const bool fits = capped.target.vector_bytes <= best.target.vector_bytes;
-  return fits && capped.target.bf16_pairs != kernel::Target::Bf16Pairs::native ? capped : best;
+  return std::ranges::count(available, cap == emulating ? "avx512" : cap) > 0 ? capped : best;
 }
 
 }  // namespace fusee::cpu

@@ -36,7 +36,7 @@ class PlainAttention {
   void emit() {
     out_.await_predecessor();
     if (parts_ == 1) query_.fill(stage_, tile_.first_row, 0);
-    out_.loop(tile_.steps, [&](const Sym& step) {
+    out_.loop(tile_.steps_in_reach(), [&](const Sym& step) {
       value_.fill(stage_, step * schedule_.keys, tile_.first_feature);
       weigh(scores_of(step));
       out_.barrier();

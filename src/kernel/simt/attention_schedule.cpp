@@ -34,6 +34,11 @@ void choose_rows(AttentionSchedule& schedule, const AttentionProblem& problem, i
     schedule.rows *= 2;
 }
 
+/// With fewer keys, reading the mask twice costs more than it can save.
+bool may_have_empty_end(const AttentionProblem& problem) {
+  return problem.mask_hides && (problem.keys >= 512 || !problem.has_fixed_keys);
+}
+
 AttentionSchedule for_tensor_cores(const AttentionProblem& problem, const Gpu& gpu) {
   AttentionSchedule schedule{.uses_tensor_cores = true,
                              .features = even_part(problem.features, fragment_side, largest_head),
@@ -48,6 +53,7 @@ AttentionSchedule for_tensor_cores(const AttentionProblem& problem, const Gpu& g
   // A mask's entries would not fit the registers then.
   if (fills_device && keys >= 1024 && problem.rows >= 128 && head <= 128 && !problem.has_mask) schedule.rows *= 2;
   schedule.skips_hidden_steps = problem.mask_hides && keys >= 512 && problem.rows > fragment_side;
+  schedule.finds_last_key = may_have_empty_end(problem) && problem.rows <= fragment_side;
 
   // Each worker's sums pass through shared memory, which takes longer than a fifth worker would save.
   const auto useful_workers =
@@ -72,6 +78,7 @@ AttentionSchedule for_plain_threads(const AttentionProblem& problem, const Gpu& 
                              .features = even_part(problem.features, side, 128),
                              .depth = even_part(problem.depth, 8, 128),
                              .key_workers = std::min(side, gpu.threads),
+                             .finds_last_key = may_have_empty_end(problem),
                              .keys_per_split = 64};
   const int most_row_workers = std::min(side, gpu.threads / schedule.key_workers);
   choose_rows(schedule, problem, 8, 4 * most_row_workers, 2 * gpu.processors);
@@ -91,8 +98,10 @@ AttentionSchedule for_plain_threads(const AttentionProblem& problem, const Gpu& 
 int64_t AttentionSchedule::shared_bytes(DType dtype) const {
   const int64_t tiles = byte_size(dtype) * (rows * depth + stages * keys * (depth + features));
   const int64_t sum_bytes = byte_size(compute_type(dtype));
+  // The most threads that a block has exchange a word each.
+  const int64_t search = finds_last_key ? most_warps * warp_size * byte_size(DType::i32) : 0;
   return uses_tensor_cores ? std::max(tiles, sum_bytes * key_workers * rows * sums_pitch())
-                           : tiles + sum_bytes * rows * (weights_pitch() + key_workers);
+                           : tiles + sum_bytes * rows * (weights_pitch() + key_workers) + search;
 }
 
 AttentionSchedule default_schedule(const AttentionProblem& problem, const Gpu& gpu) {

@@ -35,6 +35,8 @@ struct AttentionSchedule {
   int stages = 1;
   /// Warps wait for the mask, and leave out steps of which it hides all.
   bool skips_hidden_steps = false;
+  /// A block first reads its part of the mask, and stops after the last key that it shows, as in a cache.
+  bool finds_last_key = false;
   /// Blocks that would leave processors idle split the keys, into shares of at least this many.
   int keys_per_split = 0;
 

@@ -104,10 +104,11 @@ class WarpAttention {
     fill(tile_.steps.begin);
     fill_queries();
     commit_copies();
-    out_.loop(tile_.steps, [&](const Sym& step) {
+    const Range steps = tile_.steps_in_reach();
+    out_.loop(steps, [&](const Sym& step) {
       const Masks masks = masks_of(step);
       await_copies(0);
-      out_.when(out_.is_less(step + 1, tile_.steps.end), [&] { fill(step + 1); });
+      out_.when(out_.is_less(step + 1, steps.end), [&] { fill(step + 1); });
       commit_copies();
       const Value stage = tile_.as_i32(step % 2);
       const auto attend = [&] { add_values(stage, weigh(products(stage), masks)); };

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "kernel/probe.h"
+#include "kernel/simt/fold.h"
 
 namespace fusee::kernel::simt {
 
@@ -29,6 +30,32 @@ AttentionTile::AttentionTile(Block& out, const AttentionOperands& operands, cons
   if (operands.is_causal()) steps.end = min(steps.end, ceil_div(first_row + schedule.rows, schedule.keys));
 }
 
+bool AttentionTile::mask_varies_by_row() const {
+  const Node* mask = operands.mask(batch).node;
+  const Probe probe(out, mask->sizes(), [&](Evaluator& trial, const Index& index) { trial.evaluate(mask, index); });
+  return probe.depends_on(mask->rank() - 2);
+}
+
+Range AttentionTile::steps_in_reach() const {
+  if (!schedule.finds_last_key) return steps;
+  const MatrixOperand mask = operands.mask(batch);
+  const Sym thread = out.thread_in({out.threads})[0];
+  const auto turns = [&](const Sym& count) { return ceil_div(count * schedule.keys, out.threads); };
+  const Variable reach(out.integer(0, DType::i32));
+  out.loop(whole(mask_varies_by_row() ? min(operands.rows, schedule.rows) : 1), [&](const Sym& row) {
+    const Sym own_row = out.clamped(first_row + row, operands.rows);
+    out.loop({0, turns(max(steps.size(), 0)), turns(steps.extent)}, [&](const Sym& turn) {
+      out.within(steps.begin * schedule.keys + turn * out.threads + thread, operands.keys, [&](const Sym& key) {
+        const Value shown = out.evaluate(mask.node, mask.index(own_row, key));
+        reach.set(select(shown, larger(reach.get(), as_i32(key / schedule.keys + 1)), reach.get()));
+      });
+    });
+  });
+  const Fold furthest = fold_by(out.integer(0, DType::i32), [](Value a, Value b) { return larger(a, b); });
+  const Value end = fold_team(out, furthest, {reach.get()}, out.threads, 1).total[0];
+  return {steps.begin, min(steps.end, out.bind(cast(end, out.position_type()), steps.extent + 1)), steps.extent};
+}
+
 Value AttentionTile::mask_entries(const Sym& row, const Sym& first_key, const KeySpread& keys) const {
   const MatrixOperand mask = operands.mask(batch);
   const Sym own_row = out.clamped(first_row + row, operands.rows);
@@ -51,11 +78,10 @@ std::vector<AttentionTile::RowMask> AttentionTile::masks_of(const std::vector<Sy
                                                             const KeySpread& keys) const {
   const Sym first_key = step * schedule.keys + keys.first;
   std::vector<RowMask> masks(rows.size());
-  if (const Node* mask = operands.mask(batch).node) {
-    const Probe probe(out, mask->sizes(), [&](Evaluator& trial, const Index& index) { trial.evaluate(mask, index); });
+  if (operands.mask(batch).node != nullptr) {
+    const bool varies = mask_varies_by_row();
     for (size_t i = 0; i < rows.size(); ++i)
-      masks[i].entries =
-          i == 0 || probe.depends_on(mask->rank() - 2) ? mask_entries(rows[i], first_key, keys) : masks[0].entries;
+      masks[i].entries = i == 0 || varies ? mask_entries(rows[i], first_key, keys) : masks[0].entries;
   }
   if (!operands.is_causal() && proves_multiple(operands.keys, schedule.keys)) return masks;
   std::vector<Value> distances;

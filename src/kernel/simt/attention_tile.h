@@ -26,6 +26,9 @@ class AttentionTile {
   /// The steps through the keys that this block takes.
   Range steps;
 
+  /// Those up to the last in which the mask shows a key. Every thread must come here, after the kernel's wait.
+  Range steps_in_reach() const;
+
   /// A lane for each of a thread's keys.
   struct RowMask {
     std::optional<Value> entries;
@@ -43,6 +46,7 @@ class AttentionTile {
   Value as_i32(const Sym& position) const { return cast(out.position_of(position), DType::i32); }
 
  private:
+  bool mask_varies_by_row() const;
   Value mask_entries(const Sym& row, const Sym& first_key, const KeySpread& keys) const;
 
   AttentionResults results_;

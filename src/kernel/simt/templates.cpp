@@ -3,6 +3,7 @@
 namespace fusee::kernel::simt {
 
 Kernels generate(const Group& group, const Target& target) {
+  if (group.is_fused) return generate_fused_rows(group, target);
   if (group.anchor == nullptr) return generate_elementwise(group, target);
   switch (group.anchor->op) {
     case Prim::matmul:

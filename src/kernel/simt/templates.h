@@ -13,6 +13,8 @@ Kernels generate(const Group& group, const Target& target);
 Kernels generate_elementwise(const Group& group, const Target& target);
 /// Reductions, norms and softmax.
 Kernels generate_rows(const Group& group, const Target& target);
+/// A fused group: see `row_parts.h`.
+Kernels generate_fused_rows(const Group& group, const Target& target);
 Kernels generate_scan(const Group& group, const Target& target);
 Kernels generate_sort(const Group& group, const Target& target);
 Kernels generate_matmul(const Group& group, const Target& target);

@@ -95,7 +95,8 @@ class Model:
 
     def load(self, output, capture=True):
         device = _native.open_device("cuda", 0)
-        program = self.recording.compile([(output, [output.example_sizes[1], 1])], {}, device.target)
+        graph = self.recording.finish([(output, [output.example_sizes[1], 1])])
+        program = _native.compile(graph, _native.CompileOptions({}, device.target), {})
         for function in program.device_functions:
             parameters = re.search(rf"{function.name}\((.*)\) {{", function.source)[1]
             driver.mock_declare(function.name.encode(), parameters.count(",") + 1)
@@ -103,8 +104,8 @@ class Model:
         self.program, self.loading = program, Events()
         return self
 
-    def __call__(self, x, *others):
-        (result,) = self.runner.run((len(x), x, *others), self.call_out)
+    def __call__(self, x, *others, capture=_native.CAPTURE_BY_SIZES):
+        (result,) = self.runner.run((len(x), x, *others), self.call_out, capture)
         return result, Events()
 
 
@@ -164,6 +165,15 @@ def test_sizes_share_an_arena_and_graphs_are_bounded(host):
     assert set(small.arguments[1]) & set(large.arguments[1]) - set(range(4096))
     kinds = [kind for count in range(3, 103) for kind in model(rows(count))[1].kinds]
     assert kinds.count("instantiate") == 100 and kinds.count("destroy") == 70
+
+
+def test_a_smaller_batch_replays_the_graph_of_a_captured_size():
+    model = chain()
+    assert "instantiate" in model(rows(512), capture=0)[1].kinds
+    events = model(rows(301), capture=0)[1]
+    assert events.kinds == ["patch"] * 4 + ["replay"] + ["kernel"] * 4
+    assert all(301 in arguments and 512 not in arguments for arguments in events.arguments)
+    assert model(rows(600), capture=_native.NO_CAPTURE)[1].kinds == ["kernel"] * 4
 
 
 def test_each_stream_has_its_own_arena(host):

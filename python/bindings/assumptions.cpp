@@ -1,0 +1,193 @@
+// What stands in for Dynamo's guards under `fusee.compile`: the checks of a call's arguments, and of the model's state.
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "bindings.h"
+#include "dispatch/recording.h"
+
+namespace nb = nanobind;
+
+namespace fusee {
+namespace {
+
+/// One node of the arguments, as `_arguments.py` describes it.
+struct Form {
+  enum class Kind : uint8_t { constant, integer, tensor, sequence, mapping, object };
+
+  explicit Form(nb::handle description)
+      : kind(static_cast<Kind>(nb::cast<int>(description[0]))),
+        type(nb::borrow(description[1])),
+        facts(nb::borrow(description[2])) {
+    for (const nb::handle child : description[3]) children.emplace_back(child);
+  }
+
+  Kind kind;
+  nb::object type;
+  /// A constant itself, the keys of a mapping or an object, or a tensor's dtype, device, `requires_grad`, rank and
+  /// layout.
+  nb::object facts;
+  std::vector<Form> children;
+};
+
+bool is_same_value(nb::handle a, nb::handle b) {
+  if (a.is(b)) return true;
+  if (!a.type().is(b.type())) return false;
+  if (PyFloat_Check(a.ptr()))
+    return std::bit_cast<uint64_t>(PyFloat_AsDouble(a.ptr())) == std::bit_cast<uint64_t>(PyFloat_AsDouble(b.ptr()));
+  return a.equal(b);
+}
+
+class Matcher {
+ public:
+  /// The numbers of a call are its dynamic integers, and its tensors' sizes and strides, in order. `places` says which
+  /// of them gives each size of the trace, and `expected` what each must be then. No margin may be negative.
+  Matcher(nb::handle description, std::vector<size_t> places, Shape expected, Shape margins)
+      : form_(description), places_(std::move(places)), expected_(std::move(expected)), margins_(std::move(margins)) {}
+
+  /// The sizes, the tensors and then `weights`, or None if the trace does not hold for these arguments.
+  nb::object match(nb::handle arguments, const nb::tuple& weights) const {
+    Found found;
+    found.numbers.reserve(expected_.size());
+    if (!visit(form_, arguments, found)) return nb::none();
+    std::vector<int64_t> sizes(places_.size());
+    std::ranges::transform(places_, sizes.begin(), [&](size_t place) { return found.numbers[place].value; });
+    for (size_t i = 0; i < expected_.size(); ++i)
+      if (found.numbers[i].matters && found.numbers[i].value != expected_[i].evaluate(sizes)) return nb::none();
+    if (std::ranges::any_of(margins_, [&](const Sym& margin) { return margin.evaluate(sizes) < 0; })) return nb::none();
+
+    const nb::object flat =
+        nb::steal(PyTuple_New(std::ssize(sizes) + std::ssize(found.tensors) + PyTuple_GET_SIZE(weights.ptr())));
+    Py_ssize_t next = 0;
+    const auto append = [&](nb::handle item) { PyTuple_SET_ITEM(flat.ptr(), next++, item.inc_ref().ptr()); };
+    for (int64_t size : sizes) append(nb::int_(size));
+    std::ranges::for_each(found.tensors, append);
+    for (const nb::handle weight : weights) append(weight);
+    return flat;
+  }
+
+ private:
+  struct Number {
+    int64_t value = 0;
+    /// A stride that leads to no second element does not.
+    bool matters = true;
+  };
+
+  struct Found {
+    std::vector<Number> numbers;
+    std::vector<nb::handle> tensors;
+  };
+
+  bool visit_tensor(const Form& form, nb::handle tensor, Found& found) const {
+    const auto fact = [&](Py_ssize_t i) { return nb::handle(PyTuple_GET_ITEM(form.facts.ptr(), i)); };
+    // None stands for the CPU, which is quicker to ask about.
+    const bool is_on_device = fact(1).is_none() ? nb::getattr(tensor, is_cpu_).is(nb::bool_(true))
+                                                : nb::getattr(tensor, device_).equal(fact(1));
+    if (!is_on_device || !nb::getattr(tensor, dtype_).is(fact(0)) || !nb::getattr(tensor, requires_grad_).is(fact(2)) ||
+        !nb::getattr(tensor, layout_).is(fact(4)) || tensor.attr(is_neg_)().is(nb::bool_(true)))
+      return false;
+    const nb::object sizes = nb::getattr(tensor, shape_);
+    const Py_ssize_t rank = PyTuple_GET_SIZE(sizes.ptr());
+    if (rank != nb::cast<Py_ssize_t>(fact(3))) return false;
+    const nb::object strides = tensor.attr(stride_)();
+    const auto at = [](const nb::object& numbers, Py_ssize_t dim) {
+      return nb::cast<int64_t>(nb::handle(PyTuple_GET_ITEM(numbers.ptr(), dim)));
+    };
+    for (Py_ssize_t dim = 0; dim < rank; ++dim) found.numbers.push_back({at(sizes, dim)});
+    for (Py_ssize_t dim = 0; dim < rank; ++dim) found.numbers.push_back({at(strides, dim), at(sizes, dim) > 1});
+    found.tensors.push_back(tensor);
+    return true;
+  }
+
+  bool visit_items(const Form& form, nb::handle items, Found& found) const {
+    if (PyDict_GET_SIZE(items.ptr()) != std::ssize(form.children)) return false;
+    Py_ssize_t i = 0;
+    for (const auto [key, value] : nb::borrow<nb::dict>(items)) {
+      if (!is_same_value(key, PyTuple_GET_ITEM(form.facts.ptr(), i)) || !visit(form.children[i], value, found))
+        return false;
+      ++i;
+    }
+    return true;
+  }
+
+  bool visit(const Form& form, nb::handle value, Found& found) const {
+    if (!value.type().is(form.type)) return false;
+    switch (form.kind) {
+      case Form::Kind::constant:
+        return is_same_value(value, form.facts);
+      case Form::Kind::integer:
+        return nb::try_cast(value, found.numbers.emplace_back().value);
+      case Form::Kind::tensor:
+        return visit_tensor(form, value, found);
+      case Form::Kind::mapping:
+        return visit_items(form, value, found);
+      case Form::Kind::object:
+        return visit_items(form, nb::getattr(value, dict_), found);
+      default:
+        if (PySequence_Fast_GET_SIZE(value.ptr()) != std::ssize(form.children)) return false;
+        for (Py_ssize_t i = 0; i < std::ssize(form.children); ++i)
+          if (!visit(form.children[i], PySequence_Fast_GET_ITEM(value.ptr(), i), found)) return false;
+        return true;
+    }
+  }
+
+  static nb::object name(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }
+
+  Form form_;
+  std::vector<size_t> places_;
+  Shape expected_;
+  Shape margins_;
+  nb::object dtype_ = name("dtype"), is_cpu_ = name("is_cpu"), device_ = name("device"), layout_ = name("layout"),
+             requires_grad_ = name("requires_grad"), is_neg_ = name("is_neg"), shape_ = name("shape"),
+             stride_ = name("stride"), dict_ = name("__dict__");
+};
+
+/// Each of the three is a flat list, which Python's collector can see into. `whole` has a dict or a list, its length,
+/// and then its items, those of a dict as keys and values in turn. `entries` has a dict, a key, and its value or else
+/// the dict again. `cells` has a cell and its value.
+bool is_unchanged(const nb::list& whole, const nb::list& entries, const nb::list& cells) {
+  const auto items_of = [](const nb::list& list) { return std::span(PySequence_Fast_ITEMS(list.ptr()), list.size()); };
+  for (auto next = items_of(whole).begin(); next != items_of(whole).end();) {
+    PyObject* container = *next++;
+    const Py_ssize_t length = PyLong_AsSsize_t(*next++);
+    if (PyList_Check(container)) {
+      if (PyList_GET_SIZE(container) != length || !std::equal(next, next + length, PySequence_Fast_ITEMS(container)))
+        return false;
+      next += length;
+      continue;
+    }
+    if (PyDict_GET_SIZE(container) != length) return false;
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    for (Py_ssize_t i = 0, position = 0; i < length; ++i, next += 2)
+      if (PyDict_Next(container, &position, &key, &value) == 0 || key != next[0] || value != next[1]) return false;
+  }
+  for (auto next = items_of(entries).begin(); next != items_of(entries).end(); next += 3) {
+    PyObject* value = PyDict_GetItem(next[0], next[1]);
+    if ((value != nullptr ? value : next[0]) != next[2]) return false;
+  }
+  for (auto next = items_of(cells).begin(); next != items_of(cells).end(); next += 2)
+    if (PyCell_GET(next[0]) != next[1]) return false;
+  return true;
+}
+
+/// Integers that are negative exactly where a recording's guards are broken.
+Shape margins_of(Recording& recording) {
+  Shape margins;
+  for (const Guard& guard : recording.graph().guards)
+    margins.push_back(guard.is_equality ? min(guard.value, -guard.value) : guard.value);
+  return margins;
+}
+
+}  // namespace
+
+void bind_assumptions(nb::module_& module) {
+  nb::class_<Matcher>(module, "Matcher")
+      .def(nb::init<nb::handle, std::vector<size_t>, Shape, Shape>())
+      .def("match", &Matcher::match);
+  module.def("is_unchanged", is_unchanged);
+  module.def("margins_of", margins_of);
+}
+
+}  // namespace fusee

@@ -1,0 +1,77 @@
+// From a recorded graph to a Program, and the cache.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "compile/cache.h"
+#include "compile/compile.h"
+#include "compile/encoding.h"
+#include "graph/specialize.h"
+#include "graph/text.h"
+
+namespace nb = nanobind;
+
+namespace fusee {
+namespace {
+
+nb::bytes as_bytes(const std::string& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
+std::string as_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+void make_options(CompileOptions* place, std::map<std::string, bool> passes, std::optional<gpu::DeviceTarget> target,
+                  bool e4m3_saturates, std::optional<std::string> host_version, std::vector<size_t> frozen,
+                  std::string format) {
+  new (place) CompileOptions{.passes = {.enabled = std::move(passes),
+                                        .e4m3_saturates = e4m3_saturates,
+                                        .freezing = {std::move(frozen), std::move(format)}},
+                             .gpu = std::move(target),
+                             .host_version = std::move(host_version)};
+}
+
+/// A recipe is Fusee's own, so users' passes have no business with it.
+Program compile_recipe(const std::string& text, CompileOptions options) {
+  options.passes = {.runs_user_passes = false};
+  return compile(parse_graph(text), options);
+}
+
+}  // namespace
+
+void bind_compiling(nb::module_& module) {
+  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+  nb::class_<CompileOptions>(module, "CompileOptions")
+      .def("__init__", make_options, nb::arg("passes"), nb::arg("target").none(), nb::arg("e4m3_saturates") = true,
+           nb::arg("host_version").none() = nb::none(), nb::arg("frozen") = std::vector<size_t>(),
+           nb::arg("format") = "")
+      .def("describe_target", describe_target);
+  nb::class_<Packing>(module, "Packing").def_ro("sources", &Packing::sources).def_ro("recipe", &Packing::recipe);
+  nb::class_<Program>(module, "Program")
+      .def_ro("device_functions", &Program::device_functions)
+      .def_ro("packings", &Program::packings)
+      .def_prop_ro("input_count", [](const Program& program) { return program.inputs.size(); })
+      .def("reads", [](const Program& program, size_t input) { return program.inputs.at(input).bytes != 0; })
+      .def("__getstate__", [](const Program& program) { return as_bytes(encode(program)); })
+      .def("__setstate__",
+           [](Program* place, const nb::bytes& bytes) { new (place) Program(decode_program(as_string(bytes))); });
+  nb::borrow<nb::class_<Sym>>(module.attr("Sym"))
+      .def("__getstate__", [](const Sym& size) { return as_bytes(encode(size)); })
+      .def("__setstate__", [](Sym* place, const nb::bytes& bytes) { new (place) Sym(decode_size(as_string(bytes))); });
+
+  module.def(
+      "compile",
+      [](const FinishedGraph& finished, const CompileOptions& options, const std::map<int, int64_t>& fixed_sizes) {
+        return compile(specialize(*finished.graph, fixed_sizes), options);
+      },
+      Unlocked());
+  module.def("compile_recipe", compile_recipe, Unlocked());
+  module.def("has_cache", has_cache);
+  module.def("load_from_cache", [](const CacheKey& key) -> nb::object {
+    const std::optional<std::string> bytes = load_from_cache(key);
+    return bytes ? nb::object(as_bytes(*bytes)) : nb::none();
+  });
+  module.def("store_in_cache",
+             [](const CacheKey& key, const nb::bytes& bytes) { store_in_cache(key, as_string(bytes)); });
+}
+
+}  // namespace fusee

@@ -1,0 +1,101 @@
+"""`fusee.compile` of a module, a class or a function."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fusee._arguments import DynamicDims
+from fusee._options import Options
+from fusee._snapshot import OWN_ATTRIBUTE
+from fusee._traced import Traced
+
+
+class Kept(dict[Any, Any]):
+    """What Fusee has compiled for one model, inside that model. A copy of the model starts without it."""
+
+    def __init__(self, owner: int = 0) -> None:
+        self.owner = owner
+
+    def __reduce__(self) -> Any:
+        return Kept, ()
+
+    @staticmethod
+    def by(model: Any) -> "Kept":
+        kept = model.__dict__.get(OWN_ATTRIBUTE)
+        if kept is None or kept.owner != id(model):
+            kept = model.__dict__[OWN_ATTRIBUTE] = Kept(id(model))
+        return kept
+
+
+class CompiledModule(torch.nn.Module):
+    """Shares its parameters with `module`, which stays as it is, and has that one's attributes."""
+
+    def __init__(self, module: torch.nn.Module, dynamic_dims: DynamicDims, options: Options) -> None:
+        super().__init__()
+        self.__dict__.update(training=module.training, forward=Traced(module, dynamic_dims, options))
+        self._modules["module"] = module
+
+    def __getattr__(self, name: str) -> Any:
+        module = self.__dict__.get("_modules", {}).get("module")
+        return module if name == "module" and module is not None else getattr(module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dict__ or "module" not in self.__dict__.get("_modules", ()):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.module, name, value)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.load_state_dict(*args, **kwargs)
+
+
+def compile_anything(target: Any, dynamic_dims: Any, options: Options) -> Any:
+    if isinstance(target, type):
+        return _compile_class(target, dynamic_dims, options)
+    if isinstance(target, CompiledModule):
+        target = target.module
+    if isinstance(target, torch.nn.Module):
+        return CompiledModule(target, DynamicDims(target.forward, dynamic_dims), options)
+    if not callable(target):
+        raise TypeError(f"fusee.compile takes a module, its class or a function, not a {type(target).__name__}.")
+    if isinstance(target, types.FunctionType) and target.__code__.co_varnames[:1] == ("self",):
+        return _compile_method(target, dynamic_dims, options)
+    return functools.update_wrapper(Traced(target, DynamicDims(target, dynamic_dims), options), target, updated=())
+
+
+def _compile_class(kind: type, dynamic_dims: Any, options: Options) -> type:
+    if not issubclass(kind, torch.nn.Module) or kind.forward is torch.nn.Module.forward:
+        raise TypeError(f"fusee.compile takes the class of a module with a `forward`, which {kind.__name__} is not.")
+    kind.forward = _compile_method(kind.forward, dynamic_dims, options)  # type: ignore[method-assign]
+    return kind
+
+
+def _compile_method(method: Callable[..., Any], dynamic_dims: Any, options: Options) -> Callable[..., Any]:
+    """Each instance gets traces of its own."""
+    dims = DynamicDims(method, dynamic_dims, skipped=1)
+
+    def traced_for(instance: Any) -> Traced:
+        kept = Kept.by(instance)
+        if method not in kept:
+            kept.setdefault(method, Traced(types.MethodType(method, instance), dims, options.for_another_model()))
+        return kept[method]
+
+    @functools.wraps(method)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return method(self, *args, **kwargs) if torch.compiler.is_compiling() else traced_for(self)(*args, **kwargs)
+
+    forward.traced_for = traced_for  # type: ignore[attr-defined]
+    return forward
+
+
+def traced_in(compiled: Any) -> Traced | None:
+    function = getattr(compiled, "forward", compiled)
+    if isinstance(function, types.MethodType) and hasattr(function, "traced_for"):
+        return function.traced_for(function.__self__)
+    return function if isinstance(function, Traced) else None

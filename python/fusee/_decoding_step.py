@@ -1,0 +1,89 @@
+"""One step of a transformers model over a cache of keys and values that is written in place."""
+
+import inspect
+from typing import Any
+
+import torch
+from transformers.cache_utils import Cache, CacheLayerMixin
+
+from fusee import _native
+
+# Which sizes of `Step.forward`'s arguments are the same.
+CACHE_DIMS = {0: "batch", 2: "capacity"}
+TABLE_DIMS = {0: "batch", 1: "capacity"}
+
+
+class _Layer(CacheLayerMixin):
+    """Holds every position, also where attention has a window: the mask sees to that."""
+
+    is_compileable = True
+    is_sliding = False
+
+    def __init__(self, keys: Any, values: Any, filled: torch.Tensor, slots: torch.Tensor, capacity: Any) -> None:
+        super().__init__()
+        self.keys, self.values, self.is_initialized = keys, values, True
+        self._filled, self._slots, self._capacity = filled, slots, capacity
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        self.keys.index_copy_(2, self._slots, keys.to(self.keys.dtype))
+        self.values.index_copy_(2, self._slots, values.to(self.values.dtype))
+        return self.keys.to(keys.dtype), self.values.to(values.dtype)
+
+    def lazy_initialization(self, *_: Any) -> None:
+        pass
+
+    def get_mask_sizes(self, *_: Any) -> tuple[Any, int]:
+        return self._capacity, 0
+
+    def get_seq_length(self) -> torch.Tensor:
+        return self._filled
+
+    def get_max_length(self) -> Any:
+        return self._capacity
+
+    get_max_cache_shape = get_max_length
+
+
+class Step(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        parameters = inspect.signature(model.forward).parameters
+        self._cache_name = "cache" if "cache" in parameters else "past_key_values"
+        self._takes = [name for name in ("position_ids", "cache_position", "logits_to_keep") if name in parameters]
+
+    def forward(
+        self,
+        tokens: torch.Tensor,
+        filled: torch.Tensor,
+        mask: torch.Tensor,
+        positions: torch.Tensor,
+        keys: list[torch.Tensor],
+        values: list[torch.Tensor],
+    ) -> torch.Tensor:
+        """`mask` and `positions` have an entry for each slot of the cache, of which `filled` are in use. The tokens and
+        the last one's logits are in the host's memory."""
+        tokens = tokens.to(mask.device)
+        slots = filled + torch.arange(tokens.shape[1], device=mask.device)
+        layers = [_Layer(k, v, filled, slots, mask.shape[1]) for k, v in zip(keys, values, strict=True)]
+        optional = {"position_ids": positions.index_select(1, slots), "cache_position": slots, "logits_to_keep": 1}
+        extras = {self._cache_name: Cache(layers=layers), **{name: optional[name] for name in self._takes}}
+        logits = self.model(input_ids=tokens, attention_mask=mask, use_cache=True, return_dict=True, **extras).logits
+        filled += tokens.shape[1]
+        return logits[:, -1].float().cpu().clone(memory_format=torch.contiguous_format)
+
+
+def cache_shapes(model: Any) -> list[tuple[int, int]]:
+    """For each layer, the number of heads that it has keys and values for, and their size."""
+    config = model.config.get_text_config(decoder=True)
+    kinds = set(getattr(config, "layer_types", None) or ()) - {
+        "full_attention",
+        "sliding_attention",
+        "chunked_attention",
+    }
+    if kinds or getattr(config, "is_encoder_decoder", False) or not hasattr(config, "num_attention_heads"):
+        raise _native.Unsupported(f"{type(model).__name__} is not a decoder whose layers all keep keys and values")
+    heads = config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    shared = 1 if getattr(config, "multi_query", False) else getattr(config, "num_key_value_heads", None) or heads
+    return [(shared, size)] * config.num_hidden_layers

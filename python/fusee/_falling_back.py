@@ -1,0 +1,14 @@
+"""Tells the user what will not be compiled, or refuses it."""
+
+import warnings
+
+from fusee._options import Options
+from fusee._watching import watcher
+
+
+def fall_back(problem: str, options: Options, where: str = "in PyTorch") -> None:
+    if not options.fallback:
+        raise RuntimeError(f"fusee: {problem}. With the option 'fallback' on, it would run {where}.") from None
+    if watching := watcher.get():
+        return watching.fell_back(problem)
+    warnings.warn(f"fusee: {problem}. It runs {where} instead.", UserWarning, stacklevel=1)

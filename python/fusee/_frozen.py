@@ -1,0 +1,235 @@
+"""Frozen weights in the form that programs read: made once for each model, and never cached with the code."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import mmap
+import operator
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fusee import _native
+from fusee._dtypes import TORCH_DTYPES
+
+Tensors = tuple[torch.Tensor, ...]
+_CACHE_LINE = 64
+
+
+class Identity:
+    """Stands for one weight, also after it is released."""
+
+    def __init__(self) -> None:
+        # Whether some program reads the weight itself.
+        self.is_read = False
+        # What was packed from it, once there is nothing else left of it.
+        self.kept: dict[Any, Tensors] = {}
+
+
+class ReleasedWeight(torch.Tensor):
+    """Has a weight's dtype, sizes and strides, but no memory."""
+
+    identity: Identity
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, weight: torch.Tensor) -> ReleasedWeight:
+        made = torch.Tensor._make_wrapper_subclass(
+            cls,
+            weight.shape,
+            weight.stride(),
+            dtype=weight.dtype,
+            device=weight.device,
+            requires_grad=weight.requires_grad,
+        )
+        made.identity = _identity_of(weight)
+        made._is_param = isinstance(weight, torch.nn.Parameter)  # type: ignore[attr-defined]
+        return made
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"ReleasedWeight({self.dtype}, {list(self.shape)})"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        raise RuntimeError(f"fusee: {func.name()} needs a weight that was released. Load the model again.")
+
+
+_identities = WeakIdKeyDictionary()
+_stores: weakref.WeakSet[PackedWeights] = weakref.WeakSet()
+
+
+def _identity_of(weight: torch.Tensor) -> Identity:
+    return weight.identity if isinstance(weight, ReleasedWeight) else _identities.setdefault(weight, Identity())
+
+
+def _stamp(weights: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    """Changes when a weight is replaced, or written other than through `.data`."""
+    try:
+        versions = [*map(operator.attrgetter("_version"), weights)]
+    except RuntimeError:  # Inference tensors have none.
+        versions = [0 if weight.is_inference() else weight._version for weight in weights]
+    return (*map(id, weights), *map(torch.Tensor.data_ptr, weights), *versions)
+
+
+class PackedWeights:
+    """What the programs of one compiled model share."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        # By a recipe and the identities of its weights: their stamp, and the results.
+        self.entries: dict[tuple[Any, ...], tuple[tuple[int, ...], Tensors]] = {}
+        # Whatever holds on to weights or to entries, and has `forget_weights`.
+        self.users: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.packers: weakref.WeakSet[Packer] = weakref.WeakSet()
+        self._watches: dict[Identity, Any] = {}
+        _stores.add(self)
+
+    def watch(self, weight: torch.Tensor) -> None:
+        """What was packed from a weight goes when the weight does."""
+        identity, store = _identity_of(weight), weakref.ref(self)
+
+        def drop(_: Any) -> None:
+            if alive := store():
+                alive._watches.pop(identity, None)
+                alive.entries = {key: entry for key, entry in list(alive.entries.items()) if identity not in key}
+                alive.reset_packers()
+
+        self._watches[identity] = weakref.ref(weight, drop)
+
+    def reset_packers(self) -> None:
+        for packer in list(self.packers):
+            packer.ready = {}
+
+
+class Packer:
+    """Gives one program its packed weights. `frozen` are the positions of the weights that it reads as they are."""
+
+    def __init__(
+        self,
+        program: _native.Program,
+        positions: list[int],
+        frozen: list[int],
+        store: PackedWeights,
+        compiling: _native.CompileOptions,
+        device: _native.Device | None,
+    ) -> None:
+        self._packings = [(each.recipe, [positions[index] for index in each.sources]) for each in program.packings]
+        self._sources = sorted({position for _, sources in self._packings for position in sources})
+        self._frozen, self._store, self._compiling, self._device = frozen, store, compiling, device
+        self.ready: dict[tuple[int, ...], Tensors] = {}
+        store.packers.add(self)
+
+    def __call__(self, arguments: Sequence[Any]) -> Tensors | None:
+        """None if the weights are not laid out as they were traced."""
+        stamp = _stamp([*map(arguments.__getitem__, self._sources)])
+        packed = self.ready.get(stamp)
+        if packed is None:
+            with self._store.lock:
+                packed = self._gather(arguments)
+            if packed is not None:
+                self.ready[stamp] = packed
+        return packed
+
+    def _gather(self, arguments: Sequence[Any]) -> Tensors | None:
+        for position in self._frozen:
+            if arguments[position] is not None:
+                _identity_of(arguments[position]).is_read = True
+        jobs = [(recipe, tuple(arguments[position] for position in sources)) for recipe, sources in self._packings]
+        if any(weight is None for _, weights in jobs for weight in weights):
+            return None
+        keys = [(recipe, *map(_identity_of, weights)) for recipe, weights in jobs]
+        found = [self._look_up(key, weights) for key, (_, weights) in zip(keys, jobs, strict=True)]
+        missing = [number for number, packed in enumerate(found) if packed is None]
+        made = self._pack([jobs[number] for number in missing]) if missing else []
+        if made is None:
+            return None
+        for number, packed in zip(missing, made, strict=True):
+            if keys[number] in self._store.entries:
+                self._store.reset_packers()
+            self._store.entries[keys[number]] = _stamp(jobs[number][1]), packed
+            for weight in jobs[number][1]:
+                self._store.watch(weight)
+            found[number] = packed
+        return tuple(itertools.chain.from_iterable(found))  # type: ignore[arg-type]
+
+    def _look_up(self, key: tuple[Any, ...], weights: Tensors) -> Tensors | None:
+        if any(isinstance(weight, ReleasedWeight) for weight in weights):
+            if key not in key[1].kept:
+                raise RuntimeError(
+                    "fusee: this call needs the weights in another form than they had when they were released. "
+                    "Load the model again."
+                )
+            return key[1].kept[key]
+        stamp, packed = self._store.entries.get(key, ((), None))
+        return packed if stamp == _stamp(weights) else None
+
+    def _pack(self, jobs: list[tuple[str, Tensors]]) -> list[Tensors] | None:
+        start = time.perf_counter()
+        runners: dict[str, _native.Runner] = {}
+        made = []
+        with torch.inference_mode(False):
+            for recipe, weights in jobs:
+                if recipe not in runners:
+                    signature = _native.Signature()
+                    signature.inputs = signature.unchecked = list(range(len(weights)))
+                    program = _native.compile_recipe(recipe, self._compiling)
+                    runners[recipe] = _native.Runner(program, signature, TORCH_DTYPES, self._device)
+                if not runners[recipe].fits(weights):
+                    return None
+                made.append(runners[recipe].run(weights, print))
+            runners.clear()
+            if made[0][0].is_cpu:
+                _move_together(made)
+        _native.count("packed_bytes", sum(tensor.nbytes for results in made for tensor in results))
+        _native.log(f"packed {len(jobs)} weights in {1000 * (time.perf_counter() - start):.1f} ms")
+        return [tuple(results) for results in made]
+
+
+def _move_together(made: list[list[torch.Tensor]]) -> None:
+    """Into huge pages, in the order of their use, so that fetching ahead runs on from one matrix into the next."""
+    places = sorted((part, number) for number, results in enumerate(made) for part in range(len(results)))
+    sizes = [-(-made[number][part].nbytes // _CACHE_LINE) * _CACHE_LINE for part, number in places]
+    memory = mmap.mmap(-1, sum(sizes), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    try:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    except OSError:  # The kernel was built without them.
+        pass
+    for (part, number), offset in zip(places, itertools.accumulate(sizes, initial=0), strict=False):
+        old = made[number][part]
+        made[number][part] = (
+            torch.frombuffer(memory, dtype=old.dtype, count=old.numel(), offset=offset).view(old.shape).copy_(old)
+        )
+
+
+def _release_from(table: dict[str, Any], unread: set[Identity], released: dict[Identity, Any]) -> None:
+    """Tied weights stay tied."""
+    for name, weight in table.items():
+        if weight is not None and (identity := _identities.get(weight)) in unread:
+            table[name] = released.setdefault(identity, ReleasedWeight(weight))
+
+
+def release_weights(model: torch.nn.Module) -> int:
+    holders = [table for module in model.modules() for table in (module._parameters, module._buffers)]
+    own = {_identities[x] for table in holders for x in table.values() if x is not None and x in _identities}
+    needed = {identity for identity in own if identity.is_read}
+    packed: set[Identity] = set()
+    for store in list(_stores):
+        for key, (_, results) in list(store.entries.items()):
+            if own.issuperset(key[1:]):
+                key[1].kept[key] = results
+                packed.update(key[1:])
+        for user in list(store.users):
+            user.forget_weights()
+    if not packed:
+        raise ValueError("fusee: none of this model's weights is packed. Run it with `quantize` or `freeze` first.")
+    released: dict[Identity, Any] = {}
+    for table in holders:
+        _release_from(table, packed - needed, released)
+    # The C library would keep what was freed for the next allocation.
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    return sum(weight.nbytes for weight in released.values())

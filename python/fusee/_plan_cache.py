@@ -1,0 +1,108 @@
+"""Keeps plans on disk, so that a warm start neither traces nor compiles."""
+
+import dataclasses
+import functools
+import io
+import pickle
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from fusee import _native
+from fusee._arguments import Arguments, DynamicDims
+from fusee._build import HOST_VERSION
+from fusee._devices import open_device
+from fusee._options import Options
+from fusee._plan import Plan
+from fusee._reading import digest_of
+from fusee._snapshot import Snapshot
+
+# One model and kind of call may have several plans, each for other sizes, source files or globals.
+_MOST_PLANS = 8
+
+
+class PlanCache:
+    def __init__(self, snapshot: Snapshot, arguments: Arguments, dynamic_dims: DynamicDims, options: Options) -> None:
+        tensors = [
+            *snapshot.tensors.values(),
+            *(x.value for x in arguments.leaves if isinstance(x.value, torch.Tensor)),
+        ]
+        place = next((x.device for x in tensors if x.is_cuda), torch.device("cpu"))
+        device = open_device(options.device, place)
+        description = snapshot.description
+        subject = [description["model"], description.get("model.__self__"), list(arguments.description)]
+        self._key = [
+            ("trace", repr(subject)),
+            ("the model's configuration", ascii(description)),
+            ("the arguments", ascii((arguments.description, dynamic_dims.given))),
+            ("the options", ascii(options)),
+            ("PyTorch's version", HOST_VERSION + sys.version),
+            ("PyTorch's settings", _settings()),
+            ("Fusee's Python files", _own_files()),
+            ("the device", _native.CompileOptions({}, device.target if device else None).describe_target()),
+        ]
+        self._stored: list[bytes] = []
+
+    def plans(self) -> Iterator[Plan]:
+        """The latest first."""
+        entry = _native.load_from_cache(self._key)
+        self._stored = pickle.loads(entry) if entry else []
+        for stored in self._stored:
+            try:
+                plan = pickle.loads(stored)
+            except (AttributeError, ImportError) as error:
+                _native.log(f"cache miss for the trace: it names something that is gone: {error}")
+                continue
+            if edited := plan.reading.edited_file():
+                _native.log(f"cache miss for the trace: {edited} was edited")
+            else:
+                yield plan
+
+    def store(self, plan: Plan) -> None:
+        try:
+            pieces = [dataclasses.replace(built, piece=_pickled(built.piece)) for built in plan.pieces]
+            self._stored.insert(0, _pickled(dataclasses.replace(plan, pieces=pieces)))
+        except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
+            return _native.log(f"the trace is not cached: {error}")
+        _native.store_in_cache(self._key, pickle.dumps(self._stored[:_MOST_PLANS]))
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, OpOverload):
+            return _operator, (value.namespace, value._opname, value._overloadname, str(value._schema))
+        return NotImplemented
+
+
+def _pickled(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(value)
+    return buffer.getvalue()
+
+
+def _operator(namespace: str, name: str, overload: str, schema: str) -> OpOverload:
+    found = getattr(getattr(getattr(torch.ops, namespace), name), overload)
+    if str(found._schema) != schema:
+        raise AttributeError(f"the schema {schema}")
+    return found
+
+
+def _settings() -> str:
+    """Those that decide which operators PyTorch's own code calls."""
+    cuda = torch.backends.cuda
+    attention = (
+        cuda.flash_sdp_enabled(),
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.math_sdp_enabled(),
+        cuda.cudnn_sdp_enabled(),
+    )
+    return repr((attention, torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled, torch.get_default_device()))
+
+
+@functools.cache
+def _own_files() -> str:
+    return repr([digest_of(str(file)) for file in sorted(Path(__file__).parent.glob("*.py"))])

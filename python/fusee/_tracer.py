@@ -1,0 +1,142 @@
+"""Runs a model's Python code once on fake tensors, without Dynamo, and lists the ATen calls that it makes."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fusee import _native
+from fusee._attention import whole_attention
+from fusee._dropout import dropout
+from fusee._equivalents import EQUIVALENTS, KEPT_WHOLE, call_whole
+from fusee._fake_results import FakeResults
+from fusee._frozen import ReleasedWeight
+from fusee._operators import describe
+from fusee._piece import OperatorCall, map_operands
+
+aten = torch.ops.aten
+
+_NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
+_TAKING_CONSTANTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, ReleasedWeight)
+# A fake would answer these, but not as the real tensor does at each call.
+_UNTRACEABLE = {
+    *(torch.Tensor.data_ptr, torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__),
+    *(torch.Tensor.untyped_storage, torch.Tensor.storage_offset, torch.Tensor.data.__set__),  # type: ignore[attr-defined]
+}
+
+
+def fake_tensor(mode: FakeTensorMode, real: torch.Tensor, sizes: Sequence[Any], strides: Sequence[Any]) -> torch.Tensor:
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+        meta = torch.empty_strided(sizes, strides, dtype=real.dtype, device="meta")
+        return FakeTensor(mode, meta, real.device).requires_grad_(real.requires_grad)
+
+
+class Tracer(TorchDispatchMode):
+    """The model keeps its real tensors. Each gets a fake when the code first uses it."""
+
+    def __init__(self, mode: FakeTensorMode) -> None:
+        super().__init__()
+        self._mode = mode
+        self._fake_results = FakeResults.shared_by(mode)
+        # With fakes for operands, and the result of each.
+        self.calls: list[tuple[OperatorCall, Any]] = []
+        # A real tensor and its fake, by the `id` of the real one.
+        self.weights: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        grad_mode = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(grad_mode), _as_compiling():
+            with self._mode, enable_python_dispatcher(), self, _Functions(self):
+                yield
+            if torch.is_grad_enabled() != grad_mode:
+                raise _native.Unsupported("it leaves grad mode changed")
+
+    def faked(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or isinstance(value, FakeTensor):
+            return value
+        if id(value) not in self.weights:
+            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+                if type(value) not in _PLAIN_TENSORS or value.layout != torch.strided or value.is_neg():
+                    raise _native.Unsupported(f"it uses a {type(value).__name__} that is not a plain tensor")
+                self.weights[id(value)] = value, fake_tensor(self._mode, value, value.shape, value.stride())
+        return self.weights[id(value)][1]
+
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.prim.device.default:
+            return args[0].fake_device
+        if not isinstance(func, OpOverload):
+            raise _native.Unsupported(f"{func} at {users_line()} has a body of its own")
+        if func in _TAKING_CONSTANTS and not isinstance(args[0], FakeTensor):
+            return self._note(aten.lift_fresh_copy.default, args, {}, func(*args))
+        args, kwargs = map_operands(self.faked, (tuple(args), kwargs or {}))
+        about = describe(func)
+        if about.is_query:
+            return func(*args, **kwargs)
+        if func in EQUIVALENTS or (about.native is None and about.decomposes):
+            with self:
+                result = EQUIVALENTS.get(func, func.decompose)(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if about.native is None or about.written or torch.Tag.dynamic_output_shape in func.tags:
+            result = (
+                args[0] if func is aten.copy_.default and args[0]._has_symbolic_sizes_strides else func(*args, **kwargs)
+            )
+        else:
+            result = self._fake_results.call(func, args, kwargs, about.gives_view)
+        if about.is_custom and any(
+            kind in str(x.type) for x in func._schema.returns for kind in ("int", "float", "bool")
+        ):
+            raise _native.Unsupported(f"{about.name} at {users_line()} gives a number")
+        return self._note(func, args, kwargs, result)
+
+    def _note(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
+        self.calls.append((OperatorCall(func, tuple(args), kwargs, users_line()), result))
+        return result
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if func in _UNTRACEABLE:
+            raise _native.Unsupported(f"it reaches for a tensor's memory at {users_line()}")
+        fakes, kwargs = map_operands(self._tracer.faked, (tuple(args), kwargs or {}))
+        if func in KEPT_WHOLE:
+            return call_whole(func, *fakes, **kwargs)
+        if func is F.scaled_dot_product_attention:
+            return whole_attention(*fakes, **kwargs)
+        result = (dropout if func is F.dropout or func is torch.dropout else func)(*fakes, **kwargs)
+        # `self.total += x` assigns what the operator returns.
+        return args[0] if args and result is fakes[0] else result
+
+
+def users_line() -> str:
+    frame: Any = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _as_compiling() -> Any:
+    """Libraries ask `torch.compiler.is_compiling` before they look at a tensor's values. Newer flags are per thread."""
+    if hasattr(torch.compiler, "_is_compiling_flag"):
+        return mock.patch.object(torch.compiler, "_is_compiling_flag", True)
+    return torch.compiler._compile_session_context()  # type: ignore[attr-defined]

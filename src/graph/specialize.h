@@ -1,0 +1,13 @@
+#pragma once
+
+#include <map>
+
+#include "graph/graph.h"
+
+namespace fusee {
+
+/// A copy of a graph in which the sizes with these ids are constants. Guards hold the calls to them.
+/// Throws Unsupported if those values break a guard while the other sizes are as they were traced.
+Graph specialize(const Graph& graph, const std::map<int, int64_t>& fixed);
+
+}  // namespace fusee

@@ -1,0 +1,265 @@
+#include "passes/freeze_weights.h"
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <ranges>
+#include <unordered_set>
+
+#include "core/counters.h"
+#include "dispatch/trace.h"
+#include "graph/resemblance.h"
+#include "graph/rewrite.h"
+#include "graph/text.h"
+#include "ops/arithmetic.h"
+#include "ops/shapes.h"
+#include "passes/packed_weights.h"
+#include "passes/remove_dead_code.h"
+
+namespace fusee {
+namespace {
+
+/// A last layer with so many more columns than depth is taken for a vocabulary's. At 4 bits, that one alone would
+/// double what quantising adds to the perplexity.
+constexpr int64_t vocabulary_ratio = 4;
+
+/// What a batched matmul repeats for each of its batch, if that is one matrix or row.
+const Node* repeated(const Node* node, int rank) {
+  const auto keeps_last = [&](const Node& source) {
+    return source.rank() >= rank &&
+           std::equal(source.sizes().end() - rank, source.sizes().end(), node->sizes().end() - rank);
+  };
+  while (node->rank() > rank && (node->op == Prim::expand || node->op == Prim::reshape) &&
+         keeps_last(*node->operands[0]))
+    node = node->operands[0];
+  return node->rank() == rank ? node : nullptr;
+}
+
+struct Projection {
+  Node* matmul = nullptr;
+  /// [depth, columns].
+  const Node* weights = nullptr;
+  /// The last node that the merged matmul stands for, and the row that is added on the way there.
+  Node* end = matmul;
+  const Node* bias = nullptr;
+};
+
+/// Projections of the same activations that become one matmul.
+struct Bundle {
+  std::vector<Projection> members;
+  /// Null on a GPU unless the weights have scales: they are then a plain matrix.
+  const WeightFormat* format = nullptr;
+  Tensors packed;
+  Tensors bias;
+};
+
+class Freezer {
+ public:
+  Freezer(Graph& graph, const Freezing& freezing)
+      : graph_(graph), freezing_(freezing), inputs_(graph.inputs()), users_(users_of(graph)) {
+    for (size_t input : freezing.inputs) frozen_.insert(inputs_.at(input));
+    for (const auto& node : std::views::reverse(graph.nodes))
+      if (node->op == Prim::matmul || node->op == Prim::attention || feeds_product_.contains(node.get()))
+        feeds_product_.insert(node->operands.begin(), node->operands.end());
+  }
+
+  int run(bool merges) {
+    find_bundles(merges);
+    const int64_t old_count = std::ssize(graph_.nodes);
+    int count = 0;
+    for (Bundle& bundle : bundles_) {
+      if (bundle.members.size() > 1) take_in_users(bundle.members);
+      pack(bundle);
+      count += static_cast<int>(bundle.members.size());
+      counter("rewrites.merge_projections") += static_cast<double>(bundle.members.size() - 1);
+    }
+    const auto last_input = std::ranges::find(graph_.nodes, inputs_.back(), &std::unique_ptr<Node>::get);
+    std::rotate(last_input + 1, graph_.nodes.begin() + old_count, graph_.nodes.end());
+    const TraceScope trace(graph_);
+    rewrite_many(graph_, [&](Node& node, Replacements& replacements) { replace(node, replacements); });
+    remove_dead_code(graph_);
+    empty_unread_sources();
+    return count;
+  }
+
+ private:
+  bool is_frozen(const Node* node) const {
+    if (node == nullptr || !frozen_.contains(underlying(node))) return false;
+    const auto is_static = [](const Attribute& attribute) {
+      const auto* size = std::get_if<Sym>(&attribute);
+      const auto* shape = std::get_if<Shape>(&attribute);
+      return (size == nullptr || size->is_constant()) &&
+             (shape == nullptr || std::ranges::all_of(*shape, &Sym::is_constant));
+    };
+    for (;; node = node->operands[0]) {
+      if (!std::ranges::all_of(node->attributes, is_static) || product(node->sizes()) == 0 ||
+          (node->type.dtype != DType::f32 && !is_half(node->type.dtype)))
+        return false;
+      if (node->op == Prim::input) return true;
+    }
+  }
+
+  const WeightFormat* format_for(const Projection& projection) const {
+    const Shape& sizes = projection.weights->sizes();
+    const bool is_vocabulary =
+        !feeds_product_.contains(projection.matmul) && sizes[1].constant() > vocabulary_ratio * sizes[0].constant();
+    if (freezing_.format == "int4" && is_vocabulary) return &weight_format("int6");
+    if (!freezing_.format.empty()) return &weight_format(freezing_.format);
+    const DType dtype = projection.weights->type.dtype;
+    return dtype == DType::f16 ? nullptr : &weight_format(name_of(dtype));
+  }
+
+  void find_bundles(bool merges) {
+    std::map<std::tuple<const Node*, const WeightFormat*, DType>, size_t> numbers;
+    for (const auto& node : graph_.nodes) {
+      if (node->op != Prim::matmul || !is_frozen(repeated(node->operands[1], 2))) continue;
+      const Projection projection{node.get(), repeated(node->operands[1], 2)};
+      const WeightFormat* format = format_for(projection);
+      if (format == nullptr && freezing_.lanes != 0) continue;
+      const auto key = std::tuple(merges ? node->operands[0] : node.get(), format, projection.weights->type.dtype);
+      const size_t number = numbers.try_emplace(key, bundles_.size()).first->second;
+      if (number == bundles_.size()) bundles_.push_back({.format = format});
+      bundles_[number].members.push_back(projection);
+    }
+    // A GPU reads a lone matrix well where it lies.
+    std::erase_if(bundles_, [&](const Bundle& bundle) {
+      const bool shrinks =
+          bundle.format != nullptr && bundle.format->bits < 8 * byte_size(bundle.members[0].weights->type.dtype);
+      return freezing_.lanes == 0 && bundle.members.size() == 1 && !shrinks;
+    });
+  }
+
+  /// A bias and a rounding that follow every member follow the merged matmul instead, as its epilogue.
+  void take_in_users(std::vector<Projection>& members) const {
+    const auto only_user = [&](const Projection& member) {
+      return users_.at(member.end).size() == 1 ? users_.at(member.end)[0] : nullptr;
+    };
+    const auto bias_of = [&](const Projection& member) -> const Node* {
+      const Node* add = only_user(member);
+      if (add == nullptr || add->op != Prim::add) return nullptr;
+      const Node* row = repeated(add->operands[add->operands[0] == member.end ? 1 : 0], 1);
+      return is_frozen(row) ? row : nullptr;
+    };
+    if (std::ranges::all_of(members, bias_of))
+      for (Projection& member : members)
+        std::tie(member.bias, member.end) = std::pair(bias_of(member), only_user(member));
+    const auto rounds_alike = [&](const Projection& member) {
+      const Node* user = only_user(member);
+      return user != nullptr && user->op == Prim::cast && user->type.dtype == only_user(members[0])->type.dtype;
+    };
+    if (std::ranges::all_of(members, rounds_alike))
+      for (Projection& member : members) member.end = only_user(member);
+  }
+
+  /// Adds inputs for what `make` gives from these frozen values, unless the graph has them already.
+  Tensors add_packing(const std::vector<const Node*>& values, FunctionRef<Tensors(const Tensors&)> make) {
+    Graph recipe;
+    Packing packing;
+    const TraceScope trace(recipe);
+    const std::function<Node*(const Node*)> replayed = [&](const Node* node) {
+      if (node->op != Prim::input) return recipe.replay(*node, replayed(node->operands[0]));
+      packing.sources.push_back(std::ranges::find(inputs_, node) - inputs_.begin());
+      return recipe.input(node->type, node->shape(2));
+    };
+    Tensors operands;
+    for (const Node* value : values) operands.push_back(traced_tensor(replayed(value)));
+    for (const Tensor& result : make(operands)) recipe.outputs.push_back(recipe.copy(result.node));
+    packing.recipe = to_text(recipe);
+    Tensors& made = made_[{packing.sources, packing.recipe}];
+    if (!made.empty()) return made;
+    for (const Node* output : recipe.outputs)
+      made.push_back(traced_tensor(graph_.input(output->type, output->shape(0))));
+    graph_.packings.push_back(std::move(packing));
+    return made;
+  }
+
+  bool is_plain(const Bundle& bundle) const {
+    return freezing_.lanes == 0 && (bundle.format == nullptr || !bundle.format->has_scales());
+  }
+
+  void pack(Bundle& bundle) {
+    std::vector<const Node*> matrices;
+    std::vector<const Node*> rows;
+    for (const Projection& member : bundle.members) {
+      matrices.push_back(member.weights);
+      if (member.bias != nullptr) rows.push_back(member.bias);
+    }
+    bundle.packed = add_packing(matrices, [&](Tensors parts) -> Tensors {
+      for (Tensor& part : parts) part = transpose(part, 0, 1);
+      const Tensor matrix = concat(parts, 0);
+      if (!is_plain(bundle))
+        return pack_weights(matrix, *bundle.format, freezing_.lanes == 0 ? 1 : bundle.format->width(freezing_.lanes));
+      return {matrix.dtype() == DType::f32 && freezing_.format == "bf16" ? cast(matrix, DType::bf16) : matrix};
+    });
+    if (!rows.empty()) bundle.bias = add_packing(rows, [](const Tensors& parts) { return Tensors{concat(parts, 0)}; });
+    by_first_member_[bundle.members[0].matmul] = &bundle;
+    const Node* weights = bundle.members[0].weights;
+    if (bundle.members.size() == 1 && weights->op == Prim::permute && weights->dims(0) == Dims{1, 0})
+      by_table_[weights->operands[0]] = &bundle;
+  }
+
+  /// [columns, depth].
+  Tensor matrix_of(const Bundle& bundle, const Type& type) const {
+    return is_plain(bundle) ? cast(bundle.packed[0], type.dtype) : unpack_weights(bundle.packed, *bundle.format, type);
+  }
+
+  void replace(Node& node, Replacements& replacements) {
+    // An embedding that shares its weights with the last layer reads them packed, so that nothing needs the originals.
+    if (node.op == Prim::gather && by_table_.contains(node.operands[0]))
+      replacements[&node] =
+          graph_.replay(node, matrix_of(*by_table_.at(node.operands[0]), node.operands[0]->type).node);
+    if (!by_first_member_.contains(&node)) return;
+
+    const Bundle& bundle = *by_first_member_.at(&node);
+    Sym columns = 0;
+    for (const Projection& member : bundle.members) columns = columns + member.weights->sizes()[1];
+    const Shape& sizes = node.operands[0]->sizes();
+    std::vector<Node*> operands{
+        graph_.reshape(node.operands[0], {product(std::span(sizes).first(sizes.size() - 1)), sizes.back()})};
+    if (freezing_.lanes == 0) {
+      operands.push_back(
+          transpose(matrix_of(bundle, {node.operands[1]->type.dtype, {columns, sizes.back()}}), 0, 1).node);
+    } else {
+      for (const Tensor& part : bundle.packed) operands.push_back(part.node);
+    }
+    Tensor merged = traced_tensor(
+        freezing_.lanes == 0 ? graph_.add(Prim::matmul, operands)
+                             : graph_.add(Prim::packed_matmul, operands, {std::string(bundle.format->name), columns}));
+    if (!bundle.bias.empty()) merged = merged + bundle.bias[0];
+    merged = cast(merged, bundle.members[0].end->type.dtype);
+    Sym start = 0;
+    for (const Projection& member : bundle.members) {
+      replacements[member.end] = reshape(slice(merged, 1, start, member.weights->sizes()[1]), member.end->sizes()).node;
+      start = start + member.weights->sizes()[1];
+    }
+  }
+
+  void empty_unread_sources() {
+    const Users users = users_of(graph_);
+    for (const Packing& packing : graph_.packings)
+      for (size_t source : packing.sources) {
+        Node& input = *inputs_[source];
+        if (!users.at(&input).empty()) continue;
+        input.type.sizes = {0};
+        input.layout = {};
+        input.attributes = {input.type.dtype, Shape{0}, Shape{1}};
+      }
+  }
+
+  Graph& graph_;
+  const Freezing& freezing_;
+  const std::vector<Node*> inputs_;
+  const Users users_;
+  std::unordered_set<const Node*> frozen_;
+  std::unordered_set<const Node*> feeds_product_;
+  std::vector<Bundle> bundles_;
+  std::map<std::pair<std::vector<size_t>, std::string>, Tensors> made_;
+  std::unordered_map<const Node*, const Bundle*> by_first_member_;
+  std::unordered_map<const Node*, const Bundle*> by_table_;
+};
+
+}  // namespace
+
+int freeze_weights(Graph& graph, const Freezing& freezing, bool merges) { return Freezer(graph, freezing).run(merges); }
+
+}  // namespace fusee

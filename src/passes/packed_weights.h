@@ -1,0 +1,15 @@
+// The two directions between a matrix [columns, depth] and its packed form, as primitives in the graph being traced.
+#pragma once
+
+#include "dispatch/value.h"
+#include "graph/weight_format.h"
+
+namespace fusee {
+
+/// The words, and then the scales if the format has any.
+Tensors pack_weights(const Tensor& matrix, const WeightFormat& format, int width);
+
+/// Kernels work each element out where they read it.
+Tensor unpack_weights(const Tensors& packed, const WeightFormat& format, const Type& matrix);
+
+}  // namespace fusee

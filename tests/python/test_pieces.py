@@ -1,0 +1,129 @@
+"""Splitting operators, builds for chosen sizes, the warm-up, and captures that serve smaller batches."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from agreement import DEVICE, MODEL_BOUND, agree, compiled, counting, needs_fusee, traced
+
+import fusee
+
+pytestmark = [needs_fusee, pytest.mark.usefixtures("no_grad")]
+LAYERS = 4
+SPLIT = {"splitting_ops": ["test_pieces::mix"]}
+seen = []
+
+
+@torch.library.custom_op("test_pieces::mix", mutates_args=["history"])
+def mix(x: torch.Tensor, history: torch.Tensor, layer: int) -> torch.Tensor:
+    """Every row depends on all rows and on all earlier calls. Its strides are not those that its fake promises."""
+    seen.append((layer, len(x)))
+    history.mul_(0.5).add_(x.mean(0))
+    return (x + history).T.contiguous().T
+
+
+mix.register_fake(lambda x, history, layer: torch.empty_like(x))
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.before = torch.nn.ModuleList(torch.nn.Linear(16, 16) for _ in range(LAYERS))
+        self.after = torch.nn.ModuleList(torch.nn.Linear(16, 16) for _ in range(LAYERS))
+        self.history = torch.nn.Buffer(torch.zeros(16))
+
+    def forward(self, x, gain=1):
+        x = x * gain
+        for layer, (before, after) in enumerate(zip(self.before, self.after, strict=True)):
+            x = x + after(mix(before(F.rms_norm(x, [16])), self.history, layer))
+        # A scale that all rows share, which padding would spoil.
+        return x / x.abs().amax() - x.mean(0)
+
+
+def serve(twin, run, *batches):
+    with counting() as grown:
+        for batch in batches:
+            agree(twin, torch.randn(batch, 16), run=run, within=MODEL_BOUND)
+    return grown
+
+
+def with_twin(**options):
+    model = Model()
+    return copy.deepcopy(model), traced(model, **options)
+
+
+def test_layers_give_pieces_and_identical_ones_compile_once():
+    twin, run = with_twin(**SPLIT)
+    grown = serve(twin, run, 1, 5, 40)
+    assert (grown["graphs"], grown["pieces"], grown["pieces_compiled"]) == (1, 2 * LAYERS + 1, 3)
+    seen.clear()
+    run(torch.randn(3, 16))
+    assert seen == [(layer, 3) for layer in range(LAYERS)]
+
+
+def test_after_the_warm_up_nothing_compiles(log):
+    twin, run = with_twin(**SPLIT, compile_sizes=[1, 8])
+    seen.clear()
+    with counting() as grown:
+        fusee.warm_up(run, torch.randn(3, 16))
+    assert grown["pieces_compiled"] == 3 * 3 and not seen
+    assert "piece 2: built for the size 8 in" in log()
+    grown = serve(twin, run, 8, 1, 2, 100)
+    assert grown["kernels_compiled"] == grown["graphs"] == 0
+    with pytest.raises(RuntimeError, match="after the warm-up, since the number of arguments"):
+        run(torch.randn(3, 16), 2)
+    fusee.warm_up(run, torch.randn(3, 16), 2)
+    agree(twin, torch.randn(3, 16), 2, run=run, within=MODEL_BOUND)
+
+
+def test_a_size_gets_its_own_build():
+    """Rows of one are not reduced."""
+    run = traced(lambda x: x - x.sum(0), compile_sizes=[1])
+    fusee.warm_up(run, torch.randn(3, 16))
+    assert [serve(lambda x: x - x.sum(0), run, batch)["kernel_launches"] for batch in (1, 2)] == [1, 2]
+
+
+def test_a_piece_in_eager_finds_a_wrong_one():
+    twin, run = with_twin(**SPLIT, eager_pieces=[2 * LAYERS])
+    x = torch.randn(3, 16)
+    with fusee.Library("test_pieces_fault") as library:
+        library.kernel(torch.ops.aten.abs, "CUDA" if DEVICE == "cuda" else "CPU", lambda x: x * x)
+        assert not torch.allclose(traced(copy.deepcopy(twin), **SPLIT)(x), copy.deepcopy(twin)(x), atol=1e-3)
+        assert serve(twin, run, 3)["pieces_compiled"] == 2
+
+
+@pytest.mark.parametrize("device", ["cpu", "opencl"] if DEVICE == "cpu" else [DEVICE])
+@pytest.mark.filterwarnings("ignore:.*copied at each call")
+def test_a_batch_takes_the_next_captured_size(device):
+    twin, run = with_twin(**SPLIT, capture_sizes=[2, 8], device=device)
+
+    def counts(*batches):
+        grown = serve(twin, run, *batches)
+        return [grown[name] / (LAYERS + 1) for name in ("captures", "replays")]
+
+    assert counts(8, 2) == [2, 0]
+    assert counts(5, 1, 8, 3, 2) == [0, 5]
+    assert counts(9, 40, 9) == [0, 0]
+
+
+def test_a_whole_step_is_captured():
+    fn = lambda x: (x / x.abs().amax()).softmax(0)
+    grown = serve(fn, traced(fn, capture_sizes=[16]), 3, 16, 1, 17)
+    assert (grown["captures"], grown["replays"]) == (1, 2)
+
+
+def test_torch_compile_takes_the_same_options():
+    model = Model()
+    grown = serve(copy.deepcopy(model), compiled(model, dynamic=True, options=SPLIT | {"capture_sizes": [8]}), 5, 7)
+    assert (grown["pieces"], grown["pieces_compiled"], grown["replays"]) == (2 * LAYERS + 1, 3, LAYERS + 1)
+
+
+def test_a_fake_kernel_that_promises_another_shape_is_named():
+    @torch.library.custom_op("test_pieces::shorten", mutates_args=())
+    def shorten(x: torch.Tensor) -> torch.Tensor:
+        return x[1:].clone()
+
+    shorten.register_fake(torch.empty_like)
+    with pytest.raises(RuntimeError, match=r"shorten gave a torch.float32 tensor of shape \[2\]"):
+        traced(lambda x: shorten(x + 1) * 2, splitting_ops=[shorten])(torch.ones(3))
