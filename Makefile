@@ -4,6 +4,9 @@ JOBS ?= $(shell nproc)
 export JOBS
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
+# `make bench` builds llama.cpp for this processor, and needs only its library.
+setup-bench: export CMAKE_ARGS = -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF
+
 BIN := .venv/bin
 PY := $(BIN)/python
 PYTEST := $(PY) -m pytest tests/python -n $(JOBS) --dist worksteal
@@ -13,7 +16,7 @@ CPP_FILES = $(shell find src include python tests/cpp bench examples -name '*.cp
 # It lives in the environment, so that a new environment gets a new install.
 INSTALLED := .venv/fusee-installed
 
-.PHONY: help build demo test test-slow conformance sanitize bench gpu-check gpu-bundle lint format wheel install-check clean
+.PHONY: help build demo test test-slow conformance sanitize bench bench-language gpu-check gpu-bundle lint format wheel install-check clean
 .PHONY: setup setup-demo setup-test setup-bench setup-lint setup-wheel
 # Set-up must come before the build; the builds are parallel within themselves.
 .NOTPARALLEL:
@@ -21,8 +24,9 @@ INSTALLED := .venv/fusee-installed
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
 
-demo: setup-demo build ## Embed sentences with MiniLM, and compare with eager
+demo: setup-demo build ## Embed sentences with MiniLM beside eager, and stream a reply from SmolLM2
 	@$(PY) examples/demo.py
+	@$(PY) examples/chat.py
 
 test: setup-test build ## The C++ tests, then the Python tests (ARGS go to pytest)
 	seq 0 $$(($(JOBS) - 1)) | GTEST_TOTAL_SHARDS=$(JOBS) xargs -P $(JOBS) -I{} \
@@ -42,8 +46,12 @@ sanitize: ## The C++ tests under ASan and UBSan
 	cmake --build build/sanitize --target fusee_tests
 	UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 build/sanitize/tests/cpp/fusee_tests --gtest_brief=1
 
-bench: setup-bench build ## Time Fusee beside its peers (ARGS=--help lists the options)
+bench: setup-bench build ## Time Fusee beside its peers, then bench-language unless there are ARGS (--help lists them)
 	@$(PY) -m bench $(ARGS)
+	$(if $(ARGS),,@$(PY) -m bench.language)
+
+bench-language: setup-bench build ## Time generation beside llama.cpp, warm starts and fusions (ARGS=--help)
+	@$(PY) -m bench.language $(ARGS)
 
 gpu-check: ## Test and time Fusee on an NVIDIA GPU with PYTHON's PyTorch; installs and downloads nothing
 	@$(or $(PYTHON),python3) scripts/gpu_check.py $(ARGS)

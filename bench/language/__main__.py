@@ -1,0 +1,57 @@
+"""Times generation beside llama.cpp, warm starts and overhead beside Inductor, and each fusion on and off."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from bench import machine
+from bench.files import CACHE
+from bench.language import fusions, generation, start
+from bench.process import ProcessError
+
+PARTS = ("generation", "start", "fusions")
+FORMATS = ("bf16", "int8", "int4")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.language", description=__doc__)
+    add = parser.add_argument
+    add("--part", action="append", choices=PARTS, help="repeatable (default: all)")
+    add("--model", action="append", choices=list(generation.CASES), help="repeatable (default: both)")
+    add("--format", action="append", choices=FORMATS, help="repeatable (default: all)")
+    add("--no-quality", action="store_true", help="skip the perplexity")
+    add("--threads", type=int, help="default: one per core")
+    add("--rounds", type=int, default=5, help="per engine and case (default: %(default)s)")
+    add("--json", type=Path, metavar="FILE", help="also write the report here")
+    arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if arguments.json and not arguments.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {arguments.json.parent}")
+    try:
+        threads = machine.pin(arguments.threads)
+    except ValueError as error:
+        parser.error(str(error))
+
+    (CACHE / "language").mkdir(parents=True, exist_ok=True)
+    report: dict[str, Any] = {"processor": machine.processor_name(), "threads": threads}
+    print(f"{report['processor']}, {threads} threads")
+    parts = arguments.part or PARTS
+    if "generation" in parts:
+        names, forms = arguments.model or list(generation.CASES), arguments.format or list(FORMATS)
+        report["generation"] = generation.run(names, forms, threads, arguments.rounds, not arguments.no_quality)
+    if "start" in parts:
+        report["start"] = start.run(threads, arguments.rounds)
+    if "fusions" in parts:
+        report["fusions"] = fusions.run(threads, arguments.rounds)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except ProcessError as error:
+        sys.exit(f"bench: an engine failed: {error}")

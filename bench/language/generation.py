@@ -1,0 +1,75 @@
+"""Races `fusee.generate` against llama.cpp, and compares their quality and their memory."""
+
+import contextlib
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+from bench.files import CACHE
+from bench.process import Worker
+
+# llama.cpp is run with and without flash attention, and the faster counts.
+PEERS = ("llama.cpp", "llama.cpp-flash")
+CASES: dict[str, dict[str, tuple[str, dict[str, int]]]] = {
+    "smollm2": {
+        "decode": ("decode", {"batch": 1, "context": 16, "steps": 64}),
+        "prompt of 128": ("prompt", {"length": 128}),
+        "decode at 2048": ("decode", {"batch": 1, "context": 2048, "steps": 32}),
+        "decode, batch 8": ("decode", {"batch": 8, "context": 16, "steps": 32}),
+    },
+    "llama-1b": {"decode": ("decode", {"batch": 1, "context": 16, "steps": 8})},
+}
+
+
+@contextlib.contextmanager
+def started(engine: str, model: str, form: str, threads: int) -> Iterator[Worker]:
+    log = CACHE / "language" / f"{engine}-{model}-{form}.log"
+    worker = Worker("bench.language.generation_worker", [engine, model, form, str(threads)], {}, log)
+    try:
+        yield worker
+    finally:
+        worker.close()
+
+
+def race(model: str, form: str, threads: int, rounds: int, quality: bool) -> dict[str, Any]:
+    report: dict[str, Any] = {engine: {} for engine in ("fusee", *PEERS)}
+    for engine in ("fusee", PEERS[0]) if quality and model == "smollm2" else ():
+        with started(engine, model, form, threads) as worker:
+            report[engine]["perplexity"] = worker.ask("perplexity")
+    with contextlib.ExitStack() as stack:
+        workers = {}
+        for engine in report:
+            workers[engine] = stack.enter_context(started(engine, model, form, threads))
+            report[engine] |= workers[engine].ask("memory")
+        speeds = {}
+        for case, (request, arguments) in CASES[model].items():
+            runs = [
+                {name: worker.ask(request, **arguments) for name, worker in workers.items()} for _ in range(rounds + 1)
+            ][1:]
+            peer = max(PEERS, key=lambda name: statistics.median(run[name] for run in runs))
+            speeds[case] = {
+                "fusee": statistics.median(run["fusee"] for run in runs),
+                "llama.cpp": statistics.median(run[peer] for run in runs),
+                "ratio": statistics.median(run["fusee"] / run[peer] for run in runs),
+            }
+    return {"speeds": speeds, "fusee": report["fusee"], "llama.cpp": report[PEERS[0]]}
+
+
+def run(names: list[str], forms: list[str], threads: int, rounds: int, quality: bool) -> dict[str, Any]:
+    results: dict[str, Any] = {}
+    if quality and "smollm2" in names:
+        with started("eager", "smollm2", "fp32", threads) as eager:
+            results["fp32 perplexity"] = eager.ask("perplexity")
+        print(f"smollm2 fp32: perplexity {results['fp32 perplexity']:.3f}")
+    for model in names:
+        for form in forms:
+            results[f"{model} {form}"] = result = race(model, form, threads, rounds, quality)
+            print(f"\n{model} {form}, tokens/s{'Fusee':>14}{'llama.cpp':>11}{'ratio':>8}")
+            for case, speed in result["speeds"].items():
+                print(f"  {case:<26}{speed['fusee']:>9.1f}{speed['llama.cpp']:>11.1f}{speed['ratio']:>8.2f}")
+            ours, theirs = result["fusee"], result["llama.cpp"]
+            for name, label in (("bits", "bits per weight"), ("perplexity", "perplexity")):
+                if name in ours:
+                    print(f"  {label:<26}{ours[name]:>9.3f}{theirs[name]:>11.3f}")
+            print(f"  resident: {ours['before']:.0f} MB, and {ours['after']:.0f} MB after release_weights", flush=True)
+    return results

@@ -1,0 +1,164 @@
+"""One engine with one model in one format: `python -m bench.language.generation_worker ENGINE MODEL FORMAT THREADS`."""
+
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from bench.language import models
+from bench.process import serve
+
+
+def resident_megabytes() -> float:
+    return int(Path("/proc/self/status").read_text().split("VmRSS:")[1].split()[0]) / 1024
+
+
+class Clock:
+    """A streamer that notes when each token comes."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, _: Any) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+class Fusee:
+    def __init__(self, name: str, form: str, threads: int) -> None:
+        import fusee
+
+        torch.set_num_threads(threads)
+        self._fusee, self._model = fusee, models.load(name)
+        self._options: dict[str, Any] = {"quantize": form, "fallback": False}
+        self._weights = sum(weight.numel() for weight in self._model.parameters())
+
+    def _generate(self, prompts: torch.Tensor, tokens: int, streamer: Any = None) -> None:
+        self._fusee.generate(self._model, prompts, tokens, eos_token_id=None, streamer=streamer, **self._options)
+
+    def prompt(self, length: int) -> float:
+        prompts = models.prompts(1, length)
+        start = time.perf_counter()
+        self._generate(prompts, 1)
+        return length / (time.perf_counter() - start)
+
+    def decode(self, batch: int, context: int, steps: int) -> float:
+        clock = Clock()
+        self._generate(models.prompts(batch, context), steps + 1, clock)
+        return batch * steps / (clock.times[-1] - clock.times[1])
+
+    def memory(self) -> dict[str, float]:
+        self._generate(models.prompts(1, 16), 2)
+        before = resident_megabytes()
+        full = sum(weight.nbytes for weight in self._model.parameters())
+        left = full - self._fusee.release_weights(self._model) + self._fusee.counters()["packed_bytes"]
+        return {"bits": 8 * left / self._weights, "before": before, "after": resident_megabytes()}
+
+    @torch.no_grad()
+    def perplexity(self) -> float:
+        compiled = self._fusee.compile(self._model, dynamic_dims={"input_ids": []}, **self._options)
+        return models.perplexity(lambda row: compiled(row[None], use_cache=False).logits[0])
+
+
+class LlamaCpp:
+    """Through its C interface, with what `llama-bench` does: no sampling, and logits for the last token alone."""
+
+    def __init__(self, name: str, form: str, threads: int, flash_attention: bool) -> None:
+        import llama_cpp
+
+        torch.set_num_threads(1)
+        self._api, self._threads, self._flash_attention = llama_cpp, threads, flash_attention
+        llama_cpp.llama_backend_init()
+        self._model = llama_cpp.llama_model_load_from_file(
+            bytes(models.gguf_file(name, form)), llama_cpp.llama_model_default_params()
+        )
+        self._batch = llama_cpp.llama_batch_init(4096, 0, 1)
+        self._contexts: dict[tuple[int, int], Any] = {}
+        self._filled: set[tuple[int, int]] = set()
+
+    def _context(self, batch: int, length: int) -> Any:
+        if (batch, length) not in self._contexts:
+            settings = self._api.llama_context_default_params()
+            settings.n_ctx, settings.n_batch, settings.n_seq_max = batch * length, 4096, batch
+            settings.n_threads = settings.n_threads_batch = self._threads
+            settings.flash_attn_type = int(self._flash_attention)
+            self._contexts[batch, length] = self._api.llama_init_from_model(self._model, settings)
+        return self._contexts[batch, length]
+
+    def _run(self, context: Any, rows: list[list[int]], start: int, all_logits: bool = False) -> float:
+        """Returns the seconds that llama.cpp took."""
+        batch, place = self._batch, 0
+        for sequence, row in enumerate(rows):
+            for offset, token in enumerate(row):
+                batch.token[place], batch.pos[place], batch.n_seq_id[place] = token, start + offset, 1
+                batch.seq_id[place][0], batch.logits[place] = sequence, all_logits or offset == len(row) - 1
+                place += 1
+        batch.n_tokens = place
+        began = time.perf_counter()
+        if self._api.llama_decode(context, batch) != 0:
+            raise RuntimeError("llama_decode failed")
+        self._api.llama_synchronize(context)
+        return time.perf_counter() - began
+
+    def _forget(self, context: Any, start: int) -> None:
+        self._api.llama_memory_seq_rm(self._api.llama_get_memory(context), -1, start, -1)
+
+    def prompt(self, length: int) -> float:
+        context = self._context(1, length)
+        self._forget(context, 0)
+        return length / self._run(context, models.prompts(1, length).tolist(), 0)
+
+    def decode(self, batch: int, context: int, steps: int) -> float:
+        state = self._context(batch, context + steps)
+        if (batch, context) not in self._filled:
+            self._filled.add((batch, context))
+            self._run(state, models.prompts(batch, context).tolist(), 0)
+        self._forget(state, context)
+        columns = models.prompts(batch, steps).split(1, dim=1)
+        return (
+            batch
+            * steps
+            / sum(self._run(state, column.tolist(), context + step) for step, column in enumerate(columns))
+        )
+
+    def memory(self) -> dict[str, float]:
+        return {"bits": 8 * self._api.llama_model_size(self._model) / self._api.llama_model_n_params(self._model)}
+
+    def perplexity(self) -> float:
+        vocabulary = self._api.llama_vocab_n_tokens(self._api.llama_model_get_vocab(self._model))
+
+        def logits_of(row: torch.Tensor) -> torch.Tensor:
+            context = self._context(1, len(row))
+            self._forget(context, 0)
+            self._run(context, [row.tolist()], 0, all_logits=True)
+            return torch.from_numpy(np.ctypeslib.as_array(self._api.llama_get_logits(context), (len(row), vocabulary)))
+
+        return models.perplexity(logits_of)
+
+
+class Eager:
+    def __init__(self, name: str) -> None:
+        self._model = models.load(name)
+
+    @torch.no_grad()
+    def perplexity(self) -> float:
+        return models.perplexity(lambda row: self._model(row[None]).logits[0])
+
+
+def make_engine(engine: str, name: str, form: str, threads: str) -> object:
+    if engine == "eager":
+        return Eager(name)
+    return (
+        Fusee(name, form, int(threads))
+        if engine == "fusee"
+        else LlamaCpp(name, form, int(threads), engine.endswith("flash"))
+    )
+
+
+if __name__ == "__main__":
+    serve(lambda: make_engine(*sys.argv[1:]))
