@@ -12,16 +12,14 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.printers import PythonPrinter
 
 from fusee import _native
-from fusee._arguments import Leaf
+from fusee._arguments import Leaf, Ones
 from fusee._piece import Formula
 from fusee._symbols import Symbols
 from fusee._tracer import fake_tensor
 
 
 class ArgumentSymbols:
-    """With `is_general`, a size of 1 is traced as 2, and may still be 1 at a call. Otherwise 0 and 1 are fixed."""
-
-    def __init__(self, leaves: list[Leaf], is_general: bool) -> None:
+    def __init__(self, leaves: list[Leaf], ones: Ones) -> None:
         self._shape_env = ShapeEnv(
             specialize_zero_one=False,
             duck_shape=False,
@@ -29,7 +27,7 @@ class ArgumentSymbols:
             allow_dynamic_output_shape_ops=False,
         )
         self.mode = FakeTensorMode(shape_env=self._shape_env)
-        self._is_general = is_general
+        self._ones = ones
         self._recording = _native.Recording(_native.DType.f32)
         self._symbols = Symbols(self._recording)
         self._labelled: dict[Hashable, tuple[Any, Leaf, int]] = {}
@@ -103,8 +101,8 @@ class ArgumentSymbols:
             if value != known:
                 raise ValueError(f"fusee: the size {label!r} is {known} in {other.name}, but {value} in {leaf.name}.")
             return size
-        is_fixed = dim not in leaf.dynamic or value < (1 if self._is_general else 2)
-        size = value if is_fixed else self._symbol(max(value, 2), place, 1 if self._is_general else 2)
+        is_fixed = dim not in leaf.dynamic or value < (1 if self._ones is Ones.STAND_IN else 2)
+        size = value if is_fixed else self._symbol(max(value, 2), place, 2 if self._ones is Ones.APART else 1)
         if label is not None:
             self._labelled[label] = size, leaf, value
         return size

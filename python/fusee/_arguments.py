@@ -1,5 +1,6 @@
 """A call's arguments as a trace sees them: what is fixed, and which numbers may vary."""
 
+import enum
 import inspect
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
@@ -16,6 +17,17 @@ Dims = dict[int, Hashable]
 Call = tuple[tuple[Any, ...], dict[str, Any], Any]
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+
+class Ones(enum.Enum):
+    """What a trace does about dynamic sizes of 1, which PyTorch's code and models' often treat apart."""
+
+    # Each is traced as 2. Any dynamic size may be 1 at a call.
+    STAND_IN = enum.auto()
+    # Each is fixed. The other dynamic sizes may be 1 at a call.
+    FIXED = enum.auto()
+    # Each is fixed, and the others are at least 2, which makes for a quicker trace.
+    APART = enum.auto()
 
 
 class DynamicDims:

@@ -10,7 +10,7 @@ from torch.fx.experimental import _config as symbolic_config
 
 from fusee import _native
 from fusee._argument_symbols import ArgumentSymbols
-from fusee._arguments import Arguments
+from fusee._arguments import Arguments, Ones
 from fusee._dynamo_graph import NeedsGradients
 from fusee._options import Options
 from fusee._piece import Ref
@@ -27,15 +27,15 @@ from fusee._trees import Kind, Path, Tree, follow, tree_of
 class Planner:
     """`plan` is the result. `unfound` are the weights that the snapshot does not lead to, under new names."""
 
-    def __init__(self, function: Callable[..., Any], arguments: Arguments, options: Options, is_general: bool) -> None:
+    def __init__(self, function: Callable[..., Any], arguments: Arguments, options: Options, ones: Ones) -> None:
         self._function, self._arguments, self._options = function, arguments, options
-        self._symbols = symbols = ArgumentSymbols(arguments.leaves, is_general)
+        self._symbols = symbols = ArgumentSymbols(arguments.leaves, ones)
         self._tracer = Tracer(symbols.mode)
         self._snapshot = Snapshot(function)
         self._reading = Reading()
         self._outputs: list[Any] = []
         self.unfound: dict[str, torch.Tensor] = {}
-        with symbolic_config.patch(backed_size_oblivious=is_general):  # type: ignore[attr-defined]
+        with symbolic_config.patch(backed_size_oblivious=ones is not Ones.APART):  # type: ignore[attr-defined]
             start = time.perf_counter()
             results = self._trace()
             _native.log(f"traced {len(self._tracer.calls)} calls in {1000 * (time.perf_counter() - start):.1f} ms")

@@ -12,7 +12,7 @@ import torch
 from torch._C._dynamo.guards import TensorGuards
 
 from fusee import _native
-from fusee._arguments import Arguments, Call, DynamicDims
+from fusee._arguments import Arguments, Call, DynamicDims, Ones
 from fusee._falling_back import fall_back
 from fusee._options import Options
 from fusee._plan import LoadedPlan, Plan
@@ -180,11 +180,13 @@ class Traced:
         if found:
             _native.log(f"loaded the trace in {1000 * (time.perf_counter() - start):.1f} ms")
         is_first = all(binding.arguments != arguments.description for binding in self._bindings)
-        if not found and is_first and self._serves_one:
+        if not found and is_first and self._serves_one and _has_stand_ins(arguments):
             # What fails only for the sizes that stand in for this call's is no fault. The rest fails again below.
-            with contextlib.suppress(*((Exception,) if _has_stand_ins(arguments) else ())):
-                found = self._trace(cache, call, arguments, is_general=True)
-        found = found or self._trace(cache, call, arguments, is_general=False)
+            with contextlib.suppress(Exception):
+                found = self._trace(cache, call, arguments, Ones.STAND_IN)
+        if not found and self._serves_one:
+            found = self._trace(cache, call, arguments, Ones.FIXED)
+        found = found or self._trace(cache, call, arguments, Ones.APART)
         _native.count("compile_seconds", time.perf_counter() - start)
         if not found:
             raise _native.Unsupported("its trace does not hold for the very call that was traced")
@@ -219,11 +221,11 @@ class Traced:
         return None
 
     def _trace(
-        self, cache: PlanCache | None, call: Call, arguments: Arguments, is_general: bool
+        self, cache: PlanCache | None, call: Call, arguments: Arguments, ones: Ones
     ) -> tuple[LoadedPlan, tuple[Any, ...]] | None:
         from fusee._planning import Planner
 
-        planner = Planner(self.function, arguments, self.options, is_general)
+        planner = Planner(self.function, arguments, self.options, ones)
         plan: Plan = planner.plan
         _native.count("graphs", 1)
         if planner.unfound or plan.reading.unnamed:

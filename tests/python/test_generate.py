@@ -63,7 +63,10 @@ def same_tokens(model, tokens, **settings):
 @pytest.mark.parametrize("name", models("gpt2", "qwen3", "gemma3"))
 def test_greedy_tokens(name):
     model = load(name)
-    assert len(same_tokens(model, prompts(1, 9), max_new_tokens=30, eos_token_id=None).unique()) > 3
+    prompt = prompts(1, 9)
+    if name in CHECKPOINTS:
+        prompt = hf.AutoTokenizer.from_pretrained(name)("A compiler is a program that", return_tensors="pt").input_ids
+    assert len(same_tokens(model, prompt, max_new_tokens=30, eos_token_id=None).unique()) > 3
     with counting() as grown:
         same_tokens(model, prompts(1, 70), max_new_tokens=8)
     assert grown["kernels_compiled"] == 0

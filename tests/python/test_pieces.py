@@ -77,6 +77,14 @@ def test_after_the_warm_up_nothing_compiles(log):
     agree(twin, torch.randn(3, 16), 2, run=run, within=MODEL_BOUND)
 
 
+def test_a_batch_of_one_that_is_traced_apart_leaves_other_sizes_free():
+    fn = lambda x, y: (x if x.shape[0] == 1 else -x).sum(0) + y
+    run = traced(fn)
+    fusee.warm_up(run, torch.randn(3, 16), torch.randn(4, 16))
+    for first, second in ((1, 1), (1, 5), (2, 1)):
+        agree(fn, torch.randn(first, 16), torch.randn(second, 16), run=run, within=MODEL_BOUND)
+
+
 def test_a_size_gets_its_own_build():
     """Rows of one are not reduced."""
     run = traced(lambda x: x - x.sum(0), compile_sizes=[1])
