@@ -109,8 +109,10 @@ if(FUSEE_PYTHON)
                   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
   find_package(nanobind CONFIG REQUIRED)
   file(GLOB bindings CONFIGURE_DEPENDS python/bindings/*.cpp)
-  nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS ${bindings})
+  nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${bindings})
   target_link_libraries(_native PRIVATE fusee_compile)
+  # Every call of a model goes through these.
+  set_source_files_properties(python/bindings/assumptions.cpp python/bindings/runner.cpp PROPERTIES COMPILE_OPTIONS -O2)
   set_source_files_properties(python/bindings/library.cpp PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/include)
   # Triton brings an LLVM of its own into the process, so ours must stay out of sight.
   target_link_options(_native PRIVATE -Wl,--exclude-libs,ALL)

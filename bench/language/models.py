@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers as hf
+from transformers.initialization import no_init_weights
 
 from bench.files import CACHE
 
@@ -30,7 +31,7 @@ def load(name: str) -> Any:
         max_position_embeddings=8192,
         tie_word_embeddings=True,
     )
-    with hf.initialization.no_init_weights():
+    with no_init_weights():
         model = hf.LlamaForCausalLM(config).eval()
     model.tie_weights()
     # Drawing a billion numbers would take longer than the race.

@@ -23,6 +23,9 @@ def run(threads: int, rounds: int) -> dict[str, Any]:
                 "FUSEE_CACHE_DIR": f"{folder}/fusee",
                 "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor",
                 "FUSEE_CACHE_BYTES": "",
+                # Without Python's own cache, Inductor's imports would take seconds longer than they do for users.
+                "PYTHONDONTWRITEBYTECODE": "",
+                "PYTHONPYCACHEPREFIX": f"{folder}/python",
             }
             log = CACHE / "language" / f"start-{engine}.log"
             return contextlib.closing(Worker("bench.language.start_worker", [engine, str(threads)], caches, log))

@@ -39,6 +39,12 @@ bool is_same_value(nb::handle a, nb::handle b) {
   return a.equal(b);
 }
 
+nb::object call_method(nb::handle object, nb::handle name) {
+  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
 class Matcher {
  public:
   /// The numbers of a call are its dynamic integers, and its tensors' sizes and strides, in order. `places` says which
@@ -85,12 +91,12 @@ class Matcher {
     const bool is_on_device = fact(1).is_none() ? nb::getattr(tensor, is_cpu_).is(nb::bool_(true))
                                                 : nb::getattr(tensor, device_).equal(fact(1));
     if (!is_on_device || !nb::getattr(tensor, dtype_).is(fact(0)) || !nb::getattr(tensor, requires_grad_).is(fact(2)) ||
-        !nb::getattr(tensor, layout_).is(fact(4)) || tensor.attr(is_neg_)().is(nb::bool_(true)))
+        !nb::getattr(tensor, layout_).is(fact(4)) || call_method(tensor, is_neg_).is(nb::bool_(true)))
       return false;
     const nb::object sizes = nb::getattr(tensor, shape_);
     const Py_ssize_t rank = PyTuple_GET_SIZE(sizes.ptr());
     if (rank != nb::cast<Py_ssize_t>(fact(3))) return false;
-    const nb::object strides = tensor.attr(stride_)();
+    const nb::object strides = call_method(tensor, stride_);
     const auto at = [](const nb::object& numbers, Py_ssize_t dim) {
       return nb::cast<int64_t>(nb::handle(PyTuple_GET_ITEM(numbers.ptr(), dim)));
     };
@@ -143,29 +149,64 @@ class Matcher {
              stride_ = name("stride"), dict_ = name("__dict__");
 };
 
+/// Before Python 3.12 each change gives a dict a new version, so one that was compared need not be compared again.
+class Versions {
+ public:
+  explicit Versions(nb::handle bytes) {
+    if (bytes.is_none()) return;
+    next_ = reinterpret_cast<uint64_t*>(PyByteArray_AS_STRING(bytes.ptr()));
+    end_ = next_ + PyByteArray_GET_SIZE(bytes.ptr()) / sizeof(uint64_t);
+  }
+
+  template <class Compare>
+  bool holds([[maybe_unused]] PyObject* dict, Compare compare) {
+#if PY_VERSION_HEX < 0x030C0000
+    if (next_ != end_) {
+      const uint64_t version = reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
+      if (*next_ != version && !compare()) return false;
+      *next_++ = version;
+      return true;
+    }
+#endif
+    return compare();
+  }
+
+ private:
+  uint64_t* next_ = nullptr;
+  uint64_t* end_ = nullptr;
+};
+
+bool has_items(PyObject* dict, PyObject* const* items, Py_ssize_t length) {
+  if (PyDict_GET_SIZE(dict) != length) return false;
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t i = 0, position = 0; i < length; ++i, items += 2)
+    if (PyDict_Next(dict, &position, &key, &value) == 0 || key != items[0] || value != items[1]) return false;
+  return true;
+}
+
 /// Each of the three is a flat list, which Python's collector can see into. `whole` has a dict or a list, its length,
 /// and then its items, those of a dict as keys and values in turn. `entries` has a dict, a key, and its value or else
-/// the dict again. `cells` has a cell and its value.
-bool is_unchanged(const nb::list& whole, const nb::list& entries, const nb::list& cells) {
+/// the dict again. `cells` has a cell and its value. `room` is None, or a bytearray of zeros to remember versions in.
+bool is_unchanged(const nb::list& whole, const nb::list& entries, const nb::list& cells, nb::handle room) {
   const auto items_of = [](const nb::list& list) { return std::span(PySequence_Fast_ITEMS(list.ptr()), list.size()); };
-  for (auto next = items_of(whole).begin(); next != items_of(whole).end();) {
+  Versions versions(room);
+  for (PyObject **next = items_of(whole).data(), **end = next + whole.size(); next != end;) {
     PyObject* container = *next++;
     const Py_ssize_t length = PyLong_AsSsize_t(*next++);
-    if (PyList_Check(container)) {
-      if (PyList_GET_SIZE(container) != length || !std::equal(next, next + length, PySequence_Fast_ITEMS(container)))
-        return false;
-      next += length;
-      continue;
-    }
-    if (PyDict_GET_SIZE(container) != length) return false;
-    PyObject* key = nullptr;
-    PyObject* value = nullptr;
-    for (Py_ssize_t i = 0, position = 0; i < length; ++i, next += 2)
-      if (PyDict_Next(container, &position, &key, &value) == 0 || key != next[0] || value != next[1]) return false;
+    const bool is_list = PyList_Check(container);
+    if (is_list
+            ? PyList_GET_SIZE(container) != length || !std::equal(next, next + length, PySequence_Fast_ITEMS(container))
+            : !versions.holds(container, [&] { return has_items(container, next, length); }))
+      return false;
+    next += is_list ? length : 2 * length;
   }
   for (auto next = items_of(entries).begin(); next != items_of(entries).end(); next += 3) {
-    PyObject* value = PyDict_GetItem(next[0], next[1]);
-    if ((value != nullptr ? value : next[0]) != next[2]) return false;
+    const auto has_entry = [&] {
+      PyObject* value = PyDict_GetItem(next[0], next[1]);
+      return (value != nullptr ? value : next[0]) == next[2];
+    };
+    if (!versions.holds(next[0], has_entry)) return false;
   }
   for (auto next = items_of(cells).begin(); next != items_of(cells).end(); next += 2)
     if (PyCell_GET(next[0]) != next[1]) return false;
@@ -186,7 +227,7 @@ void bind_assumptions(nb::module_& module) {
   nb::class_<Matcher>(module, "Matcher")
       .def(nb::init<nb::handle, std::vector<size_t>, Shape, Shape>())
       .def("match", &Matcher::match);
-  module.def("is_unchanged", is_unchanged);
+  module.def("is_unchanged", is_unchanged, nb::arg(), nb::arg(), nb::arg(), nb::arg().none() = nb::none());
   module.def("margins_of", margins_of);
 }
 

@@ -319,6 +319,8 @@ void bind_runner(nb::module_& module) {
            nb::arg("dtypes"), nb::arg("device").none() = nb::none(), nb::arg("capture") = false)
       .def("run", &Runner::run, nb::arg("arguments"), nb::arg("call_out"),
            nb::arg("capture") = int64_t{capture_by_sizes})
+      .def("run_alone",
+           [](Runner& runner, const nb::tuple& arguments) { return runner.run(arguments, {}, capture_by_sizes); })
       .def("bind", &Runner::bind)
       .def("run_timed", &Runner::run_timed)
       .def("written", &Runner::written)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.modules.module import _global_forward_hooks as _GLOBAL_HOOKS
+from torch.nn.modules.module import _global_forward_pre_hooks as _GLOBAL_PRE_HOOKS
 
 from fusee._arguments import DynamicDims
 from fusee._options import Options
@@ -37,6 +39,14 @@ class CompiledModule(torch.nn.Module):
         super().__init__()
         self.__dict__.update(training=module.training, forward=Traced(module, dynamic_dims, options))
         self._modules["module"] = module
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """`Module.__call__` would take a fifth of a small model's time to find that there are no hooks."""
+        own = self.__dict__
+        has_hooks = own["_forward_hooks"] or own["_forward_pre_hooks"] or _GLOBAL_HOOKS or _GLOBAL_PRE_HOOKS
+        if has_hooks or torch.is_grad_enabled():
+            return super().__call__(*args, **kwargs)
+        return own["forward"](*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         module = self.__dict__.get("_modules", {}).get("module")

@@ -99,6 +99,8 @@ class LoadedPlan:
         # The one build, if a call is no more than a call of that.
         self.whole = self.pieces[0].variants[None] if first and returns_results else None
         self._is_direct = self.whole and len(self.pieces[0].variants) == 1 and not options.capture_sizes
+        # Gives a list of the one result, if a call needs no more of Python than that.
+        self.shortcut = self.whole.shortcut if self.whole and self._is_direct and self._returns_tensor else None
 
     def pack(self, flat: tuple[Any, ...]) -> None:
         """Does now what the first call would do with frozen weights."""

@@ -26,6 +26,8 @@ _UNREAD_BY_FORWARD = frozenset(vars(torch.nn.Module())) - {
 }
 # Fusee keeps what it has compiled for a model under this name.
 OWN_ATTRIBUTE = "_fusee"
+# transformers keeps a hash of a generation config's other attributes, which is salted anew in each process.
+_SKIPPED = frozenset({OWN_ATTRIBUTE, "_original_object_hash"})
 _MOST_VALUES = 2_000_000
 _PLAIN_VALUES = frozenset(VALUES)
 
@@ -167,7 +169,7 @@ class Snapshot:
             if name in ("_parameters", "_buffers", "_modules") and unread and type(item) is dict:
                 self._watch(item)
                 parts += [(f"{path}.{key}", member) for key, member in item.items()]
-            elif name not in unread and name != OWN_ATTRIBUTE:
+            elif name not in unread and name not in _SKIPPED:
                 parts.append((f"{path}.{name}", item))
         slots = [name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]
         return parts + [(f"{path}.{name}", getattr(value, name, None)) for name in slots]

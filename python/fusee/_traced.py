@@ -28,6 +28,7 @@ _is_compiling = torch.compiler.is_compiling
 _is_grad_enabled = torch.is_grad_enabled
 _is_autocasting = torch._C._is_any_autocast_enabled
 _default_dtype = torch.get_default_dtype
+_is_profiling = torch._C._autograd._profiler_enabled
 _is_unchanged = _native.is_unchanged
 
 
@@ -46,7 +47,7 @@ class Binding:
     loaded: LoadedPlan
     arguments: dict[str, str]
     unfound: dict[str, torch.Tensor]
-    watched: tuple[list[Any], ...] = ([], [], [])
+    watched: tuple[Any, ...] = ([], [], [])
     weights: tuple[torch.Tensor, ...] = ()
     # Notices a change of dtype, sizes or strides in place.
     has_layouts: Callable[..., bool] = lambda *_: False
@@ -63,9 +64,8 @@ class Binding:
             if plan.description == snapshot.description
             else first_difference(plan.description, snapshot.description)
         )
-        return dataclasses.replace(
-            self, watched=snapshot.watched, weights=weights, has_layouts=guards.check, problem=problem
-        )
+        watched = *snapshot.watched, bytearray(4 * sum(map(len, snapshot.watched)))
+        return dataclasses.replace(self, watched=watched, weights=weights, has_layouts=guards.check, problem=problem)
 
 
 class Traced:
@@ -94,11 +94,14 @@ class Traced:
             return self.function(*args, **kwargs)
         call = args, kwargs, (_is_grad_enabled(), _is_autocasting() and _autocast_state(), _default_dtype())
         for binding in self._bindings:
-            flat = binding.loaded.match(call, binding.weights)
+            loaded = binding.loaded
+            flat = loaded.match(call, binding.weights)
             if flat is not None and not binding.problem:
-                if _is_unchanged(*binding.watched) and binding.has_layouts(*binding.weights):
-                    return binding.loaded.run(flat, call)
-                break
+                if not (_is_unchanged(*binding.watched) and binding.has_layouts(*binding.weights)):
+                    break
+                if loaded.shortcut and not _is_profiling() and (results := loaded.shortcut(flat)):
+                    return results[0]
+                return loaded.run(flat, call)
         other: Any = self._untraced or (_is_grad_enabled() and self._with_gradients)
         try:
             found = self._find(call) if other else self.prepare(call)

@@ -28,6 +28,7 @@ class Variant:
             *map(Result, range(build.result_count))
         ]
         self._is_plain = self._returns_results and not self.written and self._grad_mode is None
+        self.shortcut = runner.run_alone if self._is_plain and not packer and not self.call_outs else None
 
     def with_packed(self, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """The arguments as the program takes them, or None if frozen weights are not laid out as they were traced."""

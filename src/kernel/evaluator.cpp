@@ -25,7 +25,7 @@ Index through(const Node& view, const Index& index) {
 class Evaluator::Evaluation {
  public:
   explicit Evaluation(Evaluator& out, Value anchor = {}, SideValues ready = {})
-      : out_(out), anchor_(anchor), ready_(std::move(ready)) {}
+      : out_(out), anchor_(anchor), ready_(std::move(ready)), known_(out.given) {}
 
   Value at(const Node* node, const Index& index) {
     if (node == out_.group.anchor) return anchor_;
@@ -56,12 +56,6 @@ class Evaluator::Evaluation {
   }
 
  private:
-  struct Known {
-    const Node* node;
-    Index index;
-    Value value;
-  };
-
   Value compute(const Node& node, const Index& index) {
     switch (node.op) {
       case Prim::input:

@@ -24,6 +24,13 @@ class Evaluator : public Loops {
   void store_output(const Node& root, const Index& index);
   /// In a fused group, those of the current row.
   std::unordered_map<const Node*, Value> statistics;
+  struct Known {
+    const Node* node;
+    Index index;
+    Value value;
+  };
+  /// Values that need not be computed where they are asked for at these indices.
+  std::vector<Known> given;
   /// Tells `body` where that element goes. Lanes with a bad index are inactive there.
   void at_destination(const Node& root, const Index& index, FunctionRef<void(const Buffer&, const Sym& offset)> body);
   void at_destination(const Index& index, FunctionRef<void(const Buffer&, const Sym& offset)> body) {

@@ -1,5 +1,6 @@
 // A fused group has several outputs, and several statistics: norms and reductions along the last dimension. A kernel
-// keeps a row's statistics in registers, and works all else out again from the inputs, which are in the cache by then.
+// keeps a row's statistics in registers, and works what is cheap out again from the inputs, which are in the cache by
+// then.
 #pragma once
 
 #include <optional>

@@ -15,6 +15,7 @@ from agreement import MODEL_BOUND, agree, compiled, counting, cpu_only, needs_fu
 
 import fusee
 from fusee import _native
+from fusee._snapshot import Snapshot
 
 pytestmark = [needs_fusee, pytest.mark.usefixtures("no_grad")]
 HERE = pathlib.Path(__file__).parent
@@ -168,3 +169,15 @@ def test_other_processes(tmp_path):
         "a read-only folder": ["right, cold", "no files", "right, warm"],
         "an edited source": ["right, cold", "right, warm", "right, cold", "right, cold"],
     }
+
+
+def test_a_generation_config_is_described_alike_in_every_process():
+    """transformers keeps a salted hash in it, which would make every start cold."""
+    hf = pytest.importorskip("transformers")
+    descriptions = []
+    for salted in (1, 2):
+        config = hf.GenerationConfig.from_model_config(hf.LlamaConfig())
+        assert isinstance(config._original_object_hash, int)
+        config._original_object_hash = salted
+        descriptions.append(Snapshot(config).description)
+    assert descriptions[0] == descriptions[1]

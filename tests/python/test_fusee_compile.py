@@ -246,3 +246,14 @@ def test_threads_share_one_trace():
 def test_bad_options(keywords, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fusee.compile(Layer(), **keywords)(torch.randn(3, 8))
+
+
+@torch.no_grad()
+def test_hooks_on_the_compiled_module_run():
+    model, x = torch.nn.Linear(4, 4), torch.randn(2, 4)
+    compiled = traced(model)
+    torch.testing.assert_close(compiled(x), model(x))
+    with compiled.register_forward_pre_hook(lambda _, args: args[0] * 2):
+        torch.testing.assert_close(compiled(x), model(x * 2))
+    with compiled.register_forward_hook(lambda _, args, result: -result):
+        torch.testing.assert_close(compiled(x), -model(x))
