@@ -12,7 +12,7 @@ PY := $(BIN)/python
 PYTEST := $(PY) -m pytest tests/python -n $(JOBS) --dist worksteal
 DEV := build/dev
 SITE_PACKAGES = $(shell $(PY) -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
-CPP_FILES = $(shell find src include python tests/cpp bench examples -name '*.cpp' -o -name '*.h')
+CPP_FILES = $(shell find src include python tests/cpp bench examples -name '*.[ch]' -o -name '*.[ch]pp')
 # It lives in the environment, so that a new environment gets a new install.
 INSTALLED := .venv/fusee-installed
 
@@ -64,7 +64,7 @@ lint: setup-lint $(INSTALLED) ## Check formatting, lints and types
 	$(BIN)/ruff format --check --quiet
 	$(BIN)/ruff check --quiet
 	$(BIN)/mypy
-	@cmake --build $(DEV) --target build.ninja >/dev/null
+	@cmake --build $(DEV) --target tables >/dev/null
 	scripts/lint_cpp.sh $(DEV)
 
 format: setup-lint ## Format all C++ and Python
@@ -75,6 +75,7 @@ format: setup-lint ## Format all C++ and Python
 build: setup $(INSTALLED) ## Build in build/dev, and install into .venv as an editable package
 	@cmake --build $(DEV)
 	@cmake --install $(DEV) --component python --prefix "$(SITE_PACKAGES)" >/dev/null
+	@cmake --install $(DEV) --component command --prefix .venv >/dev/null
 
 wheel: setup-wheel ## Build a self-contained wheel in dist/
 	rm -rf build/unrepaired dist/fusee-*.whl

@@ -89,7 +89,7 @@ def pack(digest: str) -> None:
     (module,) = (SITE / "fusee").glob("_native*.so")
     # The other libraries that it needs are part of every Linux system.
     for line in subprocess.check_output(["ldd", module], text=True).splitlines():
-        if line.strip().startswith("libfmt"):
+        if line.strip().startswith(("libfmt", "libzip")):
             name, _, path, *_ = line.split()
             shutil.copy(path, module.with_name(name))
     (SITE / STAMP).write_text(digest)

@@ -4,12 +4,14 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-packages=(g++ cmake ninja-build ccache llvm-19-dev libzstd-dev zlib1g-dev libfmt-dev libxxhash-dev libcereal-dev
-  libgtest-dev librapidcheck-dev python3-venv python3-dev ocl-icd-opencl-dev)
-tools=(c++ cmake ninja python3)
-headers=(zstd.h zlib.h fmt/format.h xxhash.h cereal/cereal.hpp gtest/gtest.h rapidcheck.h CL/cl.h)
+packages=(g++ cmake ninja-build ccache llvm-19-dev libzstd-dev zlib1g-dev libfmt-dev libxxhash-dev libflatbuffers-dev
+  flatbuffers-compiler libzip-dev nlohmann-json3-dev libcli11-dev libdlpack-dev libgtest-dev librapidcheck-dev
+  python3-venv python3-dev ocl-icd-opencl-dev)
+tools=(c++ cmake ninja python3 flatc)
+headers=(zstd.h zlib.h fmt/format.h xxhash.h flatbuffers/flatbuffers.h zip.h nlohmann/json.hpp CLI/CLI.hpp
+  dlpack/dlpack.h gtest/gtest.h rapidcheck.h CL/cl.h)
 if [[ " $* " == *" test "* ]]; then
-  packages+=(pocl-opencl-icd)
+  packages+=(pocl-opencl-icd pkgconf)
 fi
 if [[ " $* " == *" lint "* ]]; then
   packages+=(clang-format-19 clang-tidy-22)

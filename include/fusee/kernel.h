@@ -1,4 +1,4 @@
-// The C interface of a native kernel for `fusee.Library.kernel`. A kernel needs nothing else of Fusee's.
+// The C interface of a native kernel, for `fusee.Library.kernel` and for the runtime. It needs nothing else of Fusee's.
 #pragma once
 
 #include <stdint.h>
@@ -19,6 +19,15 @@ struct FuseeTensor {
 /// Gets each of the schema's arguments, a number as a tensor of rank 0, and fills each result.
 /// Returns null, or the text of an error, which must outlive the call. Several threads may run it at once.
 typedef const char* FuseeKernel(const struct FuseeTensor* arguments, const struct FuseeTensor* results);
+
+struct FuseeNamedKernel {
+  /// The operator's, such as "my::f".
+  const char* name;
+  FuseeKernel* kernel;
+};
+
+/// What makes a shared library a plug-in: it defines this, to give its kernels and then an entry of nulls.
+__attribute__((visibility("default"))) const struct FuseeNamedKernel* fusee_kernels(void);
 
 #ifdef __cplusplus
 }

@@ -8,7 +8,7 @@
 #include "bindings.h"
 #include "compile/cache.h"
 #include "compile/compile.h"
-#include "compile/encoding.h"
+#include "format/encoding.h"
 #include "graph/specialize.h"
 #include "graph/text.h"
 

@@ -43,4 +43,7 @@ NB_MODULE(_native, module) {
   bind_rewrites(module);
   bind_runner(module);
   bind_explaining(module);
+#ifndef FUSEE_WITHOUT_FILES
+  bind_model_files(module);
+#endif
 }

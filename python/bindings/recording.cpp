@@ -84,7 +84,7 @@ void bind_values(nb::module_& module) {
       .def("__mod__", [](const Sym& a, const Sym& b) { return a % b; })
       .def("min", [](const Sym& a, const Sym& b) { return min(a, b); })
       .def("max", [](const Sym& a, const Sym& b) { return max(a, b); })
-      .def("__repr__", &Sym::str);
+      .def("__repr__", [](const Sym& size) { return size.str(); });
 
   // Every tensor that reaches Python has the Functionalize key, and so an alias.
   nb::class_<Tensor>(module, "Tensor")

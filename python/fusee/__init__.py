@@ -1,5 +1,6 @@
 """An inference compiler for PyTorch: `torch.compile(model, backend="fusee")`."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,19 @@ if TYPE_CHECKING:
     from fusee._graph_passes import Node
     from fusee._library import Library
 
-__all__ = ["Library", "Node", "compile", "counters", "explain", "generate", "release_weights", "synchronize", "warm_up"]
+__all__ = [
+    "Library",
+    "Node",
+    "compile",
+    "counters",
+    "explain",
+    "export",
+    "generate",
+    "load",
+    "release_weights",
+    "synchronize",
+    "warm_up",
+]
 
 
 def __getattr__(name: str) -> Any:
@@ -69,6 +82,33 @@ def generate(
     return generate(
         model, input_ids, attention_mask, generation_config, seed, streamer, stopping_criteria, settings_and_options
     )
+
+
+def export(
+    model: Any,
+    args: Sequence[Any] = (),
+    kwargs: dict[str, Any] | None = None,
+    path: str | os.PathLike[str] | None = None,
+    dynamic_shapes: Any = None,
+    **options: Any,
+) -> None:
+    """Compiles a module, or what `torch.export.export` has made of one, into a `.fusee` file."""
+    from fusee._export import export
+
+    export(model, args, kwargs, path, dynamic_shapes, options)
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    target: str | None = None,
+    threads: int | None = None,
+    plugins: Sequence[str | os.PathLike[str]] = (),
+) -> Any:
+    """A `.fusee` file as a callable on tensors or NumPy's arrays. It holds machine code: load only what you trust."""
+    from fusee._loaded_model import LoadedModel
+
+    return LoadedModel(path, target, threads, plugins)
 
 
 def release_weights(model: Any) -> int:

@@ -142,7 +142,7 @@ void evict(const fs::path& folder, uintmax_t most_bytes) {
   uintmax_t total = 0;
   for (const auto& [used, bytes, path] : entries) {
     total += bytes;
-    if (total > most_bytes) fs::remove(path, error);
+    if (total > most_bytes || most_bytes == 0) fs::remove(path, error);
   }
 }
 
@@ -179,5 +179,17 @@ void store_in_cache(const CacheKey& key, std::string_view contents) {
   }
   evict(entry.path.parent_path(), cache_limit());
 }
+
+CacheUsage cache_usage() {
+  CacheUsage usage;
+  for (const fs::directory_entry& file : files_in(read_environment().cache_dir)) {
+    std::error_code error;
+    const uintmax_t bytes = file.file_size(error);
+    if (!error && file.path().extension() == entry_suffix) usage = {usage.entries + 1, usage.bytes + bytes};
+  }
+  return usage;
+}
+
+void clear_cache() { evict(read_environment().cache_dir, 0); }
 
 }  // namespace fusee

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -22,5 +23,14 @@ std::optional<std::string> load_from_cache(const CacheKey& key);
 /// Other processes see the whole entry or none of it. A failure is only logged. Entries that were used longest ago
 /// make room.
 void store_in_cache(const CacheKey& key, std::string_view contents);
+
+struct CacheUsage {
+  uint64_t entries = 0;
+  uint64_t bytes = 0;
+};
+
+CacheUsage cache_usage();
+/// Leaves the files in its folder that are not its own.
+void clear_cache();
 
 }  // namespace fusee

@@ -6,7 +6,6 @@
 #include "compile/cache.h"
 #include "compile/cpu_key.h"
 #include "compile/cpu_program.h"
-#include "compile/encoding.h"
 #include "compile/gpu_program.h"
 #include "compile/memory_plan.h"
 #include "core/counters.h"
@@ -14,8 +13,10 @@
 #include "core/error.h"
 #include "core/join.h"
 #include "core/log.h"
+#include "format/encoding.h"
 #include "graph/text.h"
 #include "passes/user_passes.h"
+#include "runtime/processor.h"
 
 namespace fusee {
 namespace {
@@ -55,7 +56,7 @@ Program generate(const Graph& graph, const CompileOptions& options) {
 
 }  // namespace
 
-std::vector<std::string> instruction_sets() { return cpu::host_instruction_sets(); }
+std::vector<std::string> instruction_sets() { return host_instruction_sets(); }
 
 std::string describe_target(const CompileOptions& options) {
   if (!options.gpu) {

@@ -22,6 +22,22 @@ struct IndexOutOfRange : Error {
   using Error::Error;
 };
 
+/// A file that is missing, damaged or of another kind.
+struct BadFile : Error {
+  using Error::Error;
+};
+
+/// Arguments that a model cannot take.
+struct BadInput : Error {
+  using Error::Error;
+};
+
+/// A message without its "fusee: ", to put inside another.
+inline std::string_view without_prefix(std::string_view message) {
+  constexpr std::string_view prefix = "fusee: ";
+  return message.substr(message.starts_with(prefix) ? prefix.size() : 0);
+}
+
 template <class Kind = Error, class... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> message, Args&&... args) {
   throw Kind(fmt::format(message, std::forward<Args>(args)...));

@@ -19,7 +19,9 @@ Dims dims_longer_than_one(const Shape& sizes) {
 
 std::string Type::str() const { return fmt::format("{}{}", name_of(dtype), text_of(sizes)); }
 
-std::string text_of(const Shape& shape) { return "[" + join(shape, &Sym::str) + "]"; }
+std::string text_of(const Shape& shape) {
+  return "[" + join(shape, [](const Sym& size) { return size.str(); }) + "]";
+}
 
 Sym product(std::span<const Sym> sizes) {
   return std::accumulate(sizes.begin(), sizes.end(), Sym(1), std::multiplies());

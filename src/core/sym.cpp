@@ -45,7 +45,7 @@ int64_t value_of(const Sym& expression, FunctionRef<int64_t(const Atom&)> symbol
       case Atom::Kind::floordiv:
         return floor_divide(a, b);
       case Atom::Kind::mod:
-        return a - floor_divide(a, b) * b;
+        return wrapping_add(a, wrapping_multiply(wrapping_multiply(floor_divide(a, b), b), -1));
       case Atom::Kind::min:
         return std::min(a, b);
       default:
@@ -61,10 +61,11 @@ int64_t value_of(const Sym& expression, FunctionRef<int64_t(const Atom&)> symbol
   return total;
 }
 
-std::string text_of(const Atom& atom) {
-  if (atom.is_symbol()) return fmt::format("{}{}", atom.kind == Atom::Kind::size ? 's' : 'i', atom.id);
+std::string text_of(const Atom& atom, FunctionRef<std::string(const Atom&)> name_of_symbol) {
+  if (atom.is_symbol()) return name_of_symbol(atom);
   constexpr const char* names[] = {"", "", "div", "mod", "min", "max"};
-  return fmt::format("{}({}, {})", names[static_cast<int>(atom.kind)], atom.a.str(), atom.b.str());
+  return fmt::format("{}({}, {})", names[static_cast<int>(atom.kind)], atom.a.str(name_of_symbol),
+                     atom.b.str(name_of_symbol));
 }
 
 }  // namespace
@@ -118,11 +119,15 @@ uint64_t Sym::hash() const {
 }
 
 std::string Sym::str() const {
+  return str([](const Atom& atom) { return fmt::format("{}{}", atom.kind == Atom::Kind::size ? 's' : 'i', atom.id); });
+}
+
+std::string Sym::str(FunctionRef<std::string(const Atom&)> name_of_symbol) const {
   std::string text;
   for (const Term& term : terms()) {
     if (!text.empty()) text += " + ";
     if (term.coefficient != 1) text += fmt::format("{}*", term.coefficient);
-    for (const AtomPtr& factor : term.factors) text += text_of(*factor) + "*";
+    for (const AtomPtr& factor : term.factors) text += text_of(*factor, name_of_symbol) + "*";
     text.pop_back();
   }
   if (text.empty()) return std::to_string(constant_);
@@ -165,7 +170,7 @@ Sym operator*(const Sym& a, const Sym& b) {
 }
 
 int64_t floor_divide(int64_t a, int64_t b) {
-  if (b == 0) return 0;
+  if (b == 0 || b == -1) return wrapping_multiply(a, b);
   return a / b - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0);
 }
 

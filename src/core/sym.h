@@ -44,6 +44,7 @@ class Sym {
   int64_t hint() const;
   uint64_t hash() const;
   std::string str() const;
+  std::string str(FunctionRef<std::string(const Atom&)> name_of_symbol) const;
 
   /// Whether both are the same expression. Different expressions may still have equal values.
   friend bool operator==(const Sym& a, const Sym& b);

@@ -90,6 +90,8 @@ struct Edge {
   X(get_function, cuModuleGetFunction, Function*, Module, const char*)                                        \
   X(set_function_attribute, cuFuncSetAttribute, Function, int, int)                                           \
   X(launch, cuLaunchKernelEx, const LaunchConfig*, Function, void**, void**)                                  \
+  X(allocate, cuMemAlloc_v2, Address*, size_t)                                                                \
+  X(release, cuMemFree_v2, Address)                                                                           \
   X(allocate_host, cuMemHostAlloc, void**, size_t, unsigned)                                                  \
   X(map_host, cuMemHostGetDevicePointer_v2, Address*, void*, unsigned)                                        \
   X(upload, cuMemcpyHtoDAsync_v2, Address, const void*, size_t, Stream)                                       \

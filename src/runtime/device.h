@@ -37,6 +37,8 @@ struct DeviceProperties {
   DeviceKind kind = DeviceKind::cpu;
   int index = 0;
   std::string name;
+  /// OpenCL may also run on the CPU.
+  bool is_gpu = true;
   /// Whether kernels can read the host's memory where it lies.
   bool shares_memory = false;
   int processors = 1;

@@ -80,6 +80,7 @@ class OpenClDevice final : public Device {
         .kind = DeviceKind::opencl,
         .index = index,
         .name = text_property(device, CL_DEVICE_NAME),
+        .is_gpu = (property<cl_device_type>(device, CL_DEVICE_TYPE) & CL_DEVICE_TYPE_GPU) != 0,
         .shares_memory = !copies && property<cl_bool>(device, CL_DEVICE_HOST_UNIFIED_MEMORY) != CL_FALSE,
         .processors = static_cast<int>(property<cl_uint>(device, CL_DEVICE_MAX_COMPUTE_UNITS)),
         .threads = static_cast<int>(std::min(widths.at(0), property<size_t>(device, CL_DEVICE_MAX_WORK_GROUP_SIZE))),

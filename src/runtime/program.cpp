@@ -49,6 +49,17 @@ std::vector<BufferId> buffers_of(const Step& step) {
 }
 
 void verify(const Program& program) {
+  const size_t code_size = program.code.bytes.size();
+  for (const Code::Symbol& function : program.code.functions)
+    require(function.offset < code_size, "a function lies outside the code");
+  for (const Code::Symbol& import : program.code.imports)
+    require(import.offset < code_size && code_size - import.offset >= sizeof(void*), "an import lies outside the code");
+  for (const Input& input : program.inputs)
+    require(input.strides.size() == input.type.sizes.size(), "an input lacks strides");
+  for (const BufferView& output : program.outputs)
+    require(output.strides.size() == output.type.sizes.size(), "an output lacks strides");
+  require(program.slot_count >= 0 && program.slot_count <= std::ssize(program.temporaries),
+          "the arena has more slots than temporaries");
   for (size_t index = 0; index < program.temporaries.size(); ++index) {
     const int slot = program.temporaries[index].slot;
     require(slot >= 0 && slot < program.slot_count, "temporary {} has no slot", index);

@@ -6,7 +6,6 @@
 #include <llvm-c/Support.h>
 #include <llvm-c/TargetMachine.h>
 #include <llvm-c/Transforms/PassBuilder.h>
-#include <sched.h>
 
 #include <algorithm>
 #include <future>
@@ -15,6 +14,7 @@
 #include "backend/cpu/linker.h"
 #include "backend/cpu/llvm_ir.h"
 #include "core/error.h"
+#include "runtime/processor.h"
 
 namespace fusee::cpu {
 namespace {
@@ -74,11 +74,6 @@ std::string compile_object(const std::vector<const kernel::Function*>& functions
   return {LLVMGetBufferStart(object), LLVMGetBufferSize(object)};
 }
 
-size_t usable_cores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
-
 /// Shares of about equal size, one for each thread.
 std::vector<std::vector<const kernel::Function*>> deal_out(std::span<const kernel::Function> functions) {
   std::vector<const kernel::Function*> by_size;
@@ -87,8 +82,8 @@ std::vector<std::vector<const kernel::Function*>> deal_out(std::span<const kerne
   std::ranges::stable_sort(by_size, std::greater(),
                            [](const kernel::Function* function) { return function->body.size(); });
   constexpr size_t most_threads = 8;
-  std::vector<size_t> loads(
-      std::min({total / instructions_per_module + 1, functions.size(), usable_cores(), most_threads}));
+  std::vector<size_t> loads(std::min<size_t>(
+      {total / instructions_per_module + 1, functions.size(), static_cast<size_t>(usable_cores()), most_threads}));
   std::vector<std::vector<const kernel::Function*>> shares(loads.size());
   for (const kernel::Function* function : by_size) {
     const auto lightest = std::ranges::min_element(loads);

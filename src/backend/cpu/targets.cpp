@@ -1,6 +1,5 @@
 #include "backend/cpu/targets.h"
 
-#include <sys/auxv.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -8,6 +7,7 @@
 #include "core/environment.h"
 #include "core/error.h"
 #include "core/join.h"
+#include "runtime/processor.h"
 
 namespace fusee::cpu {
 namespace {
@@ -49,28 +49,6 @@ std::vector<InstructionSet> known_sets() {
 }
 
 }  // namespace
-
-std::vector<std::string> host_instruction_sets() {
-  std::vector<std::string> names;
-  const auto add_if = [&](bool is_there, const char* name) {
-    if (is_there) names.emplace_back(name);
-  };
-#if defined(__x86_64__)
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("bmi2")) return {};
-  const bool has_avx512 =
-      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
-  const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
-  add_if(has_vnni && __builtin_cpu_supports("avx512bf16"), "avx512bf16");
-  add_if(has_vnni, "avx512vnni");
-  add_if(has_avx512, "avx512");
-  add_if(__builtin_cpu_supports("avxvnni"), "avxvnni");
-  add_if(true, "avx2");
-#elif defined(__aarch64__)
-  add_if((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0, "neondot");
-  add_if(true, "neon");
-#endif
-  return names;
-}
 
 InstructionSet instruction_set_named(const std::string& name) {
   const std::vector<InstructionSet> sets = known_sets();

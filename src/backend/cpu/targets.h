@@ -15,9 +15,6 @@ struct InstructionSet {
   const char* features;
 };
 
-/// The names of those that this host can run, best first.
-std::vector<std::string> host_instruction_sets();
-
 /// Throws, listing the names, if there is no such set.
 InstructionSet instruction_set_named(const std::string& name);
 

@@ -1,8 +1,8 @@
-// Stands in for the cache and its encoding in a build that has neither xxHash nor cereal.
+// Stands in for the cache and its encoding in a build that has neither xxHash nor FlatBuffers.
 #include "compile/cache.h"
 
-#include "compile/encoding.h"
 #include "core/error.h"
+#include "format/encoding.h"
 
 namespace fusee {
 namespace {
@@ -17,7 +17,7 @@ void store_in_cache(const CacheKey&, std::string_view) { refuse(); }
 
 std::string encode(const Program&) { refuse(); }
 std::string encode(const Sym&) { refuse(); }
-Program decode_program(const std::string&) { refuse(); }
-Sym decode_size(const std::string&) { refuse(); }
+Program decode_program(std::string_view) { refuse(); }
+Sym decode_size(std::string_view) { refuse(); }
 
 }  // namespace fusee

@@ -152,6 +152,17 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
   return function->shared_limit = value, CUDA_SUCCESS;
 }
 
+CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
+  IN_CONTEXT;
+  EXPECT(bytes > 0);
+  return *address = number(std::memset(std::malloc(bytes), 0xff, bytes)), CUDA_SUCCESS;
+}
+
+CUresult cuMemFree(CUdeviceptr address) {
+  IN_CONTEXT;
+  return std::free(reinterpret_cast<void*>(address)), CUDA_SUCCESS;
+}
+
 CUresult cuMemHostAlloc(void** memory, size_t bytes, unsigned flags) {
   IN_CONTEXT;
   EXPECT((flags & CU_MEMHOSTALLOC_DEVICEMAP) != 0);
@@ -176,8 +187,9 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstr
 }
 
 CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream stream) {
-  EXPECT(to % 4 == 0 && count == 1);
-  return move("fill", to, number(&value), sizeof value, stream);
+  EXPECT(to % 4 == 0 && count > 0);
+  const std::vector<unsigned> words(count, value);
+  return move("fill", to, number(words.data()), count * sizeof value, stream);
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** pointers, void** extra) {

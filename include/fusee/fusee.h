@@ -1,0 +1,81 @@
+// The C interface of libfusee_runtime, which runs `.fusee` files. Later versions only add to it.
+#pragma once
+
+#include <stddef.h>
+
+#include "dlpack/dlpack.h"
+#include "fusee/kernel.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+/// The `fusee` command exits with the same numbers.
+typedef enum FuseeStatus {
+  FUSEE_OK = 0,
+  /// Any other failure, such as an index out of range or a custom kernel's error.
+  FUSEE_FAILED = 1,
+  /// A null pointer, or calls in a wrong order.
+  FUSEE_MISUSE = 2,
+  /// The file is missing, damaged or of another kind.
+  FUSEE_BAD_FILE = 3,
+  /// The file is sound, but needs another machine, a later Fusee or a custom kernel.
+  FUSEE_UNSUPPORTED = 4,
+  /// An input is missing or unknown, or has a wrong dtype or size.
+  FUSEE_BAD_INPUT = 5,
+} FuseeStatus;
+
+/// What the last failed call on this thread had to say. It is valid until another one fails there.
+const char* fusee_last_error(void);
+const char* fusee_version(void);
+
+/// How to load a model. Loading keeps no reference to it.
+typedef struct FuseeOptions FuseeOptions;
+
+FuseeStatus fusee_options_create(FuseeOptions** options);
+void fusee_options_free(FuseeOptions* options);
+/// One of the file's targets, or "cpu" or "cuda". By default, the best that fits.
+FuseeStatus fusee_options_set_target(FuseeOptions* options, const char* target);
+/// The kernel of a custom operator, such as "my::f" or "my::f.out".
+FuseeStatus fusee_options_add_kernel(FuseeOptions* options, const char* name, FuseeKernel* kernel);
+/// The kernels of a shared library that defines `fusee_kernels`.
+FuseeStatus fusee_options_add_plugin(FuseeOptions* options, const char* path);
+
+/// Code and weights, which any number of threads may use at once.
+typedef struct FuseeModel FuseeModel;
+
+/// `options` may be null. The file is mapped, so it must not be written while it is loaded; it may be replaced.
+FuseeStatus fusee_model_load(const char* path, const FuseeOptions* options, FuseeModel** model);
+/// Its sessions stay usable.
+void fusee_model_free(FuseeModel* model);
+/// The target that was chosen. Like the names and shapes below, it lives as long as the model.
+const char* fusee_model_target(const FuseeModel* model);
+size_t fusee_model_input_count(const FuseeModel* model);
+size_t fusee_model_output_count(const FuseeModel* model);
+/// Gives a name, and a tensor without data in which a size that varies is -1. Either pointer may be null.
+FuseeStatus fusee_model_input(const FuseeModel* model, size_t index, const char** name, DLTensor* type);
+FuseeStatus fusee_model_output(const FuseeModel* model, size_t index, const char** name, DLTensor* type);
+
+/// Inputs, outputs and the buffers that the model writes, such as a cache. One thread at a time may use it.
+typedef struct FuseeSession FuseeSession;
+
+FuseeStatus fusee_session_create(const FuseeModel* model, FuseeSession** session);
+void fusee_session_free(FuseeSession* session);
+/// From 1 to 1024, or 0 for the default: the cores that the affinity and the container's quota allow.
+FuseeStatus fusee_session_set_threads(FuseeSession* session, int threads);
+int fusee_session_threads(const FuseeSession* session);
+/// A tensor in the host's memory, with any strides. Its description is copied, but each later run reads its data where
+/// it lies, and writes there if `forward` does. Bools have DLPack's code 6, and fp8 its codes 10 and 12.
+FuseeStatus fusee_session_set_input(FuseeSession* session, const char* name, const DLTensor* tensor);
+FuseeStatus fusee_session_run(FuseeSession* session);
+/// A row-major result. It belongs to the session, and lasts until the end of its next run, so it can be an input to
+/// that.
+FuseeStatus fusee_session_output(const FuseeSession* session, const char* name, DLTensor* tensor);
+/// Gives the model's buffers the contents that they were exported with.
+FuseeStatus fusee_session_reset(FuseeSession* session);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,61 @@
+"""`fusee.export`: PyTorch writes a `.pt2`, and the rest is `fusee build`."""
+
+import os
+import pathlib
+import tempfile
+import warnings
+from typing import Any
+
+import torch
+
+from fusee import _native
+from fusee._options import parse_options
+
+
+def _custom_schemas(program: torch.export.ExportedProgram) -> list[str]:
+    graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
+    targets = {node.target for graph in graphs for node in graph.nodes}
+    return sorted(
+        str(op._schema)
+        for op in targets
+        if isinstance(op, torch._ops.OpOverload) and op.namespace not in ("aten", "prim", "prims", "profiler")
+    )
+
+
+def _targets(target: Any, device: str | None) -> list[str]:
+    names = target.split(",") if isinstance(target, str) else target
+    if not (names is None or (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names))):
+        raise TypeError(f"fusee: the option 'target' must be a name or a list of names, not {target!r}.")
+    return [*(names or ()), *([device.partition(":")[0]] if device else ())]
+
+
+def export(model: Any, args: Any, kwargs: Any, path: Any, dynamic_shapes: Any, given: dict[str, Any]) -> None:
+    if not isinstance(path, str | os.PathLike) or not isinstance(args, tuple | list):
+        raise TypeError("fusee: call it as fusee.export(model, (x, y), {'mask': mask}, 'model.fusee').")
+    target = given.pop("target", None)
+    options = parse_options(None, given)
+    targets = _targets(target, options.device)
+    if options.needs_pieces:
+        raise ValueError("fusee: a .fusee file is one program, so fusee.export takes no option about pieces or sizes.")
+    folder = pathlib.Path(path).parent
+    if not folder.is_dir():
+        raise FileNotFoundError(f"fusee: cannot write {path}: there is no folder {folder}.")
+    if not isinstance(model, torch.export.ExportedProgram):
+        with torch.no_grad():
+            model = torch.export.export(model, tuple(args), kwargs, dynamic_shapes=dynamic_shapes)
+    # The folder that takes the result has room for the weights, which that for temporary files may not.
+    with tempfile.TemporaryDirectory(prefix=".fusee-", dir=folder) as scratch:
+        archive = pathlib.Path(scratch, "model.pt2")
+        with archive.open("wb") as file:
+            torch.export.save(model, file)
+        notes = _native.build_model(
+            os.fsencode(archive),
+            os.fsencode(path),
+            targets,
+            options.freeze,
+            options.quantize or "",
+            options.passes,
+            _custom_schemas(model),
+        )
+    for note in notes:
+        warnings.warn(f"fusee: {note}.", UserWarning, stacklevel=3)

@@ -1,0 +1,40 @@
+#include <fmt/core.h>
+
+#include "cli/commands.h"
+#include "core/join.h"
+#include "core/log.h"
+
+namespace fusee::cli {
+
+std::string describe_bytes(uint64_t bytes) {
+  if (bytes < 1000) return fmt::format("{} bytes", bytes);
+  const auto amount = static_cast<double>(bytes);
+  return amount < 1e6   ? fmt::format("{:.1f} kB", amount / 1e3)
+         : amount < 1e9 ? fmt::format("{:.1f} MB", amount / 1e6)
+                        : fmt::format("{:.2f} GB", amount / 1e9);
+}
+
+Report build(BuildArguments arguments) {
+  auto& [archive, output, options, is_quiet] = arguments;
+  if (output.empty()) output = std::filesystem::path(archive).replace_extension(".fusee");
+  Stopwatch watch;
+  double seconds = 0;
+  // Nobody waits for a build that is over within this time.
+  constexpr double patience = 0.5;
+  options.progress = [&, shows = !is_quiet](const std::string& step) {
+    seconds += watch.lap();
+    if (shows && seconds > patience) fmt::print(stderr, "{:5.1f} s  {}\n", seconds, step);
+  };
+  const BuildReport built = build_model(archive, output, options);
+  seconds += watch.lap();
+  for (const std::string& note : built.notes) fmt::print(stderr, "fusee: note: {}.\n", note);
+  return {{{"output", output},
+           {"bytes", built.bytes},
+           {"targets", built.targets},
+           {"notes", built.notes},
+           {"seconds", seconds}},
+          fmt::format("Wrote {} ({}) for {} in {:.1f} s.\n", output, describe_bytes(built.bytes), join(built.targets),
+                      seconds)};
+}
+
+}  // namespace fusee::cli

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+#include "package/build.h"
+
+namespace fusee::cli {
+
+/// What a command has to say: to programs, and to people.
+struct Report {
+  nlohmann::ordered_json json;
+  std::string text;
+};
+
+struct BuildArguments {
+  std::string archive;
+  std::string output;
+  BuildOptions options;
+  bool is_quiet = false;
+};
+
+struct RunArguments {
+  std::string model;
+  /// Each is a file, or `name=file`.
+  std::vector<std::string> inputs;
+  std::string output;
+  std::string state;
+  std::string target;
+  std::vector<std::string> plugins;
+  int threads = 0;
+};
+
+Report build(BuildArguments arguments);
+Report run(const RunArguments& arguments);
+Report inspect(const std::string& path, bool lists_kernels);
+Report cache(bool clears);
+
+/// As in "90.3 MB".
+std::string describe_bytes(uint64_t bytes);
+
+}  // namespace fusee::cli

@@ -1,0 +1,126 @@
+#include <fmt/core.h>
+
+#include <set>
+
+#include "cli/commands.h"
+#include "core/join.h"
+#include "format/model_file.h"
+#include "model/arguments.h"
+#include "runtime/call.h"
+#include "runtime/places.h"
+
+namespace fusee::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+void add_ports(const char* title, const std::vector<Port>& ports, const Interface& interface, Report& report) {
+  Json& list = report.json[title] = Json::array();
+  report.text += fmt::format("\n{}:\n", title);
+  for (const Port& port : ports) {
+    Json shape = Json::array();
+    for (const Sym& size : port.type.sizes)
+      shape.push_back(size.is_constant() ? Json(size.constant()) : Json(describe_size(size, interface)));
+    list.push_back(
+        {{"name", port.name}, {"dtype", name_of(port.type.dtype)}, {"shape", shape}, {"written", port.is_written}});
+    report.text +=
+        fmt::format("  {}: {}{}\n", port.name, describe_type(port.type, interface), port.is_written ? ", written" : "");
+  }
+}
+
+void add_ranges(const Interface& interface, Report& report) {
+  Json& ranges = report.json["ranges"] = Json::array();
+  if (!interface.sizes.empty()) report.text += "\nranges:\n";
+  for (const auto& [lowest, highest, example] : interface.sizes) {
+    const std::string name = describe_size(Sym::size(static_cast<int>(ranges.size()), 0, 0), interface);
+    const bool is_bounded = highest < SizeRange::unbounded;
+    ranges.push_back(
+        {{"name", name}, {"min", lowest}, {"max", is_bounded ? Json(highest) : Json()}, {"example", example}});
+    report.text += fmt::format("  {}: from {}{}\n", name, lowest, is_bounded ? fmt::format(" to {}", highest) : " up");
+  }
+  std::set<std::string> conditions;
+  for (const Condition& condition : interface.conditions)
+    if (conditions.insert(condition.text).second) report.text += fmt::format("  {}\n", condition.text);
+  report.json["conditions"] = conditions;
+}
+
+void add_state(const std::vector<StateTensor>& states, Report& report) {
+  Json& list = report.json["state"] = Json::array();
+  uint64_t bytes = 0;
+  for (const auto& [name, type, blob] : states) {
+    list.push_back({{"name", name}, {"dtype", name_of(type.dtype)}, {"shape", evaluate(type.sizes, {})}});
+    bytes += product(type.sizes).constant() * byte_size(type.dtype);
+  }
+  report.json["state_bytes"] = bytes;
+  if (!states.empty())
+    report.text += fmt::format("\nstate: {} in {} buffers, for each session\n", describe_bytes(bytes), states.size());
+}
+
+/// The steps and the arena are those of the first program, which is the example's.
+void add_target(const ModelFile& file, const TargetCode& target, Report& report) {
+  file.verify(target);
+  size_t code = 0;
+  size_t weights = 0;
+  std::set<uint32_t> blobs;
+  for (const Variant& variant : target.variants) {
+    code += file.blob(variant.program).size();
+    for (const Source& source : variant.sources)
+      if (source.kind == Source::Kind::blob && blobs.insert(source.index).second)
+        weights += file.blob(source.index).size();
+  }
+  std::vector<int64_t> example;
+  for (const SizeRange& range : file.description().interface.sizes) example.push_back(range.example);
+  const Program program = file.program(target.variants[0]);
+  const size_t kernels = program.code.functions.size() + program.device_functions.size();
+  const size_t arena = slot_offsets(program, example, 64).back();
+  report.json["targets"].push_back({{"name", target.name},
+                                    {"programs", target.variants.size()},
+                                    {"kernels", kernels},
+                                    {"steps", program.steps.size()},
+                                    {"code_bytes", code},
+                                    {"weight_bytes", weights},
+                                    {"arena_bytes", arena}});
+  report.text +=
+      fmt::format("  {:<12}{:>9}{:>9}{:>7}{:>12}{:>12}{:>12}\n", target.name, target.variants.size(), kernels,
+                  program.steps.size(), describe_bytes(code), describe_bytes(weights), describe_bytes(arena));
+}
+
+void add_kernels(const Program& program, Report& report) {
+  Json& list = report.json["steps"] = Json::array();
+  report.text += "\nsteps:\n";
+  for (const Note& note : program.notes) {
+    list.push_back({{"operation", note.operation},
+                    {"dtype", name_of(note.dtype)},
+                    {"sizes", note.sizes},
+                    {"origins", note.origins}});
+    report.text += fmt::format("  {} {}: {}\n", note.operation,
+                               Type{note.dtype, {note.sizes.begin(), note.sizes.end()}}.str(), join(note.origins));
+  }
+}
+
+}  // namespace
+
+Report inspect(const std::string& path, bool lists_kernels) {
+  const ModelFile file(path);
+  const Description& description = file.description();
+  const std::string& format = description.weight_format;
+  Report report{{{"format_version", file.version()},
+                 {"bytes", file.size()},
+                 {"quantize", format.empty() ? Json() : Json(format)}},
+                fmt::format("{}: {}, format version {}{}{}\n", path, describe_bytes(file.size()), file.version(),
+                            format.empty() ? "" : ", quantised to ", format)};
+  add_ports("inputs", description.interface.inputs, description.interface, report);
+  add_ranges(description.interface, report);
+  add_ports("outputs", description.interface.outputs, description.interface, report);
+  add_state(description.states, report);
+  report.json["custom_operators"] = description.custom_operators;
+  if (!description.custom_operators.empty())
+    report.text += fmt::format("\ncustom operators: {}\n", join(description.custom_operators));
+  report.text += fmt::format("\n{:<14}{:>9}{:>9}{:>7}{:>12}{:>12}{:>12}\n", "targets:", "programs", "kernels", "steps",
+                             "code", "weights", "arena");
+  for (const TargetCode& target : description.targets) add_target(file, target, report);
+  if (lists_kernels) add_kernels(file.program(description.targets.at(0).variants[0]), report);
+  return report;
+}
+
+}  // namespace fusee::cli

@@ -1,0 +1,52 @@
+// Whole files, to read and to write.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string_view>
+
+namespace fusee {
+
+/// A file's bytes, which processes share.
+class MappedFile {
+ public:
+  /// Throws BadFile unless it is a regular file that can be read.
+  explicit MappedFile(const std::filesystem::path& path);
+
+  std::string_view bytes() const { return {mapping_.get(), size_}; }
+
+ private:
+  std::shared_ptr<const char> mapping_;
+  size_t size_ = 0;
+};
+
+/// What the first bytes suggest, such as "an ONNX model", for a file that is given by mistake. Empty if they do not.
+std::string_view guess_kind(std::string_view bytes);
+
+/// Takes the place of `path` when it is finished. Until then, and after any failure, what was there stays whole.
+class NewFile {
+ public:
+  explicit NewFile(const std::filesystem::path& path);
+  NewFile(const NewFile&) = delete;
+  ~NewFile();
+
+  void write_at(uint64_t offset, std::string_view bytes);
+  void append(std::string_view bytes) { write_at(size_, bytes); }
+  uint64_t size() const { return size_; }
+  /// Where it lies until it is finished, for a library that writes by name.
+  const std::string& unfinished_path() const { return unfinished_; }
+  void finish();
+
+  /// Removes the one that was begun last, unless it is finished. A signal's handler may call it.
+  static void abandon();
+
+ private:
+  void check(bool succeeded) const;
+
+  std::filesystem::path path_;
+  std::string unfinished_;
+  int descriptor_ = -1;
+  uint64_t size_ = 0;
+};
+
+}  // namespace fusee

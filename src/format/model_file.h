@@ -1,0 +1,55 @@
+// The container of a `.fusee` file, as docs/format.md describes it.
+#pragma once
+
+#include <map>
+
+#include "format/description.h"
+#include "format/files.h"
+#include "runtime/program.h"
+
+namespace fusee {
+
+inline constexpr uint32_t format_version = 1;
+
+/// Errors name the file. They are BadFile, or Unsupported for a later version.
+class ModelFile {
+ public:
+  /// Checks the header and the description, but not yet the blobs.
+  explicit ModelFile(const std::filesystem::path& path);
+
+  const std::string& name() const { return name_; }
+  uint32_t version() const { return version_; }
+  size_t size() const { return file_.bytes().size(); }
+  const Description& description() const { return description_; }
+  std::string_view blob(uint32_t number) const;
+
+  /// Checks all the blobs that this target needs.
+  void verify(const TargetCode& target) const;
+  /// Decodes a program, and checks that it fits the description.
+  Program program(const Variant& variant) const;
+
+ private:
+  [[noreturn]] void fail_as_damaged(std::string_view reason) const;
+
+  std::string name_;
+  MappedFile file_;
+  uint32_t version_ = 0;
+  Description description_;
+};
+
+class ModelWriter {
+ public:
+  explicit ModelWriter(const std::filesystem::path& path);
+
+  /// The blob's number. Equal bytes are stored once.
+  uint32_t add(std::string_view bytes);
+  /// Fills in the description's blobs, and returns the size of the file.
+  uint64_t finish(Description description);
+
+ private:
+  NewFile file_;
+  std::vector<Blob> blobs_;
+  std::map<std::pair<uint64_t, uint64_t>, uint32_t> by_digest_;
+};
+
+}  // namespace fusee

@@ -1,0 +1,340 @@
+#include "import/importer.h"
+
+#include <algorithm>
+
+#include "dispatch/alias.h"
+#include "dispatch/functionalize.h"
+#include "dispatch/recording.h"
+#include "dispatch/trace.h"
+#include "import/composites.h"
+#include "import/custom_calls.h"
+#include "import/sharing.h"
+#include "ops/arithmetic.h"
+#include "ops/primitives.h"
+#include "ops/shapes.h"
+
+namespace fusee::pt2 {
+namespace {
+
+using Kind = Argument::Kind;
+using Helds = std::vector<Held>;
+
+/// A `torch.tensor(...)` of up to so many elements goes into the graph, where it can be folded.
+constexpr int64_t most_folded_elements = 1024;
+
+bool starts_with_any(std::string_view name, std::initializer_list<std::string_view> starts) {
+  return std::ranges::any_of(starts, [&](std::string_view start) { return name.starts_with(start); });
+}
+
+/// `aten::add.Tensor` for `aten::add_.Tensor`, or null.
+const Operator* functional_form(std::string name) {
+  constexpr std::string_view augmented = "aten::__i";
+  const size_t end = std::min(name.find('.'), name.size());
+  if (name.starts_with(augmented)) return find_exported_operator(name.erase(augmented.size() - 1, 1));
+  if (!name.starts_with("aten::") || name[end - 1] != '_') return nullptr;
+  name.erase(end - 1, 1);
+  if (name.starts_with("aten::pow.")) name.insert(end, "Tensor_");
+  return find_exported_operator(name);
+}
+
+Tensor as_value(const Held& held) {
+  return std::holds_alternative<Tensor>(held) ? traced_tensor(read(std::get<Tensor>(held)))
+                                              : tensor_of(std::get<Number>(held));
+}
+
+Tensor in_new_storage(const Tensor& value) { return with_new_storage(read(value)); }
+
+class Importer {
+ public:
+  Importer(const Archive& archive, const Signature& signature, CustomOperators& custom)
+      : archive_(archive), program_(archive.program()), signature_(signature), custom_(custom) {}
+
+  Recorded run(std::span<const int64_t> examples) {
+    const TraceScope trace(recording_.graph());
+    for (const SizeRange& range : signature_.interface.sizes)
+      sizes_.push_back(recording_.add_size(range.lowest, examples[sizes_.size()]));
+    Scope scope(program_.graph, signature_, sizes_);
+    add_inputs(scope);
+    result_.guard_origins.resize(recording_.graph().guards.size());
+    record_nodes(scope);
+    refuse_missing();
+    recording_.set_origin("the graph's outputs");
+    const std::vector<StridedTensor> outputs = take_outputs(scope);
+    for (size_t i = 0; i < inputs_.size(); ++i) result_.is_written.push_back(recording_.is_written(i));
+    result_.graph = recording_.finish(outputs);
+    result_.guard_origins.resize(result_.graph.guards.size());
+    return std::move(result_);
+  }
+
+ private:
+  void add_input(const Type& type) { inputs_.push_back(recording_.add_input({type, contiguous_strides(type.sizes)})); }
+
+  void bind(Scope& scope, const Argument& name, const Held& value) {
+    if (const auto* tensor = std::get_if<Tensor>(&value); tensor != nullptr && name.kind == Kind::tensor)
+      roots_.try_emplace(tensor->alias->storage, &scope.meta(name));
+    scope.bind(name, value);
+  }
+
+  void add_inputs(Scope& scope) {
+    const std::vector<Argument>& names = program_.graph.inputs;
+    for (size_t i = 0; i < names.size(); ++i) {
+      if (program_.parameters[i].stored || names[i].kind == Kind::constant) continue;
+      const bool is_integer = names[i].kind == Kind::number;
+      add_input(is_integer ? Type{DType::i64} : scope.declared_type(names[i]));
+      bind(scope, names[i],
+           is_integer ? Number(scope.evaluate(program_.graph.integers.at(names[i].name))) : Held(inputs_.back()));
+    }
+    const size_t first = inputs_.size();
+    for (const StoredTensor& stored : program_.stored) {
+      add_input({stored.dtype, {stored.sizes.begin(), stored.sizes.end()}});
+      stored_[read(inputs_.back())] = &stored;
+    }
+    for (size_t i = 0; i < names.size(); ++i)
+      if (program_.parameters[i].stored) bind(scope, names[i], inputs_[first + *program_.parameters[i].stored]);
+  }
+
+  std::vector<StridedTensor> take_outputs(Scope& scope) {
+    std::vector<StridedTensor> outputs;
+    std::vector<std::pair<Tensor, Tensor>> writes;
+    for (size_t i = 0; i < program_.results.size(); ++i) {
+      const Argument& name = program_.graph.outputs[i];
+      if (name.kind == Kind::constant) continue;
+      const Tensor value = as_value(scope.held(name));
+      if (const std::optional<size_t> target = program_.results[i].overwrites) {
+        writes.emplace_back(scope.tensor(program_.graph.inputs[*target]), value);
+      } else {
+        result_.outputs.push_back({program_.results[i].name, value.type});
+        outputs.push_back({value, contiguous_strides(value.sizes())});
+      }
+    }
+    for (const auto& [target, value] : writes) write(target, broadcast_to(value, target.sizes()));
+    for (const Tensor& check : checks_) outputs.push_back({check, {}});
+    return outputs;
+  }
+
+  void refuse_missing() const {
+    if (missing_.empty()) return;
+    std::string list;
+    for (const auto& [name, reason] : missing_) list += fmt::format("\n  {}", reason);
+    throw MissingOperators(
+        fmt::format("fusee: {} cannot be compiled, since these operators would need PyTorch:{}\nExport it again "
+                    "without them, or "
+                    "as custom operators. run_decompositions() on the exported program removes some.",
+                    archive_.name(), list),
+        missing_.begin()->second);
+  }
+
+  void record_nodes(Scope& scope) {
+    for (const Node& node : scope.graph().nodes) {
+      origin_ = node.line.empty() ? node.target : fmt::format("{} at {}", node.target, node.line);
+      const std::string origin = origin_;
+      recording_.set_origin(origin);
+      const std::vector<const Argument*> names = leaves_of(node.outputs);
+      if (!names.empty() && names[0]->kind == Kind::tensor) recording_.follow_cuda(scope.meta(*names[0]).is_on_cuda);
+      try {
+        const Helds results = results_of(node, scope);
+        // A kernel may leave out the last results, if they serve only gradients.
+        for (size_t i = 0; i < std::min(names.size(), results.size()); ++i) bind(scope, *names[i], results[i]);
+      } catch (const std::bad_alloc&) {
+        throw;
+      } catch (const std::exception& error) {
+        // A node that lacks an operand is no news.
+        const auto is_bound = [&](const auto& input) { return scope.has(input.second); };
+        if (missing_.empty() || std::ranges::all_of(node.inputs, is_bound))
+          missing_.try_emplace(node.target, fmt::format("{}: {}", origin, without_prefix(error.what())));
+        stand_in(names, scope);
+      }
+      result_.guard_origins.resize(recording_.graph().guards.size(), origin);
+    }
+  }
+
+  /// Recording goes on after a failure, to find the others.
+  void stand_in(const std::vector<const Argument*>& names, Scope& scope) try {
+    for (const Argument* name : names)
+      if (name->kind == Kind::tensor) bind(scope, *name, in_new_storage(full(scope.declared_type(*name), 0)));
+  } catch (const Unsupported&) {  // NOLINT(bugprone-empty-catch): what reads them is then passed over.
+  }
+
+  Helds results_of(const Node& node, Scope& scope) {
+    const std::string& name = node.target;
+    if (starts_with_any(name, {"profiler::", "aten::_assert_tensor_metadata", "aten::sym_constrain_range"})) return {};
+    if (starts_with_any(name, {"aten::_assert_scalar", "aten::_assert_async"})) return assert_true(node, scope);
+    if (name.starts_with("higher_order::")) return call_bodies(node, scope);
+    if (name.starts_with("aten::sym_")) return {measure(node, scope)};
+    if (name == "aten::item" || name == "aten::_local_scalar_dense") return {scope.number(node.inputs.at(0).second)};
+    if (is_arithmetic(name)) {
+      std::vector<Number> operands;
+      for (const auto& [keyword, input] : node.inputs)
+        for (const std::vector inputs{input}; const Argument* leaf : leaves_of(inputs))
+          operands.push_back(scope.number(*leaf));
+      return {calculate(name, operands)};
+    }
+    const Tensors tensors = tensors_of(node, scope);
+    return {tensors.begin(), tensors.end()};
+  }
+
+  Tensors tensors_of(const Node& node, Scope& scope) {
+    const std::string& name = node.target;
+    if (name == "aten::as_strided" || name == "aten::as_strided_") return {as_strided(node, scope)};
+    if (name == "aten::lift_fresh_copy") return {constant_copy(scope.tensor(node.inputs.at(0).second))};
+    if (is_conversion(name)) {
+      const Tensor x = scope.tensor(node.inputs.at(0).second);
+      if (!conversion_copies(node, scope)) return {x};
+      return {in_new_storage(cast(as_value(x), scope.declared_type(node.outputs.at(0)).dtype))};
+    }
+    if (const Operator* op = find_exported_operator(name)) {
+      const Tensors results = call(*op, node, scope);
+      return reshape_copies(node, scope) ? Tensors{in_new_storage(results.at(0))} : results;
+    }
+    if (const Operator* op = functional_form(name)) {
+      const Tensor value = call(*op, node, scope).at(0);
+      // Later nodes name the result of `unsqueeze_` and the like, and not its operand.
+      if (op->schema().aliasing == Schema::Aliasing::view) return {value};
+      const Tensor target = scope.tensor(node.inputs.at(0).second);
+      write(target, value);
+      return {target};
+    }
+    if (is_custom(name)) return call_custom(node, scope, recording_, custom_);
+    missing_.try_emplace(name, origin_);
+    fail<Unsupported>("it has no kernel");
+  }
+
+  Tensors call(const Operator& op, const Node& node, Scope& scope) {
+    const auto attempt = [&](bool fixes) {
+      Stack positional;
+      Keywords keywords;
+      for (const auto& [keyword, argument] : node.inputs) {
+        if (keyword.empty()) positional.push_back(scope.value(argument, fixes));
+        if (!keyword.empty()) keywords.emplace_back(keyword, scope.value(argument, fixes));
+      }
+      return tensors_in(recording_.call(op, std::move(positional), std::move(keywords)));
+    };
+    try {
+      return attempt(false);
+    } catch (const NeedsNumber&) {
+      return attempt(true);
+    }
+  }
+
+  static Number measure(const Node& node, Scope& scope) {
+    const Tensor x = scope.tensor(node.inputs.at(0).second);
+    if (node.target == "aten::sym_numel") return x.numel();
+    if (node.target == "aten::sym_size.int")
+      return x.size(wrap_dim(unbox<int>(scope.value(node.inputs.at(1).second, true)), x.rank()));
+    const Argument& result = node.outputs.at(0);
+    if (result.kind == Kind::constant) return scope.number(result);
+    require<Unsupported>(scope.graph().integers.contains(result.name), "it has no kernel");
+    return scope.evaluate(scope.graph().integers.at(result.name));
+  }
+
+  Tensor constant_copy(const Tensor& x) {
+    const auto found = stored_.find(read(x));
+    if (found == stored_.end() || x.numel().constant() > most_folded_elements) return in_new_storage(x);
+    return recording_.add_constant(host_tensor(x.type, archive_.read(*found->second)));
+  }
+
+  Tensor as_strided(const Node& node, Scope& scope) {
+    const Tensor x = scope.tensor(node.inputs.at(0).second);
+    const TensorMeta& root = *roots_.at(x.alias->storage);
+    const TensorMeta& result = scope.meta(node.outputs.at(0));
+    require<Unsupported>(root.dtype == result.dtype, "it has no kernel for a view as another dtype");
+    x.alias->storage->strides = scope.evaluate(root.strides);
+    const Stack arguments{x, scope.evaluate(result.sizes), scope.evaluate(result.strides),
+                          scope.evaluate(result.offset) - scope.evaluate(root.offset)};
+    return unbox<Tensor>(recording_.call(*find_exported_operator("aten::as_strided"), arguments));
+  }
+
+  Helds assert_true(const Node& node, Scope& scope) {
+    const Number condition = scope.number(node.inputs.at(0).second);
+    const auto* text = node.inputs.size() > 1 ? node.inputs[1].second.constant.get_if<std::string>() : nullptr;
+    if (condition.example) {
+      require(assume_at_most(0, margin_of(condition)), "it fails: {}", text != nullptr ? *text : "");
+      return {};
+    }
+    recording_.set_origin(fmt::format("the failed assertion '{}', {}", text != nullptr ? *text : "", origin_));
+    const Tensor fails =
+        ~cast(tensor_of(condition), DType::boolean) & is_reached_.value_or(full({DType::boolean}, true));
+    checks_.push_back(call_primitive(Prim::check_index, {cast(fails, DType::i64)}, {Sym(1), false}));
+    return {};
+  }
+
+  Helds call_body(const Argument& body, const Helds& operands) {
+    require<BadFile>(body.kind == Kind::graph && body.graph->inputs.size() == operands.size(),
+                     "its body does not fit its operands");
+    Scope scope(*body.graph, signature_, sizes_);
+    for (size_t i = 0; i < operands.size(); ++i) bind(scope, body.graph->inputs[i], operands[i]);
+    record_nodes(scope);
+    Helds results;
+    for (const Argument* name : leaves_of(body.graph->outputs))
+      results.push_back(name->kind == Kind::constant && name->constant.is_none() ? Number(Sym(0)) : scope.held(*name));
+    return results;
+  }
+
+  Helds call_bodies(const Node& node, Scope& scope) {
+    const auto input = [&](size_t i) -> const Argument& { return node.inputs.at(i).second; };
+    const auto operands_from = [&](size_t first) {
+      Helds operands;
+      for (size_t i = first; i < node.inputs.size(); ++i)
+        for (const std::vector inputs{input(i)}; const Argument* leaf : leaves_of(inputs))
+          operands.push_back(scope.held(*leaf));
+      return operands;
+    };
+    if (node.target == "higher_order::wrap_with_set_grad_enabled") return call_body(input(1), operands_from(2));
+    if (node.target == "higher_order::wrap_with_autocast") {
+      require<Unsupported>(!unbox<bool>(input(2).constant), "only run_decompositions() says which casts it makes");
+      return call_body(input(4), operands_from(5));
+    }
+    require<Unsupported>(node.target == "higher_order::cond", "it has no kernel");
+    const Number condition = scope.number(input(0));
+    if (condition.example) return call_body(input(is_at_most(0, margin_of(condition)) ? 1 : 2), operands_from(3));
+    return call_both(cast(tensor_of(condition), DType::boolean), input(1), input(2), operands_from(3));
+  }
+
+  /// A program has no branches, so both sides run. That is only right if the one that is not taken cannot be noticed.
+  Helds call_both(const Tensor& condition, const Argument& if_true, const Argument& if_false, const Helds& operands) {
+    const std::optional<Tensor> outer = is_reached_;
+    const auto side = [&](const Argument& body, const Tensor& is_taken) {
+      is_reached_ = outer ? *outer & is_taken : is_taken;
+      return call_body(body, operands);
+    };
+    const Helds first = side(if_true, condition);
+    const Helds second = side(if_false, ~condition);
+    is_reached_ = outer;
+    Helds results;
+    for (size_t i = 0; i < first.size(); ++i) {
+      const Tensor a = as_value(first[i]);
+      const Tensor b = as_value(second.at(i));
+      require<Unsupported>(std::ranges::equal(a.sizes(), b.sizes(), assume_equal), "its branches differ in sizes");
+      const Tensor chosen = in_new_storage(where(condition, a, b));
+      results.push_back(std::holds_alternative<Tensor>(first[i]) ? Held(chosen) : Number(chosen));
+    }
+    return results;
+  }
+
+  const Archive& archive_;
+  const Program& program_;
+  const Signature& signature_;
+  CustomOperators& custom_;
+  Recording recording_;
+  Shape sizes_;
+  Tensors inputs_;
+  Tensors checks_;
+  /// Inside a `cond` on data, whether this side is taken.
+  std::optional<Tensor> is_reached_;
+  std::string origin_;
+  std::map<const fusee::Node*, const StoredTensor*> stored_;
+  /// The first tensor of each storage.
+  std::map<std::shared_ptr<Storage>, const TensorMeta*> roots_;
+  /// By operator: where it first failed, and why.
+  std::map<std::string, std::string> missing_;
+  Recorded result_;
+};
+
+}  // namespace
+
+Recorded record(const Archive& archive, const Signature& signature, std::span<const int64_t> examples,
+                CustomOperators& custom) {
+  return Importer(archive, signature, custom).run(examples);
+}
+
+}  // namespace fusee::pt2

@@ -1,0 +1,53 @@
+#include "import/sharing.h"
+
+#include <algorithm>
+
+namespace fusee::pt2 {
+namespace {
+
+bool is_dense(const Dims& dims, const Shape& sizes, const Shape& strides) {
+  for (size_t i = 1; i < dims.size(); ++i)
+    if (strides[dims[i - 1]] != strides[dims[i]] * sizes[dims[i]]) return false;
+  return true;
+}
+
+bool asks_for_copy(const Node& node) {
+  // It is the bool after `non_blocking`.
+  int flags = 0;
+  for (const auto& [keyword, argument] : node.inputs)
+    if (const auto* flag = argument.constant.get_if<bool>())
+      if (keyword == "copy" || (keyword.empty() && ++flags == 2)) return *flag;
+  return false;
+}
+
+}  // namespace
+
+bool is_conversion(std::string_view name) {
+  return name.starts_with("aten::to.") || name == "aten::type_as" || name == "aten::contiguous" ||
+         name == "aten::requires_grad_";
+}
+
+bool conversion_copies(const Node& node, Scope& scope) {
+  const TensorMeta& from = scope.meta(node.inputs.at(0).second);
+  const TensorMeta& to = scope.meta(node.outputs.at(0));
+  if (from.dtype != to.dtype || from.is_on_cuda != to.is_on_cuda) return true;
+  for (size_t dim = 0; dim < from.sizes.size(); ++dim)
+    if (scope.example(from.sizes[dim]) > 1 && scope.example(from.strides[dim]) != scope.example(to.strides.at(dim)))
+      return true;
+  return node.target.starts_with("aten::to.") && asks_for_copy(node);
+}
+
+bool reshape_copies(const Node& node, Scope& scope) {
+  constexpr std::string_view names[] = {"aten::reshape", "aten::reshape_as", "aten::flatten.using_ints", "aten::ravel"};
+  if (std::ranges::count(names, node.target) == 0) return false;
+  const TensorMeta& from = scope.meta(node.inputs.at(0).second);
+  const Shape sizes = scope.example(from.sizes);
+  const Shape strides = scope.example(from.strides);
+  if (product(sizes) == 0) return false;
+  const auto needs_copy = [&](const ReshapeGroup& group) {
+    return !is_dense(group.from, sizes, strides) || (node.target == "aten::ravel" && strides[group.from.back()] != 1);
+  };
+  return std::ranges::any_of(reshape_groups(sizes, scope.example(scope.meta(node.outputs.at(0)).sizes)), needs_copy);
+}
+
+}  // namespace fusee::pt2

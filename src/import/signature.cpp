@@ -1,0 +1,163 @@
+#include "import/signature.h"
+
+#include <algorithm>
+
+#include "dispatch/trace.h"
+#include "import/expressions.h"
+
+namespace fusee::pt2 {
+namespace {
+
+constexpr size_t most_sizes = 1024;
+
+Number no_argument(const std::vector<std::string>&, std::optional<int64_t>) {
+  fail<BadFile>("a size names an argument");
+}
+
+const Size& value_of_integer(const Graph& graph, const Argument& number, const std::string& name) {
+  require<Unsupported>(graph.integers.contains(number.name), "its argument '{}' is a float or a bool that varies",
+                       name);
+  return graph.integers.at(number.name);
+}
+
+/// Adds the symbol of a size that is `a * symbol + b`.
+void solve(const Size& size, bool is_integer, const Program& program, Signature& signature) {
+  if (size.expression.empty() || !size.example) return;
+  std::vector<std::string> names;
+  const auto symbol = [&](const std::string& name) {
+    names.push_back(name);
+    return Number(Sym::size(0, 0, 2));
+  };
+  const Sym value = integer_of(evaluate_expression(size.expression, {symbol, &no_argument}));
+  if (names.size() != 1 || lone_symbol(value) == nullptr || signature.symbols.contains(names[0])) return;
+  require<Unsupported>(signature.symbols.size() < most_sizes, "more than {} of its sizes vary", most_sizes);
+  SizeRange range = program.ranges.contains(names[0]) ? program.ranges.at(names[0]) : SizeRange();
+  // PyTorch traces as if no size were 0 or 1, and then lets those through.
+  if (range.lowest <= 2) range.lowest = is_integer ? std::clamp<int64_t>(range.lowest, -SizeRange::unbounded, 1) : 1;
+  const __int128 example = (__int128{*size.example} - value.constant()) / value.terms()[0].coefficient;
+  require<Unsupported>(example >= range.lowest && example <= range.highest,
+                       "the size {} of its example is outside its range", *size.example);
+  range.example = static_cast<int64_t>(example);
+  signature.symbols[names[0]] = static_cast<int>(signature.interface.sizes.size());
+  signature.interface.sizes.push_back(range);
+}
+
+/// The spellings of an argument's name, by how PyTorch traced `forward`.
+std::vector<std::string> spellings_of(std::span<const std::string> keys) {
+  const auto dotted = [](std::string start, std::span<const std::string> rest) {
+    for (const std::string& key : rest) start += '.' + key;
+    return start;
+  };
+  if (keys.empty()) return {};
+  if (keys.size() == 1) return {keys[0]};
+  return {dotted(keys[0], keys.subspan(1)), dotted(keys[0] + '_' + keys[1], keys.subspan(2)),
+          dotted(keys[1], keys.subspan(2))};
+}
+
+class Guards {
+ public:
+  Guards(const Program& program, const Interface& interface) {
+    for (const Port& port : interface.inputs) ports_[port.name] = &port;
+    for (size_t i = 0; i < program.parameters.size(); ++i) {
+      if (program.parameters[i].stored) continue;
+      flat_names_[std::to_string(flat_names_.size())] = program.parameters[i].name;
+      if (const auto* integer = program.graph.inputs[i].constant.get_if<Sym>())
+        integers_[program.parameters[i].name] = *integer;
+    }
+  }
+
+  /// Empty if it always holds.
+  std::vector<Condition> conditions_in(const std::string& text) const {
+    // The runtime gives each program row-major inputs, and no result depends on their strides.
+    if (text.find(".stride()") != std::string::npos || text.find(".storage_offset()") != std::string::npos) return {};
+    fusee::Graph assumed;
+    const TraceScope trace(assumed);
+    const auto no_symbol = [](const std::string&) -> Number { fail<BadFile>("a guard names a symbol"); };
+    const auto argument = [&](const std::vector<std::string>& keys, std::optional<int64_t> dim) {
+      return Number(measure(keys, dim, text));
+    };
+    const Sym margin = margin_of(evaluate_expression(text, {no_symbol, argument}));
+    require<Unsupported>(assume_at_most(0, margin), "its example breaks its own guard `{}`", text);
+    std::vector<Condition> conditions;
+    for (const auto& [value, is_equality] : assumed.guards)
+      conditions.push_back({is_equality ? min(value, -value) : value, text});
+    return conditions;
+  }
+
+ private:
+  Sym measure(const std::vector<std::string>& keys, std::optional<int64_t> dim, const std::string& text) const {
+    std::vector<std::string> names = spellings_of(keys);
+    if (keys.size() == 2 && keys[0] == "flat_args" && flat_names_.contains(keys[1]))
+      names.push_back(flat_names_.at(keys[1]));
+    for (const std::string& name : names) {
+      if (!dim && integers_.contains(name)) return integers_.at(name);
+      if (!ports_.contains(name)) continue;
+      const Port& port = *ports_.at(name);
+      if (!dim && port.value) return *port.value;
+      if (dim && *dim >= 0 && *dim < port.type.rank()) return port.type.sizes[*dim];
+    }
+    fail<Unsupported>("Fusee cannot tell which argument the guard `{}` is about", text.substr(0, 200));
+  }
+
+  std::map<std::string, const Port*> ports_;
+  std::map<std::string, Sym> integers_;
+  std::map<std::string, std::string> flat_names_;
+};
+
+Port port_for(const Graph& graph, const Argument& input, const std::string& name, const Signature& signature,
+              const Shape& values) {
+  if (input.kind == Argument::Kind::number)
+    return {name, {DType::i64, {}}, false, evaluate_size(value_of_integer(graph, input, name), signature, values)};
+  const TensorMeta& meta = meta_of(graph, input);
+  require<Unsupported>(meta.dtype.has_value(), "its argument '{}' has a dtype or a layout that Fusee lacks", name);
+  Port port{name, {*meta.dtype}};
+  for (const Size& size : meta.sizes) port.type.sizes.push_back(evaluate_size(size, signature, values));
+  return port;
+}
+
+}  // namespace
+
+const TensorMeta& meta_of(const Graph& graph, const Argument& tensor) {
+  require<BadFile>(tensor.kind == Argument::Kind::tensor && graph.tensors.contains(tensor.name),
+                   "its graph does not describe the tensor '{}'", tensor.name);
+  return graph.tensors.at(tensor.name);
+}
+
+Sym evaluate_size(const Size& size, const Signature& signature, const Shape& values) {
+  if (size.expression.empty()) return *size.example;
+  const auto symbol = [&](const std::string& name) {
+    require<Unsupported>(signature.symbols.contains(name), "it has a size that depends on data");
+    return Number(values[signature.symbols.at(name)]);
+  };
+  return integer_of(evaluate_expression(size.expression, {symbol, &no_argument}));
+}
+
+Signature signature_of(const Program& program) {
+  const Graph& graph = program.graph;
+  std::vector<std::pair<const Argument&, const std::string&>> arguments;
+  for (size_t i = 0; i < graph.inputs.size(); ++i)
+    if (!program.parameters[i].stored && graph.inputs[i].kind != Argument::Kind::constant)
+      arguments.emplace_back(graph.inputs[i], program.parameters[i].name);
+
+  fusee::Graph unused;
+  const TraceScope trace(unused);
+  Signature signature{.interface = {.structure = program.structure}};
+  for (const auto& [input, name] : arguments)
+    if (input.kind != Argument::Kind::number)
+      for (const Size& size : meta_of(graph, input).sizes) solve(size, false, program, signature);
+  for (const auto& [input, name] : arguments)
+    if (input.kind == Argument::Kind::number) solve(value_of_integer(graph, input, name), true, program, signature);
+
+  Interface& interface = signature.interface;
+  Shape values;
+  for (const SizeRange& range : interface.sizes)
+    values.push_back(Sym::size(static_cast<int>(values.size()), range.lowest, range.example));
+  for (const auto& [input, name] : arguments)
+    interface.inputs.push_back(port_for(graph, input, name, signature, values));
+  const Guards guards(program, interface);
+  for (const std::string& text : program.guards)
+    for (Condition& condition : guards.conditions_in(text)) interface.conditions.push_back(std::move(condition));
+  return signature;
+}
+
+}  // namespace fusee::pt2

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "import/exported.h"
+
+namespace fusee::pt2 {
+
+/// What a program takes.
+struct Signature {
+  /// Recording adds the outputs, and says which inputs are written.
+  Interface interface;
+  /// The ids of the sizes, by PyTorch's names for them.
+  std::map<std::string, int> symbols;
+};
+
+Signature signature_of(const Program& program);
+
+/// In terms of `values`, one for each of the signature's sizes. Throws Unsupported if it depends on data.
+Sym evaluate_size(const Size& size, const Signature& signature, const Shape& values);
+
+/// Throws BadFile if the graph has none for it.
+const TensorMeta& meta_of(const Graph& graph, const Argument& tensor);
+
+}  // namespace fusee::pt2

@@ -1,0 +1,145 @@
+#include "model/model.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/join.h"
+#include "core/log.h"
+#include "model/arguments.h"
+#include "runtime/strided.h"
+
+namespace fusee {
+namespace {
+
+/// From the lowest address to past the highest, also with negative strides.
+std::pair<const std::byte*, const std::byte*> extent_of(const TensorView& view) {
+  if (std::ranges::count(view.sizes, 0) != 0) return {};
+  int64_t below = 0;
+  int64_t above = 1;
+  for (size_t dim = 0; dim < view.sizes.size(); ++dim)
+    (view.strides[dim] < 0 ? below : above) += (view.sizes[dim] - 1) * view.strides[dim];
+  return {view.data + below * byte_size(view.dtype), view.data + above * byte_size(view.dtype)};
+}
+
+void check_written(const std::vector<Port>& ports, const std::vector<TensorView>& inputs) {
+  for (size_t written = 0; written < ports.size(); ++written) {
+    if (!ports[written].is_written) continue;
+    const TensorView& view = inputs[written];
+    for (size_t dim = 0; dim < view.sizes.size(); ++dim)
+      require<BadInput>(view.sizes[dim] <= 1 || view.strides[dim] != 0 || view.bytes() == 0,
+                        "fusee: the model writes input '{}', whose elements share addresses. Pass a copy.",
+                        ports[written].name);
+    const auto [start, end] = extent_of(view);
+    for (size_t other = 0; other < ports.size(); ++other) {
+      const auto [other_start, other_end] = extent_of(inputs[other]);
+      require<BadInput>(other == written || std::max(start, other_start) >= std::min(end, other_end),
+                        "fusee: the model writes input '{}', which overlaps input '{}'. Pass a copy.",
+                        ports[written].name, ports[other].name);
+    }
+  }
+}
+
+}  // namespace
+
+Model::Model(const std::filesystem::path& path, const ModelOptions& options)
+    : file_(path),
+      target_(choose_target(description().targets, options.target)),
+      kernels_(options.kernels.find_all(description().custom_operators)) {
+  Stopwatch watch;
+  file_.verify(*target_.code);
+  const double verifying = watch.lap();
+  if (is_cuda(target_.device)) allocate_ = cuda_allocator(*target_.device);
+  for (const Variant& variant : target_.code->variants) variants_.push_back(load(variant));
+  log_line(fmt::format("{} for {}: verified in {:.1f} ms, loaded in {:.1f} ms", file_.name(), target(), verifying * 1e3,
+                       watch.lap() * 1e3));
+}
+
+void* Model::address_of_blob(uint32_t number) {
+  const std::string_view blob = file_.blob(number);
+  if (!is_cuda(target_.device)) return const_cast<char*>(blob.data());
+  const auto [entry, is_new] = uploaded_.try_emplace(number, target_.device, blob.size());
+  if (is_new) entry->second.write(blob.data());
+  return entry->second.address();
+}
+
+Model::Loaded Model::load(const Variant& variant) {
+  Program program = file_.program(variant);
+  const bool on_cuda = is_cuda(target_.device);
+  LoadOptions options{.device = target_.device, .capture = on_cuda, .allocate = allocate_};
+  std::vector<void*> addresses(variant.sources.size());
+  for (size_t i = 0; i < addresses.size(); ++i) {
+    const Source& source = variant.sources[i];
+    if (source.kind == Source::Kind::input && on_cuda) options.host_inputs.push_back(i);
+    if (source.kind != Source::Kind::blob) continue;
+    addresses[i] = address_of_blob(source.index);
+    options.frozen.push_back(i);
+  }
+  for (size_t i = 0; on_cuda && i < program.outputs.size(); ++i) options.host_outputs.push_back(i);
+  return {variant, std::make_unique<Executable>(std::move(program), std::move(options)), std::move(addresses)};
+}
+
+State Model::new_state() const {
+  State state;
+  for (const StateTensor& tensor : description().states) {
+    state.emplace_back(target_.device, product(tensor.type.sizes).constant() * byte_size(tensor.type.dtype));
+    if (tensor.blob) state.back().write(file_.blob(*tensor.blob).data());
+  }
+  return state;
+}
+
+PlannedCall Model::plan(std::span<const std::optional<TensorView>> inputs) const {
+  PlannedCall call{.sizes = sizes_for(interface(), inputs)};
+  for (const std::optional<TensorView>& input : inputs) call.inputs.push_back(*input);
+  check_written(interface().inputs, call.inputs);
+  const auto fitting =
+      std::ranges::find_if(variants_, [&](const Loaded& loaded) { return loaded.executable->accepts(call.sizes); });
+  if (fitting == variants_.end()) {
+    const auto spell = [&, id = 0](int64_t size) mutable {
+      return fmt::format("{} = {}", describe_size(Sym::size(id++, 0, 0), interface()), size);
+    };
+    fail<BadInput>("fusee: the model has no program for {}. Export it again with an example of these sizes.",
+                   join(call.sizes, spell));
+  }
+  call.variant = fitting - variants_.begin();
+  for (size_t i = 0; i < interface().outputs.size(); ++i) {
+    const Type& type = fitting->executable->program().outputs[i].type;
+    std::vector<int64_t> sizes = evaluate(type.sizes, call.sizes);
+    require<BadInput>(checked_bytes(type.dtype, sizes).has_value(), "fusee: output '{}' would be {}, which cannot be.",
+                      interface().outputs[i].name, Type{type.dtype, {sizes.begin(), sizes.end()}}.str());
+    call.outputs.push_back(row_major_view(nullptr, type.dtype, std::move(sizes)));
+  }
+  return call;
+}
+
+void Model::run(const PlannedCall& call, State& state, Team team) const {
+  const Loaded& loaded = variants_[call.variant];
+  const Program& program = loaded.executable->program();
+  std::vector<std::vector<std::byte>> borrowed;
+  std::vector<std::pair<size_t, TensorView>> copies;
+  std::vector<void*> inputs = loaded.addresses;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const auto [kind, index] = loaded.variant.sources[i];
+    if (kind == Source::Kind::state) inputs[i] = state.at(index).address();
+    if (kind != Source::Kind::input) continue;
+    const TensorView& given = call.inputs[index];
+    inputs[i] = given.data;
+    if (is_row_major(given) && reinterpret_cast<uintptr_t>(given.data) % byte_size(given.dtype) == 0) continue;
+    inputs[i] = borrowed.emplace_back(*checked_bytes(given.dtype, given.sizes)).data();
+    copy_elements(given, copies.emplace_back(index, row_major_view(inputs[i], given.dtype, given.sizes)).second);
+  }
+  std::vector<void*> outputs;
+  for (const TensorView& output : call.outputs) outputs.push_back(output.data);
+  for (size_t i = outputs.size(); i < program.outputs.size(); ++i) {
+    const Type& type = program.outputs[i].type;
+    outputs.push_back(borrowed.emplace_back(product(type.sizes).evaluate(call.sizes) * byte_size(type.dtype)).data());
+  }
+  const auto call_out = [this](const CallOut& step) {
+    run_custom_kernel(kernels_[step.id], description().custom_operators[step.id], step);
+  };
+  loaded.executable->run({call.sizes, inputs, outputs, team, call_out});
+  if (target_.device != nullptr) target_.device->synchronize();
+  for (const auto& [index, copy] : copies)
+    if (interface().inputs[index].is_written) copy_elements(copy, call.inputs[index]);
+}
+
+}  // namespace fusee

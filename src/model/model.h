@@ -1,0 +1,64 @@
+#pragma once
+
+#include "format/model_file.h"
+#include "model/choose_target.h"
+#include "model/custom_kernels.h"
+#include "model/memory.h"
+#include "runtime/executable.h"
+
+namespace fusee {
+
+struct ModelOptions {
+  /// As `choose_target` takes it.
+  std::string target;
+  CustomKernels kernels;
+};
+
+/// The contents of a model's state tensors. One call at a time may use it.
+using State = std::vector<Memory>;
+
+/// A call whose inputs have been checked.
+struct PlannedCall {
+  size_t variant = 0;
+  std::vector<int64_t> sizes;
+  std::vector<TensorView> inputs;
+  /// Row-major. The caller gives them their `data`.
+  std::vector<TensorView> outputs;
+};
+
+/// A loaded `.fusee` file. Any number of threads may use it at once.
+class Model {
+ public:
+  Model(const std::filesystem::path& path, const ModelOptions& options);
+  Model(const Model&) = delete;
+
+  const Description& description() const { return file_.description(); }
+  const Interface& interface() const { return description().interface; }
+  const std::string& target() const { return target_.code->name; }
+
+  /// As it was when the model was exported.
+  State new_state() const;
+  /// Takes a tensor in the host's memory for each of the interface's inputs.
+  PlannedCall plan(std::span<const std::optional<TensorView>> inputs) const;
+  void run(const PlannedCall& call, State& state, Team team) const;
+
+ private:
+  struct Loaded {
+    const Variant& variant;
+    std::unique_ptr<Executable> executable;
+    /// For each of the program's inputs. Only those of blobs are filled in.
+    std::vector<void*> addresses;
+  };
+
+  Loaded load(const Variant& variant);
+  void* address_of_blob(uint32_t number);
+
+  ModelFile file_;
+  ChosenTarget target_;
+  std::vector<FuseeKernel*> kernels_;
+  std::function<DeviceMemory(size_t)> allocate_;
+  std::map<uint32_t, Memory> uploaded_;
+  std::vector<Loaded> variants_;
+};
+
+}  // namespace fusee

@@ -1,0 +1,50 @@
+#include "model/session.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "model/arguments.h"
+#include "runtime/places.h"
+#include "runtime/processor.h"
+
+namespace fusee {
+
+Session::Session(std::shared_ptr<const Model> model)
+    : model_(std::move(model)),
+      state_(model_->new_state()),
+      threads_(usable_cores()),
+      inputs_(model_->interface().inputs.size()) {}
+
+void Session::set_threads(int threads) {
+  require<BadInput>(threads >= 0 && threads <= most_threads,
+                    "fusee: a model cannot run on {} threads. Give 1 to {}, or 0 for the default.", threads,
+                    most_threads);
+  threads_ = threads > 0 ? threads : usable_cores();
+}
+
+void Session::set_input(std::string_view name, TensorView tensor) {
+  inputs_[position_of(model_->interface().inputs, name, "input")] = std::move(tensor);
+}
+
+void Session::run() {
+  outputs_.reset();
+  PlannedCall call = model_->plan(inputs_);
+  const auto is_read = [&](const Pages& memory) {
+    return std::ranges::any_of(call.inputs, [&](const TensorView& input) {
+      return reinterpret_cast<uintptr_t>(input.data) - reinterpret_cast<uintptr_t>(memory.data()) < memory.size();
+    });
+  };
+  require<BadInput>(!is_read(memory_[0]) || !is_read(memory_[1]),
+                    "fusee: an input is an output of the run before the last, which has ended. Pass a copy.");
+  Pages& memory = memory_[is_read(memory_[0]) ? 1 : 0];
+  std::vector<size_t> offsets{0};
+  constexpr size_t cache_line = 64;
+  for (const TensorView& output : call.outputs)
+    offsets.push_back(offsets.back() + padded(static_cast<int64_t>(output.bytes()), cache_line));
+  if (memory.size() < offsets.back()) memory = Pages(offsets.back());
+  for (size_t i = 0; i < call.outputs.size(); ++i) call.outputs[i].data = memory.data() + offsets[i];
+  model_->run(call, state_, {.threads = threads_});
+  outputs_ = std::move(call.outputs);
+}
+
+}  // namespace fusee

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "model/model.h"
+#include "runtime/pages.h"
+
+namespace fusee {
+
+inline constexpr int most_threads = 1024;
+
+/// A run of calls of one model, with its state and the memory for its outputs. One thread at a time may use it.
+class Session {
+ public:
+  explicit Session(std::shared_ptr<const Model> model);
+
+  const Model& model() const { return *model_; }
+  State& state() { return state_; }
+  int threads() const { return threads_; }
+  /// 0 is the default.
+  void set_threads(int threads);
+  void set_input(std::string_view name, TensorView tensor);
+  void run();
+  /// Those of the last run, if it succeeded. They last until the next one ends.
+  const std::optional<std::vector<TensorView>>& outputs() const { return outputs_; }
+
+ private:
+  std::shared_ptr<const Model> model_;
+  State state_;
+  int threads_;
+  std::vector<std::optional<TensorView>> inputs_;
+  std::optional<std::vector<TensorView>> outputs_;
+  /// A run whose input lies in one of these writes its outputs to the other.
+  Pages memory_[2];
+};
+
+}  // namespace fusee

@@ -1,0 +1,173 @@
+#include "package/build.h"
+
+#include <algorithm>
+
+#include "compile/compile.h"
+#include "compile/cpu_key.h"
+#include "core/join.h"
+#include "format/encoding.h"
+#include "graph/specialize.h"
+#include "model/choose_target.h"
+#include "package/target_names.h"
+#include "package/variants.h"
+#include "package/weights.h"
+#include "runtime/device.h"
+
+namespace fusee {
+namespace {
+
+constexpr std::string_view weight_formats[] = {"bf16", "int8", "int4", "fp8"};
+
+Products products_in(const Graph& graph, const std::string& format) {
+  const auto is_bf16 = [](const Node* input) { return input->type.dtype == DType::bf16; };
+  return {format.starts_with("int"), format == "bf16" || std::ranges::any_of(graph.inputs(), is_bf16)};
+}
+
+/// What OpenCL 1.2 asks of any GPU, and the threads that nearly all of them allow.
+gpu::DeviceTarget any_opencl_device(bool has_f64) {
+  return gpu::target_of({.kind = DeviceKind::opencl,
+                         .processors = 32,
+                         .threads = 256,
+                         .shared_bytes = 32 << 10,
+                         .has_f64 = has_f64,
+                         .has_64_bit_atomics = has_f64});
+}
+
+class Builder {
+ public:
+  Builder(const pt2::Archive& archive, const std::filesystem::path& output, const BuildOptions& options)
+      : archive_(archive), options_(options), writer_(output), weights_(archive, writer_) {}
+
+  BuildReport run(pt2::CustomOperators custom) {
+    options_.progress("recording");
+    variants_ = record_variants(archive_, custom);
+    description_ = {
+        .interface = variants_.interface, .custom_operators = custom.names, .weight_format = options_.weight_format};
+    find_states();
+    BuildReport report{
+        .targets = expand_targets(options_.targets, products_in(variants_.recordings[0].graph, options_.weight_format)),
+        .notes = variants_.notes};
+    for (const std::string& target : report.targets) description_.targets.push_back(code_for(target));
+    options_.progress("writing");
+    report.bytes = writer_.finish(description_);
+    return report;
+  }
+
+ private:
+  size_t first_stored() const { return variants_.interface.inputs.size(); }
+
+  void find_states() {
+    for (size_t stored = 0; stored < archive_.program().stored.size(); ++stored) {
+      const size_t input = first_stored() + stored;
+      if (std::ranges::none_of(variants_.recordings, [&](const pt2::Recorded& it) { return it.is_written[input]; })) {
+        frozen_.push_back(input);
+        continue;
+      }
+      state_numbers_[input] = description_.states.size();
+      description_.states.push_back(weights_.state(stored));
+    }
+  }
+
+  TargetCode code_for(const std::string& target) {
+    CompileOptions options{.passes = {.enabled = options_.passes}};
+    if (options_.freeze || !options_.weight_format.empty()) options.passes.freezing = {frozen_, options_.weight_format};
+    if (const std::optional<int> architecture = cuda_architecture(target)) {
+      require<Unsupported>(description_.custom_operators.empty(),
+                           "its custom operators ({}) run on the host's memory, so it cannot be built for CUDA",
+                           join(description_.custom_operators));
+      options.gpu = gpu::cuda_target(*architecture);
+    } else if (target == "opencl") {
+      try {
+        options.gpu = any_opencl_device(false);
+        return {target, compile_variants(target, options)};
+      } catch (const Unsupported&) {
+        options.gpu = any_opencl_device(true);
+        return {target, compile_variants(target, options), true};
+      }
+    } else {
+      options.instruction_set = target;
+    }
+    return {target, compile_variants(target, options)};
+  }
+
+  std::vector<Variant> compile_variants(const std::string& target, const CompileOptions& options) {
+    std::vector<Variant> variants;
+    for (const pt2::Recorded& recording : variants_.recordings) {
+      const size_t count = variants_.recordings.size();
+      options_.progress(fmt::format("compiling for {}{}", target,
+                                    count > 1 ? fmt::format(", {} of {}", variants.size() + 1, count) : ""));
+      Program program = compile(specialize(recording.graph, {}), options);
+      std::vector<Source> sources = sources_of(program);
+      program.packings.clear();
+      variants.push_back({writer_.add(encode(program)), std::move(sources)});
+    }
+    return variants;
+  }
+
+  /// Empties the stored tensors that the program does not read.
+  std::vector<Source> sources_of(Program& program) {
+    std::vector<bool> is_read(program.inputs.size());
+    for (const Step& step : program.steps)
+      for (const BufferId buffer : buffers_of(step))
+        if (buffer.space == BufferId::Space::input) is_read[buffer.index] = true;
+    std::vector<Source> sources;
+    for (uint32_t input = 0; input < first_stored() + archive_.program().stored.size(); ++input) {
+      if (input < first_stored()) {
+        sources.push_back({Source::Kind::input, input});
+      } else if (state_numbers_.contains(input)) {
+        sources.push_back({Source::Kind::state, state_numbers_.at(input)});
+      } else if (is_read[input]) {
+        sources.push_back({Source::Kind::blob, weights_.plain(input - first_stored())});
+      } else {
+        program.inputs[input] = {{program.inputs[input].type.dtype, {0}}, {1}};
+        sources.emplace_back();
+      }
+    }
+    for (uint32_t blob : weights_.packed(program.packings, first_stored()))
+      sources.push_back({Source::Kind::blob, blob});
+    return sources;
+  }
+
+  const pt2::Archive& archive_;
+  const BuildOptions& options_;
+  ModelWriter writer_;
+  Weights weights_;
+  Variants variants_;
+  Description description_;
+  // These two have positions among a recording's inputs.
+  std::vector<size_t> frozen_;
+  std::map<size_t, uint32_t> state_numbers_;
+};
+
+pt2::CustomOperators custom_operators_for(const std::vector<std::string>& schemas) {
+  pt2::CustomOperators custom;
+  for (const std::string& text : schemas) try {
+      custom.schemas.push_back(parse_schema(text));
+    } catch (const Error& error) {
+      fail<BadInput>("fusee: cannot read the schema '{}': {}.", text, error.what());
+    }
+  return custom;
+}
+
+}  // namespace
+
+BuildReport build_model(const std::filesystem::path& archive_path, const std::filesystem::path& output,
+                        const BuildOptions& options) {
+  require<BadInput>(options.weight_format.empty() || std::ranges::count(weight_formats, options.weight_format) > 0,
+                    "fusee: cannot quantize to '{}'. The formats are {}.", options.weight_format, join(weight_formats));
+  expand_targets(options.targets, {});
+  pt2::CustomOperators custom = custom_operators_for(options.schemas);
+  std::error_code ignored;
+  require<BadInput>(!std::filesystem::equivalent(archive_path, output, ignored),
+                    "fusee: the output {} is the archive itself. Give it another name.", output.string());
+  register_cpu_key();
+
+  options.progress("reading");
+  const MappedFile file(archive_path);
+  const pt2::Archive archive(file.bytes(), options.archive_name.empty() ? archive_path.string() : options.archive_name);
+  BuildReport report;
+  archive.blaming([&] { report = Builder(archive, output, options).run(std::move(custom)); });
+  return report;
+}
+
+}  // namespace fusee

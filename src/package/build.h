@@ -1,0 +1,38 @@
+// From a `.pt2` archive to a `.fusee` file.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace fusee {
+
+struct BuildOptions {
+  /// As `expand_targets` takes them.
+  std::vector<std::string> targets;
+  /// Packs the weights of linear layers. A weight format implies it.
+  bool freeze = false;
+  std::string weight_format;
+  std::map<std::string, bool> passes;
+  /// Of the custom operators.
+  std::vector<std::string> schemas;
+  /// What errors call the archive, if not its path.
+  std::string archive_name;
+  /// Hears of each step before it begins. It may throw to end the build.
+  std::function<void(const std::string& step)> progress = [](const std::string&) {};
+};
+
+struct BuildReport {
+  uint64_t bytes = 0;
+  std::vector<std::string> targets;
+  /// What the user should know, such as that a size had to be fixed.
+  std::vector<std::string> notes;
+};
+
+/// After a failure, what was at `output` is still whole.
+BuildReport build_model(const std::filesystem::path& archive, const std::filesystem::path& output,
+                        const BuildOptions& options);
+
+}  // namespace fusee

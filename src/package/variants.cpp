@@ -1,0 +1,158 @@
+#include "package/variants.h"
+
+#include <algorithm>
+#include <random>
+#include <set>
+
+#include "core/join.h"
+#include "core/log.h"
+#include "graph/specialize.h"
+
+namespace fusee {
+namespace {
+
+using Sizes = std::vector<int64_t>;
+
+constexpr size_t most_variants = 16;
+constexpr int most_attempts = 64;
+/// A recording's cost may grow with a size, as that of a recurrent layer does.
+constexpr int64_t largest_probe = 1 << 14;
+
+Sizes telling_values(const SizeRange& range) {
+  const auto [lowest, highest, example] = range;
+  Sizes values{lowest, example + 1, example - 1, 2 * example + 1, 4 * example, example / 2, highest, largest_probe - 1};
+  for (int64_t step = 1; step < 8; ++step) values.push_back(lowest + step);
+  for (int64_t power = 16; power < largest_probe; power *= 4) values.push_back(power);
+  std::erase_if(values, [&](int64_t value) {
+    return value < range.lowest || value > std::min(range.highest, std::max(largest_probe, range.example + 1));
+  });
+  return values;
+}
+
+/// The likeliest come first: each size by itself, and then several at once.
+std::vector<Sizes> probes_for(const std::vector<SizeRange>& ranges, const Sizes& example) {
+  std::vector<Sizes> values;
+  std::ranges::transform(ranges, std::back_inserter(values), telling_values);
+  std::vector<Sizes> probes;
+  for (size_t rank = 0; std::ranges::any_of(values, [&](const Sizes& own) { return rank < own.size(); }); ++rank)
+    for (size_t id = 0; id < ranges.size(); ++id)
+      if (rank < values[id].size()) probes.emplace_back(example)[id] = values[id][rank];
+  std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed): builds repeat.
+  for (size_t count = 0; ranges.size() > 1 && count < 256; ++count) {
+    Sizes& probe = probes.emplace_back(example);
+    for (size_t id = 0; id < ranges.size(); ++id)
+      probe[id] = values[id][count == 0 || random() % 3 == 0 ? 0 : random() % values[id].size()];
+  }
+  return probes;
+}
+
+bool accepts(const Graph& graph, const Sizes& sizes) {
+  return std::ranges::all_of(graph.guards, [&](const Guard& guard) {
+    return guard.is_equality ? guard.value.evaluate(sizes) == 0 : guard.value.evaluate(sizes) >= 0;
+  });
+}
+
+/// The sizes that a recording holds at one value, and its first guard to do so.
+std::map<int, size_t> pinned_in(const Graph& graph) {
+  std::map<int, size_t> pinned;
+  for (size_t i = 0; i < graph.guards.size(); ++i)
+    for (const Sym& value : {graph.guards[i].value, -graph.guards[i].value})
+      if (const Atom* symbol = lone_symbol(value); symbol != nullptr && graph.guards[i].is_equality)
+        pinned.try_emplace(symbol->id, i);
+  return pinned;
+}
+
+class Explorer {
+ public:
+  Explorer(const pt2::Archive& archive, pt2::CustomOperators& custom)
+      : archive_(archive), custom_(custom), signature_(pt2::signature_of(archive.program())) {
+    for (const SizeRange& range : signature_.interface.sizes) example_.push_back(range.example);
+  }
+
+  Variants run() {
+    found_.interface = signature_.interface;
+    found_.recordings.push_back(pt2::record(archive_, signature_, example_, custom_));
+    for (const Sizes& probe : probes_for(signature_.interface.sizes, example_))
+      if (is_open(probe)) attempt(probe);
+    std::erase_if(refused_, [&](const auto& refusal) { return !is_open(refusal.first); });
+    if (!refused_.empty())
+      found_.notes.push_back(fmt::format("there is no program for some sizes in range, such as {}: {}",
+                                         spell(refused_[0].first), refused_[0].second));
+
+    found_.interface.outputs = found_.recordings[0].outputs;
+    for (pt2::Recorded& recording : found_.recordings) {
+      for (size_t i = 0; i < found_.interface.inputs.size(); ++i)
+        found_.interface.inputs[i].is_written |= recording.is_written[i];
+      std::map<int, int64_t> constants;
+      for (const auto& [id, guard] : pinned_in(recording.graph)) constants[id] = recording.graph.sizes[id].hint();
+      recording.graph = specialize(recording.graph, constants);
+    }
+    return std::move(found_);
+  }
+
+ private:
+  std::string name_of_size(int id) const { return describe_size(Sym::size(id, 0, 0), found_.interface); }
+
+  std::string spell(const Sizes& sizes) const {
+    return join(sizes, [&, id = 0](int64_t size) mutable { return fmt::format("{} = {}", name_of_size(id++), size); });
+  }
+
+  /// Whether a call may have these sizes, but no recording accepts them.
+  bool is_open(const Sizes& sizes) const {
+    return std::ranges::all_of(found_.interface.conditions,
+                               [&](const Condition& condition) { return condition.value.evaluate(sizes) >= 0; }) &&
+           std::ranges::none_of(found_.recordings, [&](const pt2::Recorded& it) { return accepts(it.graph, sizes); });
+  }
+
+  void attempt(const Sizes& sizes) {
+    if (found_.recordings.size() == most_variants || ++attempts_ > most_attempts) {
+      refused_.emplace_back(sizes, "the model asks too many questions about its sizes");
+      return;
+    }
+    try {
+      pt2::Recorded recording = pt2::record(archive_, signature_, sizes, custom_);
+      if (fixes_a_size(recording, sizes)) return;
+      log_line(fmt::format("a variant for {}", spell(sizes)));
+      found_.recordings.push_back(std::move(recording));
+    } catch (const pt2::MissingOperators& error) {
+      refused_.emplace_back(sizes, error.first_reason);
+    } catch (const Unsupported& error) {
+      refused_.emplace_back(sizes, error.what());
+    }
+  }
+
+  /// A size that each recording pins anew would need a variant for every value, so it keeps that of the example.
+  bool fixes_a_size(const pt2::Recorded& recording, const Sizes& sizes) {
+    const pt2::Recorded& first = found_.recordings[0];
+    const std::map<int, size_t> pinned = pinned_in(recording.graph);
+    for (const auto& [id, guard] : pinned_in(first.graph)) {
+      if (!pinned.contains(id) || sizes[id] == example_[id] || sizes[id] <= 1) continue;
+      const std::string text =
+          fmt::format("{} == {}, which {} needs fixed", name_of_size(id), example_[id], first.guard_origins[guard]);
+      const Sym difference = first.graph.sizes[id] - example_[id];
+      found_.interface.conditions.push_back({min(difference, -difference), text});
+      found_.notes.push_back("calls must have " + text);
+      std::erase_if(found_.recordings, [&](const pt2::Recorded& it) {
+        return pinned_in(it.graph).contains(id) && it.graph.sizes[id].hint() != example_[id];
+      });
+      return true;
+    }
+    return false;
+  }
+
+  const pt2::Archive& archive_;
+  pt2::CustomOperators& custom_;
+  pt2::Signature signature_;
+  Sizes example_;
+  Variants found_;
+  int attempts_ = 0;
+  std::vector<std::pair<Sizes, std::string>> refused_;
+};
+
+}  // namespace
+
+Variants record_variants(const pt2::Archive& archive, pt2::CustomOperators& custom) {
+  return Explorer(archive, custom).run();
+}
+
+}  // namespace fusee

@@ -1,0 +1,75 @@
+#include "runtime/processor.h"
+
+#include <sched.h>
+#include <sys/auxv.h>
+
+#include <algorithm>
+#include <fstream>
+#include <thread>
+
+namespace fusee {
+namespace {
+
+/// Version 2 of control groups has both numbers in one file. No limit is "max" there, and -1 in version 1.
+std::optional<int64_t> quota_in(const std::filesystem::path& group) {
+  int64_t quota = 0;
+  int64_t period = 0;
+  if (!(std::ifstream(group / "cpu.max") >> quota >> period)) {
+    std::ifstream(group / "cpu.cfs_quota_us") >> quota;
+    std::ifstream(group / "cpu.cfs_period_us") >> period;
+  }
+  return quota > 0 && period > 0 ? std::optional((quota - 1) / period + 1) : std::nullopt;
+}
+
+}  // namespace
+
+std::vector<std::string> host_instruction_sets() {
+  std::vector<std::string> names;
+  const auto add_if = [&](bool is_there, const char* name) {
+    if (is_there) names.emplace_back(name);
+  };
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("bmi2")) return {};
+  const bool has_avx512 =
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+  const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
+  add_if(has_vnni && __builtin_cpu_supports("avx512bf16"), "avx512bf16");
+  add_if(has_vnni, "avx512vnni");
+  add_if(has_avx512, "avx512");
+  add_if(__builtin_cpu_supports("avxvnni"), "avxvnni");
+  add_if(true, "avx2");
+#elif defined(__aarch64__)
+  add_if((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0, "neondot");
+  add_if(true, "neon");
+#endif
+  return names;
+}
+
+std::optional<int> core_quota(const std::filesystem::path& root) {
+  std::optional<int> least;
+  std::ifstream groups(root / "proc/self/cgroup");
+  for (std::string number, controllers, path;
+       std::getline(groups, number, ':') && std::getline(groups, controllers, ':') && std::getline(groups, path);) {
+    if (!controllers.empty() && (',' + controllers + ',').find(",cpu,") == std::string::npos) continue;
+    const std::filesystem::path mount = root / "sys/fs/cgroup" / (controllers.empty() ? "" : "cpu");
+    // Each ancestor limits it too. In a container, the mount itself may be the group.
+    for (auto group = std::filesystem::path(path).relative_path();; group = group.parent_path()) {
+      if (const std::optional<int64_t> quota = quota_in(mount / group))
+        least = static_cast<int>(std::min<int64_t>(*quota, least.value_or(INT32_MAX)));
+      if (group.empty()) break;
+    }
+  }
+  return least;
+}
+
+int usable_cores() {
+  static const int quota = core_quota().value_or(INT32_MAX);
+  cpu_set_t cores;
+  // The call fails on a machine with more cores than the set has bits.
+  const int allowed = sched_getaffinity(0, sizeof cores, &cores) == 0
+                          ? CPU_COUNT(&cores)
+                          : static_cast<int>(std::thread::hardware_concurrency());
+  return std::clamp(allowed, 1, quota);
+}
+
+}  // namespace fusee

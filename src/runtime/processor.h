@@ -1,0 +1,19 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace fusee {
+
+/// The names of the instruction sets that this host can run, best first.
+std::vector<std::string> host_instruction_sets();
+
+/// How many threads can run at once, given the affinity and a container's quota.
+int usable_cores();
+
+/// The cores' worth of time that the process's control groups allow, rounded up. Tests give another `root`.
+std::optional<int> core_quota(const std::filesystem::path& root = "/");
+
+}  // namespace fusee
