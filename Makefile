@@ -12,11 +12,11 @@ PY := $(BIN)/python
 PYTEST := $(PY) -m pytest tests/python -n $(JOBS) --dist worksteal
 DEV := build/dev
 SITE_PACKAGES = $(shell $(PY) -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
-CPP_FILES = $(shell find src include python tests/cpp bench examples -name '*.[ch]' -o -name '*.[ch]pp')
+CPP_FILES = $(shell find src include python tests/cpp tests/deploy tests/fuzz bench examples -name '*.[ch]' -o -name '*.[ch]pp')
 # It lives in the environment, so that a new environment gets a new install.
 INSTALLED := .venv/fusee-installed
 
-.PHONY: help build demo test test-slow conformance sanitize bench bench-language gpu-check gpu-bundle lint format wheel install-check clean
+.PHONY: help build demo test test-slow conformance sanitize fuzz install bench bench-language bench-deploy gpu-check gpu-bundle lint format wheel install-check clean
 .PHONY: setup setup-demo setup-test setup-bench setup-lint setup-wheel
 # Set-up must come before the build; the builds are parallel within themselves.
 .NOTPARALLEL:
@@ -34,6 +34,7 @@ test: setup-test build ## The C++ tests, then the Python tests (ARGS go to pytes
 	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: setup-test build ## The Python tests that `make test` leaves out
+	@scripts/setup.sh --system-only emulation
 	$(PYTEST) -m slow $(ARGS)
 
 conformance: setup-test build ## Sort PyTorch's OpInfo entries as native, fallback or wrong; writes docs/coverage.md
@@ -46,12 +47,19 @@ sanitize: ## The C++ tests under ASan and UBSan
 	cmake --build build/sanitize --target fusee_tests
 	UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 build/sanitize/tests/cpp/fusee_tests --gtest_brief=1
 
-bench: setup-bench build ## Time Fusee beside its peers, then bench-language unless there are ARGS (--help lists them)
+fuzz: setup-test build ## Run libFuzzer under ASan on each parser, for SECONDS each (600)
+	@scripts/setup.sh --system-only fuzz
+	@scripts/fuzz.sh $(or $(SECONDS),600)
+
+bench: setup-bench build ## Time Fusee beside its peers, then the next two unless there are ARGS (--help lists them)
 	@$(PY) -m bench $(ARGS)
-	$(if $(ARGS),,@$(PY) -m bench.language)
+	$(if $(ARGS),,@$(PY) -m bench.language && $(PY) -m bench.deploy)
 
 bench-language: setup-bench build ## Time generation beside llama.cpp, warm starts and fusions (ARGS=--help)
 	@$(PY) -m bench.language $(ARGS)
+
+bench-deploy: setup-bench build ## Time a .fusee file's start-up beside ONNX Runtime, and its calls (ARGS=--help)
+	@$(PY) -m bench.deploy $(ARGS)
 
 gpu-check: ## Test and time Fusee on an NVIDIA GPU with PYTHON's PyTorch; installs and downloads nothing
 	@$(or $(PYTHON),python3) scripts/gpu_check.py $(ARGS)
@@ -76,6 +84,9 @@ build: setup $(INSTALLED) ## Build in build/dev, and install into .venv as an ed
 	@cmake --build $(DEV)
 	@cmake --install $(DEV) --component python --prefix "$(SITE_PACKAGES)" >/dev/null
 	@cmake --install $(DEV) --component command --prefix .venv >/dev/null
+
+install: build ## Install the fusee command, libfusee_runtime and its headers in PREFIX (/usr/local)
+	cmake --install $(DEV) --strip --prefix "$(or $(PREFIX),/usr/local)"
 
 wheel: setup-wheel ## Build a self-contained wheel in dist/
 	rm -rf build/unrepaired dist/fusee-*.whl

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Engine:
-    runtime: Literal["torch", "onnxruntime", "openvino"] = "torch"
+    runtime: Literal["torch", "fusee", "onnxruntime", "openvino"] = "torch"
     #: Arguments of `torch.compile`; None runs the model as it is.
     compile: dict[str, Any] | None = None
     #: The engine whose first call is Dynamo's own share of this one's.
@@ -20,6 +20,7 @@ _NO_COMPILER = {"PATH": "/nonexistent", "CC": "", "CXX": ""}
 ENGINES = {
     "fusee": Engine(compile=_FUSEE, baseline="dynamo", environment=_NO_COMPILER),
     "fusee-dynamic": Engine(compile=_FUSEE | {"dynamic": True}, baseline="dynamo-dynamic", environment=_NO_COMPILER),
+    "fusee-file": Engine(runtime="fusee"),
     "eager": Engine(),
     "inductor": Engine(compile={"backend": "inductor"}, baseline="dynamo"),
     "inductor-max": Engine(
@@ -36,8 +37,8 @@ ENGINES = {
 
 DEFAULT_PEERS = ["eager", "inductor", "inductor-max", "onnxruntime", "openvino"]
 WIDE_PEERS = ["eager", "inductor"]
-#: The engines that run an exported model. The faster of them is the one to beat.
-EXPORTED = [name for name, engine in ENGINES.items() if engine.runtime != "torch"]
+#: The peers that run an exported model. The faster of them is the one to beat.
+EXPORTED = [name for name, engine in ENGINES.items() if engine.runtime not in ("torch", "fusee")]
 
 # Spelled out because importing bench.workloads would load PyTorch in the driver too, which takes seconds.
 WORKLOADS = ["minilm-1x16", "minilm-8x128", "bert-1x128", "resnet50-1", "vit-base-1", "smollm2-1x128"]

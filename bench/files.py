@@ -1,5 +1,6 @@
 """Where the benchmark keeps what it can reuse between runs."""
 
+import functools
 import hashlib
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -13,7 +14,7 @@ CACHE = CHECKOUT / "build" / "bench"
 class WorkloadFiles:
     name: str
 
-    @property
+    @functools.cached_property
     def folder(self) -> Path:
         """Named after all that decides the model and its weights, so that a stale export is never timed."""
         recipe = (CHECKOUT / "bench" / "workloads.py").read_text() + version("torch") + version("transformers")
@@ -31,6 +32,11 @@ class WorkloadFiles:
     @property
     def cost(self) -> Path:
         return self.folder / "reference" / "cost.json"
+
+    @property
+    def shipped(self) -> Path:
+        """Built anew for each run."""
+        return self.folder / "model.fusee"
 
     def log(self, process: str) -> Path:
         return self.folder / f"{process}.log"

@@ -59,6 +59,10 @@ def export(model: torch.nn.Module, inputs: Inputs) -> torch.export.ExportedProgr
     return torch.export.export(Positional(model, list(inputs)).eval(), tuple(inputs.values()))
 
 
+def write_pt2(model: torch.nn.Module, inputs: Inputs, folder: Path) -> None:
+    torch.export.save(export(model, inputs), folder / "model.pt2")
+
+
 def write_onnx(model: torch.nn.Module, inputs: Inputs, folder: Path) -> None:
     from onnxscript.rewriter.ort_fusions import optimize_for_ort
 
@@ -80,13 +84,13 @@ def write_openvino(model: torch.nn.Module, inputs: Inputs, folder: Path) -> None
 
 def main(workload: str, product: str) -> None:
     disable_telemetry()
-    write = {"reference": write_reference, "onnxruntime": write_onnx, "openvino": write_openvino}[product]
+    writers = {"reference": write_reference, "pt2": write_pt2, "onnxruntime": write_onnx, "openvino": write_openvino}
     parent = WorkloadFiles(workload).folder
     # Renamed when complete, so that an interrupted run leaves nothing that passes for a model.
     with tempfile.TemporaryDirectory(dir=parent) as scratch, torch.no_grad():
         folder = Path(scratch) / product
         folder.mkdir()
-        write(*build(workload), folder)
+        writers[product](*build(workload), folder)
         folder.rename(parent / product)
 
 

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from bench.engines import ENGINES, EXPORTED
@@ -51,7 +52,7 @@ class Race:
 
 def run(workload: str, settings: Settings) -> Race:
     files = WorkloadFiles(workload)
-    _prepare(files, "reference")
+    prepare(files, "reference")
     cost = json.loads(files.cost.read_text())
     tolerance = max(TOLERANCE, 2 * cost["eager_error"])
     baselines = {ENGINES[name].baseline for name in settings.engines} if settings.baselines else set()
@@ -94,7 +95,11 @@ def _alternate(workers: dict[str, Worker], results: dict[str, Result], rounds: i
 
 def _launch(files: WorkloadFiles, engine: str, settings: Settings, cleanup: ExitStack) -> Worker:
     if engine in EXPORTED:
-        _prepare(files, engine)
+        prepare(files, engine)
+    if ENGINES[engine].runtime == "fusee":
+        prepare(files, "pt2")
+        command = [Path(sys.executable).with_name("fusee"), "build", files.folder / "pt2" / "model.pt2"]
+        subprocess.check_call([*command, "--quiet", "-o", files.shipped], stdout=sys.stderr)
     _say(f"{files.name}: starting {engine}")
     # Inductor keeps precompiled headers under TMPDIR, whatever its cache folder is.
     if engine.startswith("inductor") and settings.keep_inductor_cache:
@@ -114,7 +119,7 @@ def _launch(files: WorkloadFiles, engine: str, settings: Settings, cleanup: Exit
     return worker
 
 
-def _prepare(files: WorkloadFiles, product: str) -> None:
+def prepare(files: WorkloadFiles, product: str) -> None:
     if (files.folder / product).exists():
         return
     _say(f"{files.name}: preparing for {product} (once)")

@@ -1,4 +1,4 @@
-"""Loads a workload into PyTorch, ONNX Runtime or OpenVINO. Each process imports only its own runtime."""
+"""Loads a workload into PyTorch, Fusee, ONNX Runtime or OpenVINO. Each process imports only its own runtime."""
 
 import os
 import sys
@@ -25,7 +25,8 @@ def load(files: WorkloadFiles, engine: Engine, threads: int) -> Compile:
     disable_telemetry()
     if engine.runtime == "torch":
         return _load_torch(files, engine.compile, threads)
-    return {"onnxruntime": _load_onnxruntime, "openvino": _load_openvino}[engine.runtime](files, threads)
+    loaders = {"fusee": _load_fusee, "onnxruntime": _load_onnxruntime, "openvino": _load_openvino}
+    return loaders[engine.runtime](files, threads)
 
 
 def _load_torch(files: WorkloadFiles, compile_arguments: dict[str, Any] | None, threads: int) -> Compile:
@@ -41,6 +42,18 @@ def _load_torch(files: WorkloadFiles, compile_arguments: dict[str, Any] | None, 
     def compile() -> Call:
         run = model if compile_arguments is None else torch.compile(model, **compile_arguments)
         return lambda: run(**inputs).to_tuple()
+
+    return compile
+
+
+def _load_fusee(files: WorkloadFiles, threads: int) -> Compile:
+    import fusee
+
+    inputs = list(np.load(files.inputs).values())
+
+    def compile() -> Call:
+        model = fusee.load(files.shipped, threads=threads)
+        return lambda: model(*inputs)
 
     return compile
 

@@ -11,6 +11,7 @@ import sys
 from dataclasses import astuple
 from pathlib import Path
 
+from conformance.exported import judge_exported
 from conformance.page import page, totals
 from conformance.samples import DTYPES, Case, all_cases
 from conformance.verdicts import KINDS, Settings, Verdict, judge
@@ -32,6 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--samples", type=int, default=Settings.samples, help="the most for each entry and dtype")
     parser.add_argument("--seed", type=int, default=Settings.seed, help="chooses the samples and their values")
     parser.add_argument("--dynamic", action="store_true", help="compile with symbolic sizes")
+    parser.add_argument("--exported", action="store_true", help="through a .fusee file; a fallback is then a refusal")
     parser.add_argument("--device", help="Fusee's option of this name")
     parser.add_argument("--jobs", type=int, default=int(os.environ.get("JOBS", len(os.sched_getaffinity(0)))))
     parser.add_argument("--page", action="store_true", help="write the page from each entry's last verdict")
@@ -53,7 +55,7 @@ def last_verdicts(settings: Settings) -> dict[Case, Verdict]:
 def main() -> int:
     arguments = parse_arguments()
     logging.disable(logging.ERROR)  # Fake tensors log each error that they raise.
-    settings = Settings(arguments.samples, arguments.seed, arguments.dynamic, arguments.device)
+    settings = Settings(arguments.samples, arguments.seed, arguments.dynamic, arguments.device, arguments.exported)
     known, every = last_verdicts(settings), all_cases()
     chosen = [
         case
@@ -67,7 +69,7 @@ def main() -> int:
 
     RESULTS.parent.mkdir(exist_ok=True)
     with RESULTS.open("a") as results:
-        verdicts = sweep(chosen, functools.partial(judge, settings=settings), arguments.jobs)
+        verdicts = sweep(chosen, functools.partial(judge_exported if settings.exported else judge, settings=settings), arguments.jobs)
         for done, (case, verdict) in enumerate(verdicts, 1):
             known[case] = verdict
             print(json.dumps([astuple(settings), astuple(case), astuple(verdict)]), file=results, flush=True)

@@ -33,6 +33,7 @@ class Settings:
     seed: int = 0
     dynamic: bool = False
     device: str | None = None
+    exported: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,21 +45,24 @@ class Verdict:
 def judge(case: Case, settings: Settings) -> Verdict:
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        samples = [sample for sample in case.samples(settings.samples, settings.seed) if _runs_eagerly(case, sample)]
+        samples = [sample for sample in case.samples(settings.samples, settings.seed) if runs_eagerly(case, sample)]
         if not samples:
             return Verdict("no graph", "eager refuses every sample")
         # One graph for all is several times cheaper, but a sample that stops it must not hide the others.
         verdict = _judge_graph(case, samples, settings)
         if len(samples) == 1 or verdict.kind not in ("wrong", "untraced"):
             return verdict
-        alone = [_judge_graph(case, [sample], settings) for sample in samples]
-        worst = min(alone, key=lambda verdict: list(KINDS).index(verdict.kind))
-        return verdict if verdict.kind == "wrong" and worst.kind != "wrong" else worst
+        alone = worst([_judge_graph(case, [sample], settings) for sample in samples])
+        return verdict if verdict.kind == "wrong" and alone.kind != "wrong" else alone
 
 
-def _runs_eagerly(case: Case, sample: Sample) -> bool:
+def worst(verdicts: list[Verdict]) -> Verdict:
+    return min(verdicts, key=lambda verdict: list(KINDS).index(verdict.kind))
+
+
+def runs_eagerly(case: Case, sample: Sample) -> bool:
     try:
-        _outcomes(case, [sample])
+        outcomes(case, [sample])
     except Exception:
         return False
     return True
@@ -93,16 +97,16 @@ def _judge_graph(case: Case, samples: list[Sample], settings: Settings) -> Verdi
 def _problem(case: Case, samples: list[Sample], compiler: Callable[..., Any]) -> str | None:
     torch._dynamo.reset()
     try:
-        outcomes = _outcomes(case, samples, compiler)
+        results = outcomes(case, samples, compiler)
     except Exception as error:
         return f"sample {samples[0].number}: {type(error).__name__}: {' '.join(str(error).split())[:300]}"
-    for sample, got, want in zip(samples, outcomes, _outcomes(case, samples), strict=True):
-        if found := difference(case, sample, got, want, functools.partial(_exact_outcome, case, sample)):
+    for sample, got, want in zip(samples, results, outcomes(case, samples), strict=True):
+        if found := difference(case, sample, got, want, functools.partial(exact_outcome, case, sample)):
             return f"sample {sample.number}: {found}"
     return None
 
 
-def _outcomes(case: Case, samples: list[Sample], compiler: Callable[..., Any] = lambda run: run) -> list[Any]:
+def outcomes(case: Case, samples: list[Sample], compiler: Callable[..., Any] = lambda run: run) -> list[Any]:
     """Each sample's result, and its tensors after the call. Dynamo makes the tensors inputs of the graph."""
     function = case.function
     calls = [(own.args, own.kwargs) for own in map(Sample.copy, samples)]
@@ -114,12 +118,12 @@ def _outcomes(case: Case, samples: list[Sample], compiler: Callable[..., Any] = 
     ]
 
 
-def _exact_outcome(case: Case, sample: Sample) -> Any:
+def exact_outcome(case: Case, sample: Sample) -> Any:
     """None if the operator does not run in fp64."""
     default = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        return _outcomes(case, [sample.in_double()])[0]
+        return outcomes(case, [sample.in_double()])[0]
     except Exception:
         return None
     finally:

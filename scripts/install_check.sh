@@ -31,6 +31,7 @@ check() {
   fi
   # With an empty PATH there is no compiler to fall back on.
   PATH=/nonexistent "$environment/bin/python" demo.py
+  PATH=/nonexistent "$environment/bin/fusee" --version
 }
 
 cp examples/demo.py "$scratch"

@@ -10,8 +10,9 @@ sed -E 's/-include [^ ]*cmake_pch\.hxx//' "$1/compile_commands.json" >"$BUILD/co
 
 tidy() {
   local flags=(-p "$BUILD" "$1") output
-  # The benchmark builds its own program, outside CMake.
-  [[ $1 != bench/* ]] || flags=("$1" -- -std=c++20)
+  # These are built outside the project's CMake.
+  [[ $1 != bench/* && $1 != tests/deploy/* ]] || flags=("$1" -- -std=c++20 -Iinclude)
+  [[ $1 != *.c ]] || flags=("$1" -- -Iinclude)
   # Held back until the end, so that the jobs' findings do not interleave.
   output=$(clang-tidy-22 --quiet "${flags[@]}" 2>&1) || {
     grep -v 'warnings\? generated' <<<"$output"
@@ -21,4 +22,5 @@ tidy() {
 export -f tidy
 
 # shellcheck disable=SC2016
-find src python tests/cpp bench examples -name '*.cpp' -print0 | xargs -0 -n1 -P "${JOBS:-2}" bash -c 'tidy "$1"' _
+find src python tests/cpp tests/deploy tests/fuzz bench examples \( -name '*.cpp' -o -name '*.c' \) -print0 |
+  xargs -0 -n1 -P "${JOBS:-2}" bash -c 'tidy "$1"' _

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs what is missing for a build and for the named extras of pyproject.toml: scripts/setup.sh [test] [lint] ...
-# `--system-only` stops before Python. With everything in place it says nothing and takes a moment.
+# `--system-only` stops before Python, and also takes `emulation` and `fuzz`.
+# With everything in place it says nothing and takes a moment.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -12,6 +13,12 @@ headers=(zstd.h zlib.h fmt/format.h xxhash.h flatbuffers/flatbuffers.h zip.h nlo
   dlpack/dlpack.h gtest/gtest.h rapidcheck.h CL/cl.h)
 if [[ " $* " == *" test "* ]]; then
   packages+=(pocl-opencl-icd pkgconf)
+fi
+if [[ " $* " == *" emulation "* && $(uname -m) == x86_64 ]]; then
+  packages+=(qemu-user g++-aarch64-linux-gnu)
+fi
+if [[ " $* " == *" fuzz "* ]]; then
+  packages+=(clang-19 libclang-rt-19-dev)
 fi
 if [[ " $* " == *" lint "* ]]; then
   packages+=(clang-format-19 clang-tidy-22)

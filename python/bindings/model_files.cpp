@@ -10,6 +10,7 @@
 
 #include "bindings.h"
 #include "core/error.h"
+#include "import/composites.h"
 #include "model/model.h"
 #include "package/build.h"
 #include "runtime/processor.h"
@@ -89,6 +90,7 @@ void bind_model_files(nb::module_& module) {
     }
   });
   module.def("build_model", build);
+  module.def("composite_schemas", [] { return composites().schemas(); });
   module.def("usable_cores", usable_cores);
   nb::class_<PlannedCall>(module, "PlannedCall").def_prop_ro("outputs", [](const PlannedCall& call) {
     std::vector<std::pair<DType, std::vector<int64_t>>> types;

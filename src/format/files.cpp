@@ -26,8 +26,9 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
   if (descriptor < 0) fail<BadFile>("fusee: cannot open {}: {}.", path.string(), std::strerror(errno));
   const Handle closing([descriptor] { close(descriptor); });
   struct stat status{};
-  require<BadFile>(fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode), "fusee: {} is {}, not a file.",
-                   path.string(), S_ISDIR(status.st_mode) ? "a folder" : "a pipe or a device");
+  const bool is_file = fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode);
+  require<BadFile>(is_file, "fusee: {} is {}, not a file.", path.string(),
+                   S_ISDIR(status.st_mode) ? "a folder" : "a pipe or a device");
   size_ = status.st_size;
   if (size_ == 0) return;
   void* start = mmap(nullptr, size_, PROT_READ, MAP_SHARED, descriptor, 0);

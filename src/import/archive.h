@@ -11,7 +11,6 @@ class Archive {
  public:
   Archive(std::string_view bytes, std::string name);
 
-  const std::string& name() const { return name_; }
   const Program& program() const { return program_; }
   /// Its elements, row-major.
   std::string read(const StoredTensor& tensor) const;

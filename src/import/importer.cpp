@@ -46,8 +46,9 @@ Tensor in_new_storage(const Tensor& value) { return with_new_storage(read(value)
 
 class Importer {
  public:
-  Importer(const Archive& archive, const Signature& signature, CustomOperators& custom)
-      : archive_(archive), program_(archive.program()), signature_(signature), custom_(custom) {}
+  Importer(const Program& program, FunctionRef<std::string(const StoredTensor&)> read, const Signature& signature,
+           CustomOperators& custom)
+      : program_(program), read_(read), signature_(signature), custom_(custom) {}
 
   Recorded run(std::span<const int64_t> examples) {
     const TraceScope trace(recording_.graph());
@@ -117,10 +118,8 @@ class Importer {
     std::string list;
     for (const auto& [name, reason] : missing_) list += fmt::format("\n  {}", reason);
     throw MissingOperators(
-        fmt::format("fusee: {} cannot be compiled, since these operators would need PyTorch:{}\nExport it again "
-                    "without them, or "
-                    "as custom operators. run_decompositions() on the exported program removes some.",
-                    archive_.name(), list),
+        fmt::format("these operators would need PyTorch:{}\nExport it again without them, or as custom operators. "
+                    "run_decompositions() on the exported program removes some", list),
         missing_.begin()->second);
   }
 
@@ -230,7 +229,7 @@ class Importer {
   Tensor constant_copy(const Tensor& x) {
     const auto found = stored_.find(read(x));
     if (found == stored_.end() || x.numel().constant() > most_folded_elements) return in_new_storage(x);
-    return recording_.add_constant(host_tensor(x.type, archive_.read(*found->second)));
+    return recording_.add_constant(host_tensor(x.type, read_(*found->second)));
   }
 
   Tensor as_strided(const Node& node, Scope& scope) {
@@ -311,8 +310,8 @@ class Importer {
     return results;
   }
 
-  const Archive& archive_;
   const Program& program_;
+  FunctionRef<std::string(const StoredTensor&)> read_;
   const Signature& signature_;
   CustomOperators& custom_;
   Recording recording_;
@@ -332,9 +331,9 @@ class Importer {
 
 }  // namespace
 
-Recorded record(const Archive& archive, const Signature& signature, std::span<const int64_t> examples,
+Recorded record(const Program& program, FunctionRef<std::string(const StoredTensor&)> read, const Signature& signature, std::span<const int64_t> examples,
                 CustomOperators& custom) {
-  return Importer(archive, signature, custom).run(examples);
+  return Importer(program, read, signature, custom).run(examples);
 }
 
 }  // namespace fusee::pt2

@@ -33,8 +33,8 @@ struct MissingOperators : Unsupported {
   std::string first_reason;
 };
 
-/// The graph holds for sizes like `examples`, as its guards say.
-Recorded record(const Archive& archive, const Signature& signature, std::span<const int64_t> examples,
+/// The graph holds for sizes like `examples`, as its guards say. `read` gives a small constant's elements.
+Recorded record(const Program& program, FunctionRef<std::string(const StoredTensor&)> read, const Signature& signature, std::span<const int64_t> examples,
                 CustomOperators& custom);
 
 }  // namespace fusee::pt2

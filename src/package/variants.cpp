@@ -71,7 +71,7 @@ class Explorer {
 
   Variants run() {
     found_.interface = signature_.interface;
-    found_.recordings.push_back(pt2::record(archive_, signature_, example_, custom_));
+    found_.recordings.push_back(record(example_));
     for (const Sizes& probe : probes_for(signature_.interface.sizes, example_))
       if (is_open(probe)) attempt(probe);
     std::erase_if(refused_, [&](const auto& refusal) { return !is_open(refusal.first); });
@@ -91,6 +91,11 @@ class Explorer {
   }
 
  private:
+  pt2::Recorded record(const Sizes& sizes) {
+    const auto read = [&](const pt2::StoredTensor& tensor) { return archive_.read(tensor); };
+    return pt2::record(archive_.program(), read, signature_, sizes, custom_);
+  }
+
   std::string name_of_size(int id) const { return describe_size(Sym::size(id, 0, 0), found_.interface); }
 
   std::string spell(const Sizes& sizes) const {
@@ -110,7 +115,7 @@ class Explorer {
       return;
     }
     try {
-      pt2::Recorded recording = pt2::record(archive_, signature_, sizes, custom_);
+      pt2::Recorded recording = record(sizes);
       if (fixes_a_size(recording, sizes)) return;
       log_line(fmt::format("a variant for {}", spell(sizes)));
       found_.recordings.push_back(std::move(recording));

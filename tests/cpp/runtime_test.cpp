@@ -4,10 +4,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <fstream>
 #include <thread>
 
 #include "graph_checks.h"
 #include "runtime/executable.h"
+#include "runtime/processor.h"
 
 namespace fusee {
 namespace {
@@ -23,6 +25,29 @@ Program planned(const std::vector<int>& slots, const std::vector<std::vector<int
     program.steps.emplace_back(std::move(step));
   }
   return program;
+}
+
+TEST(CoreQuota, IsTheLeastOfTheGroupAndItsAncestors) {
+  const std::filesystem::path root = testing::TempDir() + "fusee-groups-" + std::to_string(getpid());
+  const auto write = [&](const char* path, const char* text) {
+    std::filesystem::create_directories((root / path).parent_path());
+    std::ofstream(root / path) << text;
+  };
+  write("proc/self/cgroup", "0::/pod/box\n");
+  write("sys/fs/cgroup/pod/box/cpu.max", "max 100000\n");
+  EXPECT_EQ(core_quota(root), std::nullopt);
+  write("sys/fs/cgroup/pod/cpu.max", "250000 100000\n");
+  EXPECT_EQ(core_quota(root), 3);
+  write("sys/fs/cgroup/pod/box/cpu.max", "50000 100000\n");
+  EXPECT_EQ(core_quota(root), 1);
+  // Version 1, in a container that sees its own group at the mount.
+  write("proc/self/cgroup", "5:cpuset:/pod/box\n4:cpu,cpuacct:/docker/abc\n");
+  write("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
+  write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n");
+  EXPECT_EQ(core_quota(root), std::nullopt);
+  write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "400000\n");
+  EXPECT_EQ(core_quota(root), 4);
+  std::filesystem::remove_all(root);
 }
 
 TEST(MemoryPlan, AllowsReuseAfterTheLastRead) {

@@ -1,0 +1,137 @@
+"""`fusee.load`: what it takes, where it runs, and the files of earlier releases."""
+
+import concurrent.futures
+import platform
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from agreement import DEVICE, INSTRUCTION_SETS
+from shipping import CHECKOUT, agree, assert_same, inspected, shipped
+from test_import import ROWS, Running
+from torch import nn
+
+import fusee
+
+FORMATS = CHECKOUT / "tests" / "python" / "formats"
+
+
+@pytest.fixture(scope="module")
+def layers(tmp_path_factory):
+    model, path = nn.Sequential(nn.Linear(8, 32), nn.Tanh()), tmp_path_factory.mktemp("layers") / "a model's é.fusee"
+    fusee.export(model, (torch.randn(3, 8),), None, path, ROWS, target=["cpu", "opencl"], fallback=False)
+    return model.requires_grad_(False), path
+
+
+def test_arrays_may_lie_any_way(layers):
+    model, path = layers
+    loaded, x = fusee.load(path), np.random.default_rng(0).random((6, 8), np.float32)
+    records = np.zeros(x.shape, [("flag", "u1"), ("value", "f4")])
+    records["value"] = x
+    for array in (x, np.asfortranarray(x), x[::-2], x.astype(">f4"), np.broadcast_to(x[0], (3, 8)), records["value"]):
+        result = loaded(array)
+        assert isinstance(result, np.ndarray)
+        assert_same(result, model(torch.tensor(array.tolist())))
+    assert_same(loaded(input=torch.tensor(x, requires_grad=True).T.contiguous().T), model(torch.tensor(x)))
+    with pytest.raises(ValueError, match=r"'input' is f64\[6, 8\], but the model takes f32"):
+        loaded(x.astype(float))
+    with pytest.raises(TypeError, match="must be a tensor or a NumPy array, not a list"):
+        loaded(x.tolist())
+
+
+def test_it_does_not_import_pytorch(layers):
+    model, path = layers
+    code = "import fusee, numpy, sys; y = fusee.load(sys.argv[1])(numpy.ones((2, 8), 'f'))\n"
+    code += "print(y.sum(), 'torch' in sys.modules)"
+    total, has_torch = subprocess.check_output([sys.executable, "-c", code, path], text=True).split()
+    assert (float(total), has_torch) == (pytest.approx(model(torch.ones(2, 8)).sum().item(), abs=1e-4), "False")
+
+
+def test_the_best_target_that_fits_is_taken(layers, monkeypatch):
+    model, path = layers
+    for name in INSTRUCTION_SETS:
+        monkeypatch.setenv("FUSEE_CPU", name)
+        assert fusee.load(path, target="cpu").target == name
+        agree(model, fusee.load(path), torch.randn(70, 8))
+    agree(model, fusee.load(path, target="opencl"), torch.randn(70, 8))
+    with pytest.raises(RuntimeError, match="no code for 'sm_90', only for"):
+        fusee.load(path, target="sm_90")
+
+
+def test_a_processor_that_no_target_fits_is_told_so(tmp_path):
+    other = "x86" if platform.machine() == "aarch64" else "NEON"
+    with pytest.raises(RuntimeError, match="but this processor runs .* Build it again with --target"):
+        shipped(tmp_path, torch.nn.ReLU(), (torch.randn(3),), target=other)
+
+
+def test_cuda_is_compiled_without_a_gpu_and_passed_over_where_there_is_none(tmp_path):
+    model, x = nn.Sequential(nn.Linear(8, 32), nn.Softmax(-1)), torch.randn(3, 8)
+    loaded = shipped(tmp_path, model, (x,), None, ROWS, target="sm_80,sm_90,native")
+    assert [target["kernels"] > 0 for target in inspected(tmp_path / "model.fusee")["targets"]] == [True] * 3
+    assert loaded.target.startswith("sm_") == torch.cuda.is_available()
+    agree(model, loaded, torch.randn(9, 8))
+
+
+def test_state_lasts_on_a_gpu(tmp_path):
+    model = Running()
+    loaded = shipped(tmp_path, model, (torch.randn(5, 3), torch.zeros(2, 3)), target=DEVICE.replace("cpu", "opencl"))
+    for _ in range(5):
+        agree(model, loaded, torch.randn(5, 3), torch.randn(2, 3))
+
+
+def test_threads_share_a_model(layers):
+    model, path = layers
+    loaded = fusee.load(path, threads=2)
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda rows: agree(model, loaded, torch.randn(rows, 8)), range(1, 100)))
+
+
+def test_a_loaded_model_outlives_the_replacing_of_its_file(tmp_path):
+    first, second, x = nn.Linear(4, 4), nn.Linear(4, 4), torch.randn(2, 4)
+    old, new = shipped(tmp_path, first, (x,)), shipped(tmp_path, second, (x,))
+    agree(first, old, x)
+    agree(second, new, x)
+
+
+def test_any_damage_is_noticed_or_harmless(layers, tmp_path):
+    model, path = layers
+    whole, damaged, x = path.read_bytes(), tmp_path / "damaged.fusee", torch.randn(2, 8)
+    refused = 0
+    for position in [*range(64), *range(64, len(whole), 211)]:
+        damaged.write_bytes(whole[:position])
+        with pytest.raises(ValueError, match="damaged|not a .fusee file"):
+            fusee.load(damaged)
+        damaged.write_bytes(whole[:position] + bytes([whole[position] ^ 4]) + whole[position + 1 :])
+        try:
+            assert torch.equal(fusee.load(damaged)(x), fusee.load(path)(x))  # Padding, or another target's code.
+        except ValueError:
+            refused += 1
+    assert refused > 80
+
+
+@pytest.mark.parametrize("target", ["cpu", "opencl"])
+def test_version_1_is_read(target):
+    """It was built from `x @ weight + count`, where each call first adds 1 to the buffer, which starts at 10."""
+    loaded = fusee.load(FORMATS / "version-1.fusee", target=target)
+    weight = torch.arange(12.0).view(4, 3)
+    for call, rows in enumerate((1, 2, 7), 1):
+        x = torch.randn(rows, 4)
+        assert_same(loaded(x)["y"], x @ weight + 10 + call)
+    with pytest.raises(ValueError, match="at most 64"):
+        loaded(torch.randn(65, 4))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target": "sse2"}, "no target 'sse2'. The targets are x86"),
+        ({"quantize": "int3"}, "cannot quantize to 'int3'"),
+        ({"splitting_ops": ["aten::relu"]}, "no option about pieces"),
+        ({"speed": 11}, "no option 'speed'"),
+    ],
+)
+def test_wrong_options_are_named(tmp_path, options, message):
+    with pytest.raises(ValueError, match=message):
+        shipped(tmp_path, nn.ReLU(), (torch.randn(3),), **options)
