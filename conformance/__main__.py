@@ -69,7 +69,9 @@ def main() -> int:
 
     RESULTS.parent.mkdir(exist_ok=True)
     with RESULTS.open("a") as results:
-        verdicts = sweep(chosen, functools.partial(judge_exported if settings.exported else judge, settings=settings), arguments.jobs)
+        verdicts = sweep(
+            chosen, functools.partial(judge_exported if settings.exported else judge, settings=settings), arguments.jobs
+        )
         for done, (case, verdict) in enumerate(verdicts, 1):
             known[case] = verdict
             print(json.dumps([astuple(settings), astuple(case), astuple(verdict)]), file=results, flush=True)

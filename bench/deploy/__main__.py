@@ -60,7 +60,9 @@ def measure(workload: str, threads: int, rounds: int) -> dict[str, Any]:
     for _ in range(1 + rounds):
         with started(files, threads) as (seconds, _):
             pass
-        starts.append({"c": seconds} | {name: start_in_python(files, name, threads) for name in ("fusee-file", "onnxruntime")})
+        starts.append(
+            {"c": seconds} | {name: start_in_python(files, name, threads) for name in ("fusee-file", "onnxruntime")}
+        )
     del starts[0]  # It has warmed the page cache.
     with started(files, threads) as (_, one), started(files, threads) as (_, other):
         memory = [memory_of(one), memory_of(other)]
@@ -94,7 +96,9 @@ def main() -> None:
     CACHE.mkdir(parents=True, exist_ok=True)
     libraries = CHECKOUT / "build" / "dev" / "lib"
     linking = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lfusee_runtime"]
-    subprocess.check_call(["cc", "-O2", "-Iinclude", "bench/deploy/start.c", *linking, "-o", str(PROGRAM)], cwd=CHECKOUT)
+    subprocess.check_call(
+        ["cc", "-O2", "-Iinclude", "bench/deploy/start.c", *linking, "-o", str(PROGRAM)], cwd=CHECKOUT
+    )
     report = {name: measure(name, threads, arguments.rounds) for name in arguments.workload or WORKLOADS}
     print(f"\n{machine.processor_name()}, {threads} threads")
     titles = ("start, ms: C", "Python", "ONNX Runtime", "its ratio to C", "steady gain", "MB: one", "two")

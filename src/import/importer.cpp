@@ -119,7 +119,8 @@ class Importer {
     for (const auto& [name, reason] : missing_) list += fmt::format("\n  {}", reason);
     throw MissingOperators(
         fmt::format("these operators would need PyTorch:{}\nExport it again without them, or as custom operators. "
-                    "run_decompositions() on the exported program removes some", list),
+                    "run_decompositions() on the exported program removes some",
+                    list),
         missing_.begin()->second);
   }
 
@@ -331,8 +332,8 @@ class Importer {
 
 }  // namespace
 
-Recorded record(const Program& program, FunctionRef<std::string(const StoredTensor&)> read, const Signature& signature, std::span<const int64_t> examples,
-                CustomOperators& custom) {
+Recorded record(const Program& program, FunctionRef<std::string(const StoredTensor&)> read, const Signature& signature,
+                std::span<const int64_t> examples, CustomOperators& custom) {
   return Importer(program, read, signature, custom).run(examples);
 }
 

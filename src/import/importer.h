@@ -34,7 +34,7 @@ struct MissingOperators : Unsupported {
 };
 
 /// The graph holds for sizes like `examples`, as its guards say. `read` gives a small constant's elements.
-Recorded record(const Program& program, FunctionRef<std::string(const StoredTensor&)> read, const Signature& signature, std::span<const int64_t> examples,
-                CustomOperators& custom);
+Recorded record(const Program& program, FunctionRef<std::string(const StoredTensor&)> read, const Signature& signature,
+                std::span<const int64_t> examples, CustomOperators& custom);
 
 }  // namespace fusee::pt2

@@ -1,5 +1,5 @@
-// `misuse MODEL` goes through the C interface, rightly and wrongly, and prints a line for each call. The model takes `x`
-// as f32[any, 2], adds 1 to its buffer `count`, and gives `shipped::scale(x, count)`.
+// `misuse MODEL` goes through the C interface, rightly and wrongly, and prints a line for each call. The model takes
+// `x` as f32[any, 2], adds 1 to its buffer `count`, and gives `shipped::scale(x, count)`.
 
 #include <fusee/fusee.h>
 #include <stdio.h>
@@ -11,7 +11,8 @@ static void show(const char* what, FuseeStatus status) {
 static const char* scale(const struct FuseeTensor* arguments, const struct FuseeTensor* results) {
   const float* x = arguments[0].data;
   if (x[0] < 0) return "it is negative";
-  for (int64_t i = 0; i < results[0].sizes[0] * 2; ++i) ((float*)results[0].data)[i] = x[i] * *(float*)arguments[1].data;
+  for (int64_t i = 0; i < results[0].sizes[0] * 2; ++i)
+    ((float*)results[0].data)[i] = x[i] * *(float*)arguments[1].data;
   return NULL;
 }
 

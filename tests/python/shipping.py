@@ -42,7 +42,9 @@ def inspected(path):
 
 @torch.no_grad()
 def exported(model, args=(), kwargs=None, dynamic_shapes=None, **settings):
-    return torch.export.export(as_module(model), *copy.deepcopy((args, kwargs)), dynamic_shapes=dynamic_shapes, **settings)
+    return torch.export.export(
+        as_module(model), *copy.deepcopy((args, kwargs)), dynamic_shapes=dynamic_shapes, **settings
+    )
 
 
 def saved(path, *arguments, **settings):
@@ -52,7 +54,9 @@ def saved(path, *arguments, **settings):
 
 def shipped(folder, model, args=(), kwargs=None, dynamic_shapes=None, decomposed=False, **options):
     program = exported(model, args, kwargs, dynamic_shapes)
-    fusee.export(program.run_decompositions() if decomposed else program, path=folder / "model.fusee", **QUICK | options)
+    fusee.export(
+        program.run_decompositions() if decomposed else program, path=folder / "model.fusee", **QUICK | options
+    )
     return fusee.load(folder / "model.fusee")
 
 

@@ -109,7 +109,9 @@ def test_inspect_shows_inputs_ranges_targets_kernels_and_memory(built):
     assert report["inputs"][1] == {"name": "keep", "dtype": "bool", "shape": ["x.shape[0]"], "written": False}
     assert report["ranges"] == [{"name": "x.shape[0]", "min": 1, "max": 50, "example": 5}]
     assert [target["name"] for target in report["targets"]] in (["avx512", "avx2"], ["neon"])
-    assert all(target["kernels"] and target["arena_bytes"] and target["weight_bytes"] == 60 for target in report["targets"])
+    assert all(
+        target["kernels"] and target["arena_bytes"] and target["weight_bytes"] == 60 for target in report["targets"]
+    )
     assert "x: f32[x.shape[0], 4]" in text and "from 1 to 50" in text and "aten::softmax" in text
 
 
@@ -118,7 +120,12 @@ def test_cache_shows_and_clears_only_its_own(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEE_CACHE_BYTES", "1000")
     (tmp_path / "a.fusee-entry").write_text("12345")
     (tmp_path / "notes.txt").write_text("mine")
-    assert json.loads(command("cache", "--json")) == {"directory": str(tmp_path), "entries": 1, "bytes": 5, "limit": 1000}
+    assert json.loads(command("cache", "--json")) == {
+        "directory": str(tmp_path),
+        "entries": 1,
+        "bytes": 5,
+        "limit": 1000,
+    }
     assert "Removed 1 " in command("cache", "clear")
     assert os.listdir(tmp_path) == ["notes.txt"]
 
@@ -203,7 +210,11 @@ def test_wrong_inputs_are_named(built):
         np.savez("in.npz", **arrays)
         assert message in command("run", file, "-i", "in.npz", "-o", "out.npz", status=status)
     np.savez("in.npz", x=x, keep=keep)
-    for output, message in [("out.npy", "can hold one tensor"), ("out.txt", "must end in"), ("in.npz", "would replace")]:
+    for output, message in [
+        ("out.npy", "can hold one tensor"),
+        ("out.txt", "must end in"),
+        ("in.npz", "would replace"),
+    ]:
         assert message in command("run", file, "-i", "in.npz", "-o", output, status=BAD_INPUT)
     assert os.listdir() == ["in.npz"]
 

@@ -175,21 +175,27 @@ def test_what_exporting_assumed_is_checked(tmp_path, strict):
 def test_an_integer_may_vary(tmp_path):
     fn = lambda x, count: (x * count, torch.arange(count), count + 1)
     loaded = shipped(tmp_path, fn, (torch.randn(3), 4), None, (None, Dim.DYNAMIC))
-    for count in (0, 1, 9):
+    for count in (2, 9, 300):
         agree(fn, loaded, torch.randn(3), count)
+    with pytest.raises(ValueError, match="count"):  # So does PyTorch, whose `arange` assumed more.
+        loaded(torch.randn(3), 0)
 
 
 def test_sizes_that_one_recording_cannot_serve_get_others(tmp_path):
     fn = lambda x: F.interpolate(x[None, None], size=(7, 5), mode="bilinear") + torch.roll(x, 2, 0).cumsum(0).median()
     loaded = shipped(tmp_path, fn, (torch.randn(7, 5),), None, ({0: Dim.AUTO, 1: Dim.AUTO},))
+    assert inspected(tmp_path / "model.fusee")["targets"][0]["programs"] > 1
     for sizes in [(7, 5), (1, 1), (1, 9), (7, 3), (14, 10), (30, 5), (2, 2)]:
         agree(fn, loaded, torch.randn(sizes))
 
 
 def test_a_size_that_must_be_fixed_is_named(tmp_path):
-    fn = lambda x: torch.logcumsumexp(x, 0) + F.adaptive_max_pool1d(x.T, 3).sum() + F.fold(x.T[:1].T, (1, x.shape[0]), (1, x.shape[0])).sum()
-    loaded = shipped(tmp_path, fn, (torch.randn(6, 2),), None, ({0: Dim.AUTO},))
+    fn = lambda x: torch.logcumsumexp(x, 0)
+    with pytest.warns(UserWarning, match=r"calls must have x.shape\[0\] == 6, which aten::"):
+        loaded = shipped(tmp_path, fn, (torch.randn(6, 2),), None, ({0: Dim.AUTO},))
     agree(fn, loaded, torch.randn(6, 2))
+    with pytest.raises(ValueError, match="needs fixed"):
+        loaded(torch.randn(7, 2))
 
 
 @both_forms
@@ -230,7 +236,9 @@ def test_all_missing_operators_are_listed_at_once(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("options", [{"freeze": True}, *({"quantize": form} for form in ("bf16", "int8", "int4", "fp8"))])
+@pytest.mark.parametrize(
+    "options", [{"freeze": True}, *({"quantize": form} for form in ("bf16", "int8", "int4", "fp8"))]
+)
 def test_packed_weights_give_what_fusee_compile_does(tmp_path, options):
     model, x = nn.Sequential(nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 64)), torch.randn(5, 128)
     loaded = shipped(tmp_path, model, (x,), None, ROWS, **options)

@@ -21,7 +21,6 @@ from bench.workloads import text
 BUILD = CHECKOUT / "build" / "dev"
 TOKENS = [7, 45, 3, 98, 20]
 pytestmark = pytest.mark.skipif(not (BUILD / "lib").exists(), reason="needs `make build`")
-elsewhere = [pytest.mark.slow, pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates from x86")]
 
 
 def output_of(*words, **settings):
@@ -43,7 +42,17 @@ def users_project(folder, build, *definitions):
 
 def runtime_built_as(name, *definitions):
     build = CHECKOUT / "build" / name
-    output_of("cmake", "-S", CHECKOUT, "-B", build, "-GNinja", "-DFUSEE_RUNTIME_ONLY=ON", "-DCMAKE_BUILD_TYPE=Release", *definitions)
+    output_of(
+        "cmake",
+        "-S",
+        CHECKOUT,
+        "-B",
+        build,
+        "-GNinja",
+        "-DFUSEE_RUNTIME_ONLY=ON",
+        "-DCMAKE_BUILD_TYPE=Release",
+        *definitions,
+    )
     output_of("cmake", "--build", build)
     return build
 
@@ -79,7 +88,11 @@ def test_a_c_program_embeds_through_pkg_config_and_find_package(project, encoder
 def test_the_library_is_small_and_shows_only_its_interface(project):
     (library,) = project.glob("installed/**/libfusee_runtime.so")
     assert library.stat().st_size <= 2_000_000
-    needed = {line.split("[")[1].split(".")[0] for line in output_of("readelf", "-d", library).splitlines() if "NEEDED" in line}
+    needed = {
+        line.split("[")[1].split(".")[0]
+        for line in output_of("readelf", "-d", library).splitlines()
+        if "NEEDED" in line
+    }
     assert {name for name in needed if not name.startswith("ld-")} <= {"libstdc++", "libgcc_s", "libm", "libc"}
     for words in (["-D", library], ["-g", library.with_suffix(".a")]):
         symbols = [line.split()[2] for line in output_of("nm", "--defined-only", *words).splitlines() if " " in line]
@@ -149,7 +162,11 @@ def test_a_plug_in_serves_custom_operators(tmp_path):
 @pytest.fixture
 def layers(tmp_path):
     model = nn.Sequential(nn.Linear(8, 256), nn.LayerNorm(256), nn.Linear(256, 4))
-    fusee.export(exported(lambda x: model.requires_grad_(False)(x), (torch.randn(3, 8),), None, ROWS), path=tmp_path / "model.fusee", **QUICK)
+    fusee.export(
+        exported(lambda x: model.requires_grad_(False)(x), (torch.randn(3, 8),), None, ROWS),
+        path=tmp_path / "model.fusee",
+        **QUICK,
+    )
     return tmp_path / "model.fusee"
 
 
@@ -183,13 +200,17 @@ class TestOtherProcessors:
 
     def test_neon_runs_on_arm(self, tmp_path, encoder):
         archive, want = encoder
-        cross = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc", "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++"]
+        cross = [
+            "-DCMAKE_SYSTEM_NAME=Linux",
+            "-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc",
+            "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+        ]
         project = users_project(tmp_path, runtime_built_as("arm64", *cross), *cross)
         file = tmp_path / "arm.fusee"
         on = lambda cpu: embedding("qemu-aarch64", "-cpu", cpu, "-L", "/usr/aarch64-linux-gnu", project / "embed", file)
         command("build", archive, "-o", file, "--target", "neon")
         assert_same(on("cortex-a53"), want, MODEL_BOUND)
-        # Only the second has dot products, and whole numbers add up alike with and without.
+        # Only the second processor has dot products.
         command("build", archive, "-o", file, "--target", "arm64", "--quantize", "int8")
         assert torch.cosine_similarity(on("cortex-a53"), want, 0) > 0.995
         assert torch.cosine_similarity(on("neoverse-n1"), want, 0) > 0.995

@@ -55,7 +55,9 @@ def test_architecture_decomposed(tmp_path, name):
 
 
 @slow
-@pytest.mark.parametrize("name", sorted(ARCHITECTURES.keys() - {"dinov2", "lstm-tagger", "mobilenet-v2", "unet", "vit"}))
+@pytest.mark.parametrize(
+    "name", sorted(ARCHITECTURES.keys() - {"dinov2", "lstm-tagger", "mobilenet-v2", "unet", "vit"})
+)
 def test_architecture_at_other_sizes(tmp_path, name):
     """For those left out, PyTorch itself fixes or ties the sizes."""
     make, inputs = ARCHITECTURES[name]

@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 
+import fusee
 from fusee import _native
 from fusee._dtypes import TORCH_DTYPES
 
@@ -120,6 +121,22 @@ def rows(count=4):
 
 def floats_at(address, count):
     return list((ctypes.c_float * count).from_address(address))
+
+
+def test_a_file_uploads_its_weights_once_and_its_inputs_at_each_call(tmp_path):
+    layer, x, path = torch.nn.Linear(WIDTH, 8, bias=False), rows(), tmp_path / "model.fusee"
+    fusee.export(layer, (x,), None, path, target="sm_90")
+    for name, parameters in re.findall(rb"(fusee_\w+)\((.*)\) {", path.read_bytes()):
+        driver.mock_declare(name, parameters.count(b",") + 1)
+    Events()
+    loaded = fusee.load(path)
+    ((_, weight, _, size),) = Events().of("upload")
+    assert (loaded.target, floats_at(weight, size // 4)) == ("sm_90", layer.weight.flatten().tolist())
+    for _ in range(3):
+        result, events = loaded(x), Events()
+        ((_, given, _, _),), ((_, _, taken, size),) = events.of("upload"), events.of("download")
+        assert floats_at(given, x.numel()) == x.flatten().tolist() and size == result.nbytes
+        assert {weight, given, taken} <= set(events.arguments[0]) and events.kinds[-1] == "wait"
 
 
 def test_an_unknown_device():
