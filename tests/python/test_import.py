@@ -182,15 +182,15 @@ def test_an_integer_may_vary(tmp_path):
 
 
 def test_sizes_that_one_recording_cannot_serve_get_others(tmp_path):
-    fn = lambda x: F.interpolate(x[None, None], size=(7, 5), mode="bilinear") + torch.roll(x, 2, 0).cumsum(0).median()
-    loaded = shipped(tmp_path, fn, (torch.randn(7, 5),), None, ({0: Dim.AUTO, 1: Dim.AUTO},))
-    assert inspected(tmp_path / "model.fusee")["targets"][0]["programs"] > 1
-    for sizes in [(7, 5), (1, 1), (1, 9), (7, 3), (14, 10), (30, 5), (2, 2)]:
-        agree(fn, loaded, torch.randn(sizes))
+    fn = lambda x: torch.logcumsumexp(x, 0)  # Its steps double their reach, and a recording has those for 4,096.
+    loaded = shipped(tmp_path, fn, (torch.randn(7, 2),), None, ({0: Dim("length", max=8000)},))
+    assert inspected(tmp_path / "model.fusee")["targets"][0]["programs"] == 2
+    for length in (1, 7, 4096, 4097, 8000):
+        agree(fn, loaded, torch.randn(length, 2))
 
 
 def test_a_size_that_must_be_fixed_is_named(tmp_path):
-    fn = lambda x: torch.logcumsumexp(x, 0)
+    fn = lambda x: F.softplus(x, 1 / x.shape[0])
     with pytest.warns(UserWarning, match=r"calls must have x.shape\[0\] == 6, which aten::"):
         loaded = shipped(tmp_path, fn, (torch.randn(6, 2),), None, ({0: Dim.AUTO},))
     agree(fn, loaded, torch.randn(6, 2))
