@@ -13,15 +13,23 @@ struct FinishedGraph {
   std::shared_ptr<const Graph> graph;
 };
 
+/// Raises what a signal's handler raises, as on Ctrl-C. The caller need not hold the interpreter's lock.
+inline void heed_signals() {
+  const nanobind::gil_scoped_acquire locked;
+  if (PyErr_CheckSignals() != 0) throw nanobind::python_error();
+}
+
 void bind_assumptions(nanobind::module_& module);
 void bind_compiling(nanobind::module_& module);
 void bind_decoding(nanobind::module_& module);
 void bind_devices(nanobind::module_& module);
 void bind_explaining(nanobind::module_& module);
 void bind_library(nanobind::module_& module);
+void bind_measuring(nanobind::module_& module);
 void bind_model_files(nanobind::module_& module);
 void bind_recording(nanobind::module_& module);
 void bind_rewrites(nanobind::module_& module);
 void bind_runner(nanobind::module_& module);
+void bind_tuning(nanobind::module_& module);
 
 }  // namespace fusee

@@ -10,7 +10,9 @@
 #include "compile/compile.h"
 #include "format/encoding.h"
 #include "graph/specialize.h"
-#include "graph/text.h"
+#ifndef FUSEE_WITHOUT_FILES
+#include "tune/tune.h"
+#endif
 
 namespace nb = nanobind;
 
@@ -28,12 +30,9 @@ void make_options(CompileOptions* place, std::map<std::string, bool> passes, std
                                         .freezing = {std::move(frozen), std::move(format)}},
                              .gpu = std::move(target),
                              .host_version = std::move(host_version)};
-}
-
-/// A recipe is Fusee's own, so users' passes have no business with it.
-Program compile_recipe(const std::string& text, CompileOptions options) {
-  options.passes = {.runs_user_passes = false};
-  return compile(parse_graph(text), options);
+#ifndef FUSEE_WITHOUT_FILES
+  place->schedules = tune::stored_schedules(*place);
+#endif
 }
 
 }  // namespace

@@ -59,17 +59,17 @@ std::vector<std::pair<std::string, bool>> names_of(const std::vector<Port>& port
 
 std::vector<std::string> build(const nb::bytes& archive, const nb::bytes& output, std::vector<std::string> targets,
                                bool freeze, std::string format, std::map<std::string, bool> passes,
-                               std::vector<std::string> schemas) {
-  const auto heed_signals = [](const std::string&) {
-    const nb::gil_scoped_acquire locked;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+                               std::vector<std::string> schemas, const tune::Settings* tuning) {
+  const auto hear = [&](const std::string& step) {
+    if (tuning != nullptr) tuning->progress(step);
+    heed_signals();
   };
   const std::filesystem::path from = archive.c_str();
   const std::filesystem::path to = output.c_str();
   const nb::gil_scoped_release unlocked;
   return build_model(from, to,
                      {std::move(targets), freeze, std::move(format), std::move(passes), std::move(schemas), "the model",
-                      heed_signals})
+                      hear, tuning != nullptr ? std::optional(*tuning) : std::nullopt})
       .notes;
 }
 
@@ -89,7 +89,8 @@ void bind_model_files(nb::module_& module) {
       raise_as_value_error(error.what());
     }
   });
-  module.def("build_model", build);
+  module.def("build_model", build, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg().none());
   module.def("composite_schemas", [] { return composites().schemas(); });
   module.def("usable_cores", usable_cores);
   nb::class_<PlannedCall>(module, "PlannedCall").def_prop_ro("outputs", [](const PlannedCall& call) {

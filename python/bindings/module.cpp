@@ -44,6 +44,8 @@ NB_MODULE(_native, module) {
   bind_runner(module);
   bind_explaining(module);
 #ifndef FUSEE_WITHOUT_FILES
+  bind_measuring(module);
+  bind_tuning(module);
   bind_model_files(module);
 #endif
 }

@@ -1,10 +1,11 @@
 """An inference compiler for PyTorch: `torch.compile(model, backend="fusee")`."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import fusee._native as _native
+from fusee._benchmark import Timings
 from fusee._explanation import Explanation
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Library",
     "Node",
+    "benchmark",
     "compile",
     "counters",
     "explain",
@@ -130,6 +132,26 @@ def explain(
     from fusee._explain import explain
 
     return explain(model, args, kwargs, {} if fusee_options is None else fusee_options)
+
+
+def benchmark(
+    functions: Callable[..., Any] | Sequence[Callable[..., Any]] | Mapping[str, Callable[..., Any]],
+    /,
+    *,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    sizes: Iterable[Any] | None = None,
+    inputs: Callable[[Any], Any] | None = None,
+    seconds: float = 1.0,
+    synchronize: Callable[[], Any] | None = None,
+) -> Timings:
+    """Times one function, or several in alternation, for about `seconds` at each size: print that, or `save` it.
+
+    At each of `sizes` the functions get what `inputs` makes of it, or else the size itself, before `args`.
+    """
+    from fusee._benchmark import benchmark
+
+    return benchmark(functions, args, kwargs or {}, sizes, inputs, seconds, synchronize)
 
 
 def synchronize() -> None:

@@ -10,6 +10,7 @@ import torch
 
 from fusee import _native
 from fusee._options import parse_options
+from fusee._tuning import tuning_settings
 
 
 def _custom_schemas(program: torch.export.ExportedProgram) -> list[str]:
@@ -56,6 +57,7 @@ def export(model: Any, args: Any, kwargs: Any, path: Any, dynamic_shapes: Any, g
             options.quantize or "",
             options.passes,
             _custom_schemas(model),
+            tuning_settings(options, None) if options.tunes else None,
         )
     for note in notes:
         warnings.warn(f"fusee: {note}.", UserWarning, stacklevel=3)

@@ -10,8 +10,9 @@ import torch
 from fusee import _native
 from fusee._frozen import PackedWeights
 
-MODES = ("default", "reduce-overhead")
+MODES = ("default", "reduce-overhead", "max-autotune")
 WEIGHT_FORMATS = ("bf16", "int8", "int4", "fp8")
+_A_DAY = 86400
 _DEVICE = re.compile(r"cpu|(cuda|opencl)(:[0-9]{1,4})?")
 
 
@@ -29,6 +30,7 @@ class Options:
     passes: dict[str, bool] = field(default_factory=dict)
     quantize: str | None = None
     splitting_ops: tuple[str, ...] = ()
+    tuning_seconds: float = 10
     # These two are what the programs of one compiled model share. The second is set once that is warmed up.
     packed_weights: PackedWeights = field(default_factory=PackedWeights, init=False, repr=False, compare=False)
     serving: threading.Event = field(default_factory=threading.Event, init=False, repr=False, compare=False)
@@ -40,6 +42,10 @@ class Options:
     @property
     def freezes(self) -> bool:
         return self.freeze or self.quantize is not None
+
+    @property
+    def tunes(self) -> bool:
+        return self.mode == "max-autotune"
 
     @property
     def needs_pieces(self) -> bool:
@@ -108,6 +114,10 @@ def parse_options(mode: str | None, given: dict[str, Any]) -> Options:
         )
     if options.mode not in MODES:
         raise ValueError(f"fusee: there is no mode {options.mode!r}. The modes are {', '.join(MODES)}.")
+    if type(options.tuning_seconds) not in (int, float) or not 0 < options.tuning_seconds <= _A_DAY:
+        raise ValueError(
+            f"fusee: the option 'tuning_seconds' must be above 0 and at most {_A_DAY}, not {options.tuning_seconds!r}."
+        )
     for name in ("cache", "capture", "fallback", "freeze"):
         switch = options.captures if name == "capture" else getattr(options, name)
         if not isinstance(switch, bool):

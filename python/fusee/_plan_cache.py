@@ -35,7 +35,8 @@ class PlanCache:
         device = open_device(options.device, place)
         description = snapshot.description
         subject = [description["model"], description.get("model.__self__"), list(arguments.description)]
-        self._key = [
+        self._target = device.target if device else None
+        self._fixed_key = [
             ("trace", repr(subject)),
             ("the model's configuration", ascii(description)),
             ("the arguments", ascii((arguments.description, dynamic_dims.given))),
@@ -43,13 +44,16 @@ class PlanCache:
             ("PyTorch's version", HOST_VERSION + sys.version),
             ("PyTorch's settings", _settings()),
             ("Fusee's Python files", _own_files()),
-            ("the device", _native.CompileOptions({}, device.target if device else None).describe_target()),
         ]
         self._stored: list[bytes] = []
 
+    def _key(self) -> list[tuple[str, str]]:
+        """The device's part covers its tuned schedules, which a compile may add to."""
+        return [*self._fixed_key, ("the device", _native.CompileOptions({}, self._target).describe_target())]
+
     def plans(self) -> Iterator[Plan]:
         """The latest first."""
-        entry = _native.load_from_cache(self._key)
+        entry = _native.load_from_cache(self._key())
         self._stored = pickle.loads(entry) if entry else []
         for stored in self._stored:
             try:
@@ -68,7 +72,7 @@ class PlanCache:
             self._stored.insert(0, _pickled(dataclasses.replace(plan, pieces=pieces)))
         except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
             return _native.log(f"the trace is not cached: {error}")
-        _native.store_in_cache(self._key, pickle.dumps(self._stored[:_MOST_PLANS]))
+        _native.store_in_cache(self._key(), pickle.dumps(self._stored[:_MOST_PLANS]))
 
 
 class _Pickler(pickle.Pickler):

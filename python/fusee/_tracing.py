@@ -29,6 +29,7 @@ from fusee._outputs import OutputPlan
 from fusee._recorder import Recorder
 from fusee._storages import Group
 from fusee._symbols import NeedsExample
+from fusee._tuning import tune, tuning_settings
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _AUTOCAST_DEVICES = ("cpu", "cuda")
@@ -86,6 +87,9 @@ class Trace:
             passes, target, E4M3_SATURATES, version, self._frozen(), options.quantize or ""
         )
         sizes = {self._recorder.symbols.number_of(symbol): value for symbol, value in (fixed or {}).items()}
+        if options.tunes:
+            device = open_device(options.device, self.device)
+            tune(self._finished, compiling, sizes, tuning_settings(options, device))
         return _native.compile(self._finished, compiling, sizes)
 
     def build(self, fixed: dict[Any, int] | None = None) -> Build:

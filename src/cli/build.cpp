@@ -23,7 +23,8 @@ Report build(BuildArguments arguments) {
   constexpr double patience = 0.5;
   options.progress = [&, shows = !is_quiet](const std::string& step) {
     seconds += watch.lap();
-    if (shows && seconds > patience) fmt::print(stderr, "{:5.1f} s  {}\n", seconds, step);
+    if (shows && (seconds > patience || step.starts_with("tuning")))
+      fmt::print(stderr, "{:5.1f} s  {}\n", seconds, step);
   };
   const BuildReport built = build_model(archive, output, options);
   seconds += watch.lap();

@@ -30,6 +30,20 @@ struct RunArguments {
   int threads = 0;
 };
 
+struct BenchArguments {
+  std::vector<std::string> models;
+  std::vector<std::string> targets;
+  /// As for `run`. Inputs that no file gives are made up.
+  std::vector<std::string> inputs;
+  /// Each is as "8x128": a value for each of the sizes that may vary.
+  std::vector<std::string> sizes;
+  std::vector<std::string> plugins;
+  std::string trace;
+  double seconds = 2;
+  int threads = 0;
+};
+
+Report bench(const BenchArguments& arguments);
 Report build(BuildArguments arguments);
 Report run(const RunArguments& arguments);
 Report inspect(const std::string& path, bool lists_kernels);

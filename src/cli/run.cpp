@@ -1,59 +1,16 @@
 #include <algorithm>
 
 #include "cli/commands.h"
+#include "cli/input_files.h"
 #include "core/error.h"
-#include "core/join.h"
 #include "core/log.h"
 #include "model/arguments.h"
 #include "model/session.h"
-#include "tensor_files/tensor_files.h"
 
 namespace fusee::cli {
 namespace {
 
 namespace fs = std::filesystem;
-
-bool exists(const std::string& path) {
-  std::error_code ignored;
-  return fs::exists(path, ignored);
-}
-
-/// A file's own name may have an equals sign.
-std::pair<std::string, std::string> name_and_file(const std::string& given) {
-  const size_t sign = given.find('=');
-  if (sign == std::string::npos || exists(given)) return {"", given};
-  return {given.substr(0, sign), given.substr(sign + 1)};
-}
-
-/// `numpy.savez` calls the arrays that it gets by position arr_0, arr_1 and so on.
-std::string input_for(const std::string& name, const std::string& file, const std::vector<Port>& ports) {
-  if (!name.empty() && std::ranges::count(ports, name, &Port::name) > 0) return name;
-  for (size_t i = 0; i < ports.size(); ++i)
-    if (name == fmt::format("arr_{}", i) ||
-        (name.empty() && (ports.size() == 1 || fs::path(file).stem() == ports[i].name)))
-      return ports[i].name;
-  require<BadInput>(!name.empty(), "fusee: say which input {0} is, as in --input NAME={0}. The model takes {1}.", file,
-                    ports.empty() ? "none" : join(ports, &Port::name));
-  return name;
-}
-
-NamedTensors read_inputs(const std::vector<std::string>& given, const std::vector<Port>& ports) {
-  NamedTensors inputs;
-  for (const std::string& word : given) {
-    const auto [name, file] = name_and_file(word);
-    NamedTensors tensors = read_tensors(file);
-    require<BadInput>(name.empty() || tensors.size() == 1, "fusee: {} holds {} tensors, so it cannot be input '{}'.",
-                      file, tensors.size(), name);
-    for (NamedTensor& tensor : tensors) {
-      tensor.name = name.empty() ? input_for(tensor.name, file, ports) : name;
-      position_of(ports, tensor.name, "input");
-      require<BadInput>(std::ranges::count(inputs, tensor.name, &NamedTensor::name) == 0,
-                        "fusee: input '{}' is given twice.", tensor.name);
-      inputs.push_back(std::move(tensor));
-    }
-  }
-  return inputs;
-}
 
 Type type_of(const NamedTensor& tensor) { return {tensor.dtype, {tensor.sizes.begin(), tensor.sizes.end()}}; }
 
@@ -128,7 +85,7 @@ Report run(const RunArguments& arguments) {
   check_files(arguments, session.model().description());
   NamedTensors inputs = read_inputs(arguments.inputs, session.model().interface().inputs);
   for (NamedTensor& input : inputs) session.set_input(input.name, input.view());
-  if (exists(arguments.state)) read_state(arguments.state, session);
+  if (std::error_code ignored; fs::exists(arguments.state, ignored)) read_state(arguments.state, session);
   watch.lap();
   session.run();
   const double running = watch.lap();

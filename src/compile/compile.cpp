@@ -8,6 +8,7 @@
 #include "compile/cpu_program.h"
 #include "compile/gpu_program.h"
 #include "compile/memory_plan.h"
+#include "compile/stages.h"
 #include "core/counters.h"
 #include "core/environment.h"
 #include "core/error.h"
@@ -43,42 +44,58 @@ CacheKey key_for(const Graph& graph, const CompileOptions& options) {
           {"the device", describe_target(options)}};
 }
 
-Program generate(const Graph& graph, const CompileOptions& options) {
-  const bool fuses_rows = is_enabled("fuse_rows", options.passes);
-  Program program = options.gpu ? gpu_program(graph, *options.gpu, fuses_rows)
-                                : cpu_program(graph, instruction_set_for(options), fuses_rows);
-  program.packings = graph.packings;
+}  // namespace
+
+void optimize(Graph& graph, const CompileOptions& options, Sites* sites) {
+  register_cpu_key();
+  PassOptions passes = options.passes;
+  passes.for_gpu = options.gpu.has_value();
+  passes.freezing.lanes = passes.for_gpu ? 0 : instruction_set_for(options).target.lanes();
+  passes.sites = sites;
+  run_passes(graph, passes);
+}
+
+Program generate(const Graph& graph, const CompileOptions& options, Planning planning) {
+  planning.fuses_rows = is_enabled("fuse_rows", options.passes);
+  Program program = options.gpu ? gpu_program(graph, *options.gpu, planning)
+                                : cpu_program(graph, instruction_set_for(options), planning);
+  if (planning.stops_before_code) return program;
+  if (planning.excerpt == nullptr) program.packings = graph.packings;
   const int64_t arena_bytes = plan_memory(program);
   log_line(fmt::format("an arena of {} bytes", arena_bytes));
   counter("arena_bytes") += static_cast<double>(arena_bytes);
   return program;
 }
 
-}  // namespace
+std::string describe_hardware(const CompileOptions& options) {
+  if (const std::optional<gpu::DeviceTarget>& gpu = options.gpu)
+    return fmt::format("{}{}{}, {} processors", gpu->target.name, gpu->device_name.empty() ? "" : " ", gpu->device_name,
+                       gpu->target.gpu->processors);
+  static const std::string processor = processor_name();
+  return fmt::format("{}, {} lanes", processor, instruction_set_for(options).target.lanes());
+}
 
 std::vector<std::string> instruction_sets() { return host_instruction_sets(); }
 
 std::string describe_target(const CompileOptions& options) {
   if (!options.gpu) {
     const kernel::Target target = instruction_set_for(options).target;
-    return fmt::format("{} {}", target.name, target.level2_bytes);
+    return fmt::format("{} {} {}", target.name, target.level2_bytes, options.schedules.digest);
   }
   const auto& [processors, threads, shared_bytes, f64, atomics, orders_scatters, warps, tensor_cores, clusters] =
       *options.gpu->target.gpu;
-  return fmt::format("{} {} {} {} {} {} {} {} {} {} {} {}", options.gpu->target.name, options.gpu->architecture,
+  return fmt::format("{} {} {} {} {} {} {} {} {} {} {} {} {}", options.gpu->target.name, options.gpu->architecture,
                      processors, threads, shared_bytes, f64, atomics, orders_scatters, warps, tensor_cores, clusters,
-                     read_environment().matmul);
+                     read_environment().matmul, options.schedules.digest);
 }
 
 Program compile(Graph graph, const CompileOptions& options) {
-  register_cpu_key();
-  PassOptions passes = options.passes;
-  passes.for_gpu = options.gpu.has_value();
-  passes.freezing.lanes = passes.for_gpu ? 0 : instruction_set_for(options).target.lanes();
-  validate(passes);
+  validate(options.passes);
+  Sites tuned{options.schedules.look_up};
+  Sites* const sites = tuned.look_up ? &tuned : nullptr;
   // Nothing identifies the code of a user's pass, so what it does to this graph stands for it.
-  const bool is_keyed_late = passes.runs_user_passes && !user_passes().empty();
-  if (is_keyed_late) run_passes(graph, passes);
+  const bool is_keyed_late = options.passes.runs_user_passes && !user_passes().empty();
+  if (is_keyed_late) optimize(graph, options, sites);
 
   const bool caches = options.host_version && has_cache();
   const CacheKey key = caches ? key_for(graph, options) : CacheKey();
@@ -86,14 +103,19 @@ Program compile(Graph graph, const CompileOptions& options) {
   // A dump is of the work, so the work has to be done.
   if (caches && read_environment().dump_dir.empty()) cached = load_from_cache(key);
   if (caches) counter(cached ? "cache_hits" : "cache_misses") += 1;
-  if (!cached && !is_keyed_late) run_passes(graph, passes);
-  Program program = cached ? decode_program(*cached) : generate(graph, options);
+  if (!cached && !is_keyed_late) optimize(graph, options, sites);
+  Program program = cached ? decode_program(*cached) : generate(graph, options, {.sites = sites});
   if (caches && !cached) store_in_cache(key, encode(program));
 
   require<Unsupported>(graph.linked_kernels.empty() || program.device != DeviceKind::cuda,
                        "a CUDA program cannot call a native kernel, which works on the host's memory");
   program.linked_kernels = graph.linked_kernels;
   return program;
+}
+
+Program compile_recipe(const std::string& text, CompileOptions options) {
+  options.passes = {.runs_user_passes = false};
+  return compile(parse_graph(text), options);
 }
 
 }  // namespace fusee

@@ -10,6 +10,14 @@
 
 namespace fusee {
 
+/// What tuning has found.
+struct Schedules {
+  /// Gives the choices for a site's key. If null, there are none.
+  std::function<Choices(const std::string&)> look_up;
+  /// Changes whenever any choice does.
+  std::string digest;
+};
+
 struct CompileOptions {
   PassOptions passes;
   /// The instruction set. If empty, the best that the host has and FUSEE_CPU allows.
@@ -18,6 +26,7 @@ struct CompileOptions {
   std::optional<gpu::DeviceTarget> gpu;
   /// If set, programs go through the cache, where this is a part of their key.
   std::optional<std::string> host_version;
+  Schedules schedules;
 };
 
 /// All that programs for these options assume of their device, as a part of a cache key.
@@ -28,5 +37,8 @@ std::vector<std::string> instruction_sets();
 
 /// The program's inputs are the graph's `input` nodes in order, and its outputs and sizes are the graph's.
 Program compile(Graph graph, const CompileOptions& options);
+
+/// The program for a packing's recipe. That is Fusee's own, so the options' passes have no business with it.
+Program compile_recipe(const std::string& text, CompileOptions options);
 
 }  // namespace fusee

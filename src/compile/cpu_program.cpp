@@ -6,21 +6,20 @@
 #include "compile/steps.h"
 #include "core/counters.h"
 #include "core/log.h"
-#include "graph/text.h"
 #include "kernel/fusion.h"
 #include "kernel/generate.h"
 
 namespace fusee {
 
-Program cpu_program(const Graph& graph, const cpu::InstructionSet& set, bool fuses_rows) {
+Program cpu_program(const Graph& graph, const cpu::InstructionSet& set, const Planning& planning) {
   Stopwatch watch;
-  StepPlanner planner(graph, kernel::choose_stored(graph, set.target), fuses_rows);
+  StepPlanner planner(graph, kernel::choose_stored(graph, set.target), planning);
   std::vector<kernel::Function> functions;
   kernel::Subroutines subroutines;
   std::unordered_map<std::string, KernelStep> steps_by_text;
   planner.plan([&](const StepPlanner::Work& work) {
     const kernel::Group& group = work.group;
-    const auto [entry, is_new] = steps_by_text.try_emplace(to_text(group.graph));
+    const auto [entry, is_new] = steps_by_text.try_emplace(work.text);
     if (is_new) {
       kernel::Kernel generated = kernel::generate(group, functions.size(), set.target, subroutines);
       entry->second = {.function = static_cast<int>(functions.size()),
@@ -34,6 +33,7 @@ Program cpu_program(const Graph& graph, const cpu::InstructionSet& set, bool fus
     planner.program.steps.emplace_back(std::move(step));
   });
   Program& program = planner.program;
+  if (planning.stops_before_code) return std::move(program);
   log_line(fmt::format("{} steps, {} kernels: {:.1f} ms", program.steps.size(), functions.size(), watch.lap() * 1e3));
   counter("kernels_compiled") += static_cast<double>(functions.size());
 

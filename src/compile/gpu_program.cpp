@@ -30,9 +30,10 @@ std::string launches_as_text(const Program& program) {
 
 }  // namespace
 
-Program gpu_program(const Graph& graph, const gpu::DeviceTarget& device, bool fuses_rows) {
+Program gpu_program(const Graph& graph, const gpu::DeviceTarget& device, const Planning& planning) {
   Stopwatch watch;
-  auto [program, kernels] = plan_gpu_steps(graph, device.target, device.dialect == gpu::Dialect::cuda, fuses_rows);
+  auto [program, kernels] = plan_gpu_steps(graph, device.target, device.dialect == gpu::Dialect::cuda, planning);
+  if (planning.stops_before_code) return std::move(program);
   gpu::compile_cutlass(program.device_functions, device.architecture);
   program.device = device.dialect == gpu::Dialect::cuda ? DeviceKind::cuda : DeviceKind::opencl;
   for (kernel::simt::Kernel& kernel : kernels) {

@@ -7,7 +7,6 @@
 #include "compile/merge_launches.h"
 #include "compile/steps.h"
 #include "core/counters.h"
-#include "graph/text.h"
 #include "kernel/fusion.h"
 #include "kernel/simt/side_by_side.h"
 #include "kernel/simt/templates.h"
@@ -33,10 +32,10 @@ double products_in(const kernel::Group& group) {
 
 class LaunchPlanner {
  public:
-  LaunchPlanner(const Graph& graph, const kernel::Target& target, bool may_use_cuda_libraries, bool fuses_rows)
+  LaunchPlanner(const Graph& graph, const kernel::Target& target, bool may_use_cuda_libraries, const Planning& planning)
       : target_(target),
         libraries_(*target.gpu, may_use_cuda_libraries),
-        planner_(graph, kernel::choose_stored(graph, target, libraries_.required(graph)), fuses_rows),
+        planner_(graph, kernel::choose_stored(graph, target, libraries_.required(graph)), planning),
         program_(planner_.program) {}
 
   GpuSteps plan() {
@@ -86,7 +85,7 @@ class LaunchPlanner {
     const kernel::Group& group = work.group;
     kernel::Target target = target_;
     target.gpu->processors = std::max(static_cast<int>(share * target.gpu->processors + 0.01), 1);
-    std::string key = to_text(group.graph) + std::to_string(target.gpu->processors);
+    std::string key = work.text + std::to_string(target.gpu->processors) + (group.knobs.has_site() ? 't' : '-');
     for (const Node* input : group.graph.inputs()) key += group.settled.contains(input) ? 's' : '-';
     if (const auto found = generated_.find(key); found != generated_.end()) return found->second;
     Kernels& kernels = generated_[key];
@@ -121,7 +120,9 @@ class LaunchPlanner {
     for (size_t job : set) products += products_in(work_.at(job).group);
     std::vector<Launch> pending;
     for (size_t job : set) {
-      const Work& work = work_.at(job);
+      Work& work = work_.at(job);
+      // Alone, the kernel would have the whole device.
+      if (set.size() > 1) work.group.knobs.withdraw();
       std::vector<Launch> launches = launches_of(work, products == 0 ? 1 : products_in(work.group) / products);
       if (launches.empty()) continue;
       pending.push_back(std::move(launches.back()));
@@ -174,8 +175,8 @@ class LaunchPlanner {
 }  // namespace
 
 GpuSteps plan_gpu_steps(const Graph& graph, const kernel::Target& target, bool may_use_cuda_libraries,
-                        bool fuses_rows) {
-  return LaunchPlanner(graph, target, may_use_cuda_libraries, fuses_rows).plan();
+                        const Planning& planning) {
+  return LaunchPlanner(graph, target, may_use_cuda_libraries, planning).plan();
 }
 
 }  // namespace fusee

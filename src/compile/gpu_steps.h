@@ -1,5 +1,6 @@
 #pragma once
 
+#include "compile/planning.h"
 #include "graph/graph.h"
 #include "kernel/simt/block.h"
 #include "runtime/program.h"
@@ -15,6 +16,6 @@ struct GpuSteps {
 
 /// The launches for a graph that has been through the passes. Identical kernels are generated once.
 GpuSteps plan_gpu_steps(const Graph& graph, const kernel::Target& target, bool may_use_cuda_libraries = false,
-                        bool fuses_rows = true);
+                        const Planning& planning = {});
 
 }  // namespace fusee

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "backend/gpu/cutlass.h"
+#include "backend/gpu/cutlass_compiler.h"
 #include "core/counters.h"
 #include "core/environment.h"
 #include "core/error.h"
@@ -51,6 +52,16 @@ MatmulKind LibraryMatmuls::kind_for(const MatmulStep& step) const {
   return wanted == MatmulKind::cutlass && !gpu::cutlass_serves(step) ? MatmulKind::generated : wanted;
 }
 
+MatmulKind LibraryMatmuls::pick_kind(const MatmulStep& step, const Knobs& knobs) const {
+  if (forced_ || !knobs.has_site() || (is_half(step.left.dtype) && !has_tensor_cores_)) return kind_for(step);
+  std::vector<MatmulKind> kinds{MatmulKind::generated, MatmulKind::cublaslt};
+  if (kinds[1] == kind_for(step)) std::swap(kinds[0], kinds[1]);
+  if (gpu::cutlass_serves(step) && gpu::has_cutlass()) kinds.push_back(MatmulKind::cutlass);
+  std::vector<std::string> names;
+  for (const MatmulKind kind : kinds) names.emplace_back(kind_names[static_cast<size_t>(kind)]);
+  return kinds[knobs.pick("algorithm", names)];
+}
+
 std::unordered_set<const Node*> LibraryMatmuls::required(const Graph& graph) const {
   std::unordered_set<const Node*> nodes;
   if (forced_ == MatmulKind::generated) return nodes;
@@ -70,7 +81,7 @@ bool LibraryMatmuls::add_step(const kernel::Group& group, const std::vector<Buff
   if (group.anchor == nullptr || group.anchor->op != Prim::matmul) return false;
   std::optional<MatmulForm> form;
   if (forced_ != MatmulKind::generated) form = longest_form(*group.anchor, users_of(group.graph));
-  const MatmulKind kind = form && covers(*form, group) ? kind_for(form->step) : MatmulKind::generated;
+  const MatmulKind kind = form && covers(*form, group) ? pick_kind(form->step, group.knobs) : MatmulKind::generated;
   counter(fmt::format("matmuls.{}", kind_names[static_cast<size_t>(kind)])) += 1;
   if (!form || kind == MatmulKind::generated) return false;
 
@@ -88,6 +99,7 @@ bool LibraryMatmuls::add_step(const kernel::Group& group, const std::vector<Buff
   if (kind == MatmulKind::cutlass) {
     program.steps.emplace_back(gpu::cutlass_launch(step, program.device_functions));
   } else {
+    step.suggestion = static_cast<uint8_t>(group.knobs.pick("suggestion", 0, {1, 2, 3, 4, 5, 6, 7}));
     program.steps.emplace_back(std::move(step));
   }
   return true;

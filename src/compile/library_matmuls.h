@@ -23,6 +23,7 @@ class LibraryMatmuls {
 
  private:
   MatmulKind kind_for(const MatmulStep& step) const;
+  MatmulKind pick_kind(const MatmulStep& step, const Knobs& knobs) const;
 
   bool has_tensor_cores_;
   std::optional<MatmulKind> forced_;

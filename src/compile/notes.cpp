@@ -27,6 +27,8 @@ double flops_of(const Node& anchor) {
     return static_cast<double>(anchor.operands[operand]->sizes().end()[-from_end].hint());
   };
   if (anchor.op == Prim::matmul || anchor.op == Prim::packed_matmul) return 2 * elements_of(anchor) * size(0, 1);
+  // What the direct algorithm would need.
+  if (anchor.op == Prim::winograd) return 2 * elements_of(anchor) * 9 * size(0, 3);
   // A depthwise convolution is such a sum of products.
   if (anchor.op == Prim::reduce && anchor.operands[0]->op == Prim::mul) return 2 * elements_of(*anchor.operands[0]);
   if (anchor.op != Prim::attention) return 0;

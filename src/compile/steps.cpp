@@ -4,6 +4,7 @@
 
 #include "compile/notes.h"
 #include "core/error.h"
+#include "graph/text.h"
 #include "kernel/placement.h"
 
 namespace fusee {
@@ -23,28 +24,55 @@ Sym bytes_of(const Node& node) {
   return kernel::span_of(node.sizes(), kernel::strides_of(node)) * byte_size(node.type.dtype);
 }
 
+bool takes_indices(const Node& node) { return node.op == Prim::gather || node.op == Prim::check_index; }
+
 }  // namespace
 
-StepPlanner::StepPlanner(const Graph& graph, std::unordered_set<const Node*> stored, bool fuses_rows)
-    : graph_(graph), stored_(std::move(stored)) {
-  if (!fuses_rows) return;
+StepPlanner::StepPlanner(const Graph& graph, std::unordered_set<const Node*> stored, const Planning& planning)
+    : graph_(graph), planning_(planning), stored_(std::move(stored)) {
+  if (!planning.fuses_rows) return;
   for (const kernel::FusedOutputs& outputs : kernel::fuse_rows(graph, stored_))
     for (const Node* output : outputs) fused_[output] = outputs;
 }
 
 void StepPlanner::plan(FunctionRef<void(Work)> compute) {
   program.size_count = static_cast<int>(graph_.sizes.size());
-  program.guards = graph_.guards;
   for (const auto& node : graph_.nodes)
     if (node->op == Prim::update) written_.insert(node->operands[0]);
+  if (planning_.excerpt != nullptr) return plan_excerpt(*planning_.excerpt, compute);
+  program.guards = graph_.guards;
   for (const Node* output : graph_.outputs) {
-    const BufferId buffer{Space::output, static_cast<int>(program.outputs.size())};
-    require(owner_of(output)->op == Prim::copy && buffers_.emplace(owner_of(output), buffer).second,
+    require(owner_of(output)->op == Prim::copy && !buffers_.contains(owner_of(output)),
             "each output must be a copy of its own");
-    program.outputs.push_back(view_of(output));
+    add_output(output);
   }
   for (const auto& node : graph_.nodes)
     if (stored_.contains(node.get())) with_origin(*node, [&] { add(*node, compute); });
+}
+
+void StepPlanner::plan_excerpt(Excerpt& excerpt, FunctionRef<void(Work)> compute) {
+  const kernel::FusedOutputs roots = roots_of(*excerpt.node);
+  const kernel::Group group = group_for(*excerpt.node);
+  for (const Node* source : group.sources) {
+    if (buffers_.contains(owner_of(source))) continue;
+    if (is_settled(source)) excerpt.weights.push_back(program.inputs.size());
+    add_input(*source, std::ranges::count(roots, owner_of(source), owner_of) > 0);
+  }
+  excerpt.has_indices = std::ranges::any_of(group.graph.nodes, [](const auto& node) { return takes_indices(*node); });
+  for (const Node* root : roots)
+    if (root->op != Prim::update) add_output(root);
+  compute(work_for(*excerpt.node));
+  program.notes.emplace_back();
+}
+
+void StepPlanner::add_input(const Node& node, bool is_written) {
+  buffers_[owner_of(&node)] = {Space::input, static_cast<int>(program.inputs.size())};
+  program.inputs.push_back({node.type, kernel::strides_of(node), bytes_of(node), is_written});
+}
+
+void StepPlanner::add_output(const Node* node) {
+  buffers_[owner_of(node)] = {Space::output, static_cast<int>(program.outputs.size())};
+  program.outputs.push_back(view_of(node));
 }
 
 BufferId StepPlanner::buffer_of(const Node* node) const { return buffers_.at(owner_of(node)); }
@@ -52,17 +80,25 @@ BufferView StepPlanner::view_of(const Node* node) const {
   return {buffer_of(node), node->type, kernel::strides_of(*node)};
 }
 
-StepPlanner::Work StepPlanner::work_for(const Node& node) const {
-  const bool is_fused = fused_.contains(&node);
-  const kernel::FusedOutputs roots = is_fused ? fused_.at(&node) : kernel::FusedOutputs{&node};
+kernel::FusedOutputs StepPlanner::roots_of(const Node& node) const {
+  return fused_.contains(&node) ? fused_.at(&node) : kernel::FusedOutputs{&node};
+}
+
+kernel::Group StepPlanner::group_for(const Node& node) const {
+  if (!fused_.contains(&node)) return kernel::extract_group(graph_, node, stored_);
+  const kernel::FusedOutputs& roots = fused_.at(&node);
   std::unordered_set<const Node*> inputs;
-  if (is_fused)
-    std::ranges::copy_if(stored_, std::inserter(inputs, inputs.end()),
-                         [&](const Node* x) { return std::ranges::count(roots, x) == 0; });
-  Work work{&node,
-            is_fused ? kernel::extract_fused(graph_, roots, inputs) : kernel::extract_group(graph_, node, stored_)};
+  std::ranges::copy_if(stored_, std::inserter(inputs, inputs.end()),
+                       [&](const Node* x) { return std::ranges::count(roots, x) == 0; });
+  return kernel::extract_fused(graph_, roots, inputs);
+}
+
+StepPlanner::Work StepPlanner::work_for(const Node& node) const {
+  Work work{&node, group_for(node)};
+  work.text = to_text(work.group.graph);
+  if (planning_.sites != nullptr) work.group.knobs = planning_.sites->visit(work.text, &node, program.notes.size());
   for (const Node* source : work.group.sources) work.buffers.push_back(buffer_of(source));
-  for (const Node* root : roots) {
+  for (const Node* root : roots_of(node)) {
     work.written.push_back(buffer_of(root));
     if (root->op != Prim::update) work.buffers.push_back(buffer_of(root));
   }
@@ -80,8 +116,7 @@ bool StepPlanner::is_settled(const Node* node) const {
 
 void StepPlanner::add(const Node& node, FunctionRef<void(Work)> compute) {
   if (node.op == Prim::input) {
-    buffers_[&node] = {Space::input, static_cast<int>(program.inputs.size())};
-    program.inputs.push_back({node.type, kernel::strides_of(node), bytes_of(node), written_.contains(&node)});
+    add_input(node, written_.contains(&node));
   } else if (node.op == Prim::constant) {
     buffers_[&node] = {Space::constant, static_cast<int>(program.constants.size())};
     const auto bytes = std::as_bytes(std::span(node.text(2)));

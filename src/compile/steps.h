@@ -2,6 +2,7 @@
 
 #include <unordered_set>
 
+#include "compile/planning.h"
 #include "graph/graph.h"
 #include "kernel/group.h"
 #include "kernel/row_fusion.h"
@@ -16,12 +17,14 @@ class StepPlanner {
   struct Work {
     const Node* node = nullptr;
     kernel::Group group;
+    /// Of the group's graph.
+    std::string text;
     /// Those of its inputs, and then those of its outputs that are no updates.
     std::vector<BufferId> buffers;
     std::vector<BufferId> written;
   };
 
-  StepPlanner(const Graph& graph, std::unordered_set<const Node*> stored, bool fuses_rows);
+  StepPlanner(const Graph& graph, std::unordered_set<const Node*> stored, const Planning& planning);
 
   /// Goes through the stored nodes in order, and has `compute` add the steps for each kernel.
   void plan(FunctionRef<void(Work)> compute);
@@ -36,9 +39,15 @@ class StepPlanner {
  private:
   BufferView view_of(const Node* node) const;
   void add(const Node& node, FunctionRef<void(Work)> compute);
+  kernel::FusedOutputs roots_of(const Node& node) const;
+  kernel::Group group_for(const Node& node) const;
   Work work_for(const Node& node) const;
+  void add_input(const Node& node, bool is_written);
+  void add_output(const Node* node);
+  void plan_excerpt(Excerpt& excerpt, FunctionRef<void(Work)> compute);
 
   const Graph& graph_;
+  const Planning planning_;
   std::unordered_set<const Node*> stored_;
   /// For each output of a fused kernel.
   std::unordered_map<const Node*, kernel::FusedOutputs> fused_;

@@ -21,6 +21,11 @@ std::string cache_folder() {
   return text("HOME").empty() ? "" : text("HOME") + "/.cache/fusee";
 }
 
+std::string tuning_folder() {
+  if (!text("FUSEE_TUNING_DIR").empty()) return text("FUSEE_TUNING_DIR");
+  return cache_folder().empty() ? "" : cache_folder() + "/tuning";
+}
+
 }  // namespace
 
 Environment read_environment() {
@@ -29,6 +34,7 @@ Environment read_environment() {
           .cpu = text("FUSEE_CPU"),
           .dump_dir = text("FUSEE_DUMP_DIR"),
           .matmul = text("FUSEE_MATMUL"),
+          .tuning_dir = tuning_folder(),
           .log = flag("FUSEE_LOG"),
           .opencl_copy = flag("FUSEE_OPENCL_COPY"),
           .perf_map = flag("FUSEE_PERF_MAP")};

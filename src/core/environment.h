@@ -12,6 +12,7 @@ struct Environment {
   std::string cpu;           ///< FUSEE_CPU
   std::string dump_dir;      ///< FUSEE_DUMP_DIR
   std::string matmul;        ///< FUSEE_MATMUL
+  std::string tuning_dir;    ///< FUSEE_TUNING_DIR, or else a folder in the cache's
   bool log = false;          ///< FUSEE_LOG
   bool opencl_copy = false;  ///< FUSEE_OPENCL_COPY
   bool perf_map = false;     ///< FUSEE_PERF_MAP

@@ -226,6 +226,19 @@ class Inference {
     return {DType::f32, {in_[0].sizes[0], get<Sym>(1)}};
   }
 
+  Type winograd() const {
+    expect(in_[0].rank() == 4 && in_[0].dtype == DType::f32 && in_[1].rank() == 3 && in_[1].dtype == DType::i32,
+           "needs images in f32, and words");
+    const Sym& side = get<Sym>(0);
+    const Shape& image = in_[0].sizes;
+    const Shape& words = in_[1].sizes;
+    expect(side == 2 || side == 4, "has tiles of 2 or 4 pixels a side");
+    expect(words[1] == (side + 2) * (side + 2) * round_up(image[1], WeightFormat::group) &&
+               words[0] == ceil_div(get<Sym>(1), words[2]),
+           "has words for other filters");
+    return {DType::f32, {image[0], get<Sym>(1), image[2] - 2, image[3] - 2}};
+  }
+
   Type anchor() const {
     Type type = in_[0];
     const int last = type.rank() - 1;
@@ -242,6 +255,8 @@ class Inference {
         return convolution();
       case Prim::packed_matmul:
         return packed_matmul();
+      case Prim::winograd:
+        return winograd();
       case Prim::matmul:
         expect_matrices();
         expect(agree(type.sizes[last], in_[1].sizes[last - 1]), "has inner sizes that differ");

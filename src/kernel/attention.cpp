@@ -12,8 +12,8 @@
 namespace fusee::kernel {
 namespace {
 
-/// The scores of this many keys are held at a time: whole tiles, that fit in level 1 beside the queries.
-constexpr int key_block = 22 * tile_rows;
+/// The scores of this many tiles of keys are held at a time. They fit in level 1 beside the queries.
+constexpr int64_t usual_key_tiles = 22;
 
 class Attention {
  public:
@@ -23,6 +23,7 @@ class Attention {
         dtype_(anchor_.type.dtype),
         lanes_(out.target.lanes(dtype_)),
         width_(panel_width(out.target, dtype_)),
+        key_block_(tile_rows * out.group.knobs.pick("key_tiles", usual_key_tiles, {8, 11, 16, 33, 44})),
         mask_(anchor_.operands.size() == 4 ? anchor_.operands[3] : nullptr) {}
 
   void emit() {
@@ -38,7 +39,7 @@ class Attention {
 
     const Sym features = round_up(value_.rows(), tile_rows);
     query_panel_ = out_.scratch(dtype_, panel_size(out_, query, dtype_));
-    scores_ = out_.scratch(dtype_, key_block * width_);
+    scores_ = out_.scratch(dtype_, key_block_ * width_);
     weighted_ = out_.scratch(dtype_, features * width_);
     highest_ = out_.scratch(dtype_, width_);
     total_ = out_.scratch(dtype_, width_);
@@ -50,8 +51,8 @@ class Attention {
     });
     lookahead_ = plan_lookahead(grid, next_task);
     const Sym key_count = keys_in_reach();
-    out_.loop(whole(max(ceil_div(key_count, key_block), 1)), [&](const Sym& block) {
-      const Range keys{block * key_block, min((block + 1) * key_block, key_count), key_.rows()};
+    out_.loop(whole(max(ceil_div(key_count, key_block_), 1)), [&](const Sym& block) {
+      const Range keys{block * key_block_, min((block + 1) * key_block_, key_count), key_.rows()};
       multiply(key_, keys, whole(key_.columns()), query_panel_, scores_, 0);
       for_each_query([&](const Sym& position, const Sym& column) { weigh(keys, block, position, column); });
       multiply(value_, whole(value_.rows()), keys, scores_, weighted_, block);
@@ -75,7 +76,7 @@ class Attention {
   /// Fetches this task's result, and what the next task begins with.
   Value plan_lookahead(const Shape& grid, const Sym& next_task) {
     const int64_t features = key_.columns().hint();
-    const int64_t keys = std::min<int64_t>(key_.rows().hint(), 2 * key_block);
+    const int64_t keys = std::min<int64_t>(key_.rows().hint(), 2 * key_block_);
     Lookahead lookahead(out_, (2 * width_ + 2 * keys) * features * byte_size(dtype_) / Lookahead::segment_bytes,
                         2 * keys * features / tile_rows);
     fetch_for_store(out_, lookahead, {&anchor_, key_.batch, true}, whole(value_.rows()), queries_);
@@ -87,7 +88,7 @@ class Attention {
       fetch_columns(out_, lookahead, {anchor_.operands[0], batch, true}, piece(panel, width_, queries_.extent));
       out_.branch(out_.is_less(panel, 1), [&] {
         for (const Node* operand : {key_.node, value_.node})
-          fetch_columns(out_, lookahead, {operand, batch, true}, {0, min(key_.rows(), 2 * key_block), key_.rows()});
+          fetch_columns(out_, lookahead, {operand, batch, true}, {0, min(key_.rows(), 2 * key_block_), key_.rows()});
       });
     });
     return lookahead.state();
@@ -124,7 +125,7 @@ class Attention {
     if (narrow.buffer.dtype == dtype_) return *source;
     const bool along_rows = narrow.stride == 1;
     const auto most = [&](bool of_rows) {
-      return of_rows != slab.transposed ? Sym(key_block) : slab.node->sizes().back();
+      return of_rows != slab.transposed ? Sym(key_block_) : slab.node->sizes().back();
     };
     const Sym stride = round_up(most(along_rows), lanes_) + lanes_;
     const Buffer wide = out_.scratch(dtype_, most(!along_rows) * stride);
@@ -201,6 +202,7 @@ class Attention {
   const DType dtype_;
   const int lanes_;
   const int width_;
+  const int64_t key_block_;
   const Node* mask_;
   Slab key_;
   Slab value_;

@@ -111,7 +111,8 @@ class Depthwise {
   void emit() {
     const Sym bands = ceil_div(height_, band_);
     const Sym units = product(planes_) * bands;
-    const int64_t per_task = std::max<int64_t>(elements_per_task / 2 / (band_ * pitch_.hint()), 1);
+    const int64_t per_task =
+        std::max<int64_t>(pick_task_length(out_.group, elements_per_task / 2) / (band_ * pitch_.hint()), 1);
     const Sym task = out_.task_in({ceil_div(units, per_task)})[0];
     const Sym size = phase_size_ * down_.stride * across_.stride;
     phases_ = out_.scratch(DType::f32, size);

@@ -94,7 +94,7 @@ void emit_fused_rows(Emitter& out) {
   for (const RowPart& part : parts)
     elements =
         elements + part.rows * max(RowPart::length_of(part.per_row), part.groups * RowPart::length_of(part.per_group));
-  const Sym tasks = ceil_div(elements, elements_per_task / 2);
+  const Sym tasks = ceil_div(elements, pick_task_length(out.group, elements_per_task / 2));
   const Sym task = out.task_in({tasks})[0];
   int64_t scattering_parts = 0;
   for (const RowPart& part : parts) {

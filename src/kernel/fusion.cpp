@@ -146,7 +146,8 @@ class Planner {
     // Each thread lays out the activations by itself. For one row, that is quicker than a kernel of their own.
     if (node.op == Prim::packed_matmul) return node.sizes()[0] != 1;
     if (node.op == Prim::expand) return node.sizes() != node.operands[0]->sizes();
-    return node.op == Prim::matmul || node.op == Prim::window || (node.op == Prim::gather && operand == 0);
+    return node.op == Prim::matmul || node.op == Prim::winograd || node.op == Prim::window ||
+           (node.op == Prim::gather && operand == 0);
   }
 
   /// Whether an `expand` repeats one value along each row of a matmul's epilogue.

@@ -16,6 +16,8 @@ Kernel generate(const Group& group, size_t number, const Target& target, Subrout
     emit_matmul(out);
   } else if (group.anchor->op == Prim::packed_matmul) {
     emit_packed_matmul(out);
+  } else if (group.anchor->op == Prim::winograd) {
+    emit_winograd(out);
   } else if (group.anchor->op == Prim::attention) {
     if (!emit_attention_step(out)) emit_attention(out);
   } else if (group.anchor->op == Prim::argsort) {

@@ -3,6 +3,7 @@
 #include <unordered_set>
 
 #include "graph/graph.h"
+#include "graph/sites.h"
 
 namespace fusee::kernel {
 
@@ -18,6 +19,7 @@ struct Group {
 
   /// It may have several outputs, whose buffers follow the inputs', and no anchor but statistics: see `row_parts.h`.
   bool is_fused = false;
+  Knobs knobs;
 
   const Node& root() const { return *graph.nodes.back(); }
 };

@@ -12,7 +12,7 @@ namespace {
 int64_t task_length(const Group& group) {
   int cost = 0;
   for (const auto& node : group.graph.nodes) cost += node->traits().cost;
-  return elements_per_task / (cost < 16 ? 1 : cost < 64 ? 2 : 16);
+  return pick_task_length(group, elements_per_task / (cost < 16 ? 1 : cost < 64 ? 2 : 16));
 }
 
 /// Computes square blocks along one loop, and writes them along the innermost.

@@ -25,10 +25,10 @@ class Matmul {
     const auto memory = in_memory(out, broadcast_, 0, 0);
     require(memory.has_value(), "a matmul's operand is not in memory");
     const auto source = in_memory(out, packed_, 0, 0);
-    schedule_ = default_schedule({dtype_, result_.rows(), result_.columns(), packed_.rows(), memory->column_stride == 1,
-                                  source && source->column_stride == 1, stores_along_rows(out, result_),
-                                  source && stored_dtype() == DType::bf16 && packed_.node->type.dtype == DType::bf16},
-                                 out.target);
+    schedule_ = choose_schedule({dtype_, result_.rows(), result_.columns(), packed_.rows(), memory->column_stride == 1,
+                                 source && source->column_stride == 1, stores_along_rows(out, result_),
+                                 source && stored_dtype() == DType::bf16 && packed_.node->type.dtype == DType::bf16},
+                                out.target, out.group.knobs);
     in_panels_ = min(result_.columns(), (result_.columns() + lanes_ - 1 - schedule_.most_dots) / lanes_ * lanes_);
     if (schedule_.most_dots == 0) in_panels_ = result_.columns();
   }
@@ -96,7 +96,7 @@ class Matmul {
                         schedule_.row_block / tile_rows * columns / width_ * depth);
     // With fewer columns, the rows take all that memory can give.
     constexpr int64_t fewest_columns = 48;
-    if (!schedule_.packs || proves_at_most(in_panels_, fewest_columns - 1)) return lookahead;
+    if (!schedule_.looks_ahead || proves_at_most(in_panels_, fewest_columns - 1)) return lookahead;
     out_.branch(out_.is_less(fewest_columns - 1, in_panels_), [&] {
       fetch_for_store(out_, lookahead, result_, rows, columns_);
       if (proves_at_most(in_panels_, schedule_.column_block)) return;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/sym.h"
+#include "graph/sites.h"
 #include "kernel/target.h"
 
 namespace fusee::kernel {
@@ -33,8 +34,10 @@ struct MatmulSchedule {
   bool folds = false;
   /// Whether the panels hold pairs of bf16, which one instruction multiplies.
   bool pairs = false;
+  /// Whether a task fetches what its epilogue and the next task will need.
+  bool looks_ahead = true;
 };
 
-MatmulSchedule default_schedule(const MatmulProblem& problem, const Target& target);
+MatmulSchedule choose_schedule(const MatmulProblem& problem, const Target& target, const Knobs& knobs);
 
 }  // namespace fusee::kernel

@@ -197,13 +197,21 @@ class Tile {
 
 }  // namespace
 
-PackedTiles::PackedTiles(const WeightFormat& format, const Target& target, const Sym& rows)
+PackedTiles::PackedTiles(const WeightFormat& format, const Target& target, const Sym& rows, const Knobs& knobs)
     : format(format), target(target), width(format.width(target.lanes())) {
   const bool in_pairs = format.bits == 16 && target.bf16_pairs != Target::Bf16Pairs::none;
   cell_dtype = format.is_integer() ? DType::i8 : in_pairs ? DType::bf16 : DType::f32;
   cell_bytes = group * byte_size(cell_dtype) + (format.is_integer() ? 2 * word_bytes : 0);
   // Beside the sums, the registers hold a group's 8 vectors of integers, or 2 words and what they are widened to.
-  const int tallest = target.vector_registers == 32 ? (format.is_integer() ? 16 : 12) : format.is_integer() ? 4 : 5;
+  const bool has_32 = target.vector_registers == 32;
+  const int most = format.is_integer() ? (has_32 ? 16 : 4) : format.bits == 32 ? (has_32 ? 14 : 6) : has_32 ? 12 : 5;
+  // Tiles of one height, or nearly: a low one would wait for its loads.
+  const auto even = [&](int limit) {
+    return rows.is_constant() ? ceil_div(rows, max(ceil_div(rows, limit), 1)).constant() : limit;
+  };
+  const int usual = rows.is_constant() || format.is_integer() ? most : std::min(most, 12);
+  const auto tallest = static_cast<int>(std::max<int64_t>(
+      knobs.pick("height", even(usual), {even(most), even(most * 7 / 8), even(most * 3 / 4), even(most * 5 / 8)}), 1));
   if (proves_at_most(rows, tallest) && rows.is_constant()) {
     heights = {std::max(static_cast<int>(rows.constant()), 1)};
   } else if (rows.is_constant()) {

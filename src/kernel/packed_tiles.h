@@ -8,7 +8,7 @@ namespace fusee::kernel {
 
 /// How a thread lays out the activations: for each tile of rows, for each group along the depth, a cell for each row.
 struct PackedTiles {
-  PackedTiles(const WeightFormat& format, const Target& target, const Sym& rows);
+  PackedTiles(const WeightFormat& format, const Target& target, const Sym& rows, const Knobs& knobs);
 
   /// Fills a cell from a vector of a group's activations in f32.
   void write_cell(Value cell, Value activations) const;

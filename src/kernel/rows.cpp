@@ -25,7 +25,8 @@ class Rows {
   void emit() {
     Shape units = space_.across.extents;
     units.back() = ceil_div(units.back(), rows_at_once());
-    const Sym per_task = max(elements_per_task / max(space_.length * rows_at_once(), 1), 1);
+    const Sym per_task =
+        max(pick_task_length(out_.group, elements_per_task) / max(space_.length * rows_at_once(), 1), 1);
     const Sym task = out_.task_in({ceil_div(product(units), per_task)})[0];
     out_.loop(piece(task, per_task, product(units)), [&](const Sym& unit) {
       Index counters = unflatten(unit, units);

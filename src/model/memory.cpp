@@ -43,11 +43,12 @@ Memory::Memory(Device* device, size_t size) : gpu_(is_cuda(device) ? device : nu
   cuda::driver().fill_words(address_of(address()), 0, room / sizeof(uint32_t), nullptr);
 }
 
-void Memory::write(const void* contents) {
-  if (size_ == 0) return;
-  if (gpu_ == nullptr) return static_cast<void>(std::memcpy(address(), contents, size_));
+void Memory::write(std::span<const std::byte> part, size_t offset) {
+  if (part.empty()) return;
+  std::byte* const place = static_cast<std::byte*>(address()) + offset;
+  if (gpu_ == nullptr) return static_cast<void>(std::memcpy(place, part.data(), part.size()));
   const cuda::ContextScope scope(context_of(*gpu_));
-  cuda::driver().upload(address_of(address()), contents, size_, nullptr);
+  cuda::driver().upload(address_of(place), part.data(), part.size(), nullptr);
   cuda::driver().synchronize_stream(nullptr);
 }
 

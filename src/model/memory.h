@@ -1,6 +1,6 @@
 #pragma once
 
-#include <string_view>
+#include <span>
 
 #include "runtime/device.h"
 
@@ -14,7 +14,8 @@ class Memory {
 
   void* address() const { return memory_.get(); }
   size_t size() const { return size_; }
-  void write(const void* contents);
+  void write(const void* contents) { write({static_cast<const std::byte*>(contents), size_}, 0); }
+  void write(std::span<const std::byte> part, size_t offset);
   void read(void* contents) const;
 
  private:

@@ -111,7 +111,7 @@ PlannedCall Model::plan(std::span<const std::optional<TensorView>> inputs) const
   return call;
 }
 
-void Model::run(const PlannedCall& call, State& state, Team team) const {
+void Model::run(const PlannedCall& call, State& state, Team team, std::span<double> step_seconds) const {
   const Loaded& loaded = variants_[call.variant];
   const Program& program = loaded.executable->program();
   std::vector<std::vector<std::byte>> borrowed;
@@ -136,7 +136,7 @@ void Model::run(const PlannedCall& call, State& state, Team team) const {
   const auto call_out = [this](const CallOut& step) {
     run_custom_kernel(kernels_[step.id], description().custom_operators[step.id], step);
   };
-  loaded.executable->run({call.sizes, inputs, outputs, team, call_out});
+  loaded.executable->run({call.sizes, inputs, outputs, team, call_out, nullptr, step_seconds});
   if (target_.device != nullptr) target_.device->synchronize();
   for (const auto& [index, copy] : copies)
     if (interface().inputs[index].is_written) copy_elements(copy, call.inputs[index]);

@@ -35,12 +35,16 @@ class Model {
   const Description& description() const { return file_.description(); }
   const Interface& interface() const { return description().interface; }
   const std::string& target() const { return target_.code->name; }
+  /// Null for the CPU.
+  const Device* device() const { return target_.device; }
 
   /// As it was when the model was exported.
   State new_state() const;
   /// Takes a tensor in the host's memory for each of the interface's inputs.
   PlannedCall plan(std::span<const std::optional<TensorView>> inputs) const;
-  void run(const PlannedCall& call, State& state, Team team) const;
+  /// `step_seconds` is as in `Call`.
+  void run(const PlannedCall& call, State& state, Team team, std::span<double> step_seconds = {}) const;
+  const Program& program_for(const PlannedCall& call) const { return variants_[call.variant].executable->program(); }
 
  private:
   struct Loaded {

@@ -26,7 +26,7 @@ void Session::set_input(std::string_view name, TensorView tensor) {
   inputs_[position_of(model_->interface().inputs, name, "input")] = std::move(tensor);
 }
 
-void Session::run() {
+void Session::run(std::span<double> step_seconds) {
   outputs_.reset();
   PlannedCall call = model_->plan(inputs_);
   const auto is_read = [&](const Pages& memory) {
@@ -43,7 +43,7 @@ void Session::run() {
     offsets.push_back(offsets.back() + padded(static_cast<int64_t>(output.bytes()), cache_line));
   if (memory.size() < offsets.back()) memory = Pages(offsets.back());
   for (size_t i = 0; i < call.outputs.size(); ++i) call.outputs[i].data = memory.data() + offsets[i];
-  model_->run(call, state_, {.threads = threads_});
+  model_->run(call, state_, {.threads = threads_}, step_seconds);
   outputs_ = std::move(call.outputs);
 }
 

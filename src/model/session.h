@@ -18,7 +18,10 @@ class Session {
   /// 0 is the default.
   void set_threads(int threads);
   void set_input(std::string_view name, TensorView tensor);
-  void run();
+  /// `step_seconds` is as in `Call`.
+  void run(std::span<double> step_seconds = {});
+  /// The one that the inputs that are set would run.
+  const Program& program() const { return model_->program_for(model_->plan(inputs_)); }
   /// Those of the last run, if it succeeded. They last until the next one ends.
   const std::optional<std::vector<TensorView>>& outputs() const { return outputs_; }
 

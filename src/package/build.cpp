@@ -47,7 +47,12 @@ class Builder {
     BuildReport report{
         .targets = expand_targets(options_.targets, products_in(variants_.recordings[0].graph, options_.weight_format)),
         .notes = variants_.notes};
-    for (const std::string& target : report.targets) description_.targets.push_back(code_for(target));
+    if (options_.tuning) aim_tuning(report.targets);
+    description_.targets.resize(report.targets.size());
+    // The tuned target goes first, since others of its vector width share its results.
+    for (const bool is_tuned : {true, false})
+      for (size_t i = 0; i < report.targets.size(); ++i)
+        if (is_tuned == (report.targets[i] == tuned_target_)) description_.targets[i] = code_for(report.targets[i]);
     options_.progress("writing");
     report.bytes = writer_.finish(description_);
     return report;
@@ -66,6 +71,16 @@ class Builder {
       state_numbers_[input] = description_.states.size();
       description_.states.push_back(weights_.state(stored));
     }
+  }
+
+  void aim_tuning(const std::vector<std::string>& targets) {
+    std::vector<TargetCode> codes;
+    for (const std::string& target : targets) codes.push_back({target});
+    const ChosenTarget chosen = choose_target(codes, "");
+    tuned_target_ = chosen.code->name;
+    tuning_ = *options_.tuning;
+    tuning_.worker.kind = chosen.device != nullptr ? chosen.device->properties.kind : DeviceKind::cpu;
+    tuning_.progress = options_.progress;
   }
 
   TargetCode code_for(const std::string& target) {
@@ -90,7 +105,10 @@ class Builder {
     return {target, compile_variants(target, options)};
   }
 
-  std::vector<Variant> compile_variants(const std::string& target, const CompileOptions& options) {
+  std::vector<Variant> compile_variants(const std::string& target, CompileOptions options) {
+    // The first variant has the example's sizes.
+    options.schedules = target == tuned_target_ ? tune::tune(variants_.recordings[0].graph, options, tuning_)
+                                                : tune::stored_schedules(options);
     std::vector<Variant> variants;
     for (const pt2::Recorded& recording : variants_.recordings) {
       const size_t count = variants_.recordings.size();
@@ -134,6 +152,8 @@ class Builder {
   Weights weights_;
   Variants variants_;
   Description description_;
+  std::string tuned_target_;
+  tune::Settings tuning_;
   // These two have positions among a recording's inputs.
   std::vector<size_t> frozen_;
   std::map<size_t, uint32_t> state_numbers_;

@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "tune/tune.h"
+
 namespace fusee {
 
 struct BuildOptions {
@@ -22,6 +24,8 @@ struct BuildOptions {
   std::string archive_name;
   /// Hears of each step before it begins. It may throw to end the build.
   std::function<void(const std::string& step)> progress = [](const std::string&) {};
+  /// If set, the best target that this machine can run is tuned first. Its device and progress are filled in.
+  std::optional<tune::Settings> tuning;
 };
 
 struct BuildReport {

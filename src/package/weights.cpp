@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "compile/compile.h"
-#include "graph/text.h"
 #include "runtime/processor.h"
 
 namespace fusee {
@@ -27,8 +26,7 @@ StateTensor Weights::state(size_t stored) {
 }
 
 std::vector<std::string> Weights::run(const Packing& packing, size_t first_stored) {
-  if (!recipes_.contains(packing.recipe))
-    recipes_.try_emplace(packing.recipe, compile(parse_graph(packing.recipe), {.passes = {.runs_user_passes = false}}));
+  if (!recipes_.contains(packing.recipe)) recipes_.try_emplace(packing.recipe, compile_recipe(packing.recipe, {}));
   const Executable& recipe = recipes_.at(packing.recipe);
   std::vector<std::string> sources;
   std::vector<std::string> results;

@@ -64,6 +64,7 @@ class LayoutChooser {
 
   /// A large operand that lies the other way is turned once, in blocks, instead of being gathered element by element.
   Node* with_operands_turned(Graph& graph, const Node& node) {
+    if (node.op == Prim::winograd) return reading_channels_last(graph, node);
     // An epilogue that ends in a copy runs in that copy's order, whatever its own.
     if (!read_later_.contains(&node) && weights_[&node].first) return nullptr;
     const int dim = node.innermost_dim();
@@ -106,6 +107,15 @@ class LayoutChooser {
   }
 
  private:
+  Node* reading_channels_last(Graph& graph, const Node& node) {
+    const size_t known = graph.nodes.size();
+    Node* image = with_channels_last(graph, node.operands[0]);
+    if (image == node.operands[0]) return nullptr;
+    Node* turned = graph.add(node.op, {image, node.operands[1]}, node.attributes);
+    for (const auto& added : graph.nodes | std::views::drop(known)) flow_forwards(*added);
+    return turned;
+  }
+
   static Dims with_last_two_swapped(int rank) {
     Dims order = all_dims(rank);
     std::swap(order[rank - 2], order[rank - 1]);
@@ -168,7 +178,7 @@ class LayoutChooser {
       weights_[&node] = {true, product(node.sizes()).hint()};
       return {all_dims(node.rank())};
     }
-    if (node.op == Prim::convolution && !is_depthwise(node)) {
+    if (node.op == Prim::winograd || (node.op == Prim::convolution && !is_depthwise(node))) {
       weights_[&node] = {true, product(node.sizes()).hint()};
       return {channels_last(node.rank())};
     }

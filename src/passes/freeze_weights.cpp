@@ -1,7 +1,6 @@
 #include "passes/freeze_weights.h"
 
 #include <algorithm>
-#include <functional>
 #include <map>
 #include <ranges>
 #include <unordered_set>
@@ -10,9 +9,9 @@
 #include "dispatch/trace.h"
 #include "graph/resemblance.h"
 #include "graph/rewrite.h"
-#include "graph/text.h"
 #include "ops/arithmetic.h"
 #include "ops/shapes.h"
+#include "passes/frozen_inputs.h"
 #include "passes/packed_weights.h"
 #include "passes/remove_dead_code.h"
 
@@ -56,8 +55,7 @@ struct Bundle {
 class Freezer {
  public:
   Freezer(Graph& graph, const Freezing& freezing)
-      : graph_(graph), freezing_(freezing), inputs_(graph.inputs()), users_(users_of(graph)) {
-    for (size_t input : freezing.inputs) frozen_.insert(inputs_.at(input));
+      : graph_(graph), freezing_(freezing), users_(users_of(graph)), frozen_(graph, freezing.inputs) {
     for (const auto& node : std::views::reverse(graph.nodes))
       if (node->op == Prim::matmul || node->op == Prim::attention || feeds_product_.contains(node.get()))
         feeds_product_.insert(node->operands.begin(), node->operands.end());
@@ -65,7 +63,6 @@ class Freezer {
 
   int run(bool merges) {
     find_bundles(merges);
-    const int64_t old_count = std::ssize(graph_.nodes);
     int count = 0;
     for (Bundle& bundle : bundles_) {
       if (bundle.members.size() > 1) take_in_users(bundle.members);
@@ -73,32 +70,14 @@ class Freezer {
       count += static_cast<int>(bundle.members.size());
       counter("rewrites.merge_projections") += static_cast<double>(bundle.members.size() - 1);
     }
-    const auto last_input = std::ranges::find(graph_.nodes, inputs_.back(), &std::unique_ptr<Node>::get);
-    std::rotate(last_input + 1, graph_.nodes.begin() + old_count, graph_.nodes.end());
     const TraceScope trace(graph_);
     rewrite_many(graph_, [&](Node& node, Replacements& replacements) { replace(node, replacements); });
     remove_dead_code(graph_);
-    empty_unread_sources();
+    frozen_.empty_unread_sources();
     return count;
   }
 
  private:
-  bool is_frozen(const Node* node) const {
-    if (node == nullptr || !frozen_.contains(underlying(node))) return false;
-    const auto is_static = [](const Attribute& attribute) {
-      const auto* size = std::get_if<Sym>(&attribute);
-      const auto* shape = std::get_if<Shape>(&attribute);
-      return (size == nullptr || size->is_constant()) &&
-             (shape == nullptr || std::ranges::all_of(*shape, &Sym::is_constant));
-    };
-    for (;; node = node->operands[0]) {
-      if (!std::ranges::all_of(node->attributes, is_static) || product(node->sizes()) == 0 ||
-          (node->type.dtype != DType::f32 && !is_half(node->type.dtype)))
-        return false;
-      if (node->op == Prim::input) return true;
-    }
-  }
-
   const WeightFormat* format_for(const Projection& projection) const {
     const Shape& sizes = projection.weights->sizes();
     const bool is_vocabulary =
@@ -112,7 +91,7 @@ class Freezer {
   void find_bundles(bool merges) {
     std::map<std::tuple<const Node*, const WeightFormat*, DType>, size_t> numbers;
     for (const auto& node : graph_.nodes) {
-      if (node->op != Prim::matmul || !is_frozen(repeated(node->operands[1], 2))) continue;
+      if (node->op != Prim::matmul || !frozen_.holds(repeated(node->operands[1], 2))) continue;
       const Projection projection{node.get(), repeated(node->operands[1], 2)};
       const WeightFormat* format = format_for(projection);
       if (format == nullptr && freezing_.lanes != 0) continue;
@@ -138,7 +117,7 @@ class Freezer {
       const Node* add = only_user(member);
       if (add == nullptr || add->op != Prim::add) return nullptr;
       const Node* row = repeated(add->operands[add->operands[0] == member.end ? 1 : 0], 1);
-      return is_frozen(row) ? row : nullptr;
+      return frozen_.holds(row) ? row : nullptr;
     };
     if (std::ranges::all_of(members, bias_of))
       for (Projection& member : members)
@@ -149,28 +128,6 @@ class Freezer {
     };
     if (std::ranges::all_of(members, rounds_alike))
       for (Projection& member : members) member.end = only_user(member);
-  }
-
-  /// Adds inputs for what `make` gives from these frozen values, unless the graph has them already.
-  Tensors add_packing(const std::vector<const Node*>& values, FunctionRef<Tensors(const Tensors&)> make) {
-    Graph recipe;
-    Packing packing;
-    const TraceScope trace(recipe);
-    const std::function<Node*(const Node*)> replayed = [&](const Node* node) {
-      if (node->op != Prim::input) return recipe.replay(*node, replayed(node->operands[0]));
-      packing.sources.push_back(std::ranges::find(inputs_, node) - inputs_.begin());
-      return recipe.input(node->type, node->shape(2));
-    };
-    Tensors operands;
-    for (const Node* value : values) operands.push_back(traced_tensor(replayed(value)));
-    for (const Tensor& result : make(operands)) recipe.outputs.push_back(recipe.copy(result.node));
-    packing.recipe = to_text(recipe);
-    Tensors& made = made_[{packing.sources, packing.recipe}];
-    if (!made.empty()) return made;
-    for (const Node* output : recipe.outputs)
-      made.push_back(traced_tensor(graph_.input(output->type, output->shape(0))));
-    graph_.packings.push_back(std::move(packing));
-    return made;
   }
 
   bool is_plain(const Bundle& bundle) const {
@@ -184,14 +141,15 @@ class Freezer {
       matrices.push_back(member.weights);
       if (member.bias != nullptr) rows.push_back(member.bias);
     }
-    bundle.packed = add_packing(matrices, [&](Tensors parts) -> Tensors {
+    bundle.packed = frozen_.add_packing(matrices, [&](Tensors parts) -> Tensors {
       for (Tensor& part : parts) part = transpose(part, 0, 1);
       const Tensor matrix = concat(parts, 0);
       if (!is_plain(bundle))
         return pack_weights(matrix, *bundle.format, freezing_.lanes == 0 ? 1 : bundle.format->width(freezing_.lanes));
       return {matrix.dtype() == DType::f32 && freezing_.format == "bf16" ? cast(matrix, DType::bf16) : matrix};
     });
-    if (!rows.empty()) bundle.bias = add_packing(rows, [](const Tensors& parts) { return Tensors{concat(parts, 0)}; });
+    if (!rows.empty())
+      bundle.bias = frozen_.add_packing(rows, [](const Tensors& parts) { return Tensors{concat(parts, 0)}; });
     by_first_member_[bundle.members[0].matmul] = &bundle;
     const Node* weights = bundle.members[0].weights;
     if (bundle.members.size() == 1 && weights->op == Prim::permute && weights->dims(0) == Dims{1, 0})
@@ -234,26 +192,12 @@ class Freezer {
     }
   }
 
-  void empty_unread_sources() {
-    const Users users = users_of(graph_);
-    for (const Packing& packing : graph_.packings)
-      for (size_t source : packing.sources) {
-        Node& input = *inputs_[source];
-        if (!users.at(&input).empty()) continue;
-        input.type.sizes = {0};
-        input.layout = {};
-        input.attributes = {input.type.dtype, Shape{0}, Shape{1}};
-      }
-  }
-
   Graph& graph_;
   const Freezing& freezing_;
-  const std::vector<Node*> inputs_;
   const Users users_;
-  std::unordered_set<const Node*> frozen_;
+  FrozenInputs frozen_;
   std::unordered_set<const Node*> feeds_product_;
   std::vector<Bundle> bundles_;
-  std::map<std::pair<std::vector<size_t>, std::string>, Tensors> made_;
   std::unordered_map<const Node*, const Bundle*> by_first_member_;
   std::unordered_map<const Node*, const Bundle*> by_table_;
 };

@@ -52,8 +52,9 @@ class Convolution {
     // operands must have those innermost, even at the price of a copy.
     constexpr int64_t widest_load = 8;
     const bool by_channels = product(taps_) != 1 && proves_multiple(channels_, widest_load);
-    Node* windows = windows_of(by_channels ? with_channels_last(node_.operands[0]) : node_.operands[0]);
-    Node* weight = by_channels ? graph_.permute(with_channels_last(weight_), channels_last(weight_->rank())) : weight_;
+    Node* windows = windows_of(by_channels ? with_channels_last(graph_, node_.operands[0]) : node_.operands[0]);
+    Node* weight =
+        by_channels ? graph_.permute(with_channels_last(graph_, weight_), channels_last(weight_->rank())) : weight_;
 
     Dims order = all_dims(windows->rank());
     std::swap(order[0], order[1]);
@@ -77,15 +78,6 @@ class Convolution {
       }
     }
     return graph_.reshape(x, joined(joined({batch_, groups_, channels_}, pixels_), taps_));
-  }
-
-  /// Padding stays outside the copy, since the matmul adds it for nothing.
-  Node* with_channels_last(Node* x) const {
-    if (x->innermost_dim() == 1) return x;
-    if (x->op == Prim::slice_scatter && x->operands[0]->op == Prim::full)
-      return graph_.add(x->op, {x->operands[0], with_channels_last(x->operands[1])}, x->attributes);
-    const Dims order = channels_last(x->rank());
-    return graph_.add(Prim::copy, {x}, {pick(contiguous_strides(pick(x->sizes(), order)), inverse_permutation(order))});
   }
 
   Graph& graph_;
@@ -122,6 +114,14 @@ Dims channels_last(int rank) {
   Dims order = all_dims(rank);
   std::rotate(order.begin() + 1, order.begin() + 2, order.end());
   return order;
+}
+
+Node* with_channels_last(Graph& graph, Node* x) {
+  if (x->innermost_dim() == 1) return x;
+  if (x->op == Prim::slice_scatter && x->operands[0]->op == Prim::full)
+    return graph.add(x->op, {x->operands[0], with_channels_last(graph, x->operands[1])}, x->attributes);
+  const Dims order = channels_last(x->rank());
+  return graph.add(Prim::copy, {x}, {pick(contiguous_strides(pick(x->sizes(), order)), inverse_permutation(order))});
 }
 
 int lower_convolution(Graph& graph) { return lower(graph, &Convolution::with_pixels_as_columns); }

@@ -13,4 +13,7 @@ bool is_depthwise(const Node& convolution);
 /// The order in memory that has dimension 1 innermost.
 Dims channels_last(int rank);
 
+/// A copy, unless it lies so already. Padding stays outside that, since a kernel adds it for nothing.
+Node* with_channels_last(Graph& graph, Node* x);
+
 }  // namespace fusee

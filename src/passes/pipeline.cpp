@@ -26,6 +26,7 @@
 #include "passes/remove_dead_code.h"
 #include "passes/remove_noops.h"
 #include "passes/split_reductions.h"
+#include "passes/use_winograd.h"
 #include "passes/user_passes.h"
 
 namespace fusee {
@@ -54,6 +55,8 @@ constexpr Pass simplifying[] = {
 };
 
 // Users' passes run between the two lists: they see a tidy graph, and what they write is recognised like the rest.
+// Then comes this one, which needs the convolutions whole.
+constexpr const char* using_winograd = "use_winograd";
 
 constexpr Pass lowering[] = {
     // A layer norm is an RMS norm of the centred value, so the larger pattern goes first.
@@ -88,7 +91,7 @@ constexpr Pass finishing[] = {
 constexpr std::span<const Pass> pipeline[] = {simplifying, lowering, finishing};
 
 /// Optimisations that can be switched off like passes. The last is done when kernels are planned.
-constexpr std::string_view other_switches[] = {merging_projections, "fuse_rows"};
+constexpr std::string_view other_switches[] = {using_winograd, merging_projections, "fuse_rows"};
 
 }  // namespace
 
@@ -173,6 +176,7 @@ void run_passes(Graph& graph, const PassOptions& options) {
     run(pass->name, [&] { return run_user_pass(*pass, graph); });
     run_built_in({"remove_dead_code", remove_dead_code});
   }
+  run(using_winograd, [&] { return use_winograd(graph, options.freezing, options.sites); });
   std::ranges::for_each(lowering, run_built_in);
   if (!options.freezing.inputs.empty()) {
     // Projections are merged if they read one node.

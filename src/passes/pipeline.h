@@ -4,6 +4,7 @@
 #include <string>
 
 #include "graph/graph.h"
+#include "graph/sites.h"
 #include "passes/freeze_weights.h"
 
 namespace fusee {
@@ -18,6 +19,8 @@ struct PassOptions {
   bool e4m3_saturates = true;
   bool runs_user_passes = true;
   Freezing freezing;
+  /// If null, every operator gets its default algorithm.
+  Sites* sites = nullptr;
 };
 
 bool is_enabled(const std::string& name, const PassOptions& options);

@@ -20,6 +20,7 @@ BoundLaunches::BoundLaunches(const Program& program, std::span<const int64_t> si
     }
     BoundLaunch launch{step, step->blocks.evaluate(sizes), std::vector<uint64_t>(step->buffers.size())};
     if (launch.blocks <= 0) continue;
+    launch.position = &any_step - program.steps.data();
     require(launch.blocks <= INT32_MAX, "fusee: the kernel {} would need {} blocks, more than a GPU can number",
             program.device_functions[step->function].name, launch.blocks);
     for (const LaunchInteger& integer : step->integers) launch.arguments.push_back(integer.evaluate(sizes));

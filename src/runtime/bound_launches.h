@@ -12,6 +12,8 @@ struct BoundLaunch {
   std::vector<uint64_t> arguments;
   /// Whether the arguments have changed since the driver was given them. Whoever tells the driver clears it.
   bool is_stale = true;
+  /// Among the program's steps.
+  size_t position = 0;
 };
 
 /// Consecutive launches, or else one step of another kind.

@@ -39,7 +39,7 @@ struct Call {
   std::function<void(const CallOut&)> call_out;
   /// The CUDA stream.
   void* stream = nullptr;
-  /// If not empty, the CPU writes here how long each step took.
+  /// If not empty, this gets the seconds that each step took on its device. A GPU then uses no capture.
   std::span<double> step_seconds;
   int64_t capture = capture_by_sizes;
 };

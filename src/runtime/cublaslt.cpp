@@ -114,6 +114,7 @@ struct Problem {
   int64_t batches;
   int epilogue;
   int64_t workspace_bytes;
+  int suggestion;
 
   auto operator<=>(const Problem&) const = default;
 };
@@ -139,10 +140,12 @@ class Plan {
     set<uint32_t>(lt.set_preference, preference, prefer_alignment_c, problem.d.alignment);
     set<uint32_t>(lt.set_preference, preference, prefer_alignment_d, problem.d.alignment);
     int found = 0;
-    check(lt.choose(handle, operation_.get(), a_.get(), b_.get(), d_.get(), d_.get(), preference.get(), 1, &choice_,
-                    &found),
+    std::vector<Choice> choices(problem.suggestion + 1);
+    check(lt.choose(handle, operation_.get(), a_.get(), b_.get(), d_.get(), d_.get(), preference.get(),
+                    problem.suggestion + 1, choices.data(), &found),
           "choose a kernel");
     require(found > 0, "fusee: cuBLASLt has no kernel for this matmul. FUSEE_MATMUL=generated does without it.");
+    choice_ = choices[found - 1];
   }
 
   void set_bias(const void* bias) {
@@ -181,7 +184,8 @@ void run(const MatmulStep& step, std::span<const int64_t> sizes, FunctionRef<voi
                         .d = {step.result, rows, columns, sizes},
                         .batches = batches,
                         .epilogue = epilogues[static_cast<size_t>(step.activation)][step.has_bias() ? 1 : 0],
-                        .workspace_bytes = step.workspace_bytes};
+                        .workspace_bytes = step.workspace_bytes,
+                        .suggestion = step.suggestion};
   const auto address = [&](MatmulStep::Buffer buffer, const Sym& offset, DType dtype) {
     return static_cast<std::byte*>(address_of(step.buffers[buffer])) + offset.evaluate(sizes) * byte_size(dtype);
   };

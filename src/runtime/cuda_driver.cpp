@@ -9,10 +9,12 @@ namespace {
 Driver load() {
   const SharedLibrary library({"libcuda.so.1"}, "NVIDIA's driver is not installed, so nothing can run on CUDA");
   Driver functions;
-  // Edges with data came with CUDA 12.3. Without them, the kernels of a graph only start later.
-  const char* optional = functions.add_edges.symbol;
-#define FUSEE_BIND(name, ...)                                                 \
-  if (functions.name.symbol != optional || library.find(optional) != nullptr) \
+  // Edges with data came with CUDA 12.3: without them, the kernels of a graph only start later. Timing came with 12.8.
+  const auto is_optional = [&](const char* symbol) {
+    return symbol == functions.add_edges.symbol || symbol == functions.milliseconds_between.symbol;
+  };
+#define FUSEE_BIND(name, ...)                                                                \
+  if (!is_optional(functions.name.symbol) || library.find(functions.name.symbol) != nullptr) \
     library.bind(functions.name.unchecked, functions.name.symbol);
   FUSEE_CUDA_FUNCTIONS(FUSEE_BIND)
 #undef FUSEE_BIND

@@ -15,6 +15,7 @@ using Function = struct OpaqueFunction*;
 using Graph = struct OpaqueGraph*;
 using GraphNode = struct OpaqueGraphNode*;
 using GraphExec = struct OpaqueGraphExec*;
+using Event = struct OpaqueEvent*;
 using Stream = void*;
 
 // Our name, the header's, and the value.
@@ -98,6 +99,10 @@ struct Edge {
   X(download, cuMemcpyDtoHAsync_v2, void*, Address, size_t, Stream)                                           \
   X(copy, cuMemcpyDtoDAsync_v2, Address, Address, size_t, Stream)                                             \
   X(fill_words, cuMemsetD32Async, Address, unsigned, size_t, Stream)                                          \
+  X(create_event, cuEventCreate, Event*, unsigned)                                                            \
+  X(record_event, cuEventRecord, Event, Stream)                                                               \
+  X(milliseconds_between, cuEventElapsedTime_v2, float*, Event, Event)                                        \
+  X(destroy_event, cuEventDestroy_v2, Event)                                                                  \
   X(create_graph, cuGraphCreate, Graph*, unsigned)                                                            \
   X(add_kernel_node, cuGraphAddKernelNode_v2, GraphNode*, Graph, const GraphNode*, size_t, const KernelNode*) \
   X(add_edges, cuGraphAddDependencies_v2, Graph, const GraphNode*, const GraphNode*, const Edge*, size_t)     \
@@ -127,7 +132,7 @@ struct Driver {
 #undef FUSEE_ENTRY
 };
 
-/// Loads the driver if this is its first use. Only `add_edges` may be missing.
+/// Loads the driver if this is its first use. Only `add_edges` and `milliseconds_between` may be missing.
 const Driver& driver();
 
 /// Makes a context the thread's for a while.

@@ -88,17 +88,20 @@ class CudaWorkspace {
       addresses_[places_.first_slot + slot] = arena + plan.slots[slot];
     plan.launches.bind(addresses_);
 
+    const auto timeline = call.step_seconds.empty() ? nullptr : std::make_unique<Timeline>(stream);
     for (size_t i = 0; i < plan.chains.size(); ++i) {
       const Segment& segment = plan.launches.segments[i];
       if (segment.step != nullptr) {
         run_between_launches(*segment.step, call);
-      } else if (captures_.captures(call)) {
+        if (timeline) timeline->mark(segment.step - loaded_.program.steps.data());
+      } else if (!timeline && captures_.captures(call)) {
         plan.chains[i].replay(stream);
       } else {
-        plan.chains[i].launch(stream);
+        plan.chains[i].launch(stream, timeline.get());
       }
       kernel_launches += static_cast<double>(segment.launches.size());
     }
+    if (timeline) timeline->read(call.step_seconds);
     copy_back(plan.bytes);
     // Only a graph gains by the same addresses. Otherwise, other programs can use the memory until the next call.
     if (!capture_) arena_ = {};

@@ -23,11 +23,13 @@ void LaunchChain::follow_blocks() {
     kernels_[i].geometry.blocks[0] = static_cast<unsigned>(launches_[i].blocks);
 }
 
-void LaunchChain::launch(Stream stream) const {
+void LaunchChain::launch(Stream stream, Timeline* timeline) const {
   LaunchAttribute early{launch_early, {1}};
-  for (const Kernel& kernel : kernels_) {
-    const LaunchConfig config{kernel.geometry, stream, &early, kernel.starts_early ? 1U : 0U};
+  for (size_t i = 0; i < kernels_.size(); ++i) {
+    const Kernel& kernel = kernels_[i];
+    const LaunchConfig config{kernel.geometry, stream, &early, kernel.starts_early && timeline == nullptr ? 1U : 0U};
     driver().launch(&config, kernel.function, kernel.description().arguments, nullptr);
+    if (timeline != nullptr) timeline->mark(launches_[i].position);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include "runtime/bound_launches.h"
 #include "runtime/cuda_driver.h"
+#include "runtime/cuda_timeline.h"
 
 namespace fusee::cuda {
 
@@ -14,7 +15,8 @@ class LaunchChain {
   /// Takes over the numbers of blocks after the launches were resized.
   void follow_blocks();
 
-  void launch(Stream stream) const;
+  /// With a timeline, none starts early.
+  void launch(Stream stream, Timeline* timeline = nullptr) const;
   /// Does the same as one graph, which the first call builds and later ones patch where arguments have changed.
   void replay(Stream stream);
 

@@ -55,6 +55,8 @@ void Release::operator()(cl_kernel kernel) const {
   if (!is_forked()) api().clReleaseKernel(kernel);
 }
 
+void Release::operator()(cl_event event) const { api().clReleaseEvent(event); }
+
 void Release::operator()(cl_mem memory) const {
   if (!is_forked()) api().clReleaseMemObject(memory);
 }

@@ -10,7 +10,8 @@
   X(clGetPlatformIDs) X(clGetDeviceIDs) X(clGetDeviceInfo) X(clCreateContext) X(clCreateCommandQueue) \
   X(clCreateProgramWithSource) X(clBuildProgram) X(clGetProgramBuildInfo) X(clReleaseProgram) X(clCreateKernel) \
   X(clGetKernelWorkGroupInfo) X(clSetKernelArg) X(clReleaseKernel) X(clCreateBuffer) X(clReleaseMemObject) \
-  X(clEnqueueReadBuffer) X(clEnqueueWriteBuffer) X(clEnqueueNDRangeKernel) X(clFinish)
+  X(clEnqueueReadBuffer) X(clEnqueueWriteBuffer) X(clEnqueueNDRangeKernel) X(clFinish) \
+  X(clGetEventProfilingInfo) X(clReleaseEvent)
 // clang-format on
 
 namespace fusee::opencl {
@@ -34,6 +35,7 @@ struct Release {
   void operator()(cl_program program) const;
   void operator()(cl_kernel kernel) const;
   void operator()(cl_mem memory) const;
+  void operator()(cl_event event) const;
 };
 
 template <class Handle>

@@ -97,6 +97,8 @@ class OpenClDevice final : public Device {
     context_ = {device, create("open the device", api().clCreateContext, platform, 1, &device, nullptr, nullptr),
                 properties.shares_memory, property<cl_ulong>(device, CL_DEVICE_MAX_MEM_ALLOC_SIZE)};
     context_.queue = create("make a queue", api().clCreateCommandQueue, context_.handle, device, 0);
+    context_.timing_queue =
+        create("make a queue", api().clCreateCommandQueue, context_.handle, device, CL_QUEUE_PROFILING_ENABLE);
   }
 
   std::unique_ptr<Engine> load(const Program& program, const LoadOptions& options) override {

@@ -41,6 +41,17 @@ SharedBuffer copy_of(const Context& context, const void* host, size_t bytes) {
   return std::make_shared<Buffer>(context, bytes, CL_MEM_READ_WRITE | CL_MEM_COPY_HOST_PTR, host);
 }
 
+double seconds_of(const Owned<cl_event>& event) {
+  if (!event) return 0;
+  const auto nanoseconds_at = [&](cl_profiling_info moment) {
+    cl_ulong time = 0;
+    check(api().clGetEventProfilingInfo(event.get(), moment, sizeof time, &time, nullptr), "time a kernel");
+    return time;
+  };
+  return 1e-9 *
+         static_cast<double>(nanoseconds_at(CL_PROFILING_COMMAND_END) - nanoseconds_at(CL_PROFILING_COMMAND_START));
+}
+
 /// What all calls of a program share.
 class Loaded {
  public:
@@ -117,7 +128,6 @@ class Workspace {
   explicit Workspace(Loaded& loaded)
       : loaded_(loaded),
         places_(loaded.places),
-        queue_(loaded.context.queue),
         captures_(loaded.capture),
         buffers_(places_.count),
         own_(places_.first_fault),
@@ -129,6 +139,7 @@ class Workspace {
 
   /// After an error the workspace is of no further use.
   void run(const Call& call) {
+    queue_ = call.step_seconds.empty() ? loaded_.context.queue : loaded_.context.timing_queue;
     try {
       run_steps(call);
     } catch (...) {
@@ -151,13 +162,19 @@ class Workspace {
     plan.launches.bind(serials);
 
     auto kernel = plan.kernels.begin();
+    std::vector<Owned<cl_event>> events(call.step_seconds.size());
     for (Segment& segment : plan.launches.segments) {
       if (segment.step != nullptr) call_out(std::get<CallOutStep>(*segment.step), call);
-      for (BoundLaunch& launch : segment.launches) enqueue(launch, (kernel++)->get());
+      for (BoundLaunch& launch : segment.launches) {
+        cl_event event = nullptr;
+        enqueue(launch, (kernel++)->get(), events.empty() ? nullptr : &event);
+        if (event != nullptr) events[launch.position].reset(event);
+      }
     }
     for (size_t place = 0; place < hosts.size(); ++place)
       if (loaded_.is_written(place)) download(place, hosts[place], plan.bytes[place]);
     finish();
+    std::ranges::transform(events, call.step_seconds.begin(), seconds_of);
     // A driver may pin or copy the memory that a buffer wraps, so none outlives the call: the next sees any change.
     std::fill_n(buffers_.begin(), hosts.size(), nullptr);
   }
@@ -193,7 +210,7 @@ class Workspace {
     }
   }
 
-  void enqueue(BoundLaunch& launch, cl_kernel kernel) {
+  void enqueue(BoundLaunch& launch, cl_kernel kernel, cl_event* event) {
     static std::atomic<double>& kernel_launches = counter("kernel_launches");
     if (std::exchange(launch.is_stale, false)) {
       const std::vector<BufferId>& buffers = launch.step->buffers;
@@ -206,7 +223,7 @@ class Workspace {
     }
     const size_t threads = loaded_.program.device_functions[launch.step->function].threads;
     const size_t all_threads = threads * launch.blocks;
-    check(api().clEnqueueNDRangeKernel(queue_, kernel, 1, nullptr, &all_threads, &threads, 0, nullptr, nullptr),
+    check(api().clEnqueueNDRangeKernel(queue_, kernel, 1, nullptr, &all_threads, &threads, 0, nullptr, event),
           "start a kernel");
     kernel_launches += 1;
   }
@@ -253,7 +270,7 @@ class Workspace {
 
   Loaded& loaded_;
   const Places& places_;
-  cl_command_queue queue_;
+  cl_command_queue queue_ = nullptr;
   Captures<Plan> captures_;
   /// For each place: what this call uses, and the device memory that is kept from call to call.
   std::vector<SharedBuffer> buffers_;

@@ -12,6 +12,8 @@ struct Context {
   size_t largest_buffer = 0;
   /// All calls share it. With one each, PoCL 3.1 aborts when threads run a kernel at different sizes at once.
   cl_command_queue queue = nullptr;
+  /// For the calls that time their steps, since a queue that can costs some drivers time at each launch.
+  cl_command_queue timing_queue = nullptr;
 };
 
 /// `code` holds all of the program's functions, built.

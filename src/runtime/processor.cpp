@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <fstream>
+#include <map>
 #include <thread>
 
 namespace fusee {
@@ -43,6 +44,20 @@ std::vector<std::string> host_instruction_sets() {
   add_if(true, "neon");
 #endif
   return names;
+}
+
+std::string processor_name() {
+  std::map<std::string, std::string> fields;
+  std::ifstream file("/proc/cpuinfo");
+  for (std::string line; std::getline(file, line) && !line.empty();)
+    if (const size_t colon = line.find(": "); colon != std::string::npos)
+      fields[line.substr(0, std::min(line.find('\t'), colon))] = line.substr(colon + 2);
+#if defined(__x86_64__)
+  // Clouds give several generations one name.
+  return fields["model name"] + ", family " + fields["cpu family"] + " model " + fields["model"];
+#else
+  return "Arm implementer " + fields["CPU implementer"] + " part " + fields["CPU part"];
+#endif
 }
 
 std::optional<int> core_quota(const std::filesystem::path& root) {

@@ -10,6 +10,9 @@ namespace fusee {
 /// The names of the instruction sets that this host can run, best first.
 std::vector<std::string> host_instruction_sets();
 
+/// The same for all processors of one design, and for no others.
+std::string processor_name();
+
 /// How many threads can run at once, given the affinity and a container's quota.
 int usable_cores();
 

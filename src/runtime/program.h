@@ -112,6 +112,8 @@ struct MatmulStep {
   Sym bias_offset;
   Activation activation = Activation::none;
   int64_t workspace_bytes = 0;
+  /// Which of the algorithms that the library suggests, counting from its favourite. If it has fewer, the last.
+  uint8_t suggestion = 0;
 
   bool has_bias() const { return buffers.size() > bias_buffer; }
 };

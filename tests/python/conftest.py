@@ -27,6 +27,7 @@ if DEVICE == "cuda":
 
 # Tests count what is compiled. Those about the cache give it a folder of their own.
 os.environ["FUSEE_CACHE_BYTES"] = "0"
+os.environ["FUSEE_TUNING_DIR"] = "/nonexistent"
 
 
 @pytest.fixture(autouse=True)

@@ -27,8 +27,14 @@ std::vector<std::string> package_roots() {
   return roots;
 }
 
-/// NVRTC's options for the folders of CUTLASS's headers, and of those that these include.
-std::vector<std::string> include_options() {
+/// CUTLASS's headers, and those that these include.
+struct Headers {
+  /// NVRTC's options for their folders.
+  std::vector<std::string> options;
+  std::set<std::string> missing;
+};
+
+Headers find_headers() {
   std::vector<std::string> folders;
   for (const std::string& root : package_roots())
     for (const char* package : {"cutlass_library/source", "nvidia/cuda_runtime", "nvidia/cuda_cccl", "nvidia/cu13"})
@@ -43,12 +49,12 @@ std::vector<std::string> include_options() {
       std::erase_if(missing, [&](const std::string& header) { return exists(fmt::format("{}/{}", each, header)); });
     }
   }
-  require(missing.empty(), "fusee: FUSEE_MATMUL is cutlass, but its headers are missing ({}). Install fusee[cutlass].",
-          join(missing));
-  return options;
+  return {options, missing};
 }
 
 }  // namespace
+
+bool has_cutlass() { return find_headers().missing.empty(); }
 
 void compile_cutlass(std::span<DeviceFunction> instances, int architecture) {
   static std::map<std::pair<std::string, int>, std::vector<std::byte>> binaries;
@@ -57,7 +63,10 @@ void compile_cutlass(std::span<DeviceFunction> instances, int architecture) {
     const std::lock_guard lock(mutex);
     std::vector<std::byte>& binary = binaries[{instance.name, architecture}];
     if (binary.empty()) {
-      std::vector<std::string> options = include_options();
+      auto [options, missing] = find_headers();
+      require(missing.empty(),
+              "fusee: FUSEE_MATMUL is cutlass, but its headers are missing ({}). Install fusee[cutlass].",
+              join(missing));
       options.emplace_back("--device-as-default-execution-space");
       binary = compile_cuda(instance.source, architecture, options).binary;
     }

@@ -37,7 +37,7 @@ DeviceTarget target_of(const DeviceProperties& device) {
                         .shared_bytes = std::min<int64_t>(device.shared_bytes, 64 * 1024),
                         .has_f64 = device.has_f64,
                         .has_64_bit_atomics = device.has_64_bit_atomics};
-  return {kernel::gpu_target("opencl", gpu), Dialect::opencl};
+  return {kernel::gpu_target("opencl", gpu), Dialect::opencl, 0, device.name};
 }
 
 }  // namespace fusee::gpu

@@ -15,6 +15,8 @@ struct DeviceTarget {
   Dialect dialect = Dialect::cuda;
   /// CUDA's compute capability, as in 90.
   int architecture = 0;
+  /// Of an OpenCL device that is at hand.
+  std::string device_name;
 };
 
 /// The limits of the largest card of an architecture.

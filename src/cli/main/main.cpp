@@ -6,6 +6,8 @@
 #include "core/version.h"
 #include "format/files.h"
 #include "model/session.h"
+#include "runtime/processor.h"
+#include "tune/serve.h"
 
 using namespace fusee;
 
@@ -14,6 +16,9 @@ namespace {
 constexpr const char* exit_codes =
     "Exit codes: 0 success, 1 failure, 2 a wrong command line, 3 a missing, damaged or wrong file,\n"
     "4 a model that this machine or this Fusee cannot serve, 5 a wrong input or setting.";
+
+constexpr const char* worker_word = "--tuning-worker";
+const CLI::Range a_day_at_most(0.001, 86400.0);
 
 void end_by_signal(int number) {
   NewFile::abandon();
@@ -53,6 +58,35 @@ void add_run_options(CLI::App& command, cli::RunArguments& run) {
   command.add_option("--plugin", run.plugins, "A shared library with custom kernels")->allow_extra_args(false);
 }
 
+void add_bench_options(CLI::App& command, cli::BenchArguments& bench) {
+  command.add_option("models", bench.models, "One .fusee file, or several to compare")->required();
+  CLI::Option* inputs =
+      command.add_option("-i,--input", bench.inputs, "As for run. Inputs that no file gives are made up");
+  inputs->allow_extra_args(false);
+  command
+      .add_option("--size", bench.sizes,
+                  "As in 1x16,8x128: values for the sizes that inspect lists. By default, the example's")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->excludes(inputs);
+  command.add_option("--target", bench.targets, "Some of the file's, to compare. By default, the best that fits")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  command.add_option("--seconds", bench.seconds, "For each size")->check(a_day_at_most)->capture_default_str();
+  command.add_option("--trace", bench.trace, "A JSON file for the time of each kernel, which Perfetto opens");
+  command.add_option("--threads", bench.threads, "By default, the cores that this process may use")
+      ->check(CLI::Range(1, most_threads));
+  command.add_option("--plugin", bench.plugins, "A shared library with custom kernels")->allow_extra_args(false);
+}
+
+void add_tune_options(CLI::App& command, tune::Settings& tuning) {
+  command.footer("Each result is stored as it is found, so Ctrl-C loses none, and later builds use them.");
+  command.add_option("--seconds", tuning.seconds, "The time to spend")->check(a_day_at_most)->capture_default_str();
+  command.add_option("--threads", tuning.worker.threads, "As many as the model will run on")
+      ->check(CLI::Range(1, most_threads))
+      ->capture_default_str();
+}
+
 /// Null after printing the help or the version.
 std::optional<cli::Report> serve(int count, char** words, bool& wants_json) {
   CLI::App app("Compiles exported PyTorch models into single files, and runs them.", "fusee");
@@ -67,6 +101,12 @@ std::optional<cli::Report> serve(int count, char** words, bool& wants_json) {
   };
   cli::BuildArguments build;
   add_build_options(command("build", "Compile a .pt2 archive into a .fusee file"), build);
+  tune::Settings tuning{.worker = {.command = {"/proc/self/exe", worker_word}, .threads = usable_cores()}};
+  CLI::App& tune = command("tune", "Build, with the schedules that measure fastest on this machine");
+  add_build_options(tune, build);
+  add_tune_options(tune, tuning);
+  cli::BenchArguments bench;
+  add_bench_options(command("bench", "Time .fusee files"), bench);
   cli::RunArguments run;
   add_run_options(command("run", "Run a .fusee file on tensors from files"), run);
   std::string inspected;
@@ -87,10 +127,13 @@ std::optional<cli::Report> serve(int count, char** words, bool& wants_json) {
   } catch (const CLI::ParseError& error) {
     fail<Misuse>("{}. See --help.", error.what());
   }
-  if (app.got_subcommand("build")) return cli::build(build);
+  if (tune.parsed()) build.options.tuning = tuning;
+  if (app.got_subcommand("build") || tune.parsed()) return cli::build(build);
+  if (app.got_subcommand("bench")) return cli::bench(bench);
   if (app.got_subcommand("run")) return cli::run(run);
   if (app.got_subcommand("inspect")) return cli::inspect(inspected, lists_kernels);
-  require<Misuse>(app.got_subcommand("cache"), "give a command: build, run, inspect or cache. See --help.");
+  require<Misuse>(app.got_subcommand("cache"),
+                  "give a command: build, tune, run, bench, inspect or cache. See --help.");
   return cli::cache(action == "clear");
 }
 
@@ -102,6 +145,7 @@ std::string text_of(const nlohmann::ordered_json& json) {
 }  // namespace
 
 int main(int count, char** words) {  // NOLINT(bugprone-exception-escape): only for lack of memory.
+  if (count == 2 && std::string_view(words[1]) == worker_word) tune::serve();
   for (const int number : {SIGINT, SIGTERM, SIGHUP})
     if (std::signal(number, end_by_signal) == SIG_IGN) std::signal(number, SIG_IGN);
   // A write past the limit on a file's size then fails, with a message.

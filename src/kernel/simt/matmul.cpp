@@ -206,7 +206,7 @@ class Matmul {
 
 Kernels generate_matmul(const Group& group, const Target& target) {
   const bool is_turned = is_stored_turned(group, target);
-  const MatmulSchedule schedule = default_schedule(problem_of(group, is_turned), *target.gpu);
+  const MatmulSchedule schedule = choose_schedule(problem_of(group, is_turned), *target.gpu, group.knobs);
   Block out(group, target, schedule.threads());
   Matmul(out, schedule, is_turned).emit();
   Kernel kernel = out.finish();

@@ -110,7 +110,7 @@ int64_t MatmulSchedule::shared_bytes(DType dtype) const {
                   byte_size(compute_type(dtype)) * depth_workers * rows * sums_pitch());
 }
 
-MatmulSchedule default_schedule(const MatmulProblem& problem, const Gpu& gpu) {
+MatmulSchedule choose_schedule(const MatmulProblem& problem, const Gpu& gpu, const Knobs& knobs) {
   std::vector<std::pair<double, MatmulSchedule>> all;
   for (int rows : {16, 32, 64, 128})
     for (int columns : {16, 32, 64, 128})
@@ -118,7 +118,11 @@ MatmulSchedule default_schedule(const MatmulProblem& problem, const Gpu& gpu) {
         if (const std::optional<MatmulSchedule> schedule = schedule_for(problem, gpu, rows, columns, splits))
           all.emplace_back(cycles_of(*schedule, problem, gpu), *schedule);
   require(!all.empty(), "no matmul tile fits blocks of {} threads and {} bytes", gpu.threads, gpu.shared_bytes);
-  return std::ranges::min(all, {}, &std::pair<double, MatmulSchedule>::first).second;
+  std::ranges::stable_sort(all, {}, &std::pair<double, MatmulSchedule>::first);
+  std::vector<std::string> names;
+  for (const auto& [cycles, schedule] : all)
+    names.push_back(fmt::format("{}x{} by {}", schedule.rows, schedule.columns, schedule.splits));
+  return all[knobs.pick("tile", std::move(names))].second;
 }
 
 }  // namespace fusee::kernel::simt

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "graph/sites.h"
 #include "kernel/target.h"
 
 namespace fusee::kernel::simt {
@@ -37,6 +38,6 @@ struct MatmulSchedule {
   int64_t shared_bytes(DType dtype) const;
 };
 
-MatmulSchedule default_schedule(const MatmulProblem& problem, const Gpu& gpu);
+MatmulSchedule choose_schedule(const MatmulProblem& problem, const Gpu& gpu, const Knobs& knobs);
 
 }  // namespace fusee::kernel::simt

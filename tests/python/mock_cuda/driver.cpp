@@ -13,6 +13,10 @@
 struct CUctx_st {};
 struct CUmod_st {};
 
+struct CUevent_st {
+  int moment = -1;
+};
+
 struct CUfunc_st {
   int parameters = 0;
   unsigned shared_limit = 48 * 1024;
@@ -121,6 +125,32 @@ CUresult cuCtxSynchronize() {
   IN_CONTEXT;
   EXPECT(captured == nullptr);
   return note("wait");
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned flags) {
+  IN_CONTEXT;
+  EXPECT(flags == CU_EVENT_DEFAULT);
+  *event = new CUevent_st;
+  return CUDA_SUCCESS;
+}
+
+/// Each event comes a millisecond after the one before.
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  static int now = 0;
+  IN_CONTEXT;
+  event->moment = now++;
+  return note("event", {number(stream)});
+}
+
+CUresult cuEventElapsedTime_v2(float* milliseconds, CUevent start, CUevent end) {
+  EXPECT(start->moment >= 0 && end->moment >= 0);
+  *milliseconds = static_cast<float>(end->moment - start->moment);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventDestroy(CUevent event) {
+  delete event;
+  return CUDA_SUCCESS;
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {

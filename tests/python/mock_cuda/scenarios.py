@@ -133,10 +133,19 @@ def test_a_file_uploads_its_weights_once_and_its_inputs_at_each_call(tmp_path):
     ((_, weight, _, size),) = Events().of("upload")
     assert (loaded.target, floats_at(weight, size // 4)) == ("sm_90", layer.weight.flatten().tolist())
     for _ in range(3):
+        x = rows()
         result, events = loaded(x), Events()
         ((_, given, _, _),), ((_, _, taken, size),) = events.of("upload"), events.of("download")
         assert floats_at(given, x.numel()) == x.flatten().tolist() and size == result.nbytes
         assert {weight, given, taken} <= set(events.arguments[0]) and events.kinds[-1] == "wait"
+
+
+def test_a_timed_call_has_an_event_after_each_kernel_and_none_starts_early():
+    model, x = chain(), rows()
+    _, seconds = model.runner.run_timed((len(x), x), model.call_out)
+    events = Events()
+    assert seconds == pytest.approx([1e-3] * 4) and not any(events.early)
+    assert events.kinds == ["event"] + ["kernel", "event"] * 4 + ["wait"]
 
 
 def test_an_unknown_device():

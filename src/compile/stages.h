@@ -1,0 +1,17 @@
+// The two halves of `compile`, without its cache, for the tuner.
+#pragma once
+
+#include "compile/compile.h"
+#include "compile/planning.h"
+
+namespace fusee {
+
+/// Runs the passes as the options' target needs them. `sites` may be null.
+void optimize(Graph& graph, const CompileOptions& options, Sites* sites);
+
+Program generate(const Graph& graph, const CompileOptions& options, Planning planning);
+
+/// What a measurement holds for. The instruction sets of one vector width get the same schedules, and so share a name.
+std::string describe_hardware(const CompileOptions& options);
+
+}  // namespace fusee
