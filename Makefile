@@ -16,7 +16,7 @@ CPP_FILES = $(shell find src include python tests/cpp tests/deploy tests/fuzz be
 # It lives in the environment, so that a new environment gets a new install.
 INSTALLED := .venv/fusee-installed
 
-.PHONY: help build demo test test-slow conformance sanitize fuzz install bench bench-language bench-deploy gpu-check gpu-bundle lint format wheel install-check clean
+.PHONY: help build demo test test-slow conformance sanitize fuzz install bench bench-language bench-deploy bench-serving gpu-check gpu-bundle lint format wheel install-check clean
 .PHONY: setup setup-demo setup-test setup-bench setup-lint setup-wheel
 # Set-up must come before the build; the builds are parallel within themselves.
 .NOTPARALLEL:
@@ -51,15 +51,18 @@ fuzz: setup-test build ## Run libFuzzer under ASan on each parser, for SECONDS e
 	@scripts/setup.sh --system-only fuzz
 	@scripts/fuzz.sh $(or $(SECONDS),600)
 
-bench: setup-bench build ## Time Fusee beside its peers, then the next two unless there are ARGS (--help lists them)
+bench: setup-bench build ## Time Fusee beside its peers, then the next three unless there are ARGS (--help lists them)
 	@$(PY) -m bench $(ARGS)
-	$(if $(ARGS),,@$(PY) -m bench.language && $(PY) -m bench.deploy)
+	$(if $(ARGS),,@$(PY) -m bench.language && $(PY) -m bench.deploy && $(PY) -m bench.serving)
 
 bench-language: setup-bench build ## Time generation beside llama.cpp, warm starts and fusions (ARGS=--help)
 	@$(PY) -m bench.language $(ARGS)
 
 bench-deploy: setup-bench build ## Time a .fusee file's start-up beside ONNX Runtime, and its calls (ARGS=--help)
 	@$(PY) -m bench.deploy $(ARGS)
+
+bench-serving: setup-bench build ## Serve MiniLM requests of mixed lengths beside ONNX Runtime and OpenVINO
+	@$(PY) -m bench.serving $(ARGS)
 
 gpu-check: ## Test and time Fusee on an NVIDIA GPU with PYTHON's PyTorch; installs and downloads nothing
 	@$(or $(PYTHON),python3) scripts/gpu_check.py $(ARGS)

@@ -8,7 +8,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from bench import ceilings, machine, race, report
-from bench.engines import DEFAULT_PEERS, ENGINES, WIDE_PEERS, WIDE_WORKLOADS, WORKLOADS
+from bench.engines import ENGINES, OWN, PEERS, WIDE_PEERS, WIDE_WORKLOADS, WORKLOADS
 from bench.process import ProcessError
 
 PACKAGES = {"fusee", "torch", "transformers", "diffusers", "onnxruntime", "openvino"}
@@ -20,7 +20,9 @@ def parse_arguments() -> argparse.Namespace:
     peers = [name for name in ENGINES if name != "fusee"]
     add("--workload", action="append", choices=WORKLOADS + WIDE_WORKLOADS, help="repeatable (default: the first six)")
     add("--wide", action="store_true", help=f"the other six workloads, against {' and '.join(WIDE_PEERS)}")
-    add("--peer", action="append", choices=peers, help=f"repeatable (default: {', '.join(DEFAULT_PEERS)})")
+    add("--peer", action="append", choices=peers, help=f"repeatable (default: {', '.join(PEERS['f32'])})")
+    add("--precision", choices=list(PEERS), default="f32", help="picks the default engines (default: %(default)s)")
+    add("--plot", type=Path, metavar="FILE", help="also draw the speeds, as .svg or .png")
     add("--json", type=Path, metavar="FILE", help="also write the report here")
     add("--threads", type=int, help="default: one per core")
     add("--rounds", type=int, default=15, help="per engine and workload (default: %(default)s)")
@@ -30,8 +32,9 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.rounds < 2:
         parser.error("--rounds must be at least 2")
-    if arguments.json and not arguments.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {arguments.json.parent}")
+    for file in (arguments.json, arguments.plot):
+        if file and not file.parent.is_dir():
+            parser.error(f"there is no folder {file.parent}")
     try:
         arguments.threads = machine.pin(arguments.threads)
     except ValueError as error:
@@ -42,9 +45,10 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     arguments = parse_arguments()
     names = list(dict.fromkeys(arguments.workload or (WIDE_WORKLOADS if arguments.wide else WORKLOADS)))
-    default_peers = WIDE_PEERS if arguments.wide or set(names) & set(WIDE_WORKLOADS) else DEFAULT_PEERS
+    is_wide = arguments.precision == "f32" and set(names) & set(WIDE_WORKLOADS)
+    own, peers = (["fusee"], WIDE_PEERS) if is_wide else (OWN[arguments.precision], PEERS[arguments.precision])
     settings = race.Settings(
-        engines=([] if arguments.no_fusee else ["fusee"]) + (arguments.peer or default_peers),
+        engines=([] if arguments.no_fusee else own) + (arguments.peer or peers),
         threads=arguments.threads,
         rounds=arguments.rounds,
         keep_inductor_cache=arguments.keep_inductor_cache,
@@ -72,6 +76,10 @@ def main() -> int:
     print(f"\n{report.render(document)}")
     if arguments.json:
         arguments.json.write_text(json.dumps(document, indent=2) + "\n")
+    if arguments.plot:
+        from bench.plot import plot
+
+        plot(document, arguments.plot)
     return int(any(result.failure for each in races for result in each.results.values()))
 
 

@@ -25,7 +25,9 @@ def build() -> Path:
     """Always builds afresh: the checkout may have moved to another processor."""
     program = CACHE / "ceilings"
     CACHE.mkdir(parents=True, exist_ok=True)
-    flags = ["-std=c++20", "-O2", "-march=native", "-ffp-contract=fast", "-pthread"]
+    # With narrower vectors forced on Fusee, the ceiling is theirs.
+    processor = "haswell" if os.environ.get("FUSEE_CPU") in ("avx2", "avxvnni") else "native"
+    flags = ["-std=c++20", "-O2", f"-march={processor}", "-ffp-contract=fast", "-pthread"]
     source = Path(__file__).with_suffix(".cpp")
     subprocess.run([os.environ.get("CXX", "g++"), *flags, str(source), "-o", str(program)], check=True)
     return program

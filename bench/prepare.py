@@ -41,7 +41,7 @@ def count_weight_bytes(model: torch.nn.Module) -> int:
     return sum(weight.nbytes for weight in {weight for layer in layers for weight in layer.parameters(recurse=False)})
 
 
-def write_reference(model: torch.nn.Module, inputs: Inputs, folder: Path) -> None:
+def write_reference(model: torch.nn.Module, inputs: Inputs, folder: Path, variant: str) -> None:
     """The answers of a model in bf16 are those of its weights in fp32, and eager's own error sets the tolerance."""
     np.savez(folder / "inputs.npz", allow_pickle=False, **{name: value.numpy() for name, value in inputs.items()})
     eager = exact = model(**inputs).to_tuple()
@@ -54,31 +54,53 @@ def write_reference(model: torch.nn.Module, inputs: Inputs, folder: Path) -> Non
     (folder / "cost.json").write_text(json.dumps(cost))
 
 
-def export(model: torch.nn.Module, inputs: Inputs) -> torch.export.ExportedProgram:
-    """With fixed shapes, which favours the peers."""
-    return torch.export.export(Positional(model, list(inputs)).eval(), tuple(inputs.values()))
+def export(model: torch.nn.Module, inputs: Inputs, variant: str) -> torch.export.ExportedProgram:
+    """With fixed shapes, which favours the peers, unless the variant is for any number of tokens."""
+    length = {1: torch.export.Dim("length", min=2, max=512)}
+    dynamic_shapes = {"inputs": (length,) * len(inputs)} if variant == "dynamic" else None
+    wrapped = Positional(model, list(inputs)).eval()
+    return torch.export.export(wrapped, tuple(inputs.values()), dynamic_shapes=dynamic_shapes)
 
 
-def write_pt2(model: torch.nn.Module, inputs: Inputs, folder: Path) -> None:
-    torch.export.save(export(model, inputs), folder / "model.pt2")
+def write_pt2(model: torch.nn.Module, inputs: Inputs, folder: Path, variant: str) -> None:
+    torch.export.save(export(model, inputs, variant), folder / "model.pt2")
 
 
-def write_onnx(model: torch.nn.Module, inputs: Inputs, folder: Path) -> None:
+def write_onnx(model: torch.nn.Module, inputs: Inputs, folder: Path, variant: str) -> None:
+    from onnxruntime.quantization import quantize_dynamic
     from onnxscript.rewriter.ort_fusions import optimize_for_ort
 
-    program = torch.onnx.export(export(model, inputs), input_names=list(inputs), opset_version=20, verbose=False)
+    exported = export(model, inputs, variant)
+    program = torch.onnx.export(exported, input_names=list(inputs), opset_version=20, verbose=False)
     assert program is not None
     # ONNX Runtime does not find attention in this exporter's graphs by itself; this puts in its fused operators.
     program.model, fusions = optimize_for_ort(program.model)
     print(fusions)
-    program.save(folder / "model.onnx", external_data=True)
+    if variant != "int8":
+        return program.save(folder / "model.onnx", external_data=True)
+    # Its quantised convolutions need calibration, and are slower than fp32 without. 1 is ONNX's number for fp32.
+    quantize_dynamic(
+        program.model_proto,
+        folder / "model.onnx",
+        op_types_to_quantize=["MatMul", "Attention"],
+        per_channel=True,
+        extra_options={"DefaultTensorType": 1},
+    )
 
 
-def write_openvino(model: torch.nn.Module, inputs: Inputs, folder: Path) -> None:
+def write_openvino(model: torch.nn.Module, inputs: Inputs, folder: Path, variant: str) -> None:
     import openvino as ov
 
+    shapes = [[1, -1] if variant == "dynamic" else list(value.shape) for value in inputs.values()]
     # Straight from PyTorch, not by way of ONNX: attention then stays one operator.
-    converted = ov.convert_model(export(model, inputs), input=[list(value.shape) for value in inputs.values()])
+    converted = ov.convert_model(export(model, inputs, variant), input=shapes)
+    if variant == "int8":
+        import nncf
+
+        samples = nncf.Dataset([[value.numpy() for value in inputs.values()]])
+        has_attention = any(node.get_type_name() == "ScaledDotProductAttention" for node in converted.get_ops())
+        kind = nncf.ModelType.TRANSFORMER if has_attention else None
+        converted = nncf.quantize(converted, samples, subset_size=1, model_type=kind)
     ov.save_model(converted, folder / "model.xml", compress_to_fp16=False)
 
 
@@ -90,7 +112,8 @@ def main(workload: str, product: str) -> None:
     with tempfile.TemporaryDirectory(dir=parent) as scratch, torch.no_grad():
         folder = Path(scratch) / product
         folder.mkdir()
-        writers[product](*build(workload), folder)
+        runtime, _, variant = product.partition("-")
+        writers[runtime](*build(workload), folder, variant)
         folder.rename(parent / product)
 
 

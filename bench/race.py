@@ -1,23 +1,25 @@
 """Runs one workload on several engines, in alternating rounds."""
 
 import json
-import random
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bench.engines import ENGINES, EXPORTED
+from bench.engines import ENGINES
 from bench.files import CACHE, CHECKOUT, WorkloadFiles
 from bench.process import ProcessError, Worker
+from fusee import _native
 
 TOLERANCE = 1e-4
-ROUND_SECONDS = 0.1
+LEAST_COSINE = 0.99
+ROUND_SECONDS = 0.15
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Result:
     #: The median call of each round.
     round_seconds: list[float] = field(default_factory=list)
     difference: float | None = None
+    cosine: float | None = None
     failure: str | None = None
 
 
@@ -71,33 +74,45 @@ def run(workload: str, settings: Settings) -> Race:
             else:
                 worker.close()
         _say(f"{workload}: {settings.rounds} rounds")
-        _alternate(workers, results, settings.rounds, tolerance)
+        _time_and_check(workers, results, settings.rounds, tolerance)
     return Race(workload, cost["flops"], cost["weight_bytes"], results)
 
 
-def _alternate(workers: dict[str, Worker], results: dict[str, Result], rounds: int, tolerance: float) -> None:
-    # Shuffled, so that no engine always inherits the same one's caches.
-    order = random.Random(0)
-    for number in range(1, rounds + 1):
-        for name in order.sample(list(workers), len(workers)):
-            result = results[name]
-            try:
-                result.round_seconds.append(statistics.median(workers[name].ask("measure", seconds=ROUND_SECONDS)))
-                # Checked last, to catch an engine that is right only at first.
-                if number == rounds:
-                    result.difference = difference = workers[name].ask("check")
-                    if not difference <= tolerance:
-                        result.failure = f"differs from eager by {difference:.1e} of the largest value"
-            except ProcessError as error:
-                result.failure = str(error)
-                del workers[name]
+def alternate(workers: dict[str, Callable[[int], float]], rounds: int, seconds: float) -> dict[str, list[float]]:
+    """Fusee's own race. A worker gives the time of a call from so many; the result has that of each round."""
+    timers = [(name, lambda calls, measure=measure: measure(calls) * calls) for name, measure in workers.items()]
+    heat = _native.race("", timers, 0, fewest_rounds=rounds, sample_seconds=seconds)
+    (result,) = json.loads(_native.heats_as_json([heat], ""))["results"]
+    return {entry["name"]: entry["samples"] for entry in result["contestants"]}
+
+
+def _time_and_check(workers: dict[str, Worker], results: dict[str, Result], rounds: int, tolerance: float) -> None:
+    def ask(name: str, request: str, **arguments: Any) -> Any:
+        try:
+            return None if results[name].failure else workers[name].ask(request, **arguments)
+        except ProcessError as error:
+            results[name].failure = str(error)
+
+    def measure(name: str, calls: int) -> float:
+        return ask(name, "measure", calls=calls) or ROUND_SECONDS
+
+    for name, samples in alternate({name: partial(measure, name) for name in workers}, rounds, ROUND_SECONDS).items():
+        # Checked last, to catch an engine that is right only at first.
+        if not (checked := ask(name, "check")):
+            continue
+        result = results[name]
+        result.round_seconds = samples
+        result.difference, result.cosine = difference, cosine = checked
+        if ENGINES[name].precision == "f32" and not difference <= tolerance:
+            result.failure = f"differs from eager by {difference:.1e} of the largest value"
+        elif name.startswith("fusee") and not cosine >= LEAST_COSINE:
+            result.failure = f"has a cosine of {cosine:.3f} to eager"
 
 
 def _launch(files: WorkloadFiles, engine: str, settings: Settings, cleanup: ExitStack) -> Worker:
-    if engine in EXPORTED:
-        prepare(files, engine)
+    if product := ENGINES[engine].product:
+        prepare(files, product)
     if ENGINES[engine].runtime == "fusee":
-        prepare(files, "pt2")
         command = [Path(sys.executable).with_name("fusee"), "build", files.folder / "pt2" / "model.pt2"]
         subprocess.check_call([*command, "--quiet", "-o", files.shipped], stdout=sys.stderr)
     _say(f"{files.name}: starting {engine}")
@@ -113,6 +128,7 @@ def _launch(files: WorkloadFiles, engine: str, settings: Settings, cleanup: Exit
         "TMPDIR": scratch,
         "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/cache",
         "FUSEE_CACHE_DIR": f"{scratch}/cache",
+        "FUSEE_TUNING_DIR": f"{scratch}/tuning",
     } | ENGINES[engine].environment
     worker = Worker("bench.worker", [files.name, engine, str(settings.threads)], environment, files.log(engine))
     cleanup.callback(worker.close)

@@ -2,10 +2,11 @@
 
 import statistics
 from dataclasses import asdict
+from operator import truediv
 from typing import Any
 
 from bench.ceilings import Ceilings
-from bench.engines import ENGINES, EXPORTED
+from bench.engines import ENGINES, OWN, PEERS
 from bench.race import Race
 
 Json = dict[str, Any]
@@ -16,7 +17,10 @@ def summarize(race: Race, ceilings: Ceilings) -> Json:
     memory_seconds = race.weight_bytes / ceilings.bytes_per_second
     valid = {name: result for name, result in race.results.items() if result.failure is None}
     medians = {name: statistics.median(result.round_seconds) for name, result in valid.items() if result.round_seconds}
-    to_beat = min((medians[name] for name in EXPORTED if name in medians), default=None)
+
+    def ratio(name: str, other: str) -> float:
+        """Within each round, so that what slows a whole round cancels out."""
+        return statistics.median(map(truediv, valid[name].round_seconds, valid[other].round_seconds))
 
     engines = {name: asdict(result) for name, result in race.results.items()}
     for name, median in medians.items():
@@ -26,10 +30,11 @@ def summarize(race: Race, ceilings: Ceilings) -> Json:
         row["spread"] = (high - low) / median
         row["flops_per_second"] = race.flops / median
         row["share_of_ceiling"] = max(arithmetic_seconds, memory_seconds) / median
-        if "fusee" in medians:
-            row["time_over_fusee"] = median / medians["fusee"]
-        if to_beat:
-            row["speedup_over_best_exported"] = to_beat / median
+        precision = ENGINES[name].precision
+        if own := [other for other in OWN[precision] if other in medians]:
+            row["time_over_fusee"] = ratio(name, own[0])
+        if name.startswith("fusee") and (peers := [peer for peer in PEERS[precision] if peer in medians]):
+            row["speedup_over_fastest_peer"] = min(ratio(peer, name) for peer in peers)
         if baseline := valid.get(ENGINES[name].baseline or ""):
             row["compile_seconds"] = result.first_call_seconds - baseline.first_call_seconds
             row["bytes_over_dynamo"] = result.peak_bytes - baseline.peak_bytes
@@ -42,10 +47,10 @@ def summarize(race: Race, ceilings: Ceilings) -> Json:
 
 
 def geometric_means(workloads: dict[str, Json]) -> dict[str, float]:
-    """Each engine's speed-up over the faster exported runtime. One that failed anywhere gets no mean."""
+    """Each of Fusee's engines' speed-up over the fastest peer. One that failed anywhere gets no mean."""
     means = {}
     for name in ENGINES:
-        speedups = [w["engines"].get(name, {}).get("speedup_over_best_exported") for w in workloads.values()]
+        speedups = [w["engines"].get(name, {}).get("speedup_over_fastest_peer") for w in workloads.values()]
         if speedups and all(speedups):
             means[name] = statistics.geometric_mean(speedups)
     return means
@@ -63,10 +68,12 @@ _COLUMNS = [
     ("peak MB", "peak_bytes", 1e-6, "{:.0f}"),
     ("extra MB", "bytes_over_dynamo", 1e-6, "{:+.0f}"),
     ("differs", "difference", 1, "{:.0e}"),
+    ("cosine", "cosine", 1, "{:.4f}"),
 ]
 
 _LEGEND = """\
-ms: median of the rounds. spread: their interquartile range. ceiling: share of the one that binds.
+ms: median of the rounds. spread: their interquartile range. / fusee: over its first row in that precision.
+ceiling: share of the one that binds in fp32.
 first s: the first call (ONNX Runtime and OpenVINO: loading too, but not exporting).
 compile s, extra MB: first call and peak memory, less those of Dynamo alone (backend="eager").
 differs: largest difference from eager in fp32, as a share of the largest value."""
@@ -76,14 +83,14 @@ def table(name: str, workload: Json) -> str:
     lines = [
         f"{name}: {workload['flops'] / 1e9:.2f} GFLOP, {workload['weight_bytes'] / 1e6:.0f} MB of weights read, "
         f"bound by {workload['bound_by']}",
-        " " * 16 + "".join(f"{heading:>10}" for heading, *_ in _COLUMNS),
+        " " * 18 + "".join(f"{heading:>10}" for heading, *_ in _COLUMNS),
     ]
     for engine, row in workload["engines"].items():
         if row["failure"]:
-            lines.append(f"  {engine:<14} FAILED: " + row["failure"].replace("\n", "\n      "))
+            lines.append(f"  {engine:<16} FAILED: " + row["failure"].replace("\n", "\n      "))
             continue
         cells = ["-" if row.get(key) is None else form.format(row[key] * scale) for _, key, scale, form in _COLUMNS]
-        lines.append(f"  {engine:<14}" + "".join(f"{cell:>10}" for cell in cells))
+        lines.append(f"  {engine:<16}" + "".join(f"{cell:>10}" for cell in cells))
     return "\n".join(lines)
 
 
@@ -98,7 +105,6 @@ def render(report: Json) -> str:
     if report["inductor_cache_kept"]:
         parts.append("Inductor's cache was kept, so its compile times may be warm ones.")
     if means := report["geometric_mean_speedups"]:
-        ran = [name for name in EXPORTED if name in means]
-        heading = f"Speed-up over {'the faster of ' * (len(ran) > 1)}{' and '.join(ran)}, geometric mean:"
+        heading = "Speed-up over the fastest peer on each workload, geometric mean:"
         parts.append("\n".join([heading, *(f"  {name:<14}{mean:>9.2f}x" for name, mean in means.items())]))
     return "\n\n".join(parts)

@@ -1,8 +1,10 @@
 """Loads a workload into PyTorch, Fusee, ONNX Runtime or OpenVINO. Each process imports only its own runtime."""
 
+import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,30 +25,34 @@ def disable_telemetry() -> None:
 
 def load(files: WorkloadFiles, engine: Engine, threads: int) -> Compile:
     disable_telemetry()
-    if engine.runtime == "torch":
-        return _load_torch(files, engine.compile, threads)
-    loaders = {"fusee": _load_fusee, "onnxruntime": _load_onnxruntime, "openvino": _load_openvino}
-    return loaders[engine.runtime](files, threads)
+    loaders = {"torch": _load_torch, "fusee": _load_fusee, "onnxruntime": _load_onnxruntime, "openvino": _load_openvino}
+    return loaders[engine.runtime](files, engine, threads)
 
 
-def _load_torch(files: WorkloadFiles, compile_arguments: dict[str, Any] | None, threads: int) -> Compile:
+def _load_torch(files: WorkloadFiles, engine: Engine, threads: int) -> Compile:
     import torch
     import torch._dynamo
 
+    import fusee
     from bench.workloads import build
 
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
+    # Autocast is PyTorch's own way to bf16.
+    torch.set_autocast_enabled("cpu", engine.precision == "bf16" and engine.fusee_options is None)
     model, inputs = build(files.name)
 
     def compile() -> Call:
-        run = model if compile_arguments is None else torch.compile(model, **compile_arguments)
+        if engine.fusee_options is not None:
+            run = fusee.compile(model, dict.fromkeys(inputs, ()), **engine.fusee_options)
+        else:
+            run = model if engine.compile is None else torch.compile(model, **engine.compile)
         return lambda: run(**inputs).to_tuple()
 
     return compile
 
 
-def _load_fusee(files: WorkloadFiles, threads: int) -> Compile:
+def _load_fusee(files: WorkloadFiles, engine: Engine, threads: int) -> Compile:
     import fusee
 
     inputs = list(np.load(files.inputs).values())
@@ -58,41 +64,49 @@ def _load_fusee(files: WorkloadFiles, threads: int) -> Compile:
     return compile
 
 
-def _load_onnxruntime(files: WorkloadFiles, threads: int) -> Compile:
+def onnxruntime_session(folder: Path, threads: int) -> Any:
     import onnxruntime as ort
 
-    inputs = dict(np.load(files.inputs))
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.add_session_config_entry("session.intra_op.allow_spinning", "1")
+    return ort.InferenceSession(folder / "model.onnx", options, providers=["CPUExecutionProvider"])
+
+
+def _load_onnxruntime(files: WorkloadFiles, engine: Engine, threads: int) -> Compile:
+    importlib.import_module("onnxruntime")
+    inputs = dict(np.load(files.inputs))
 
     def compile() -> Call:
-        path = files.folder / "onnxruntime" / "model.onnx"
-        session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        session = onnxruntime_session(files.folder / str(engine.product), threads)
         return lambda: session.run(None, inputs)
 
     return compile
 
 
-def _load_openvino(files: WorkloadFiles, threads: int) -> Compile:
+def openvino_model(folder: Path, threads: int, precision: str = "f32", streams: int = 1) -> Any:
     import openvino as ov
 
-    inputs = list(np.load(files.inputs).values())
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         # Left alone, it computes in bf16 or fp16 where the processor can.
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": "bf16" if precision == "bf16" else "f32",
         "INFERENCE_NUM_THREADS": threads,
-        "NUM_STREAMS": 1,
+        "NUM_STREAMS": streams,
         # The driver has already chosen the processors: use all of them.
         "ENABLE_HYPER_THREADING": True,
     }
+    return ov.Core().compile_model(folder / "model.xml", "CPU", settings)
+
+
+def _load_openvino(files: WorkloadFiles, engine: Engine, threads: int) -> Compile:
+    importlib.import_module("openvino")
+    inputs = list(np.load(files.inputs).values())
 
     def compile() -> Call:
-        model = ov.Core().compile_model(files.folder / "openvino" / "model.xml", "CPU", settings)
-        request = model.create_infer_request()
+        request = openvino_model(files.folder / str(engine.product), threads, engine.precision).create_infer_request()
         return lambda: request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
 
     return compile

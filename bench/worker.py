@@ -1,5 +1,6 @@
 """An engine's process: `python -m bench.worker WORKLOAD ENGINE THREADS` answers requests, a JSON line each."""
 
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -37,24 +38,23 @@ class Server:
         fusee = sys.modules.get("fusee")
         return dict(first_call_seconds=first_call, peak_bytes=peak_bytes(), counters=fusee and fusee.counters())
 
-    def measure(self, seconds: float) -> list[float]:
+    def measure(self, calls: int) -> float:
+        """The median of so many calls."""
         if self._is_short:
             self._call()
-        times = [self._timed_call()]
-        while sum(times) < seconds:
-            times.append(self._timed_call())
-        return times
+        return statistics.median(self._timed_call() for _ in range(calls))
 
-    def check(self) -> float:
-        """The largest difference from eager in any output, as a share of that output's largest value."""
-        errors = []
+    def check(self) -> tuple[float, float]:
+        """Against eager: the largest difference as a share of an output's largest value, and the least cosine."""
+        errors, cosines = [], []
         for output, expected in zip(self._call(), np.load(self._files.outputs).values(), strict=True):
             # NumPy has no bf16.
             actual = np.asarray(output.float() if str(output.dtype) == "torch.bfloat16" else output)
             if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
                 raise ValueError(f"got {actual.dtype}{actual.shape}; eager gives {expected.dtype}{expected.shape}")
             errors.append(np.abs(actual - expected).max() / np.abs(expected).max())
-        return float(np.max(errors))
+            cosines.append(np.vdot(actual, expected) / np.linalg.norm(actual) / np.linalg.norm(expected))
+        return float(np.max(errors)), float(np.min(cosines))
 
     def _timed_call(self) -> float:
         start = time.perf_counter()

@@ -1,0 +1,64 @@
+"""Serves MiniLM requests of mixed lengths from 1 and from 4 callers, beside ONNX Runtime and OpenVINO."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from bench import machine, race
+from bench.process import ProcessError, Worker
+from bench.serving.worker import FILES, LONGEST, REQUESTS, SHORTEST
+
+ENGINES = ("fusee", "onnxruntime", "openvino")
+
+
+def measure(callers: int, cores: int, rounds: int) -> None:
+    latencies: dict[str, list[list[float]]] = {name: [] for name in ENGINES}
+    with ExitStack() as cleanup:
+        workers, embeddings = {}, {}
+        for name in ENGINES:
+            arguments = [name, str(callers), str(cores)]
+            workers[name] = Worker("bench.serving.worker", arguments, {}, FILES.log(f"serving-{name}"))
+            cleanup.callback(workers[name].close)
+            embeddings[name] = np.array(workers[name].ask("embeddings"))
+            if not np.allclose(embeddings[name], embeddings["fusee"], atol=race.TOLERANCE):
+                sys.exit(f"bench: Fusee's embeddings differ from those of {name}")
+
+        def serve_all(name: str, _: int) -> float:
+            seconds, each = workers[name].ask("serve_all")
+            latencies[name].append(each)
+            return float(seconds)
+
+        totals = race.alternate({name: partial(serve_all, name) for name in ENGINES}, rounds, 0)
+    for name, seconds in totals.items():
+        p50, p99 = np.percentile(latencies[name][-rounds:], [50, 99]) * 1e3
+        print(f"{callers:>7}  {name:<12}{REQUESTS / statistics.median(seconds):>12.0f}{p50:>10.1f}{p99:>10.1f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.serving", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=9, help="default: %(default)s")
+    rounds = max(parser.parse_args().rounds, 1)
+    cores = machine.pin(None)
+    for product in ("pt2", "onnxruntime", "openvino"):
+        race.prepare(FILES, f"{product}-dynamic")
+    build = [Path(sys.executable).with_name("fusee"), "build", FILES.folder / "pt2-dynamic" / "model.pt2"]
+    subprocess.check_call([*build, "--freeze", "--quiet", "-o", FILES.shipped], stdout=sys.stderr)
+    print(
+        f"\nMiniLM, {REQUESTS} requests of {SHORTEST} to {LONGEST} tokens. {machine.processor_name()}, {cores} cores."
+    )
+    print(f"callers  {'':<12}{'requests/s':>12}{'p50 ms':>10}{'p99 ms':>10}")
+    for callers in (1, 4):
+        measure(callers, cores, rounds)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except ProcessError as error:
+        sys.exit(f"bench: {error}")
