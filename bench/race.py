@@ -113,8 +113,7 @@ def _launch(files: WorkloadFiles, engine: str, settings: Settings, cleanup: Exit
     if product := ENGINES[engine].product:
         prepare(files, product)
     if ENGINES[engine].runtime == "fusee":
-        command = [Path(sys.executable).with_name("fusee"), "build", files.folder / "pt2" / "model.pt2"]
-        subprocess.check_call([*command, "--quiet", "-o", files.shipped], stdout=sys.stderr)
+        ship(files, "pt2")
     _say(f"{files.name}: starting {engine}")
     # Inductor keeps precompiled headers under TMPDIR, whatever its cache folder is.
     if engine.startswith("inductor") and settings.keep_inductor_cache:
@@ -133,6 +132,11 @@ def _launch(files: WorkloadFiles, engine: str, settings: Settings, cleanup: Exit
     worker = Worker("bench.worker", [files.name, engine, str(settings.threads)], environment, files.log(engine))
     cleanup.callback(worker.close)
     return worker
+
+
+def ship(files: WorkloadFiles, product: str, *options: str) -> None:
+    command, archive = Path(sys.executable).with_name("fusee"), files.folder / product / "model.pt2"
+    subprocess.check_call([command, "build", archive, *options, "--quiet", "-o", files.shipped], stdout=sys.stderr)
 
 
 def prepare(files: WorkloadFiles, product: str) -> None:

@@ -29,7 +29,7 @@ def started(files: WorkloadFiles, threads: int) -> Iterator[tuple[float, int]]:
     for name, array in np.load(files.inputs).items():
         inputs.append(files.folder / f"{name}.raw")
         array.tofile(inputs[-1])
-    words = [PROGRAM, files.shipped, str(threads), *inputs]
+    words: list[str | Path] = [PROGRAM, files.shipped, str(threads), *inputs]
     before = time.monotonic()
     with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert process.stdout

@@ -2,11 +2,9 @@
 
 import argparse
 import statistics
-import subprocess
 import sys
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -47,8 +45,7 @@ def main() -> None:
     cores = machine.pin(None)
     for product in ("pt2", "onnxruntime", "openvino"):
         race.prepare(FILES, f"{product}-dynamic")
-    build = [Path(sys.executable).with_name("fusee"), "build", FILES.folder / "pt2-dynamic" / "model.pt2"]
-    subprocess.check_call([*build, "--freeze", "--quiet", "-o", FILES.shipped], stdout=sys.stderr)
+    race.ship(FILES, "pt2-dynamic", "--freeze")
     print(
         f"\nMiniLM, {REQUESTS} requests of {SHORTEST} to {LONGEST} tokens. {machine.processor_name()}, {cores} cores."
     )

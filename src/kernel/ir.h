@@ -30,6 +30,7 @@ enum class Op : uint8_t {
                ///< of a have one if `integer` is set. Only on a CPU, like the next two.
   byte_pairs,  ///< [a, b]: the same products, where a has no sign, added in pairs into twice as many lanes of i16.
   sum_of_pairs,  ///< [a]: neighbouring lanes of i16 added into i32.
+  matrix,        ///< [pointer, stride], if it takes them: AMX's instruction `name`, on the registers in `picks`.
   quotient,      ///< [a, b], neither negative.
   cast,          ///< [value]
   bitcast,       ///< [value]. On a GPU it may pack pairs of 16-bit lanes into i32, the first one low.

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "kernel/matrix_tiles.h"
+#include "kernel/weight_stream.h"
+
 namespace fusee::kernel {
 namespace {
 
@@ -10,15 +13,15 @@ constexpr int64_t cache_line = 64;
 /// With fewer rows for each pass over the weights, memory could not keep up. More gain nothing.
 constexpr int64_t fewest_rows = 48;
 constexpr int64_t most_tiles = 16;
-/// Memory delivers about this much to one core while it answers one request.
-constexpr int64_t streaming_distance = 4096;
+/// Memory delivers about 2 KiB to one core while it answers one request.
+constexpr int64_t streaming_distance = window_bytes + 2048;
 
 }  // namespace
 
-PackedRows::PackedRows(Emitter& out, const WeightFormat& format, const Sym& rows, const Sym& depth, int layers)
-    : tiles(format, out.target, rows, out.group.knobs),
+PackedRows::PackedRows(Emitter& out, PackedTiles kind, const Sym& rows, const Sym& depth, const Knobs& knobs,
+                       int layers)
+    : tiles(std::move(kind)),
       groups(ceil_div(depth, group).constant()),
-      panel_bytes(groups * group * tiles.width * format.bits / 8),
       out_(out),
       rows_(rows),
       height_(tiles.heights.back()),
@@ -30,8 +33,8 @@ PackedRows::PackedRows(Emitter& out, const WeightFormat& format, const Sym& rows
   const auto even = [&](int64_t limit) {
     return rows.is_constant() ? max(ceil_div(all_tiles, max(ceil_div(all_tiles, limit), 1)), 1).constant() : limit;
   };
-  fitting = out.group.knobs.pick(
-      "tiles", even(fitting), {even((fitting + 3) / 4), even((fitting + 1) / 2), even(2 * fitting), even(4 * fitting)});
+  fitting = knobs.pick("tiles", even(fitting),
+                       {even((fitting + 3) / 4), even((fitting + 1) / 2), even(2 * fitting), even(4 * fitting)});
   block_count_ = ceil_div(all_tiles, fitting);
   most_rows_ = min(all_tiles, fitting) * height_;
   // With one line more, the layers' cells do not compete for the same sets of a cache.
@@ -73,26 +76,42 @@ Value PackedRows::cell(const Sym& number, const Sym& group, const Sym& layer) {
                                   (group * height_ + number % height_) * tiles.cell_bytes);
 }
 
-/// A lone tile fetches a little way ahead of itself. Several share out the next panel.
-void PackedRows::multiply(const Range& block, Value words, Value scales, const Matrix& result, const Sym& layer) {
-  const Sym count = ceil_div(block.size(), height_);
-  const Value pace = out_.value_of(ceil_div(cache_line, count));
-  const Value is_lone = out_.is_less(count, 2);
-  const int64_t distance = proves_at_most(height_ + 1, rows_)
-                               ? streaming_distance
-                               : out_.group.knobs.pick("prefetch", streaming_distance, {1024, 2048, 8192, 16384});
-  out_.loop({0, count, ceil_div(rows_, height_)}, [&](const Sym& tile) {
-    const Value share = out_.value_of(tile * (panel_bytes / cache_line)) * pace + out_.integer(panel_bytes);
-    const PackedProduct product{out_.address(cells_, layer * layer_bytes_ + tile * tile_bytes_),
-                                words,
-                                scales,
-                                out_.integer(groups),
-                                out_.address(result.buffer, result.offset + tile * height_ * result.stride),
-                                out_.value_of(result.stride * byte_size(DType::f32)),
-                                select(is_lone, out_.integer(distance), share),
-                                pace};
-    with_height(block.size() - tile * height_, [&](int height) { multiply_packed(out_, tiles, height, product); });
+void PackedRows::for_each_tile(const Range& block, FunctionRef<void(const Sym&, const Range&)> body) {
+  out_.loop({0, ceil_div(block.size(), height_), ceil_div(rows_, height_)}, [&](const Sym& tile) {
+    const Sym first = block.begin + tile * height_;
+    body(tile, {first, min(first + height_, block.end), block.extent});
   });
+}
+
+void PackedRows::start_fetching(const StoredPanel& first) {
+  const Value begin = out_.value_of(first.offset / window_bytes * (window_bytes / burst_bytes));
+  out_.repeat(begin, out_.value_of((first.offset + streaming_distance) / burst_bytes),
+              [&](Value burst) { fetch_bursts(first.all_words, burst * burst_bytes, 1); });
+}
+
+/// A lone tile fetches a little way ahead of itself. Several share out the next panel.
+void PackedRows::multiply(const Range& block, const Sym& tile, const PackedPanel& panel, const StoredPanel& source,
+                          const Matrix& result, const Sym& layer) {
+  const int64_t group_bytes = int64_t{group} * tiles.width * source.format.bits / 8;
+  const int64_t panel_bytes = groups * group_bytes;
+  const int64_t unit = tiles.uses_matrix_unit ? group_bytes : cache_line;
+  const Sym count = ceil_div(block.size(), height_);
+  const Value pace = out_.value_of(ceil_div(unit, count));
+  Value distance = out_.value_of(tile * (panel_bytes / unit)) * pace + out_.integer(panel_bytes);
+  if (&source.format == &tiles.format) distance = select(out_.is_less(count, 2), out_.integer(0), distance);
+  distance = distance + streaming_distance;
+  const Value next_scales =
+      advance(source.pointers.scales, quotient(distance, out_.integer(2 * int64_t{source.format.bits})));
+  const PackedProduct product{out_.address(cells_, layer * layer_bytes_ + tile * tile_bytes_),
+                              panel,
+                              out_.integer(groups),
+                              out_.address(result.buffer, result.offset),
+                              out_.value_of(result.stride * byte_size(DType::f32)),
+                              {source.all_words, next_scales},
+                              out_.value_of(source.offset) + distance,
+                              pace};
+  const auto multiply_tile = tiles.uses_matrix_unit ? multiply_in_matrix_unit : multiply_packed;
+  with_height(block.size() - tile * height_, [&](int height) { multiply_tile(out_, tiles, height, product); });
 }
 
 }  // namespace fusee::kernel

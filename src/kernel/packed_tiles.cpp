@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernel/tiles.h"
+#include "kernel/weight_stream.h"
 
 namespace fusee::kernel {
 namespace {
@@ -44,17 +45,10 @@ class Tile {
         vectors_(tiles.width / lanes_),
         // Two FMA units with a latency of 4 need 8 independent sums.
         banks_(format_.is_integer() ? 1 : std::max(4 / height, 1)),
-        in_{out_.parameter(pointer_type),
-            out_.parameter(pointer_type),
-            out_.parameter(pointer_type),
-            out_.parameter(),
-            out_.parameter(pointer_type),
-            out_.parameter(),
-            out_.parameter(),
-            out_.parameter()},
+        in_(PackedProduct::parameters_of(out_)),
         cells_(in_.cells),
-        words_(in_.words),
-        ahead_(advance(in_.words, in_.fetch_distance)) {
+        words_(in_.panel.words),
+        cursor_(in_.cursor) {
     for (int i = 0; i < banks_ * height * vectors_; ++i) sums_.emplace_back(splat(out_.number(0, DType::f32), lanes_));
   }
 
@@ -68,7 +62,7 @@ class Tile {
         Value total = sum(row, vector).get();
         for (int bank = 1; bank < banks_; ++bank) total = total + sum(row, vector, bank).get();
         const int64_t offset = word_bytes * vector * lanes_;
-        if (format_.name == "fp8") total = total * load(advance(in_.scales, offset), {DType::f32, lanes_});
+        if (format_.name == "fp8") total = total * load(advance(in_.panel.scales, offset), {DType::f32, lanes_});
         store(advance(advance(in_.result, in_.result_stride * row), offset), total);
       }
     return out_.finish();
@@ -85,11 +79,8 @@ class Tile {
 
   void pass_words(int count) {
     const int64_t bytes = word_bytes * count * tiles_.width;
-    const int64_t lines = std::max<int64_t>(bytes / cache_line, 1);
-    for (int64_t line = 0; line < lines; ++line) {
-      prefetch(ahead_.get(), 2);
-      ahead_.set(advance(ahead_.get(), bytes < cache_line ? in_.pace >> 1 : in_.pace));
-    }
+    fetch_bursts(in_.ahead.words, cursor_.get(), (bytes + burst_bytes - 1) / burst_bytes);
+    cursor_.set(cursor_.get() + quotient(in_.pace * out_.integer(bytes), out_.integer(cache_line)));
     words_.set(advance(words_.get(), bytes));
   }
 
@@ -147,30 +138,16 @@ class Tile {
     return total;
   }
 
-  /// The codes of four neighbours in each lane, as bytes.
-  Value quad(int number) const {
-    if (format_.bits == 8) {
-      const Value codes = word(number, 0);
-      return has_signed_weights(format_, tiles_.target) ? codes ^ codes.like(~0x7f7f7f7f) : codes;
-    }
-    std::optional<Value> codes;
-    for (const BitPlane& plane : format_.planes()) {
-      const Value fields = word(plane.first + 4 * number / plane.per_word(), 0);
-      const int shift = plane.shift_of(4 * number % plane.per_word()) - plane.first;
-      const Value bits = (shift < 0 ? fields << -shift : fields >> shift) &
-                         fields.like(0x01010101 * (((1 << plane.bits) - 1) << plane.first));
-      codes = codes ? *codes | bits : bits;
-    }
-    return *codes;
-  }
-
   void multiply_integers(Value number) {
     std::vector<Value> weights;
-    for (int i = 0; i < group / word_bytes; ++i) weights.push_back(quad(i));
+    for (int quad = 0; quad < group / word_bytes; ++quad) {
+      const Value codes = load_codes(format_, words_.get(), lanes_, quad);
+      weights.push_back(has_signed_weights(format_, tiles_.target) ? codes ^ codes.like(~0x7f7f7f7f) : codes);
+    }
     pass_words(format_.bits);
-    const Value scales = advance(in_.scales, number * (2 * lanes_));
-    prefetch(advance(scales, quotient(in_.fetch_distance, out_.integer(2 * format_.bits))), 2);
-    const Value scale = cast(load(scales, {DType::bf16, lanes_}), DType::f32);
+    const Value offset = number * (2 * lanes_);
+    prefetch(advance(in_.ahead.scales, offset), 2);
+    const Value scale = cast(load(advance(in_.panel.scales, offset), {DType::bf16, lanes_}), DType::f32);
     for (int row = 0; row < height_; ++row) {
       const Value cell = advance(cells_.get(), row * tiles_.cell_bytes);
       std::vector<Value> activations;
@@ -191,7 +168,7 @@ class Tile {
   const PackedProduct in_;
   const Variable cells_;
   const Variable words_;
-  const Variable ahead_;
+  const Variable cursor_;
   std::vector<Variable> sums_;
 };
 
@@ -223,6 +200,14 @@ PackedTiles::PackedTiles(const WeightFormat& format, const Target& target, const
   }
 }
 
+PackedTiles PackedTiles::for_matrix_unit(const Target& target, const Sym& rows) {
+  constexpr int one = 16;
+  PackedTiles tiles(weight_format("bf16"), target, rows, {});
+  tiles.uses_matrix_unit = true;
+  tiles.heights = proves_at_most(rows, one) ? std::vector{one} : std::vector{one, 2 * one};
+  return tiles;
+}
+
 void PackedTiles::write_cell(Value cell, Value activations) const {
   if (!format.is_integer()) return store(cell, cast(activations, cell_dtype));
   // As integers, magnitudes keep their order, and NaN is the largest: through the scale it reaches the result.
@@ -236,11 +221,34 @@ void PackedTiles::write_cell(Value cell, Value activations) const {
   store(advance(cell, group + word_bytes), sum_of_lanes(shifted + -rounder) * scale * -zero);
 }
 
+PackedProduct PackedProduct::parameters_of(Builder& out) {
+  const auto pointer = [&] { return out.parameter(pointer_type); };
+  return {pointer(),       {pointer(), pointer()}, out.parameter(), pointer(),
+          out.parameter(), {pointer(), pointer()}, out.parameter(), out.parameter()};
+}
+
+std::vector<Value> PackedProduct::arguments() const {
+  return {cells, panel.words, panel.scales, groups, result, result_stride, ahead.words, ahead.scales, cursor, pace};
+}
+
+Value load_codes(const WeightFormat& format, Value words, int lanes, int quad) {
+  const auto word = [&](int number) { return load(advance(words, word_bytes * number * lanes), {DType::i32, lanes}); };
+  if (format.bits == 8) return word(quad);
+  std::optional<Value> codes;
+  for (const BitPlane& plane : format.planes()) {
+    const Value fields = word(plane.first + 4 * quad / plane.per_word());
+    const int shift = plane.shift_of(4 * quad % plane.per_word()) - plane.first;
+    const Value bits = (shift < 0 ? fields << -shift : fields >> shift) &
+                       fields.like(0x01010101 * (((1 << plane.bits) - 1) << plane.first));
+    codes = codes ? *codes | bits : bits;
+  }
+  return *codes;
+}
+
 void multiply_packed(Emitter& out, const PackedTiles& tiles, int height, const PackedProduct& product) {
   const std::string name = fmt::format("fusee_packed_{}_{}_of_{}", tiles.format.name, height, tiles.heights.back());
   if (!out.subroutines.contains(name)) out.subroutines[name] = Tile(name, tiles, height).build();
-  const auto& [cells, words, scales, groups, result, result_stride, fetch_distance, pace] = product;
-  out.call(name, {cells, words, scales, groups, result, result_stride, fetch_distance, pace});
+  out.call(name, product.arguments());
 }
 
 }  // namespace fusee::kernel

@@ -9,6 +9,7 @@ namespace fusee::kernel {
 /// How a thread lays out the activations: for each tile of rows, for each group along the depth, a cell for each row.
 struct PackedTiles {
   PackedTiles(const WeightFormat& format, const Target& target, const Sym& rows, const Knobs& knobs);
+  static PackedTiles for_matrix_unit(const Target& target, const Sym& rows);
 
   /// Fills a cell from a vector of a group's activations in f32.
   void write_cell(Value cell, Value activations) const;
@@ -22,20 +23,34 @@ struct PackedTiles {
   int64_t cell_bytes;
   /// The numbers of rows that tiles are generated for, in ascending order.
   std::vector<int> heights;
+  bool uses_matrix_unit = false;
 };
 
-/// One panel of weights times one tile of activations. Every member but `groups` and `pace` is a pointer or in bytes.
-struct PackedProduct {
-  Value cells;
+/// Pointers. A format without scales leaves those unread.
+struct PackedPanel {
   Value words;
   Value scales;
+};
+
+/// One panel of weights times one tile of activations. Every member but `groups` is a pointer or in bytes.
+struct PackedProduct {
+  Value cells;
+  PackedPanel panel;
   Value groups;
   Value result;
   Value result_stride;
-  /// How far beyond `words` the weights to fetch begin, and by how many bytes that place moves for each 64 bytes used.
-  Value fetch_distance;
+  /// All words, and the scales to fetch.
+  PackedPanel ahead;
+  /// Where in those words to begin fetching, and by how much that place moves for each 64 bytes used.
+  Value cursor;
   Value pace;
+
+  static PackedProduct parameters_of(Builder& out);
+  std::vector<Value> arguments() const;
 };
+
+/// The `quad`-th four codes of the group at `words`, as the bytes of each lane.
+Value load_codes(const WeightFormat& format, Value words, int lanes, int quad);
 
 void multiply_packed(Emitter& out, const PackedTiles& tiles, int height, const PackedProduct& product);
 

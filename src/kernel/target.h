@@ -42,6 +42,8 @@ struct Target {
   enum class Bf16Pairs : uint8_t { none, native, emulated } bf16_pairs = Bf16Pairs::none;
   /// How it multiplies bytes: `Op::byte_pairs`, or `Op::dot_bytes` without or with a sign on the first operand.
   enum class ByteDots : uint8_t { none, pairs, quads, signed_quads } byte_dots = ByteDots::none;
+  /// Whether it has AMX, and so `Op::matrix`.
+  bool has_matrix_unit = false;
 
   int lanes(DType dtype = DType::f32) const { return vector_bytes / static_cast<int>(byte_size(dtype)); }
 };

@@ -2,6 +2,8 @@
 // thread transforms the block's pixels once, into a layer of cells for each point.
 #include "graph/winograd.h"
 
+#include <cmath>
+
 #include "kernel/packed_rows.h"
 #include "kernel/templates.h"
 
@@ -62,7 +64,8 @@ class Winograd {
         span_(side_ + 2),
         points_(winograd_points(side_)),
         grid_{anchor_.sizes()[0], ceil_div(anchor_.sizes()[2], side_), ceil_div(anchor_.sizes()[3], side_)},
-        cells_(out, weight_format("f32"), product(grid_), image_->sizes()[1], span_ * span_),
+        cells_(out, {weight_format("f32"), out.target, product(grid_), out.group.knobs}, product(grid_),
+               image_->sizes()[1], out.group.knobs, span_ * span_),
         width_(cells_.tiles.width) {
     require(anchor_.operands[1]->sizes()[2] == width_, "the weights were packed for another processor");
   }
@@ -77,9 +80,14 @@ class Winograd {
                           [&](const Sym& number, const Sym& tile) { transform_pixels(number, corner_of(tile)); });
     });
     out_.loop(whole(span_ * span_), [&](const Sym& point) {
-      const Value words = out_.address(out_.buffer_of(anchor_.operands[1]),
-                                       (task[1] * span_ * span_ + point) * cells_.groups * group * width_);
-      cells_.multiply(tiles, words, words, {products_, point * width_, tile_stride()}, point);
+      const Buffer all = out_.buffer_of(anchor_.operands[1]);
+      const Sym first = (task[1] * span_ * span_ + point) * cells_.groups * group * width_;
+      const PackedPanel panel{out_.address(all, first), all.base};
+      const StoredPanel source{cells_.tiles.format, all.base, first * byte_size(all.dtype), panel};
+      cells_.for_each_tile(tiles, [&](const Sym& number, const Range& some) {
+        const Matrix result{products_, (some.begin - tiles.begin) * tile_stride() + point * width_, tile_stride()};
+        cells_.multiply(tiles, number, panel, source, result, point);
+      });
     });
     out_.loop(tiles, [&](const Sym& tile) { store_tile(tile - tiles.begin, corner_of(tile), task[1]); });
   }

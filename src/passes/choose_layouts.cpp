@@ -223,9 +223,13 @@ int choose_layouts(Graph& graph) {
   return count_reordered(graph);
 }
 
-void predict_gpu_layouts(Graph& graph) {
+void predict_layouts(Graph& graph, FunctionRef<bool(const Node&)> has_channels_last) {
   LayoutChooser chooser(graph, true);
-  for (const auto& node : graph.nodes) chooser.flow_forwards(*node);
+  for (const auto& node : graph.nodes) {
+    chooser.flow_forwards(*node);
+    if (node->op == Prim::convolution && !is_depthwise(*node) && !has_channels_last(*node))
+      node->layout = {all_dims(node->rank())};
+  }
 }
 
 int choose_gpu_layouts(Graph& graph) {

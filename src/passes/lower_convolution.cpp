@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "graph/rewrite.h"
+#include "graph/weight_format.h"
 #include "passes/choose_layouts.h"
+#include "passes/frozen_inputs.h"
 
 namespace fusee {
 namespace {
@@ -66,6 +68,17 @@ class Convolution {
     return graph_.permute(sums, {1, 0, 3, 2});
   }
 
+  /// For `freeze_weights` to pack, the weights are a plain view of a matrix.
+  Node* for_packed_weights() const {
+    Node* windows = windows_of(with_channels_last(graph_, node_.operands[0]));
+    Dims order = all_dims(windows->rank());
+    std::rotate(order.begin() + 2, order.begin() + 3, order.end());
+    Node* rows = graph_.reshape(graph_.permute(windows, order), {batch_ * product(pixels_), depth_});
+    Node* weight = graph_.reshape(graph_.permute(weight_, channels_last(weight_->rank())), {filters_, depth_});
+    Node* sums = graph_.add(Prim::matmul, {rows, graph_.permute(weight, {1, 0})});
+    return graph_.permute(graph_.reshape(sums, {batch_, product(pixels_), filters_}), {0, 2, 1});
+  }
+
  private:
   /// As [batch, groups, channels, pixels..., taps...].
   Node* windows_of(Node* x) const {
@@ -94,9 +107,11 @@ class Convolution {
   const Sym depth_;
 };
 
-int lower(Graph& graph, Node* (Convolution::*as_matmul)() const) {
+constexpr auto takes_all = [](const Node&) { return true; };
+
+int lower(Graph& graph, Node* (Convolution::*as_matmul)() const, FunctionRef<bool(const Node&)> takes) {
   return rewrite(graph, [&](Node& node) -> Node* {
-    if (node.op != Prim::convolution) return nullptr;
+    if (node.op != Prim::convolution || !takes(node)) return nullptr;
     const Convolution convolution(graph, node);
     Node* lowered = graph.reshape(is_depthwise(node) ? convolution.as_sum() : (convolution.*as_matmul)(), node.sizes());
     lowered->layout = node.layout;
@@ -124,11 +139,27 @@ Node* with_channels_last(Graph& graph, Node* x) {
   return graph.add(Prim::copy, {x}, {pick(contiguous_strides(pick(x->sizes(), order)), inverse_permutation(order))});
 }
 
-int lower_convolution(Graph& graph) { return lower(graph, &Convolution::with_pixels_as_columns); }
+int lower_convolution(Graph& graph) { return lower(graph, &Convolution::with_pixels_as_columns, takes_all); }
 
 int lower_gpu_convolution(Graph& graph) {
-  predict_gpu_layouts(graph);
-  return lower(graph, &Convolution::with_pixels_as_rows);
+  predict_layouts(graph, takes_all);
+  return lower(graph, &Convolution::with_pixels_as_rows, takes_all);
+}
+
+int lower_frozen_convolution(Graph& graph, const Freezing& freezing) {
+  if (freezing.lanes == 0 || freezing.inputs.empty()) return 0;
+  const FrozenInputs frozen(graph, freezing.inputs);
+  // A group of the depth must not span two taps, or its elements would be gathered.
+  const auto takes = [&](const Node& node) {
+    const Shape& weight = node.operands[1]->sizes();
+    return node.sym(2) == 1 && node.type.dtype == DType::f32 && frozen.holds(node.operands[1]) &&
+           (product(std::span(weight).subspan(2)) == 1 || proves_multiple(weight[1], WeightFormat::group));
+  };
+  if (std::ranges::none_of(graph.nodes,
+                           [&](const auto& node) { return node->op == Prim::convolution && takes(*node); }))
+    return 0;
+  predict_layouts(graph, takes);
+  return lower(graph, &Convolution::for_packed_weights, takes);
 }
 
 }  // namespace fusee

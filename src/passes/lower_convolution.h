@@ -1,6 +1,6 @@
 #pragma once
 
-#include "graph/graph.h"
+#include "passes/freeze_weights.h"
 
 namespace fusee {
 
@@ -8,6 +8,8 @@ namespace fusee {
 int lower_convolution(Graph& graph);
 /// The same with the pixels of all images as the matmul's rows, and the channels innermost along its depth.
 int lower_gpu_convolution(Graph& graph);
+/// Much the same on a CPU, for those whose weights `freeze_weights` can then pack.
+int lower_frozen_convolution(Graph& graph, const Freezing& freezing);
 
 bool is_depthwise(const Node& convolution);
 /// The order in memory that has dimension 1 innermost.

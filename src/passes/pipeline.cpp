@@ -55,8 +55,9 @@ constexpr Pass simplifying[] = {
 };
 
 // Users' passes run between the two lists: they see a tidy graph, and what they write is recognised like the rest.
-// Then comes this one, which needs the convolutions whole.
+// Then come these two, which need the convolutions whole.
 constexpr const char* using_winograd = "use_winograd";
+constexpr const char* packing_convolutions = "pack_convolutions";
 
 constexpr Pass lowering[] = {
     // A layer norm is an RMS norm of the centred value, so the larger pattern goes first.
@@ -91,7 +92,7 @@ constexpr Pass finishing[] = {
 constexpr std::span<const Pass> pipeline[] = {simplifying, lowering, finishing};
 
 /// Optimisations that can be switched off like passes. The last is done when kernels are planned.
-constexpr std::string_view other_switches[] = {using_winograd, merging_projections, "fuse_rows"};
+constexpr std::string_view other_switches[] = {using_winograd, packing_convolutions, merging_projections, "fuse_rows"};
 
 }  // namespace
 
@@ -177,6 +178,7 @@ void run_passes(Graph& graph, const PassOptions& options) {
     run_built_in({"remove_dead_code", remove_dead_code});
   }
   run(using_winograd, [&] { return use_winograd(graph, options.freezing, options.sites); });
+  run(packing_convolutions, [&] { return lower_frozen_convolution(graph, options.freezing); });
   std::ranges::for_each(lowering, run_built_in);
   if (!options.freezing.inputs.empty()) {
     // Projections are merged if they read one node.

@@ -10,6 +10,7 @@
 #include "ops/primitives.h"
 #include "ops/shapes.h"
 #include "passes/frozen_inputs.h"
+#include "passes/lower_convolution.h"
 #include "passes/packed_weights.h"
 
 namespace fusee {
@@ -51,7 +52,7 @@ double cost_of(const Node& convolution, int side, int width) {
          turning_cost * pixels * (channels + filters);
 }
 
-/// The convolution as a graph of its own, between the layouts that the direct algorithm's neighbours have.
+/// The convolution as a graph of its own, with the channels innermost, as its frozen neighbours have them.
 std::string key_for(const Graph& graph, const Node& convolution) {
   Graph alone;
   alone.sizes = graph.sizes;
@@ -59,12 +60,16 @@ std::string key_for(const Graph& graph, const Node& convolution) {
   const Node* image = convolution.operands[0];
   for (; image->op == Prim::slice_scatter && image->operands[0]->op == Prim::full; image = image->operands[1])
     paddings.insert(paddings.begin(), image);
-  const auto input_like = [&](const Node* node) { return alone.input(node->type, contiguous_strides(node->sizes())); };
-  Node* x = input_like(image);
-  Node* weight = input_like(convolution.operands[1]);
+  const auto by_pixels = [](const Node* node) {
+    const Dims order = channels_last(node->rank());
+    return pick(contiguous_strides(pick(node->sizes(), order)), inverse_permutation(order));
+  };
+  Node* x = alone.input(image->type, by_pixels(image));
+  Node* weight = alone.input(convolution.operands[1]->type, contiguous_strides(convolution.operands[1]->sizes()));
   for (const Node* padding : paddings)
     x = alone.add(padding->op, {alone.add(Prim::full, {}, padding->operands[0]->attributes), x}, padding->attributes);
-  alone.outputs = {alone.copy(alone.add(Prim::convolution, {x, weight}, convolution.attributes))};
+  Node* result = alone.add(Prim::convolution, {x, weight}, convolution.attributes);
+  alone.outputs = {alone.add(Prim::copy, {result}, {by_pixels(result)})};
   return to_text(alone);
 }
 
@@ -101,7 +106,7 @@ Tensors transformed(const Tensor& weight, int side, int width) {
       factors.push_back(along_one[point / span * taps + tap / taps] * along_one[point % span * taps + tap % taps]);
   const std::string bytes(reinterpret_cast<const char*>(factors.data()), factors.size() * sizeof(double));
   const Tensor table = call_primitive(Prim::constant, {}, {DType::f64, Shape{1, span * span, taps * taps}, bytes});
-  const Sym filters = weight.size(0);
+  const Sym& filters = weight.size(0);
   const Sym channels = round_up(weight.size(1), WeightFormat::group);
   const Tensor by_tap = transpose(reshape(cast(weight, DType::f64), {filters, weight.size(1), taps * taps}), 1, 2);
   const Tensor points =
@@ -113,7 +118,7 @@ Tensors transformed(const Tensor& weight, int side, int width) {
 }  // namespace
 
 int use_winograd(Graph& graph, const Freezing& freezing, Sites* sites) {
-  if (freezing.lanes == 0 || freezing.inputs.empty()) return 0;
+  if (freezing.lanes == 0 || freezing.inputs.empty() || !freezing.format.empty()) return 0;
   const int width = weight_format("f32").width(freezing.lanes);
   FrozenInputs frozen(graph, freezing.inputs);
   std::vector<std::pair<const Node*, int>> sides;

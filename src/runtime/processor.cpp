@@ -2,6 +2,8 @@
 
 #include <sched.h>
 #include <sys/auxv.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <fstream>
@@ -24,6 +26,18 @@ std::optional<int64_t> quota_in(const std::filesystem::path& group) {
 
 }  // namespace
 
+bool claim_matrix_unit() {
+#if defined(__x86_64__)
+  constexpr int request_permission = 0x1023;  // ARCH_REQ_XCOMP_PERM, which headers before Linux 5.16 lack.
+  constexpr int tile_data = 18;
+  // Every processor with the tile registers multiplies bf16 in them.
+  static const bool is_granted = syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
+  return is_granted;
+#else
+  return false;
+#endif
+}
+
 std::vector<std::string> host_instruction_sets() {
   std::vector<std::string> names;
   const auto add_if = [&](bool is_there, const char* name) {
@@ -34,6 +48,7 @@ std::vector<std::string> host_instruction_sets() {
   const bool has_avx512 =
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
   const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
+  add_if(has_vnni && __builtin_cpu_supports("avx512bf16") && claim_matrix_unit(), "amx");
   add_if(has_vnni && __builtin_cpu_supports("avx512bf16"), "avx512bf16");
   add_if(has_vnni, "avx512vnni");
   add_if(has_avx512, "avx512");

@@ -7,6 +7,9 @@
 
 namespace fusee {
 
+/// Asks Linux to let this process use AMX, whose registers make signal frames larger. False if it has none to give.
+bool claim_matrix_unit();
+
 /// The names of the instruction sets that this host can run, best first.
 std::vector<std::string> host_instruction_sets();
 

@@ -7,6 +7,7 @@
 
 #include <csignal>
 
+#include "runtime/processor.h"
 #include "tune/messages.h"
 #include "tune/rig.h"
 
@@ -39,6 +40,7 @@ void serve() {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   const rlimit no_core{0, 0};
   setrlimit(RLIMIT_CORE, &no_core);
+  claim_matrix_unit();
   std::unique_ptr<Rig> rig;
   while (const std::optional<Message> question = receive_message(STDIN_FILENO, wait_for_ever)) {
     Message reply;

@@ -57,6 +57,16 @@ TEST(Pipeline, UsesTheInstructionForPairsOfBf16) {
   EXPECT_EQ(count_in("avx512", vdpbf16ps), 0);
 }
 
+TEST(Pipeline, UsesTheMatrixUnitForFrozenWeights) {
+  // A VEX prefix with the map 0F38 and the prefix F3, and then the opcode 5C.
+  const Encoding tdpbf16ps{{0xff, 0xc4}, {0x1f, 2}, {0x87, 2}, {0xff, 0x5c}};
+  for (const char* format : {"bf16", "int8", "int4"}) {
+    EXPECT_GE(count_in("amx", tdpbf16ps, format), 4);
+    EXPECT_EQ(count_in("avx512bf16", tdpbf16ps, format), 0);
+  }
+  EXPECT_EQ(count_in("amx", tdpbf16ps, "f32"), 0);
+}
+
 TEST(Pipeline, UsesTheInstructionsForBytes) {
   // The map 0F38, the prefix 66 and the opcode 50, after an EVEX or a VEX prefix.
   const Encoding wide_vpdpbusd{{0xff, 0x62}, {7, 2}, {0x83, 1}, {0, 0}, {0xff, 0x50}};

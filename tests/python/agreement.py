@@ -21,7 +21,7 @@ if BACKEND == "fusee":
 
 INSTRUCTION_SETS = list(fusee._native.instruction_sets()) if BACKEND == "fusee" else ["host"]
 # These differ from the rest only in matmuls of bf16 and of bytes, which have tests of their own.
-INSTRUCTION_SETS = [name for name in INSTRUCTION_SETS if not name.endswith(("bf16", "vnni", "dot"))]
+INSTRUCTION_SETS = [name for name in INSTRUCTION_SETS if not name.endswith(("amx", "bf16", "vnni", "dot"))]
 PASSES = [
     "remove_noops",
     "fold_constants",

@@ -60,11 +60,20 @@ def test_odd_sizes_at_any_batch(form, place):
     assert (grown["graphs"], grown["rewrites.freeze_weights"]) == (1, form is not None or place["device"] == "cpu")
 
 
-def test_numbers_that_4_bits_hold_come_out_exactly(place):
+@pytest.mark.parametrize("form", [None, "bf16", "int8"])
+@pytest.mark.parametrize("rows, columns", [(3, 1), (12, 33), (33, 16), (600, 77)])
+def test_fixed_sizes(rows, columns, form):
+    layer, x = linear(torch.randn(columns, 200)), torch.randn(rows, 200)
+    got = traced(layer, {"input": []}, freeze=True, quantize=form)(x)
+    assert (got - layer(x)).square().mean().sqrt() < 2 * ERRORS[form] * 200**0.5
+
+
+@pytest.mark.parametrize("rows", [5, 40])
+def test_numbers_that_4_bits_hold_come_out_exactly(rows, place):
     layer = linear(levels(40, 100, -8, 7))
     agree(
         layer,
-        levels(5, 100, -127, 127),
+        levels(rows, 100, -127, 127),
         run=traced(layer, {"input": []}, quantize="int4", **place),
         within=OPERATOR_BOUND,
     )
@@ -78,8 +87,9 @@ def test_the_largest_products_do_not_overflow(form, place):
 
 
 @pytest.mark.parametrize("form", FORMATS[1:])
-def test_zeros_and_what_is_not_finite(form):
-    weight, x = torch.randn(16, 64), torch.randn(4, 64)
+@pytest.mark.parametrize("rows", [4, 20])
+def test_zeros_and_what_is_not_finite(rows, form):
+    weight, x = torch.randn(16, 64), torch.randn(rows, 64)
     weight[0], weight[1, 5], x[0], x[1, 40], x[2, 3] = 0, torch.nan, 0, torch.nan, torch.inf
     layer = linear(weight, bias=False)
     got, want = traced(layer, quantize=form)(x), layer(x)

@@ -5,6 +5,7 @@
 #include <llvm-c/Core.h>
 
 #include <memory>
+#include <ranges>
 
 #include "core/error.h"
 
@@ -304,6 +305,10 @@ class Translator {
       case Op::byte_pairs:
       case Op::sum_of_pairs:
         return multiply_narrow(instruction, in, from);
+      case Op::matrix:
+        for (const int number : std::views::reverse(instruction.picks))
+          in.insert(in.begin(), LLVMConstInt(integer_type(8), number, 0));
+        return intrinsic("llvm.x86." + instruction.name, {}, in);
       case Op::quotient:
         return LLVMBuildUDiv(out_, in[0], in[1], "");
       case Op::cast:

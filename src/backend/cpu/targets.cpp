@@ -36,7 +36,11 @@ std::vector<InstructionSet> known_sets() {
     return {
         {name, 16, 32, false, false, cache, {}, Pairs::none, bytes}, "aarch64-unknown-linux-gnu", "generic", features};
   };
+  InstructionSet amx =
+      avx512("amx", Pairs::native, Bytes::quads, "-prefer-256-bit,+avx512vnni,+avx512bf16,+amx-tile,+amx-bf16");
+  amx.target.has_matrix_unit = true;
   return {
+      amx,
       avx512("avx512bf16", Pairs::native, Bytes::quads, "-prefer-256-bit,+avx512vnni,+avx512bf16"),
       avx512(emulating, Pairs::emulated, Bytes::none, "-prefer-256-bit"),
       avx512("avx512vnni", Pairs::none, Bytes::quads, "-prefer-256-bit,+avx512vnni"),
