@@ -50,7 +50,13 @@ void optimize(Graph& graph, const CompileOptions& options, Sites* sites) {
   register_cpu_key();
   PassOptions passes = options.passes;
   passes.for_gpu = options.gpu.has_value();
-  passes.freezing.lanes = passes.for_gpu ? 0 : instruction_set_for(options).target.lanes();
+  if (!passes.for_gpu) {
+    const kernel::Target target = instruction_set_for(options).target;
+    const std::string& format = passes.freezing.format;
+    passes.freezing.lanes = target.lanes();
+    passes.freezing.rounds_activations = format == "bf16" ? target.bf16_pairs != kernel::Target::Bf16Pairs::none
+                                                          : target.has_matrix_unit && format.starts_with("int");
+  }
   passes.sites = sites;
   run_passes(graph, passes);
 }

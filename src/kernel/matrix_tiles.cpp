@@ -39,9 +39,8 @@ Function matrix_tile(const std::string& name, int halves, int64_t cells_per_grou
         matrix(out, "tdpbf16ps", {2 * half + side, first_of_cells + half, first_of_weights + side});
       }
     }
-    const auto burst_at = [&](Value group) { return quotient(in.cursor + group * in.pace, out.integer(burst_bytes)); };
-    out.repeat(burst_at(number), burst_at(number + 1),
-               [&](Value burst) { fetch_bursts(in.ahead.words, burst * burst_bytes, 1); });
+    const Value cursor = in.cursor + number * in.pace;
+    fetch_between(in.ahead.words, cursor, cursor + in.pace);
   });
   for (int sum = 0; sum < 2 * halves; ++sum) {
     const Value rows = advance(in.result, in.result_stride * out.integer(sum / 2) * register_rows);

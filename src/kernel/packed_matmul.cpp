@@ -63,7 +63,7 @@ class PackedMatmul {
     const Buffer sums = out_.scratch(DType::f32, int64_t{cells.tiles.heights.back()} * width);
     const Range own = piece(task_[1], column_block_, columns_);
     out_.once_per(task_[0], [&] {
-      cells.start_fetching(stored_panel(own.begin / width_));
+      cells.start_fetching(block, stored_panel(own.begin / width_));
       lay_out(cells, block);
     });
     out_.loop({own.begin / width, ceil_div(own.end, width), ceil_div(columns_, width)}, [&](const Sym& number) {
@@ -87,7 +87,7 @@ class PackedMatmul {
       out_.loop(whole(cells.groups), [&](const Sym& part) {
         const Value cell = cells.cell(number, part);
         out_.one_vector(part, whole(depth_), WeightFormat::group, [&](const Sym& k) {
-          const Value x = cast(out_.evaluate(anchor_.operands[0], {row, k}), DType::f32);
+          const Value x = out_.evaluate(anchor_.operands[0], {row, k});
           cells.tiles.write_cell(cell, splat(out_.if_active(x, x.like(0)), WeightFormat::group));
         });
       });

@@ -9,7 +9,6 @@ namespace fusee::kernel {
 namespace {
 
 constexpr int group = WeightFormat::group;
-constexpr int64_t cache_line = 64;
 /// With fewer rows for each pass over the weights, memory could not keep up. More gain nothing.
 constexpr int64_t fewest_rows = 48;
 constexpr int64_t most_tiles = 16;
@@ -38,7 +37,7 @@ PackedRows::PackedRows(Emitter& out, PackedTiles kind, const Sym& rows, const Sy
   block_count_ = ceil_div(all_tiles, fitting);
   most_rows_ = min(all_tiles, fitting) * height_;
   // With one line more, the layers' cells do not compete for the same sets of a cache.
-  layer_bytes_ = min(all_tiles, fitting) * tile_bytes_ + (layers > 1 ? cache_line : 0);
+  layer_bytes_ = min(all_tiles, fitting) * tile_bytes_ + (layers > 1 ? line_bytes : 0);
   cells_ = out.scratch(DType::u8, layers * layer_bytes_);
 }
 
@@ -83,23 +82,27 @@ void PackedRows::for_each_tile(const Range& block, FunctionRef<void(const Sym&, 
   });
 }
 
-void PackedRows::start_fetching(const StoredPanel& first) {
-  const Value begin = out_.value_of(first.offset / window_bytes * (window_bytes / burst_bytes));
-  out_.repeat(begin, out_.value_of((first.offset + streaming_distance) / burst_bytes),
-              [&](Value burst) { fetch_bursts(first.all_words, burst * burst_bytes, 1); });
+int64_t PackedRows::bytes_of(const StoredPanel& panel) const {
+  return groups * group * tiles.width * panel.format.bits / 8;
 }
 
-/// A lone tile fetches a little way ahead of itself. Several share out the next panel.
+/// How far the fetching is ahead when a panel begins. The tiles fetch equal shares, but the first one reads it all.
+Sym PackedRows::lead(const Range& block, const StoredPanel& panel) const {
+  const bool is_read_at_once = &panel.format != &tiles.format;
+  const Sym share = is_read_at_once ? 0 : bytes_of(panel) / max(ceil_div(block.size(), height_), 1);
+  return streaming_distance + bytes_of(panel) - share;
+}
+
+void PackedRows::start_fetching(const Range& block, const StoredPanel& first) {
+  fetch_between(first.all_words, out_.value_of(first.offset / window_bytes * window_bytes),
+                out_.value_of(first.offset + lead(block, first)));
+}
+
 void PackedRows::multiply(const Range& block, const Sym& tile, const PackedPanel& panel, const StoredPanel& source,
                           const Matrix& result, const Sym& layer) {
-  const int64_t group_bytes = int64_t{group} * tiles.width * source.format.bits / 8;
-  const int64_t panel_bytes = groups * group_bytes;
-  const int64_t unit = tiles.uses_matrix_unit ? group_bytes : cache_line;
-  const Sym count = ceil_div(block.size(), height_);
-  const Value pace = out_.value_of(ceil_div(unit, count));
-  Value distance = out_.value_of(tile * (panel_bytes / unit)) * pace + out_.integer(panel_bytes);
-  if (&source.format == &tiles.format) distance = select(out_.is_less(count, 2), out_.integer(0), distance);
-  distance = distance + streaming_distance;
+  const int64_t unit = tiles.uses_matrix_unit ? bytes_of(source) / groups : line_bytes;
+  const Value pace = out_.value_of(ceil_div(unit, ceil_div(block.size(), height_)));
+  const Value distance = out_.value_of(tile * (bytes_of(source) / unit)) * pace + out_.value_of(lead(block, source));
   const Value next_scales =
       advance(source.pointers.scales, quotient(distance, out_.integer(2 * int64_t{source.format.bits})));
   const PackedProduct product{out_.address(cells_, layer * layer_bytes_ + tile * tile_bytes_),

@@ -38,9 +38,11 @@ class PackedRows {
   void multiply(const Range& block, const Sym& tile, const PackedPanel& panel, const StoredPanel& source,
                 const Matrix& result, const Sym& layer = 0);
   /// Fetches what the tiles would have, had they worked on the panels before this one.
-  void start_fetching(const StoredPanel& first);
+  void start_fetching(const Range& block, const StoredPanel& first);
 
  private:
+  int64_t bytes_of(const StoredPanel& panel) const;
+  Sym lead(const Range& block, const StoredPanel& panel) const;
   void with_height(const Sym& needed, FunctionRef<void(int)> body, size_t choice = 0);
 
   Emitter& out_;

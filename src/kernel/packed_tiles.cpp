@@ -11,7 +11,6 @@ namespace {
 using ByteDots = Target::ByteDots;
 
 constexpr int group = WeightFormat::group;
-constexpr int64_t cache_line = 64;
 constexpr int64_t word_bytes = 4;
 /// Adding this rounds an f32 to a whole number, which is then in the low bits.
 constexpr double rounder = 3 << 22;
@@ -79,8 +78,10 @@ class Tile {
 
   void pass_words(int count) {
     const int64_t bytes = word_bytes * count * tiles_.width;
-    fetch_bursts(in_.ahead.words, cursor_.get(), (bytes + burst_bytes - 1) / burst_bytes);
-    cursor_.set(cursor_.get() + quotient(in_.pace * out_.integer(bytes), out_.integer(cache_line)));
+    // A request for a line that is already on its way still holds one of the core's few fill buffers.
+    fetch_bursts(in_.ahead.words, cursor_.get(),
+                 ceil_div(bytes, burst_bytes * (tiles_.are_several ? 2 : 1)).constant());
+    cursor_.set(cursor_.get() + quotient(in_.pace * out_.integer(bytes), out_.integer(line_bytes)));
     words_.set(advance(words_.get(), bytes));
   }
 
@@ -189,6 +190,7 @@ PackedTiles::PackedTiles(const WeightFormat& format, const Target& target, const
   const int usual = rows.is_constant() || format.is_integer() ? most : std::min(most, 12);
   const auto tallest = static_cast<int>(std::max<int64_t>(
       knobs.pick("height", even(usual), {even(most), even(most * 7 / 8), even(most * 3 / 4), even(most * 5 / 8)}), 1));
+  are_several = proves_at_most(tallest + 1, rows);
   if (proves_at_most(rows, tallest) && rows.is_constant()) {
     heights = {std::max(static_cast<int>(rows.constant()), 1)};
   } else if (rows.is_constant()) {
@@ -210,6 +212,7 @@ PackedTiles PackedTiles::for_matrix_unit(const Target& target, const Sym& rows) 
 
 void PackedTiles::write_cell(Value cell, Value activations) const {
   if (!format.is_integer()) return store(cell, cast(activations, cell_dtype));
+  activations = cast(activations, DType::f32);
   // As integers, magnitudes keep their order, and NaN is the largest: through the scale it reaches the result.
   const Value magnitudes = bitcast(activations, DType::i32) & cell.builder->integer(INT32_MAX, DType::i32);
   const Value largest = bitcast(fold_lanes(magnitudes, [](Value a, Value b) { return larger(a, b); }), DType::f32);
@@ -246,7 +249,8 @@ Value load_codes(const WeightFormat& format, Value words, int lanes, int quad) {
 }
 
 void multiply_packed(Emitter& out, const PackedTiles& tiles, int height, const PackedProduct& product) {
-  const std::string name = fmt::format("fusee_packed_{}_{}_of_{}", tiles.format.name, height, tiles.heights.back());
+  const std::string name = fmt::format("fusee_packed_{}_{}_of_{}{}", tiles.format.name, height, tiles.heights.back(),
+                                       tiles.are_several ? "s" : "");
   if (!out.subroutines.contains(name)) out.subroutines[name] = Tile(name, tiles, height).build();
   out.call(name, product.arguments());
 }

@@ -11,7 +11,7 @@ struct PackedTiles {
   PackedTiles(const WeightFormat& format, const Target& target, const Sym& rows, const Knobs& knobs);
   static PackedTiles for_matrix_unit(const Target& target, const Sym& rows);
 
-  /// Fills a cell from a vector of a group's activations in f32.
+  /// Fills a cell from a vector of a group's activations.
   void write_cell(Value cell, Value activations) const;
 
   const WeightFormat& format;
@@ -23,6 +23,8 @@ struct PackedTiles {
   int64_t cell_bytes;
   /// The numbers of rows that tiles are generated for, in ascending order.
   std::vector<int> heights;
+  /// Whether a panel is sure to serve more than one, which then share its fetching.
+  bool are_several = false;
   bool uses_matrix_unit = false;
 };
 

@@ -13,6 +13,8 @@ struct Freezing {
   std::string format;
   /// Of the CPU's vectors of f32, or 0 for a GPU.
   int lanes = 0;
+  /// Whether the CPU's products in this format round their activations to bf16.
+  bool rounds_activations = false;
 };
 
 /// Has matmuls read frozen weights in a packed form, from new inputs that `graph.packings` describes. With `merges`,

@@ -155,9 +155,12 @@ int lower_frozen_convolution(Graph& graph, const Freezing& freezing) {
     return node.sym(2) == 1 && node.type.dtype == DType::f32 && frozen.holds(node.operands[1]) &&
            (product(std::span(weight).subspan(2)) == 1 || proves_multiple(weight[1], WeightFormat::group));
   };
-  if (std::ranges::none_of(graph.nodes,
-                           [&](const auto& node) { return node->op == Prim::convolution && takes(*node); }))
-    return 0;
+  const auto has = [&](FunctionRef<bool(const Node&)> is_wanted) {
+    return std::ranges::any_of(graph.nodes,
+                               [&](const auto& node) { return node->op == Prim::convolution && is_wanted(*node); });
+  };
+  // The depthwise template needs the pixels innermost, and loses more without that than the others gain.
+  if (!has(takes) || has([](const Node& node) { return is_depthwise(node); })) return 0;
   predict_layouts(graph, takes);
   return lower(graph, &Convolution::for_packed_weights, takes);
 }

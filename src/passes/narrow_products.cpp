@@ -1,6 +1,7 @@
 #include "passes/narrow_products.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "graph/rewrite.h"
 
@@ -21,10 +22,14 @@ DType original_dtype(const Node* node) {
   return node->op == Prim::cast && node->type.dtype == DType::f32 ? node->operands[0]->type.dtype : node->type.dtype;
 }
 
-Node* narrowed(Graph& graph, const Node& node) {
-  const Node* source = moved_by(node);
-  if (source == nullptr) return node.operands[0];
-  Node* narrow = narrowed(graph, *source);
+Node* before_widening(Graph& /*graph*/, Node& cast) { return cast.operands[0]; }
+Node* in_bf16(Graph& graph, Node& value) { return graph.add(Prim::cast, {&value}, {DType::bf16}); }
+
+/// Moves other elements about as `node` does: those that `replace` gives for its own.
+Node* narrowed(Graph& graph, Node& node, Node* (*replace)(Graph&, Node&) = before_widening) {
+  Node* source = moved_by(node);
+  if (source == nullptr) return replace(graph, node);
+  Node* narrow = narrowed(graph, *source, replace);
   if (!pads_with_zeros(node)) return graph.replay(node, narrow);
   Node* zeros = graph.full({narrow->type.dtype, node.sizes()}, *node.operands[0]->number());
   return graph.add(Prim::slice_scatter, {zeros, narrow}, node.attributes);
@@ -34,9 +39,7 @@ bool was_fp8(const Node* factor) { return factor->type.dtype == DType::f32 && is
 
 /// f16 holds every value of both kinds, and has tensor cores.
 Node* product_in_f16(Graph& graph, const Node& matmul) {
-  const auto in_f16 = [&](const Node* factor) {
-    return graph.add(Prim::cast, {narrowed(graph, *factor)}, {DType::f16});
-  };
+  const auto in_f16 = [&](Node* factor) { return graph.add(Prim::cast, {narrowed(graph, *factor)}, {DType::f16}); };
   return graph.add(Prim::matmul, {in_f16(matmul.operands[0]), in_f16(matmul.operands[1])});
 }
 
@@ -51,6 +54,26 @@ int narrow_factors(Graph& graph) {
       if (factor->type.dtype == DType::f32 && is_narrow_float(original_dtype(factor)))
         factor = narrowed(graph, *factor);
     return operands == node.operands ? nullptr : graph.add(node.op, std::move(operands), node.attributes);
+  });
+}
+
+int narrow_activations(Graph& graph) {
+  const Users users = users_of(graph);
+  const auto is_read_once = [&](const Node* link) {
+    while (users.at(link).size() == 1 && moved_by(*link) != nullptr) link = moved_by(*link);
+    return users.at(link).size() == 1 && (link->is(Family::elementwise) || link->is(Family::anchor));
+  };
+  std::unordered_set<const Node*> products;
+  // A lone row is never stored.
+  for (const auto& node : graph.nodes)
+    if (node->op == Prim::packed_matmul && node->sizes()[0] != 1 && node->operands[0]->type.dtype == DType::f32 &&
+        is_read_once(node->operands[0]))
+      products.insert(node.get());
+  return rewrite(graph, [&](Node& node) -> Node* {
+    if (!products.contains(&node)) return nullptr;
+    std::vector<Node*> operands = node.operands;
+    operands[0] = narrowed(graph, *operands[0], in_bf16);
+    return graph.add(node.op, std::move(operands), node.attributes);
   });
 }
 

@@ -10,5 +10,7 @@ int narrow_products(Graph& graph);
 
 /// For a CPU: gives matmuls each factor that was widened from half precision or fp8 as it was before.
 int narrow_factors(Graph& graph);
+/// Stores in bf16 what only a packed matmul reads, which would round it anyway.
+int narrow_activations(Graph& graph);
 
 }  // namespace fusee

@@ -80,6 +80,7 @@ constexpr Pass lowering[] = {
 
 // Frozen weights are packed between these two lists, when the matmuls are final.
 constexpr const char* merging_projections = "merge_projections";
+constexpr const char* narrowing_activations = "narrow_activations";
 constexpr Pass finishing[] = {
     // The passes above add views freely.
     {"remove_noops", remove_noops},
@@ -92,7 +93,8 @@ constexpr Pass finishing[] = {
 constexpr std::span<const Pass> pipeline[] = {simplifying, lowering, finishing};
 
 /// Optimisations that can be switched off like passes. The last is done when kernels are planned.
-constexpr std::string_view other_switches[] = {using_winograd, packing_convolutions, merging_projections, "fuse_rows"};
+constexpr std::string_view other_switches[] = {using_winograd, packing_convolutions, merging_projections,
+                                               narrowing_activations, "fuse_rows"};
 
 }  // namespace
 
@@ -185,6 +187,7 @@ void run_passes(Graph& graph, const PassOptions& options) {
     for (const Pass& pass : std::span(finishing).first(3)) run_built_in(pass);
     run("freeze_weights",
         [&] { return freeze_weights(graph, options.freezing, is_enabled(merging_projections, options)); });
+    if (options.freezing.rounds_activations) run_built_in({narrowing_activations, narrow_activations});
   }
   std::ranges::for_each(finishing, run_built_in);
 }

@@ -19,7 +19,7 @@ namespace {
 constexpr int taps = 3;
 constexpr int direct = 0;
 
-// Costs in the time of one multiplication, as measured on ResNets' and U-Nets' layers.
+// Estimates, in the time of one multiplication. On ResNet-50's layers, tuning gains at most 6% over their choice.
 /// Reading one weight from memory, which overlaps the products.
 constexpr double weight_cost = 24;
 /// Transforming one point of one channel or filter.

@@ -51,6 +51,10 @@ def test_between_layers_that_are_not_packed():
     assert packed(model.eval(), torch.randn(2, 3, 22, 20)) == 2
 
 
+def test_not_beside_depthwise_ones():
+    assert packed(nn.Sequential(nn.Conv2d(32, 32, 1), nn.Conv2d(32, 32, 3, groups=32)), torch.randn(1, 32, 8, 8)) == 0
+
+
 def test_it_can_be_switched_off():
     options = {"freeze": True, "passes": {"pack_convolutions": False}}
     assert packed(nn.Conv2d(32, 32, 1), torch.randn(1, 32, 8, 8), options) == 0

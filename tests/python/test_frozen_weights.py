@@ -114,6 +114,22 @@ def test_encoders(name, form, dtype):
     assert grown["rewrites.merge_projections"] == 4 and got.dtype == dtype
 
 
+@pytest.mark.skipif(DEVICE != "cpu" or "avx512" not in HOST_SETS, reason="needs products in bf16")
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_activations_that_a_product_would_round_are_stored_so(is_shared, monkeypatch):
+    monkeypatch.setenv("FUSEE_CPU", "avx512bf16-emulated")
+    first, second, x = linear(torch.randn(70, 40)), linear(torch.randn(70, 70)), torch.randn(20, 40)
+
+    def layers(x):
+        hidden = first(x).relu()
+        return second(hidden) + hidden if is_shared else second(hidden)
+
+    with counting() as grown:
+        got = compiled(layers, options={"quantize": "bf16"})(x)
+    assert grown["rewrites.narrow_activations"] == (not is_shared)
+    assert torch.equal(got, compiled(layers, options={"quantize": "bf16", "passes": {"narrow_activations": False}})(x))
+
+
 def test_a_changed_weight_is_packed_again():
     layer, x = linear(torch.randn(32, 32)), torch.randn(4, 32)
     run = traced(layer, quantize="bf16")

@@ -79,4 +79,4 @@ def test_weights_are_not_copied(dtype):
 def test_only_pairs_flush_subnormals(name, monkeypatch):
     monkeypatch.setenv("FUSEE_CPU", name)
     x, w = torch.full((16, 32), 2.0**-130).bfloat16(), torch.full((12, 32), 2.0**100).bfloat16()
-    assert compiled(linear)(x, w).unique().tolist() == [0 if "bf16" in name else 2.0**-25]
+    assert compiled(linear)(x, w).unique().tolist() == [0 if "bf16" in name or name == "amx" else 2.0**-25]
