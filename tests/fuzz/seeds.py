@@ -27,7 +27,9 @@ def programs():
     yield exported(Running(), (torch.randn(5, 3), torch.zeros(2, 3)))
     for fn in (
         lambda x: {"a": F.layer_norm(x.T.reshape(-1, 2), [2]), "b": [x[1:, None] * x.shape[0] ** 0.5, None]},
-        lambda x: torch.cond(x.sum() > 0, lambda x: x.softmax(0), lambda x: x @ torch.tensor(2.0).expand(4, 4), (x,)),
+        lambda x: torch.cond(
+            x.sum() > 0, lambda x: x.softmax(0), lambda x: x @ torch.ones(4, 4), (x * torch.tensor(2.0),)
+        ),
         lambda x: F.max_pool2d(F.conv2d(x[None, None], torch.ones(2, 1, 3, 3), padding=1), 2).permute(1, 0, 3, 2),
         lambda x: torch.cat(x.split(2, 1)).amax(0) if x.shape[0] % 3 == 0 else x,
     ):
