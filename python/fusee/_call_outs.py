@@ -9,6 +9,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
 from fusee import _native
+from fusee._collectives import is_collective, wait_for
 
 # A storage that the program owns, and a tensor's dtype, sizes and strides.
 Buffer = tuple[torch.UntypedStorage, torch.dtype, list[int], list[int]]
@@ -56,6 +57,8 @@ class CallOut:
             returned = tree_leaves(
                 self.op(*filled(self.args), **{name: filled(value) for name, value in self.kwargs.items()})
             )
+            if is_collective(self.op):
+                wait_for(returned)
             values = [tensors[index] for index in self.written] + [
                 None if place is None else returned[place] for place in self.returned
             ]

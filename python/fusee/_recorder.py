@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from fusee import _native
 from fusee._attention import CUDA_ATTENTION, WHOLE_ATTENTION
 from fusee._call_outs import CallOut, Slot
+from fusee._collectives import POINT_TO_POINT, WAITS
 from fusee._custom_ops import needs_real_tensors
 from fusee._data_dependent import RULES, Answers, NeedsPyTorch
 from fusee._dtypes import checked_dtype, native_dtype
@@ -76,6 +77,11 @@ class Recorder(TorchDispatchMode):
                 result = EQUIVALENTS[func](*args, **kwargs)
             if result is not NotImplemented:
                 return result
+        if about.name in POINT_TO_POINT:
+            raise _native.Unsupported(f"{about.name} would have to be waited for at once")
+        # Only an argument can still be on its way.
+        if about.name in WAITS and all(self.values.root(x).position is None for x in tree_leaves(args)):
+            return args[0]
         if about.is_query:
             return self._answer(func, args, kwargs)
         if about.native is None and about.decomposes:
