@@ -1,4 +1,4 @@
-"""The operators of `torch.distributed`. A call-out waits for its collective, whose result is read as soon as it ends."""
+"""The operators of `torch.distributed`. A call-out waits for its collective, since its result is read at once."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -6,6 +6,7 @@
 #include "import/composites.h"
 #include "ops/arithmetic.h"
 #include "ops/shapes.h"
+#include "ops/unrolling.h"
 
 namespace fusee {
 namespace {
@@ -48,9 +49,8 @@ Tensor move_dims(const Tensor& x, const Dims& sources, const Dims& targets) {
 }
 
 int checked_parts(int count) {
-  constexpr int most_parts = 1 << 16;
-  require<Unsupported>(count > 0 && count <= most_parts, "a tensor cannot be cut into {} parts", count);
-  return count;
+  require<Unsupported>(count > 0, "a tensor cannot be cut into {} parts", count);
+  return static_cast<int>(checked_unrolling(count));
 }
 
 Tensors chunk(const Tensor& x, int count, int dim) {

@@ -7,6 +7,7 @@
 #include "ops/operators.h"
 #include "ops/promotion.h"
 #include "ops/shapes.h"
+#include "ops/unrolling.h"
 
 namespace fusee {
 namespace {
@@ -59,7 +60,7 @@ struct Layer {
 
 /// Runs over `x`, which is [time, batch, features], and leaves the last state in `state`. Gives each step's output.
 Tensor run_layer(Cell cell, const Layer& layer, const Tensor& x, Tensors& state, bool backwards) {
-  const int64_t steps = specialize(x.size(0));
+  const int64_t steps = checked_unrolling(specialize(x.size(0)));
   require<Unsupported>(steps > 0, "a recurrent layer needs at least one step");
   const Sym& batch = x.size(1);
   const Tensor from_inputs = linear(reshape(x, {batch * steps, x.size(2)}), layer.input_weight, layer.input_bias);
@@ -80,6 +81,7 @@ Tensors run_stack(const Tensor& input, const Tensors& initial, const Tensors& pa
                   double dropout, bool trains, bool is_bidirectional, bool batch_first) {
   require<Unsupported>(dropout == 0 || !trains || layers == 1, "dropout between recurrent layers has no kernel");
   const int directions = is_bidirectional ? 2 : 1;
+  require(layers >= 1 && std::ssize(parameters) / 2 / directions >= layers, "a recurrent layer lacks its weights");
   const size_t per_layer = parameters.size() / (static_cast<size_t>(layers) * directions);
   std::vector<Tensors> finals(initial.size());
   Tensor x = batch_first ? transpose(input, 0, 1) : input;

@@ -8,6 +8,7 @@
 #include "ops/arithmetic.h"
 #include "ops/operators.h"
 #include "ops/shapes.h"
+#include "ops/unrolling.h"
 
 namespace fusee {
 namespace {
@@ -70,13 +71,13 @@ Tensors split(const Tensor& x, const Sym& size, int dim) {
   const int64_t count = std::max<int64_t>(ceil_div(length.hint(), size.hint()).constant(), 1);
   const Sym last = length - size * (count - 1);
   require(assume_at_most(count > 1 ? 1 : 0, last) && assume_at_most(last, size), "a split needs a positive size");
-  Shape sizes(count, size);
+  Shape sizes(checked_unrolling(count), size);
   sizes.back() = last;
   return split_with_sizes(x, sizes, dim);
 }
 
 Tensors unbind(const Tensor& x, int dim) {
-  Tensors parts(specialize(x.size(wrap_dim(dim, x.rank()))));
+  Tensors parts(checked_unrolling(specialize(x.size(wrap_dim(dim, x.rank())))));
   for (int64_t i = 0; i < std::ssize(parts); ++i) parts[i] = select(x, dim, i);
   return parts;
 }

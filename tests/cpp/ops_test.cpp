@@ -42,6 +42,13 @@ TEST(Operators, MetaGivesOnlyTypes) {
   EXPECT_EQ(operators().at("aten::relu").call(sum).keys, KeySet{Key::meta});
 }
 
+TEST(Operators, RefuseTooManyPartsBeforeMakingThem) {
+  Recording recording;
+  const Tensor x = recording.add_input({{DType::f32, {INT32_MAX}}, {1}});
+  EXPECT_THROW(recording.call(operators().at("aten::split.Tensor"), {x, Sym(1), Sym(0)}), Unsupported);
+  EXPECT_THROW(recording.call(operators().at("aten::unbind.int"), {x, Sym(0)}), Unsupported);
+}
+
 TEST(Operators, CpuComputesAtOnce) {
   register_cpu_key();
   register_cpu_key();

@@ -47,7 +47,7 @@ def test_architecture(tmp_path, name):
 
 
 @slow
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", sorted(ARCHITECTURES.keys() - {"gpt2"}))  # PyTorch fails to decompose that one.
 def test_architecture_decomposed(tmp_path, name):
     make, inputs = ARCHITECTURES[name]
     model = scrambled(make())

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "core/error.h"
+
+namespace fusee {
+
+/// For an operator that adds nodes to the graph for each of its parts or steps.
+inline int64_t checked_unrolling(int64_t count) {
+  constexpr int64_t most = 1 << 16;
+  require<Unsupported>(count <= most, "it has {} parts or steps, and the limit is {}", count, most);
+  return count;
+}
+
+}  // namespace fusee
