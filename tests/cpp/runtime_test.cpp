@@ -16,7 +16,7 @@ namespace {
 
 /// A program whose steps use these temporaries, which lie in these slots.
 Program planned(const std::vector<int>& slots, const std::vector<std::vector<int>>& steps) {
-  Program program{.slot_count = 2};
+  Program program{.slot_count = std::min(static_cast<int>(slots.size()), 2)};
   program.code.bytes.resize(1);
   program.code.functions.emplace_back();
   for (const int slot : slots) program.temporaries.push_back({64, slot});

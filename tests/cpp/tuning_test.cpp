@@ -148,7 +148,7 @@ TEST(Knobs, OfAMatmulKeepItsResult) {
   EXPECT_NE(try_knobs(linear, {}).find("columns depth rows prefetch"), std::string::npos);
 }
 
-TEST(Knobs, OfAPackedMatmulKeepItsResult) { EXPECT_EQ(try_knobs(linear, frozen), "height tiles panels"); }
+TEST(Knobs, OfAPackedMatmulKeepItsResult) { EXPECT_EQ(try_knobs(linear, frozen), "columns height tiles"); }
 
 TEST(Knobs, OfAGpusMatmulKeepItsResult) { EXPECT_EQ(try_knobs(linear, options_for(DeviceKind::opencl), 3), "tile"); }
 
