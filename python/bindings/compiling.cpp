@@ -8,8 +8,10 @@
 #include "bindings.h"
 #include "compile/cache.h"
 #include "compile/compile.h"
+#include "core/error.h"
 #include "format/encoding.h"
 #include "graph/specialize.h"
+#include "graph/text.h"
 #ifndef FUSEE_WITHOUT_FILES
 #include "tune/tune.h"
 #endif
@@ -35,6 +37,23 @@ void make_options(CompileOptions* place, std::map<std::string, bool> passes, std
 #endif
 }
 
+/// The text, and the origin of each node.
+using GraphState = std::pair<std::string, std::vector<std::string>>;
+
+GraphState state_of(const FinishedGraph& finished) {
+  require(finished.graph->linked_kernels.empty(), "a native kernel is valid only in this process");
+  GraphState state{to_text(*finished.graph), {}};
+  for (const auto& node : finished.graph->nodes) state.second.push_back(node->origin ? *node->origin : "");
+  return state;
+}
+
+void restore(FinishedGraph* place, const GraphState& state) {
+  Graph graph = parse_graph(state.first);
+  for (size_t i = 0; i < graph.nodes.size(); ++i)
+    graph.nodes[i]->origin = std::make_shared<const std::string>(state.second.at(i));
+  new (place) FinishedGraph{std::make_shared<const Graph>(std::move(graph))};
+}
+
 }  // namespace
 
 void bind_compiling(nb::module_& module) {
@@ -56,13 +75,19 @@ void bind_compiling(nb::module_& module) {
   nb::borrow<nb::class_<Sym>>(module.attr("Sym"))
       .def("__getstate__", [](const Sym& size) { return as_bytes(encode(size)); })
       .def("__setstate__", [](Sym* place, const nb::bytes& bytes) { new (place) Sym(decode_size(as_string(bytes))); });
+  nb::borrow<nb::class_<FinishedGraph>>(module.attr("FinishedGraph"))
+      .def("__getstate__", state_of)
+      .def("__setstate__", restore);
 
   module.def(
       "compile",
-      [](const FinishedGraph& finished, const CompileOptions& options, const std::map<int, int64_t>& fixed_sizes) {
-        return compile(specialize(*finished.graph, fixed_sizes), options);
+      [](const FinishedGraph& finished, const CompileOptions& options) {
+        return compile(specialize(*finished.graph, {}), options);
       },
       Unlocked());
+  module.def("specialize", [](const FinishedGraph& finished, const std::map<int, int64_t>& sizes) {
+    return FinishedGraph{std::make_shared<const Graph>(specialize(*finished.graph, sizes))};
+  });
   module.def("compile_recipe", compile_recipe, Unlocked());
   module.def("has_cache", has_cache);
   module.def("load_from_cache", [](const CacheKey& key) -> nb::object {

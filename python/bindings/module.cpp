@@ -42,6 +42,7 @@ NB_MODULE(_native, module) {
   bind_library(module);
   bind_rewrites(module);
   bind_runner(module);
+  bind_strategies(module);
   bind_explaining(module);
 #ifndef FUSEE_WITHOUT_FILES
   bind_measuring(module);

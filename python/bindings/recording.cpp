@@ -131,6 +131,11 @@ void bind_recording(nb::module_& module) {
       .def("call", call)
       .def("write", &Recording::write)
       .def("call_out", call_out)
+      .def("collective",
+           [](Recording& recording, const Tensor& value, const std::string& kind, const std::string& how,
+              const std::tuple<std::string, int, int>& group, const Shape& counts) {
+             return recording.collective(value, {kind, how, std::make_from_tuple<ProcessGroup>(group), counts});
+           })
       .def("is_written", &Recording::is_written)
       .def("has_distinct_elements", &Recording::has_distinct_elements)
       .def("finish", finish);

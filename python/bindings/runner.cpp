@@ -203,7 +203,8 @@ class Runner {
                std::span<double> step_seconds, int64_t capture) const {
     const auto run_call_out = [&](const CallOut& step) {
       const nb::gil_scoped_acquire locked;
-      call_out(arguments, step.id, describe(step.operands), describe(step.results), step.integers);
+      call_out(arguments, step.id, describe(step.operands), describe(step.results), step.integers,
+               static_cast<int>(step.phase));
     };
     executable_->run({call.layouts->sizes, call.inputs, call.outputs, call.team, std::cref(run_call_out), call.stream,
                       step_seconds, capture});

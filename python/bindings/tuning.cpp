@@ -1,5 +1,4 @@
 #include <nanobind/stl/function.h>
-#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -33,9 +32,8 @@ void bind_tuning(nb::module_& module) {
   module.def("serve_trials", tune::serve);
   module.def(
       "tune",
-      [](const FinishedGraph& finished, CompileOptions& options, const std::map<int, int64_t>& fixed_sizes,
-         const tune::Settings& settings) {
-        options.schedules = tune::tune(specialize(*finished.graph, fixed_sizes), options, settings);
+      [](const FinishedGraph& finished, CompileOptions& options, const tune::Settings& settings) {
+        options.schedules = tune::tune(specialize(*finished.graph, {}), options, settings);
       },
       nb::call_guard<nb::gil_scoped_release>());
 }

@@ -10,6 +10,7 @@ from fusee._changed_weights import checking_layouts
 from fusee._compiled_graph import CompiledGraph
 from fusee._data_dependent import NeedsStages
 from fusee._dynamo_pieces import compile_in_pieces
+from fusee._dynamo_shards import compile_unwrapped, needs_unwrapping
 from fusee._falling_back import fall_back
 from fusee._options import Options, parse_options
 from fusee._staged_graph import compile_in_stages
@@ -24,7 +25,13 @@ def backend(
     name: str | None = None,
 ) -> Callable[..., Any]:
     """Compiles one of Dynamo's graphs. `name` is a label that `torch.compile` may pass, and changes nothing."""
-    parsed = parse_options(mode, options or {})
+    compile_plain = partial(_compile_plain, parsed=parse_options(mode, options or {}))
+    if needs_unwrapping(module, example_inputs):
+        return compile_unwrapped(module, example_inputs, compile_plain)
+    return compile_plain(module, example_inputs)
+
+
+def _compile_plain(module: fx.GraphModule, example_inputs: Sequence[Any], parsed: Options) -> Callable[..., Any]:
     if parsed.needs_pieces:
         return compile_in_pieces(module, parsed)
     try:

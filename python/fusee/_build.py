@@ -1,18 +1,25 @@
 """A compiled form of a graph before it is loaded: plain data, which the cache can hold."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fusee import _native
 from fusee._call_outs import CallOut
 from fusee._devices import open_device, warn_of_copies
-from fusee._dtypes import TORCH_DTYPES
+from fusee._dtypes import E4M3_SATURATES, TORCH_DTYPES
 from fusee._frozen import Packer
 from fusee._options import Options
 from fusee._sources import Source
+from fusee._tuning import tune, tuning_settings
 from fusee._variant import Variant
+from fusee._watching import watcher
+
+if TYPE_CHECKING:
+    from fusee._strategies import SharedVariant, Strategies, Transfers
+
+    AnyVariant = Variant | SharedVariant
 
 HOST_VERSION = str(torch.__version__)
 
@@ -33,22 +40,63 @@ class Build:
     # The positions of the arguments that it writes, and the grad mode that it leaves, if it changes that.
     written: list[int]
     grad_mode: bool | None
+    # If it has collectives. `program` is that of the first.
+    strategies: "Strategies | None" = None
 
-    def load(self, options: Options) -> Variant:
+    def load(self, options: Options) -> "AnyVariant":
+        if self.strategies is None:
+            return self._load(self.program, options)
+        from fusee._strategies import SharedVariant, Transfers
+
+        strategies = self.strategies
+
+        def load(name: str) -> Variant:
+            program = self.program
+            if name != next(iter(strategies)):
+                device, frozen = open_device(options.device, self.place), self.signature["frozen"]
+                program = compile_graph(
+                    strategies.graph_to_compile(name),
+                    options,
+                    self.place,
+                    frozen,
+                    options.passes,
+                    device.target if device else None,
+                )
+            return self._load(program, options, Transfers(strategies[name]))
+
+        return SharedVariant(strategies, load, self.signature["sizes"], self.place)
+
+    def _load(self, program: _native.Program, options: Options, transfers: "Transfers | None" = None) -> Variant:
         device = open_device(options.device, self.place)
         if device and self.place.type == "cpu" and self.has_weights:
             warn_of_copies(device, options.freezes)
         signature = _native.Signature()
         for name, value in self.signature.items():
             setattr(signature, name, value)
-        runner = _native.Runner(self.program, signature, TORCH_DTYPES, device, options.captures)
+        runner = _native.Runner(program, signature, TORCH_DTYPES, device, options.captures)
         packer = None
         if options.freezes:
             compiling = _native.CompileOptions(
                 {}, device.target if device else None, host_version=HOST_VERSION if options.cache else None
             )
-            frozen = [
-                self.signature["inputs"][index] for index in self.signature["frozen"] if self.program.reads(index)
-            ]
-            packer = Packer(self.program, self.signature["inputs"], frozen, options.packed_weights, compiling, device)
-        return Variant(runner, self, packer)
+            frozen = [self.signature["inputs"][index] for index in self.signature["frozen"] if program.reads(index)]
+            packer = Packer(program, self.signature["inputs"], frozen, options.packed_weights, compiling, device)
+        variant = Variant(runner, self, packer, transfers)
+        if watching := watcher.get():
+            watching.compiled(variant, device)
+        return variant
+
+
+def compile_graph(
+    graph: _native.FinishedGraph,
+    options: Options,
+    place: torch.device,
+    frozen: list[int],
+    passes: dict[str, bool],
+    target: _native.DeviceTarget | None,
+) -> _native.Program:
+    version = HOST_VERSION if options.cache else None
+    compiling = _native.CompileOptions(passes, target, E4M3_SATURATES, version, frozen, options.quantize or "")
+    if options.tunes:
+        tune(graph, compiling, tuning_settings(options, open_device(options.device, place)))
+    return _native.compile(graph, compiling)

@@ -1,5 +1,6 @@
 """Runs an operator in PyTorch from inside a program."""
 
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,17 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
 from fusee import _native
-from fusee._collectives import is_collective, wait_for
 
 # A storage that the program owns, and a tensor's dtype, sizes and strides.
 Buffer = tuple[torch.UntypedStorage, torch.dtype, list[int], list[int]]
+
+
+class Phase(enum.IntEnum):
+    """As `program.h` numbers them."""
+
+    WHOLE = 0
+    START = 1
+    WAIT = 2
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,7 @@ class CallOut:
         # The graph already holds autocast's casts.
         with torch.no_grad(), torch._C._DisableAutocast():
             tensors = [self._operand(index, buffer, arguments) for index, buffer in enumerate(operands)]
-            destinations = [_tensor_in(buffer) for buffer in results]
+            destinations = [tensor_in(buffer) for buffer in results]
             for index, destination in zip(self.written, destinations, strict=False):
                 tensors[index] = _empty_like(destination, tensors[index].device).copy_(tensors[index])
 
@@ -57,8 +65,9 @@ class CallOut:
             returned = tree_leaves(
                 self.op(*filled(self.args), **{name: filled(value) for name, value in self.kwargs.items()})
             )
-            if is_collective(self.op):
-                wait_for(returned)
+            if getattr(self.op, "namespace", "").startswith("_c10d_functional"):
+                # Its results are read at once.
+                returned = [torch.ops._c10d_functional.wait_tensor(result) for result in returned]
             values = [tensors[index] for index in self.written] + [
                 None if place is None else returned[place] for place in self.returned
             ]
@@ -70,7 +79,7 @@ class CallOut:
         position = self.positions[index]
         if position is not None:
             return arguments[position]
-        tensor = _tensor_in(buffer)
+        tensor = tensor_in(buffer)
         if self.on_host[index] and not tensor.is_cpu:
             return _on_host(tensor)
         # A user's operator may keep its operand, but the buffer is reused after the call.
@@ -85,7 +94,7 @@ class CallOut:
         destination.copy_(value)
 
 
-def _tensor_in(buffer: Buffer) -> torch.Tensor:
+def tensor_in(buffer: Buffer) -> torch.Tensor:
     storage, dtype, sizes, strides = buffer
     if 0 in sizes:
         return torch.empty_strided(sizes, strides, dtype=dtype, device=storage.device)

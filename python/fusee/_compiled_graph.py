@@ -1,9 +1,11 @@
 """A graph's compiled variants, the choice among them at each call, and the way back to PyTorch."""
 
+from __future__ import annotations
+
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
@@ -12,15 +14,15 @@ from torch._subclasses import FakeTensorMode
 
 from fusee import _native
 from fusee._data_dependent import NeedsStages
-from fusee._devices import open_device
 from fusee._dynamo_graph import DynamoGraph
 from fusee._falling_back import fall_back
 from fusee._options import Options
 from fusee._storages import Group, group_by_storage, whole_storage
 from fusee._symbols import NeedsExample
 from fusee._tracing import Trace
-from fusee._variant import Variant
-from fusee._watching import watcher
+
+if TYPE_CHECKING:
+    from fusee._build import AnyVariant
 
 # Each holds code and an arena, so a size that is new at every call must not keep adding more.
 _MOST_SPECIALIZATIONS = 64
@@ -34,8 +36,8 @@ class Variants:
     def __init__(self, graph: DynamoGraph, options: Options) -> None:
         self._graph = graph
         self._options = options
-        self._general: Variant | None = None
-        self._specialized: dict[Hashable, Variant] = {}
+        self._general: AnyVariant | None = None
+        self._specialized: dict[Hashable, AnyVariant] = {}
         self._addressed: set[int] = set()
         self._runs_eagerly = False
         self._warned_of: set[str] = set()
@@ -56,7 +58,7 @@ class Variants:
             raise _native.Unsupported("it writes an input that overlaps one of another dtype or storage")
         return outputs
 
-    def _specialize(self, arguments: tuple[Any, ...], groups: list[Group]) -> Variant:
+    def _specialize(self, arguments: tuple[Any, ...], groups: list[Group]) -> AnyVariant:
         key = (
             tuple((x.dtype, x.device, x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in arguments),
             tuple(arguments[position].item().hex() for position in self._graph.floats.values()),
@@ -80,7 +82,7 @@ class Variants:
 
     def _compile(
         self, arguments: Sequence[Any], symbolic_mode: FakeTensorMode | None = None, groups: Sequence[Group] = ()
-    ) -> Variant:
+    ) -> AnyVariant:
         self._options.refuse_if_serving("its arguments overlap, or have sizes that no build serves")
         start = time.perf_counter()
         trace = self._trace_type(self._graph, arguments, symbolic_mode, groups, self._options)
@@ -89,8 +91,6 @@ class Variants:
         variant = trace.build().load(self._options)
         self._count_compile()
         _native.count("compile_seconds", time.perf_counter() - start)
-        if watching := watcher.get():
-            watching.compiled(variant, open_device(self._options.device, trace.device))
         return variant
 
     def _count_compile(self) -> None:

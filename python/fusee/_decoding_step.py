@@ -7,10 +7,18 @@ import torch
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from fusee import _native
+from fusee._dtensors import is_dtensor, shard_of
 
 # Which sizes of `Step.forward`'s arguments are the same.
 CACHE_DIMS = {0: "batch", 2: "capacity"}
 TABLE_DIMS = {0: "batch", 1: "capacity"}
+
+
+class OtherHeads(Exception):
+    """A layer has keys for another number of heads than its cache, as when ranks share them."""
+
+    def __init__(self, keys: torch.Tensor, layer: int) -> None:
+        self.heads, self.layer = int(keys.shape[1]), layer
 
 
 class _Layer(CacheLayerMixin):
@@ -19,12 +27,14 @@ class _Layer(CacheLayerMixin):
     is_compileable = True
     is_sliding = False
 
-    def __init__(self, keys: Any, values: Any, filled: torch.Tensor, slots: torch.Tensor, capacity: Any) -> None:
+    def __init__(self, number: int, keys: Any, values: Any, filled: torch.Tensor, slots: torch.Tensor) -> None:
         super().__init__()
         self.keys, self.values, self.is_initialized = keys, values, True
-        self._filled, self._slots, self._capacity = filled, slots, capacity
+        self._number, self._filled, self._slots, self._capacity = number, filled, slots, keys.shape[2]
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        if keys.shape[1] != self.keys.shape[1]:
+            raise OtherHeads(keys, self._number)
         self.keys.index_copy_(2, self._slots, keys.to(self.keys.dtype))
         self.values.index_copy_(2, self._slots, values.to(self.values.dtype))
         return self.keys.to(keys.dtype), self.values.to(values.dtype)
@@ -65,7 +75,7 @@ class Step(torch.nn.Module):
         the last one's logits are in the host's memory."""
         tokens = tokens.to(mask.device)
         slots = filled + torch.arange(tokens.shape[1], device=mask.device)
-        layers = [_Layer(k, v, filled, slots, mask.shape[1]) for k, v in zip(keys, values, strict=True)]
+        layers = [_Layer(i, k, v, filled, slots) for i, (k, v) in enumerate(zip(keys, values, strict=True))]
         optional = {"position_ids": positions.index_select(1, slots), "cache_position": slots, "logits_to_keep": 1}
         extras = {self._cache_name: Cache(layers=layers), **{name: optional[name] for name in self._takes}}
         logits = self.model(input_ids=tokens, attention_mask=mask, use_cache=True, return_dict=True, **extras).logits
@@ -86,4 +96,8 @@ def cache_shapes(model: Any) -> list[tuple[int, int]]:
     heads = config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
     shared = 1 if getattr(config, "multi_query", False) else getattr(config, "num_key_value_heads", None) or heads
+    # For a sharded model this is a guess, which spares a warm start the trace that would correct it.
+    projection = next((x for name, x in model.named_parameters() if name.endswith("k_proj.weight")), None)
+    if is_dtensor(projection):
+        shared = max(len(shard_of(projection)) // size, 1)
     return [(shared, size)] * config.num_hidden_layers

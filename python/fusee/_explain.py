@@ -6,7 +6,7 @@ import functools
 import inspect
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import fx
 
 from fusee import _native
 from fusee._backend import backend
+from fusee._call_outs import Phase
 from fusee._explanation import Explanation, Graph, Kernel, Memory, Origin
 from fusee._options import parse_options
 from fusee._variant import Variant
@@ -127,17 +128,20 @@ class _MeasuredProgram:
 
     def _measure(self, arguments: tuple[Any, ...], call_out: Callable[..., None]) -> Any:
         before = {position: _copy(arguments[position]) for position in self._runner.written()}
-        given: dict[int, list[torch.UntypedStorage]] = {}
-        self._call_out_seconds: dict[int, float] = {}
+        given: dict[tuple[int, Phase], list[torch.UntypedStorage]] = {}
+        # In the order of the steps: the seconds of each call-out, and whether it is a fallback.
+        self._called: list[tuple[float, bool]] = []
 
-        def record(arguments: Any, index: int, operands: Any, results: Any, integers: Any) -> None:
+        def record(arguments: Any, index: int, operands: Any, results: Any, integers: Any, phase: Phase) -> None:
             start = time.perf_counter()
-            call_out(arguments, index, operands, results, integers)
-            self._call_out_seconds[index] = time.perf_counter() - start
-            given[index] = [storage.clone() for storage, *_ in results]
+            call_out(arguments, index, operands, results, integers, phase)
+            self._called.append(
+                (time.perf_counter() - start, phase == Phase.WHOLE and self._call_outs[index].is_fallback)
+            )
+            given[index, phase] = [storage.clone() for storage, *_ in results if phase != Phase.START]
 
-        def replay(arguments: Any, index: int, operands: Any, results: Any, integers: Any) -> None:
-            for (storage, *_), saved in zip(results, given[index], strict=True):
+        def replay(arguments: Any, index: int, operands: Any, results: Any, integers: Any, phase: Phase) -> None:
+            for (storage, *_), saved in zip(results, given[index, phase], strict=False):
                 storage.copy_(saved)
 
         results = self._runner.run(arguments, record)
@@ -158,7 +162,7 @@ class _MeasuredProgram:
             steps.append(self._runner.run_timed(copies, replay)[1])
             self._wait()
             totals.append(time.perf_counter() - start)
-        self._seconds = statistics.median(totals) + sum(self._call_out_seconds.values())
+        self._seconds = statistics.median(totals) + sum(seconds for seconds, _ in self._called)
         self._step_seconds = [statistics.median(times) for times in zip(*steps, strict=True)]
         return results
 
@@ -167,19 +171,26 @@ class _MeasuredProgram:
             _native.synchronize()
 
     def graph(self, ceilings: _Ceilings) -> Graph:
-        kernels = [self._kernel(step, note, ceilings) for step, note in enumerate(self._runner.notes())]
+        called = iter(self._called)
+        kernels = [self._kernel(step, note, ceilings, called) for step, note in enumerate(self._runner.notes())]
         if self.device is not None:
             return Graph(self.device.name, self.calls, self._seconds, kernels, self.memory, self._alive)
         return Graph(
             "cpu", self.calls, sum(kernel.seconds or 0 for kernel in kernels), kernels, self.memory, self._alive
         )
 
-    def _kernel(self, step: int, note: _native.Note, ceilings: _Ceilings) -> Kernel:
+    def _kernel(
+        self, step: int, note: _native.Note, ceilings: _Ceilings, called: Iterator[tuple[float, bool]]
+    ) -> Kernel:
         origins = tuple(origin for origin in map(Origin.parse, note.origins) if origin)
         if note.call_out >= 0:
-            seconds = self._call_out_seconds[note.call_out] if self.device is None else None
-            kind = "fallback" if self._call_outs[note.call_out].is_fallback else "call-out"
-            return Kernel(note.operation, kind, origins, seconds=seconds)
+            seconds, is_fallback = next(called)
+            return Kernel(
+                note.operation,
+                "fallback" if is_fallback else "call-out",
+                origins,
+                seconds=None if self.device else seconds,
+            )
         if not note.other_bytes and not note.sizes:  # A user's own kernel, of which only the name is known.
             return Kernel(note.operation, "kernel", origins, seconds=None if self.device else self._step_seconds[step])
         name = f"{note.operation} {note.dtype.name}[{', '.join(map(str, note.sizes))}]"

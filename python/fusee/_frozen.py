@@ -16,6 +16,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fusee import _native
+from fusee._dtensors import is_dtensor, shard_of
 from fusee._dtypes import TORCH_DTYPES
 
 Tensors = tuple[torch.Tensor, ...]
@@ -209,13 +210,18 @@ def _move_together(made: list[list[torch.Tensor]]) -> None:
 def _release_from(table: dict[str, Any], unread: set[Identity], released: dict[Identity, Any]) -> None:
     """Tied weights stay tied."""
     for name, weight in table.items():
-        if weight is not None and (identity := _identities.get(weight)) in unread:
-            table[name] = released.setdefault(identity, ReleasedWeight(weight))
+        if weight is not None and (identity := _identities.get(shard_of(weight))) in unread:
+            stand_in = released.setdefault(identity, ReleasedWeight(shard_of(weight)))
+            if is_dtensor(weight):
+                weight._local_tensor = stand_in
+            else:
+                table[name] = stand_in
 
 
 def release_weights(model: torch.nn.Module) -> int:
     holders = [table for module in model.modules() for table in (module._parameters, module._buffers)]
-    own = {_identities[x] for table in holders for x in table.values() if x is not None and x in _identities}
+    shards = (shard_of(x) for table in holders for x in table.values() if x is not None)
+    own = {_identities[x] for x in shards if x in _identities}
     needed = {identity for identity in own if identity.is_read}
     packed: set[Identity] = set()
     for store in list(_stores):

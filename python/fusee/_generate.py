@@ -8,7 +8,7 @@ import torch
 from fusee import _native
 from fusee._arguments import DynamicDims
 from fusee._compiled_module import CompiledModule, Kept, traced_in
-from fusee._decoding_step import CACHE_DIMS, TABLE_DIMS, Step, cache_shapes
+from fusee._decoding_step import CACHE_DIMS, TABLE_DIMS, OtherHeads, Step, cache_shapes
 from fusee._generation_settings import Settings
 from fusee._options import OPTION_NAMES, Options, parse_options
 from fusee._traced import Traced, as_call
@@ -27,7 +27,18 @@ class Generator:
         self._shapes = cache_shapes(model)
         self._traced: dict[tuple[bool, bool], Traced] = {}
 
-    def run(self, decoder: _native.Decoder, prompts: torch.Tensor, mask: torch.Tensor, observe: Any) -> None:
+    def run(
+        self, decoder: _native.Decoder, seed: int | None, prompts: torch.Tensor, mask: torch.Tensor, observe: Any
+    ) -> None:
+        while True:
+            try:
+                return self._run(decoder, seed, prompts, mask, observe)
+            except OtherHeads as found:
+                self._shapes[found.layer :] = [(found.heads, size) for _, size in self._shapes[found.layer :]]
+
+    def _run(
+        self, decoder: _native.Decoder, seed: int | None, prompts: torch.Tensor, mask: torch.Tensor, observe: Any
+    ) -> None:
         (batch, length), model = prompts.shape, self._step.model
         capacity = -(-decoder.longest // _SLOTS_AT_ONCE) * _SLOTS_AT_ONCE
         mask = torch.nn.functional.pad(mask.to(model.device, torch.bool), (0, capacity - length), value=True)
@@ -43,6 +54,9 @@ class Generator:
             call = as_call((part, *state), {})
             loaded, flat = self._traced_for(*part.shape).prepare(call)
             logits = loaded.run(flat, call)
+        if seed is not None:
+            # Ranks that share a model have to draw the same tokens.
+            decoder.seed(getattr(loaded.whole, "first_ranks", int)(seed))
         following = prompts.new_zeros(batch, 1)
 
         def bind_step() -> tuple[Any, int]:
@@ -98,7 +112,7 @@ def generate(
     others = {name: value for name, value in keywords.items() if name not in OPTION_NAMES}
     settings = Settings.of(generation_config or model.generation_config, others)
     prompts, mask = _checked_prompts(input_ids, attention_mask, settings)
-    decoder = settings.decoder(prompts, seed)
+    decoder = settings.decoder(prompts)
     observer = _Observer(prompts, streamer, stopping_criteria or ())
     try:
         kept, key = Kept.by(model), repr(options)
@@ -107,7 +121,8 @@ def generate(
         if streamer is not None:
             streamer.put(prompts)
         with torch.no_grad():
-            kept[key].run(decoder, prompts, mask, observer if streamer is not None or stopping_criteria else None)
+            observe = observer if streamer is not None or stopping_criteria else None
+            kept[key].run(decoder, settings.seed(seed), prompts, mask, observe)
     except _native.Unsupported as reason:
         raise RuntimeError(f"fusee.generate cannot compile this model: {reason}. Use model.generate.") from reason
     finally:

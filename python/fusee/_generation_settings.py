@@ -72,7 +72,13 @@ class Settings:
             )
         return prompt_length + new
 
-    def decoder(self, prompts: torch.Tensor, seed: int | None) -> _native.Decoder:
+    def seed(self, given: int | None) -> int | None:
+        """None if nothing is drawn."""
+        if not self.values["do_sample"]:
+            return None
+        return int(torch.randint(2**62, (), device="cpu")) if given is None else given % 2**64
+
+    def decoder(self, prompts: torch.Tensor) -> _native.Decoder:
         values, length = self.values, prompts.shape[1]
         samples = bool(values["do_sample"])
         checks = {
@@ -96,8 +102,6 @@ class Settings:
         )
         decoder.longest = self.longest(length)
         decoder.sequences = prompts.tolist()
-        if samples:
-            decoder.seed(int(torch.randint(2**62, (), device="cpu")) if seed is None else seed % 2**64)
         return decoder
 
 

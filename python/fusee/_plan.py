@@ -107,7 +107,7 @@ class LoadedPlan:
         for step in self.plan.steps:
             arguments = tuple(flat[slot] if slot < len(flat) else None for slot in step.inputs)
             for variant in self.pieces[step.built].variants.values():
-                variant.with_packed(arguments)
+                variant.warm_up(arguments)
 
     def run(self, flat: tuple[Any, ...], call: Any) -> Any:
         outputs = self.whole.run(flat) if self._is_direct else None  # type: ignore[union-attr]

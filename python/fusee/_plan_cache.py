@@ -43,6 +43,7 @@ class PlanCache:
             ("the options", ascii(options)),
             ("PyTorch's version", HOST_VERSION + sys.version),
             ("PyTorch's settings", _settings()),
+            ("the rank and its groups", _place_among_ranks()),
             ("Fusee's Python files", _own_files()),
         ]
         self._stored: list[bytes] = []
@@ -105,6 +106,14 @@ def _settings() -> str:
         cuda.cudnn_sdp_enabled(),
     )
     return repr((attention, torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled, torch.get_default_device()))
+
+
+def _place_among_ranks() -> str:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return ""
+    groups = torch.distributed.distributed_c10d._world.pg_group_ranks
+    own = {group.group_name: ranks for group, ranks in groups.items() if not isinstance(group, int)}
+    return repr((torch.distributed.get_rank(), own))
 
 
 @functools.cache

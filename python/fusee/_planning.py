@@ -11,6 +11,7 @@ from torch.fx.experimental import _config as symbolic_config
 from fusee import _native
 from fusee._argument_symbols import ArgumentSymbols
 from fusee._arguments import Arguments, Ones
+from fusee._dtensors import is_dtensor, refuse_split_heads
 from fusee._dynamo_graph import NeedsGradients
 from fusee._options import Options
 from fusee._piece import Ref
@@ -49,6 +50,9 @@ class Planner:
                 result = self._function(*call[0], **call[1])
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             raise _native.Unsupported(f"{error.func.name()} gives a number or a size that depends on data") from error
+        except RuntimeError as error:
+            refuse_split_heads(getattr(self._function, "__self__", self._function), error)
+            raise
         finally:
             change = self._undo_changes()
         if change or self._leaves_of(call) != before:
@@ -62,6 +66,8 @@ class Planner:
                 return Tree(Kind.ARGUMENT, type(value), containers[id(value)])
             if not isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
                 return None
+            if is_dtensor(value):
+                raise _native.Unsupported("it returns a DTensor")
             self._outputs.append(self._tracer.faked(value))
             return Tree(Kind.TENSOR if isinstance(value, torch.Tensor) else Kind.NUMBER, object)
 

@@ -15,9 +15,10 @@ from torch.utils._pytree import tree_leaves
 from fusee import _native
 from fusee._attention import CUDA_ATTENTION, WHOLE_ATTENTION
 from fusee._call_outs import CallOut, Slot
-from fusee._collectives import POINT_TO_POINT, WAITS
+from fusee._collectives import WAITS, record_collective, refuse_unless_functional
 from fusee._custom_ops import needs_real_tensors
 from fusee._data_dependent import RULES, Answers, NeedsPyTorch
+from fusee._dtensors import is_for_dtensor
 from fusee._dtypes import checked_dtype, native_dtype
 from fusee._equivalents import EQUIVALENTS
 from fusee._extensions import Extensions
@@ -31,6 +32,7 @@ aten = torch.ops.aten
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _DEVICE = torch.ops.prim.device.default
+_META = torch.device("meta")
 _AS_STRIDED = (aten.as_strided.default, aten.as_strided_.default)
 _TAKING_CONSTANTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 _MOVING = (aten._to_copy.default, aten.copy_.default)
@@ -52,6 +54,7 @@ class Recorder(TorchDispatchMode):
         self.host_work: str | None = None
         self._call_outs: list[tuple[CallOut, list[Any]]] = []
         self.may_call_out = True
+        self.has_collectives = False
         self._extensions = Extensions(self, options) if Extensions.are_possible else None
 
     @classmethod
@@ -60,6 +63,8 @@ class Recorder(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if is_for_dtensor(types):
+            return NotImplemented
         if func is _DEVICE:
             return args[0].device
         if self._extensions:
@@ -77,8 +82,8 @@ class Recorder(TorchDispatchMode):
                 result = EQUIVALENTS[func](*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        if about.name in POINT_TO_POINT:
-            raise _native.Unsupported(f"{about.name} would have to be waited for at once")
+        if about.is_custom:
+            refuse_unless_functional(func)
         # Only an argument can still be on its way.
         if about.name in WAITS and all(self.values.root(x).position is None for x in tree_leaves(args)):
             return args[0]
@@ -97,6 +102,9 @@ class Recorder(TorchDispatchMode):
         self.recording.set_origin(self.origin)
         if func in _TAKING_CONSTANTS and not isinstance(args[0], FakeTensor):
             return self._add_constant(func, args[0])
+        # Such a result has no values. Code makes one to ask for its strides.
+        if (kwargs.get("device") or (args and getattr(args[0], "fake_device", None))) == _META:
+            return func(*args, **kwargs)
         if about.changes_view:
             self._prepare_change_of_view(args[0])
         if func in _AS_STRIDED:
@@ -112,6 +120,13 @@ class Recorder(TorchDispatchMode):
             raise NeedsPyTorch(self.origin, is_custom=True)
         written = self._written(about, args, kwargs) if about.written and not about.changes_view else []
         self._note_device(func, about, args, result)
+        if (
+            about.is_custom
+            and self.may_call_out
+            and record_collective(self.recording, self.values, func, args, kwargs, result)
+        ):
+            self.has_collectives = self.answers.has_called_out = True
+            return result
         try:
             if func in CUDA_ATTENTION:
                 self._record(describe(WHOLE_ATTENTION), *CUDA_ATTENTION[func](*args, **kwargs), result[0], [])

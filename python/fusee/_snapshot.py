@@ -16,6 +16,7 @@ import torch
 from torch.nn.modules import module as modules
 
 from fusee import _native
+from fusee._dtensors import is_dtensor
 from fusee._trees import VALUES
 
 # Their code and state go with PyTorch's version and Python's, or have no bearing on a graph.
@@ -52,6 +53,8 @@ class Snapshot:
     def __init__(self, root: Any) -> None:
         self.description: dict[str, str] = {}
         self.tensors: dict[str, torch.Tensor] = {}
+        # Each DTensor, and its shard.
+        self.shards: list[tuple[Any, torch.Tensor]] = []
         self.paths: dict[int, str] = {}
         # The lists that `_native.is_unchanged` takes.
         self.watched: tuple[list[Any], list[Any], list[Any]] = ([], [], [])
@@ -114,6 +117,8 @@ class Snapshot:
         """What it is, and its parts."""
         kind = type(value)
         if isinstance(value, torch.Tensor):
+            if is_dtensor(value):
+                return self._open_dtensor(path, value)
             self.tensors[path] = value
             strides = value.stride() if value.layout == torch.strided and not value.is_nested else value.layout
             return f"{value.dtype}{list(value.shape)} {strides} on {value.device} {value.requires_grad}", []
@@ -145,6 +150,11 @@ class Snapshot:
             return kind.__qualname__, self._open_object(path, value)
         if kind.__module__ == "numpy" and hasattr(value, "tobytes"):
             return f"{value.dtype}{value.shape} {hashlib.sha256(value.tobytes()).hexdigest()}", []
+        if kind.__module__.startswith("torch.distributed") or hasattr(kind, "__members__"):
+            # A mesh, a group, a placement, or one of PyTorch's enumerations.
+            text = repr(getattr(value, "_dim_group_names", None) or getattr(value, "group_name", value))
+            self.is_described &= " at 0x" not in text
+            return f"{kind.__qualname__} {text}", []
         if not is_trusted(kind.__module__):
             self.is_described = False
         is_named = kind.__module__.startswith("torch._ops") or kind is types.BuiltinFunctionType
@@ -154,6 +164,11 @@ class Snapshot:
             else kind.__qualname__,
             [],
         )
+
+    def _open_dtensor(self, path: str, tensor: Any) -> tuple[str, list[tuple[str, Any]]]:
+        self.shards.append((tensor, tensor._local_tensor))
+        parts = [(f"{path}.{name}", getattr(tensor, name)) for name in ("_local_tensor", "device_mesh")]
+        return f"DTensor{list(tensor.shape)} {tensor.placements}", parts
 
     def _watch(self, items: dict[Any, Any]) -> None:
         self.watched[0].extend((items, len(items)))

@@ -1,8 +1,10 @@
 """The compiled variants of one stage."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._subclasses import FakeTensorMode
@@ -14,7 +16,9 @@ from fusee._options import Options
 from fusee._stage_symbols import Place, StageSymbols
 from fusee._stage_trace import Exit, StageGraph, StageTrace
 from fusee._symbols import NeedsExample
-from fusee._variant import Variant
+
+if TYPE_CHECKING:
+    from fusee._build import AnyVariant
 
 # Beyond this many, the assumptions are evidently no more general than the sizes themselves.
 _MOST_SYMBOLIC = 8
@@ -33,7 +37,7 @@ class Stage(Variants):
     def __init__(self, graph: StageGraph, options: Options) -> None:
         super().__init__(graph, options)
         self.graph = graph
-        self._symbolic: list[tuple[Variant, list[Place]]] = []
+        self._symbolic: list[tuple[AnyVariant, list[Place]]] = []
         self._attempts = 0
         self._counter = "stages"
 
@@ -53,14 +57,14 @@ class Stage(Variants):
             return None
         return None if outputs is None else (self._graph.exits[outputs[0]], outputs[1:])
 
-    def _find(self, arguments: tuple[Any, ...]) -> tuple[Variant, tuple[Any, ...]] | None:
+    def _find(self, arguments: tuple[Any, ...]) -> tuple[AnyVariant, tuple[Any, ...]] | None:
         for variant, places in self._symbolic:
             extended = (*arguments, *[place.of(arguments) for place in places])
             if variant.fits(extended):
                 return variant, extended
         return None
 
-    def _add_symbolic(self, values: list[Any], arguments: tuple[Any, ...]) -> tuple[Variant, tuple[Any, ...]] | None:
+    def _add_symbolic(self, values: list[Any], arguments: tuple[Any, ...]) -> tuple[AnyVariant, tuple[Any, ...]] | None:
         with self._lock:
             if self._attempts == 0:
                 self._graph.check_arguments(values)

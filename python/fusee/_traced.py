@@ -49,7 +49,7 @@ class Binding:
     unfound: dict[str, torch.Tensor]
     watched: tuple[Any, ...] = ([], [], [])
     weights: tuple[torch.Tensor, ...] = ()
-    # Notices a change of dtype, sizes or strides in place.
+    # Notices a change of dtype, sizes or strides in place, and a DTensor's new shard.
     has_layouts: Callable[..., bool] = lambda *_: False
     problem: str | None = None
 
@@ -65,7 +65,13 @@ class Binding:
             else first_difference(plan.description, snapshot.description)
         )
         watched = *snapshot.watched, bytearray(4 * sum(map(len, snapshot.watched)))
-        return dataclasses.replace(self, watched=watched, weights=weights, has_layouts=guards.check, problem=problem)
+        shards = snapshot.shards
+
+        def has_shards(*weights: torch.Tensor) -> bool:
+            return all(whole._local_tensor is shard for whole, shard in shards) and guards.check(*weights)
+
+        check = has_shards if shards else guards.check
+        return dataclasses.replace(self, watched=watched, weights=weights, has_layouts=check, problem=problem)
 
 
 class Traced:

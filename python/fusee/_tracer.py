@@ -17,7 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusee import _native
 from fusee._attention import whole_attention
+from fusee._collectives import functional_form, refuse_unless_functional
 from fusee._dropout import dropout
+from fusee._dtensors import is_dtensor, is_for_dtensor, seeing_only_shards
 from fusee._equivalents import EQUIVALENTS, KEPT_WHOLE, call_whole
 from fusee._fake_results import FakeResults
 from fusee._frozen import ReleasedWeight
@@ -34,6 +36,7 @@ _UNTRACEABLE = {
     *(torch.Tensor.data_ptr, torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__),
     *(torch.Tensor.untyped_storage, torch.Tensor.storage_offset, torch.Tensor.data.__set__),  # type: ignore[attr-defined]
 }
+_SEEKING_SYMBOLS = "torch.fx.experimental.symbolic_shapes"
 
 
 def fake_tensor(mode: FakeTensorMode, real: torch.Tensor, sizes: Sequence[Any], strides: Sequence[Any]) -> torch.Tensor:
@@ -62,13 +65,13 @@ class Tracer(TorchDispatchMode):
     def tracing(self) -> Iterator[None]:
         grad_mode = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(grad_mode), _as_compiling():
-            with self._mode, enable_python_dispatcher(), self, _Functions(self):
+            with self._mode, enable_python_dispatcher(), seeing_only_shards(self), _Functions(self):
                 yield
             if torch.is_grad_enabled() != grad_mode:
                 raise _native.Unsupported("it leaves grad mode changed")
 
     def faked(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor) or isinstance(value, FakeTensor):
+        if not isinstance(value, torch.Tensor) or isinstance(value, FakeTensor) or is_dtensor(value):
             return value
         if id(value) not in self.weights:
             with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
@@ -78,6 +81,8 @@ class Tracer(TorchDispatchMode):
         return self.weights[id(value)][1]
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if is_for_dtensor(types):
+            return NotImplemented
         if func is torch.ops.prim.device.default:
             return args[0].fake_device
         if not isinstance(func, OpOverload):
@@ -86,6 +91,8 @@ class Tracer(TorchDispatchMode):
             return self._note(aten.lift_fresh_copy.default, args, {}, func(*args))
         args, kwargs = map_operands(self.faked, (tuple(args), kwargs or {}))
         about = describe(func)
+        if about.is_custom:
+            refuse_unless_functional(func)
         if about.is_query:
             return func(*args, **kwargs)
         if func in EQUIVALENTS or (about.native is None and about.decomposes):
@@ -116,9 +123,13 @@ class _Functions(TorchFunctionMode):
         self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if func in _UNTRACEABLE:
+        if func in _UNTRACEABLE and sys._getframe(1).f_globals.get("__name__") != _SEEKING_SYMBOLS:
             raise _native.Unsupported(f"it reaches for a tensor's memory at {users_line()}")
         fakes, kwargs = map_operands(self._tracer.faked, (tuple(args), kwargs or {}))
+        if getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
+            return functional_form(func, fakes, kwargs)
+        if is_for_dtensor(map(type, fakes)):
+            return func(*fakes, **kwargs)
         if func in KEPT_WHOLE:
             return call_whole(func, *fakes, **kwargs)
         if func is F.scaled_dot_product_attention:

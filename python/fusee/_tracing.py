@@ -15,11 +15,12 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from fusee import _native
 from fusee._attention import whole_attention
-from fusee._build import HOST_VERSION, Build
+from fusee._build import Build, compile_graph
 from fusee._data_dependent import NeedsPyTorch, NeedsStages, assign
 from fusee._devices import common_device, open_device
 from fusee._dropout import dropout
-from fusee._dtypes import E4M3_SATURATES, checked_dtype
+from fusee._dtensors import seeing_only_shards
+from fusee._dtypes import checked_dtype
 from fusee._dynamo_graph import DynamoGraph, NeedsGradients
 from fusee._equivalents import KEPT_WHOLE, call_whole
 from fusee._operators import describe
@@ -29,7 +30,6 @@ from fusee._outputs import OutputPlan
 from fusee._recorder import Recorder
 from fusee._storages import Group
 from fusee._symbols import NeedsExample
-from fusee._tuning import tune, tuning_settings
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _AUTOCAST_DEVICES = ("cpu", "cuda")
@@ -74,36 +74,42 @@ class Trace:
                 torch.set_autocast_enabled(kind, enabled)
                 torch.set_autocast_dtype(kind, dtype)
 
-    def program(
-        self, passes: dict[str, bool], target: _native.DeviceTarget | None, fixed: dict[Any, int] | None = None
-    ) -> _native.Program:
-        """`fixed` gives values to some of PyTorch's symbols."""
-        options = self._options
+    def program(self, passes: dict[str, bool], target: _native.DeviceTarget | None) -> _native.Program:
+        return compile_graph(self._finish({}), self._options, self.device, self._frozen(), passes, target)
+
+    def _finish(self, fixed: dict[Any, int]) -> _native.FinishedGraph:
         if self._finished is None:
             self._recorder.recording.set_origin("the graph's outputs")
             self._finished = self._recorder.recording.finish(self._outputs.stored)
-        version = HOST_VERSION if options.cache else None
-        compiling = _native.CompileOptions(
-            passes, target, E4M3_SATURATES, version, self._frozen(), options.quantize or ""
-        )
-        sizes = {self._recorder.symbols.number_of(symbol): value for symbol, value in (fixed or {}).items()}
-        if options.tunes:
-            device = open_device(options.device, self.device)
-            tune(self._finished, compiling, sizes, tuning_settings(options, device))
-        return _native.compile(self._finished, compiling, sizes)
+        sizes = {self._recorder.symbols.number_of(symbol): value for symbol, value in fixed.items()}
+        return _native.specialize(self._finished, sizes) if sizes else self._finished
 
     def build(self, fixed: dict[Any, int] | None = None) -> Build:
-        signature = self._signature()
+        """`fixed` gives values to some of PyTorch's symbols."""
+        signature, options = self._signature(), self._options
         signature["frozen"] = self._frozen()
-        device = open_device(self._options.device, self.device)
-        program = self.program(self._options.passes, device.target if device else None, fixed)
+        graph, strategies = self._finish(fixed or {}), None
+        if self._recorder.has_collectives:
+            from fusee._strategies import Strategies
+
+            strategies = Strategies(graph, options.passes)
+            graph = strategies.graph_to_compile()
+        device = open_device(options.device, self.device)
+        program = compile_graph(
+            graph, options, self.device, self._frozen(), options.passes, device.target if device else None
+        )
         members = {self._graph.argument_count + index: group for index, group in enumerate(self._groups)}
         bases = [signature["inputs"][index] for index in self._written]
         written = [position for base in bases for position in members.get(base, [base])]
         outputs, call_outs = self._outputs, self._recorder.call_outs()
         return Build(
             *(program, signature, self.device, bool(self.weights), call_outs),
-            *(outputs.sources, outputs.order, len(outputs.stored), written, self._grad_mode),
+            sources=outputs.sources,
+            order=outputs.order,
+            result_count=len(outputs.stored),
+            written=written,
+            grad_mode=self._grad_mode,
+            strategies=strategies,
         )
 
     def _frozen(self) -> list[int]:
@@ -114,7 +120,7 @@ class Trace:
         fakes = self._add_inputs()
         floats = self._add_floats(fakes)
         histories = [root.fake.grad_fn for root in recorder.values.inputs]
-        with self._mode, enable_python_dispatcher(), recorder:
+        with self._mode, enable_python_dispatcher(), seeing_only_shards(recorder):
             self._view_storages(fakes)
             outputs = self._interpret(dict(zip(self._graph.inputs, fakes, strict=False)) | floats)
         if any(

@@ -42,11 +42,10 @@ def tuning_settings(options: Options, device: _native.Device | None) -> _native.
 def tune(
     graph: _native.FinishedGraph,
     compiling: _native.CompileOptions,
-    sizes: dict[int, int],
     settings: _native.TuningSettings,
 ) -> None:
     """Gives `compiling` the schedules that it finds."""
     try:
-        _native.tune(graph, compiling, sizes, settings)
+        _native.tune(graph, compiling, settings)
     except _native.NoWorker as error:
         warnings.warn(str(error), UserWarning, stacklevel=1)

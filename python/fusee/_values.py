@@ -1,5 +1,6 @@
 """Pairs each fake tensor of a recording with its value in the graph."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,6 +80,9 @@ class Values:
         if first == second:
             return [*map(example_of, a.stride())] != [*map(example_of, b.stride())]
         return first.start < second.stop and second.start < first.stop
+
+    def integers(self, numbers: Iterable[Any]) -> list[Integer]:
+        return self._symbols.integers(numbers)
 
     def sizes(self, fake: torch.Tensor) -> list[Integer]:
         return self._symbols.integers(fake.shape)

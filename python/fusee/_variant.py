@@ -8,18 +8,22 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fusee import _native
-from fusee._call_outs import Buffer
+from fusee._call_outs import Buffer, Phase
 from fusee._sources import Call, Result
 
 if TYPE_CHECKING:
     from fusee._build import Build
+    from fusee._strategies import Transfers
 
 _is_profiling = torch._C._autograd._profiler_enabled
 
 
 class Variant:
-    def __init__(self, runner: _native.Runner, build: Build, packer: Callable[..., Any] | None) -> None:
+    def __init__(
+        self, runner: _native.Runner, build: Build, packer: Callable[..., Any] | None, transfers: Transfers | None
+    ) -> None:
         self.runner = runner
+        self._transfers: Any = transfers
         self.call_outs = build.call_outs
         self.written = build.written
         self._sources, self._order, self._grad_mode = build.sources, build.order, build.grad_mode
@@ -28,12 +32,15 @@ class Variant:
             *map(Result, range(build.result_count))
         ]
         self._is_plain = self._returns_results and not self.written and self._grad_mode is None
-        self.shortcut = runner.run_alone if self._is_plain and not packer and not self.call_outs else None
+        self.shortcut = runner.run_alone if self._is_plain and not (packer or self.call_outs or transfers) else None
 
     def with_packed(self, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """The arguments as the program takes them, or None if frozen weights are not laid out as they were traced."""
         packed = self._packer(arguments) if self._packer else ()
         return None if packed is None else arguments + packed
+
+    def warm_up(self, arguments: tuple[Any, ...]) -> None:
+        self.with_packed(arguments)
 
     def bind(self, arguments: tuple[Any, ...]) -> tuple[_native.BoundCall, list[torch.Tensor]] | None:
         """A call that native code can repeat while this variant lives, and the tensors that get its outputs."""
@@ -64,6 +71,17 @@ class Variant:
         return [outputs[place] for place in self._order]
 
     def _call_out(
-        self, arguments: Sequence[Any], index: int, operands: list[Buffer], results: list[Buffer], integers: list[int]
+        self,
+        arguments: Sequence[Any],
+        index: int,
+        operands: list[Buffer],
+        results: list[Buffer],
+        integers: list[int],
+        phase: Phase,
     ) -> None:
-        self.call_outs[index].run(arguments, operands, results, integers)
+        if phase == Phase.WHOLE:
+            self.call_outs[index].run(arguments, operands, results, integers)
+        elif phase == Phase.START:
+            self._transfers.start(index, operands[0], results[0], integers)
+        else:
+            self._transfers.wait(index)

@@ -63,6 +63,7 @@ void optimize(Graph& graph, const CompileOptions& options, Sites* sites) {
 
 Program generate(const Graph& graph, const CompileOptions& options, Planning planning) {
   planning.fuses_rows = is_enabled("fuse_rows", options.passes);
+  planning.fuses_after_collectives = is_enabled("collective_fusion", options.passes);
   Program program = options.gpu ? gpu_program(graph, *options.gpu, planning)
                                 : cpu_program(graph, instruction_set_for(options), planning);
   if (planning.stops_before_code) return program;

@@ -15,6 +15,7 @@ struct Excerpt {
 /// How a graph that has been through the passes becomes a program.
 struct Planning {
   bool fuses_rows = true;
+  bool fuses_after_collectives = true;
   /// If null, every kernel gets its default schedule.
   Sites* sites = nullptr;
   Excerpt* excerpt = nullptr;

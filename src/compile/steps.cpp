@@ -4,6 +4,7 @@
 
 #include "compile/notes.h"
 #include "core/error.h"
+#include "graph/collective.h"
 #include "graph/text.h"
 #include "kernel/placement.h"
 
@@ -12,9 +13,14 @@ namespace {
 
 using Space = BufferId::Space;
 
+bool works_in_place(const Node& node) {
+  return node.op == Prim::update || node.op == Prim::wait ||
+         (node.op == Prim::collective && collective_of(node).kind == "all_reduce");
+}
+
 /// The node that gave a value its storage.
 const Node* owner_of(const Node* node) {
-  while (node->op == Prim::update) node = node->operands[0];
+  while (works_in_place(*node)) node = node->operands[0];
   return node;
 }
 
@@ -31,7 +37,7 @@ bool takes_indices(const Node& node) { return node.op == Prim::gather || node.op
 StepPlanner::StepPlanner(const Graph& graph, std::unordered_set<const Node*> stored, const Planning& planning)
     : graph_(graph), planning_(planning), stored_(std::move(stored)) {
   if (!planning.fuses_rows) return;
-  for (const kernel::FusedOutputs& outputs : kernel::fuse_rows(graph, stored_))
+  for (const kernel::FusedOutputs& outputs : kernel::fuse_rows(graph, stored_, planning.fuses_after_collectives))
     for (const Node* output : outputs) fused_[output] = outputs;
 }
 
@@ -131,6 +137,8 @@ void StepPlanner::add(const Node& node, FunctionRef<void(Work)> compute) {
     if (!buffers_.contains(owner_of(&node))) buffers_[&node] = add_temporary(bytes_of(node));
     if (node.op == Prim::result) {
       std::get<CallOutStep>(program.steps[call_steps_.at(node.operands[0])]).results.push_back(view_of(&node));
+    } else if (node.op == Prim::collective || node.op == Prim::wait) {
+      add_transfer(node);
     } else if (const auto fused = fused_.find(&node); fused != fused_.end()) {
       if (&node != fused->second.back()) return;
       compute(work_for(node));
@@ -140,6 +148,20 @@ void StepPlanner::add(const Node& node, FunctionRef<void(Work)> compute) {
       program.notes.push_back(note_for(node, stored_));
     }
   }
+}
+
+/// The wait names the same buffers as the start, which keeps their slots from others in between.
+void StepPlanner::add_transfer(const Node& node) {
+  const Node* start = node.op == Prim::wait ? node.operands[0] : &node;
+  const int id = transfers_.try_emplace(start, transfers_.size()).first->second;
+  program.steps.emplace_back(CallOutStep{id,
+                                         {view_of(start->operands[0])},
+                                         {view_of(start)},
+                                         collective_of(node).counts,
+                                         start == &node ? Phase::start : Phase::wait});
+  program.notes.push_back({.operation = (start == &node ? "" : "wait for ") + collective_of(node).kind,
+                           .origins = {origin_of(node)},
+                           .call_out = id});
 }
 
 void with_origin(const Node& node, FunctionRef<void()> work) {

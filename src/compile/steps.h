@@ -43,6 +43,7 @@ class StepPlanner {
   kernel::Group group_for(const Node& node) const;
   Work work_for(const Node& node) const;
   void add_input(const Node& node, bool is_written);
+  void add_transfer(const Node& node);
   void add_output(const Node* node);
   void plan_excerpt(Excerpt& excerpt, FunctionRef<void(Work)> compute);
 
@@ -53,6 +54,8 @@ class StepPlanner {
   std::unordered_map<const Node*, kernel::FusedOutputs> fused_;
   std::unordered_map<const Node*, BufferId> buffers_;
   std::unordered_map<const Node*, size_t> call_steps_;
+  /// The number of each collective.
+  std::unordered_map<const Node*, int> transfers_;
   std::unordered_set<const Node*> written_;
 };
 

@@ -64,6 +64,14 @@ Tensors Recording::call_out(int id, const std::string& name, const std::vector<S
   return values;
 }
 
+Tensor Recording::collective(const Tensor& value, const Collective& collective) {
+  const TraceScope trace(graph_, default_float_);
+  if (collective.kind == "reduce_scatter")
+    require(assume_equal(value.size(0) % collective.group.ranks, 0), "{} ranks cannot share {} rows evenly",
+            collective.group.ranks, value.size(0).hint());
+  return with_new_storage(add_collective(graph_, read(value), collective));
+}
+
 bool Recording::is_written(size_t input) const { return inputs_.at(input).tensor.alias->storage->writes > 0; }
 
 bool Recording::has_distinct_elements(size_t input) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "dispatch/registry.h"
+#include "graph/collective.h"
 
 namespace fusee {
 
@@ -43,6 +44,8 @@ class Recording {
   /// Has the host run the operator that it knows by `id`, and returns the results.
   Tensors call_out(int id, const std::string& name, const std::vector<StridedTensor>& operands, const Shape& integers,
                    const std::vector<StridedType>& results);
+  /// What the ranks of a group make of `value` together.
+  Tensor collective(const Tensor& value, const Collective& collective);
 
   /// Whether an input has been written, by its position among the inputs.
   bool is_written(size_t input) const;

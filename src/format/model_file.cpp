@@ -170,7 +170,8 @@ Program ModelFile::program(const Variant& variant) const {
   };
   const auto calls_nothing = [&](const Step& step) {
     const auto* call = std::get_if<CallOutStep>(&step);
-    return call != nullptr && (call->id < 0 || call->id >= std::ssize(description_.custom_operators));
+    return call != nullptr &&
+           (call->phase != Phase::whole || call->id < 0 || call->id >= std::ssize(description_.custom_operators));
   };
   if (program.size_count != std::ssize(interface.sizes) || program.outputs.size() < interface.outputs.size() ||
       !std::ranges::equal(program.inputs, variant.sources, fits) || std::ranges::any_of(program.steps, calls_nothing))

@@ -114,8 +114,9 @@ class ProgramWriter : TableWriter {
   }
 
   Offset<stored::CallOutStep> put_step(const CallOutStep& step) {
-    const auto& [id, operands, results, integers] = step;
-    return stored::CreateCallOutStep(out, id, each(operands), each(results), shape(integers));
+    const auto& [id, operands, results, integers, phase] = step;
+    return stored::CreateCallOutStep(out, id, each(operands), each(results), shape(integers),
+                                     static_cast<uint8_t>(phase));
   }
 
   template <class Item>
@@ -190,7 +191,8 @@ class ProgramReader : TableReader {
     if (const auto* it = step->step_as_LaunchStep())
       return LaunchStep{it->function(), each(it->buffers()), each(it->integers()), size(it->blocks())};
     if (const auto* it = step->step_as_CallOutStep())
-      return CallOutStep{it->id(), each(it->operands()), each(it->results()), shape(it->integers())};
+      return CallOutStep{it->id(), each(it->operands()), each(it->results()), shape(it->integers()),
+                         choice(it->phase(), Phase::wait)};
     const auto* it = step->step_as_MatmulStep();
     require_intact(it != nullptr, "a step is of an unknown kind");
     return MatmulStep{each(it->buffers()),     size(it->batches()),

@@ -126,6 +126,8 @@ void verify(const Graph& graph) {
     for (const Node* operand : node->operands) {
       require(defined.contains(operand), "%{} uses a value that is not defined before it", position);
       require(!overwritten.contains(viewed(operand)), "%{} reads a value that an update has overwritten", position);
+      require((operand->op == Prim::collective) == (node->op == Prim::wait),
+              "%{} breaks the rule that a collective is read by a wait, and by nothing else", position);
     }
     const Type type = infer_type(node->op, types_of(node->operands), node->attributes);
     if (type != node->type) fail("%{} is marked {} but gives {}", position, node->type.str(), type.str());
@@ -135,6 +137,12 @@ void verify(const Graph& graph) {
       require(writes_into_base(*node), "%{} has a destination that does not lie in its base's storage", position);
       overwritten.insert(node->operands[0]);
     }
+    if (node->op == Prim::collective) {
+      const Node* sent = node->operands[0];
+      require(sent->op == Prim::copy && sent->shape(0) == contiguous_strides(sent->sizes()),
+              "%{} does not send a row-major copy", position);
+    }
+    if (node->op == Prim::collective || node->op == Prim::wait) overwritten.insert(node->operands[0]);
     defined.insert(node.get());
   }
   for (const Node* output : graph.outputs) require(defined.contains(output), "an output is not defined");

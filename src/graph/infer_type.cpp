@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 
 #include "core/error.h"
 #include "core/join.h"
@@ -275,7 +276,33 @@ class Inference {
     }
   }
 
+  Type collective() const {
+    const auto& kind = get<std::string>(0);
+    const auto& counts = get<Shape>(5);
+    const int64_t ranks = get<Sym>(4).constant();
+    expect(get<Sym>(3).constant() >= 0 && get<Sym>(3).constant() < ranks, "has a rank outside its group");
+    expect(std::ssize(counts) == (kind == "all_to_all" ? 2 * ranks : kind == "shift"),
+           "has the wrong number of counts");
+    Type type = in_[0];
+    if (kind == "all_reduce") return type;
+    expect(type.rank() > 0, "needs rows");
+    Sym& rows = type.sizes[0];
+    if (kind == "all_gather" || kind == "agree") {
+      rows = rows * ranks;
+    } else if (kind == "reduce_scatter") {
+      expect(rows.hint() % ranks == 0, "has rows that its ranks do not divide");
+      rows = rows / ranks;
+    } else if (kind == "all_to_all") {
+      expect(agree(rows, std::accumulate(counts.begin(), counts.begin() + ranks, Sym())), "does not send all its rows");
+      rows = std::accumulate(counts.begin() + ranks, counts.end(), Sym());
+    } else {
+      expect(kind == "shift", "is of an unknown kind");
+    }
+    return type;
+  }
+
   Type storage() const {
+    if (traits_.op == Prim::collective) return collective();
     if (traits_.op == Prim::call_out) return {DType::boolean, {}};
     if (traits_.op == Prim::result) return source();
     if (traits_.op == Prim::copy) expect(get<Shape>(0).size() == in_[0].sizes.size(), "needs a stride per dimension");

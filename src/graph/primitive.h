@@ -82,7 +82,9 @@ enum class Domain : uint8_t { any, numbers, floats, bits, comparison };
   X(copy,          storage,      1, any,        false,  0, "SymInt[] strides") \
   X(update,        storage,      3, any,        false,  0, "bool accumulate") \
   X(call_out,      storage,     -1, any,        false,  0, "int id, str name, SymInt[] integers") \
-  X(result,        storage,      1, any,        false,  0, "ScalarType dtype, SymInt[] sizes, SymInt[] strides")
+  X(result,        storage,      1, any,        false,  0, "ScalarType dtype, SymInt[] sizes, SymInt[] strides") \
+  X(collective,    storage,      1, any,        false,  0, "str kind, str how, str group, int rank, int ranks, SymInt[] counts") \
+  X(wait,          storage,      1, any,        false,  0, "")
 // clang-format on
 
 /// The operations that graphs are made of. docs/graph.md says what each one means.

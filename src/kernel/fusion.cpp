@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <ranges>
+#include <set>
 
 #include "kernel/placement.h"
 
@@ -41,7 +42,10 @@ class Planner {
  public:
   Planner(const Graph& graph, bool for_gpu, std::unordered_set<const Node*> required)
       : graph_(graph), for_gpu_(for_gpu), users_(users_of(graph)), stored_(std::move(required)) {
-    for (const auto& node : graph.nodes) positions_.emplace(node.get(), positions_.size());
+    for (const auto& node : graph.nodes) {
+      if (node->op == Prim::wait) waits_.insert(positions_.size());
+      positions_.emplace(node.get(), positions_.size());
+    }
   }
 
   std::unordered_set<const Node*> plan() {
@@ -105,7 +109,10 @@ class Planner {
     std::map<size_t, const Node*> frontier{{positions_.at(&anchor), &anchor}};
     std::vector<const Node*> taken;
     size_t kept = 1;
-    while (!frontier.empty() && std::ssize(taken) < longest_epilogue) {
+    // A kernel runs where its last node stands, and an anchor before a wait is there to fill the time.
+    const auto wait = waits_.upper_bound(positions_.at(&anchor));
+    const size_t end = wait == waits_.end() ? positions_.size() : *wait;
+    while (!frontier.empty() && frontier.begin()->first < end && std::ssize(taken) < longest_epilogue) {
       const Node* node = frontier.extract(frontier.begin()).mapped();
       const bool alone = frontier.empty();
       const bool fits = node->is(Family::elementwise) ? !may_fault(*node)
@@ -196,6 +203,7 @@ class Planner {
   const bool for_gpu_;
   const Users users_;
   std::unordered_map<const Node*, size_t> positions_;
+  std::set<size_t> waits_;
   std::unordered_set<const Node*> stored_;
   /// Anchors and their epilogues.
   std::unordered_set<const Node*> anchored_;

@@ -12,7 +12,8 @@ Shape strides_of(const Node& node) {
   if (node.op == Prim::input || node.op == Prim::result) return node.shape(2);
   if (node.op == Prim::copy) return node.shape(0);
   if (node.op == Prim::update) return strides_of(*node.operands[0]);
-  if (node.op == Prim::constant) return contiguous_strides(node.sizes());
+  if (node.op == Prim::constant || node.op == Prim::collective || node.op == Prim::wait)
+    return contiguous_strides(node.sizes());
   const Dims order = node.memory_order();
   Shape strides(order.size());
   Sym stride = 1;

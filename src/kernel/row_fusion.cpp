@@ -5,6 +5,7 @@
 #include <set>
 
 #include "core/counters.h"
+#include "graph/collective.h"
 #include "graph/index_values.h"
 #include "kernel/fusion.h"
 #include "kernel/row_parts.h"
@@ -73,10 +74,11 @@ class Fuser {
       if (stored.contains(node.get())) add_job(*node);
   }
 
-  std::vector<FusedOutputs> run() {
+  std::vector<FusedOutputs> run(bool after_collectives) {
     std::vector<FusedOutputs> all;
     for (size_t seed = 0; seed < jobs_.size(); ++seed) {
-      if (!jobs_[seed].can_fuse || !(jobs_[seed].quantizes || is_update(seed))) continue;
+      const bool follows_all_reduce = after_collectives && is_norm_after_all_reduce(seed);
+      if (!jobs_[seed].can_fuse || !(jobs_[seed].quantizes || is_update(seed) || follows_all_reduce)) continue;
       Members members{seed};
       if (!is_possible(members)) continue;
       grow(members, seed);
@@ -88,6 +90,7 @@ class Fuser {
         if (std::ranges::count(outputs, jobs_[member].node) == 0) stored_.erase(jobs_[member].node);
       }
       counter("rewrites.fuse_rows") += static_cast<double>(members.size() - 1);
+      if (follows_all_reduce) counter("rewrites.collective_fusion") += 1;
     }
     return all;
   }
@@ -95,12 +98,23 @@ class Fuser {
  private:
   bool is_update(size_t job) const { return jobs_[job].node->op == Prim::update; }
 
+  /// A residual may lie between the two.
+  bool is_norm_after_all_reduce(size_t job) const {
+    const auto is_wait = [&](size_t x) {
+      return jobs_[x].node->op == Prim::wait && collective_of(*jobs_[x].node).kind == "all_reduce";
+    };
+    const auto is_near_wait = [&](size_t x) { return is_wait(x) || std::ranges::any_of(jobs_[x].sources, is_wait); };
+    return jobs_[job].has_statistic && std::ranges::any_of(jobs_[job].sources, is_near_wait);
+  }
+
   void add_job(const Node& root) {
     const size_t number = numbers_[&root] = jobs_.size();
     runs_at_.push_back(number);
     Job job{.node = &root};
-    job.can_fuse = !root.is(Family::source) && root.op != Prim::call_out && root.op != Prim::result &&
-                   !may_fault(root) && elements_of(root) > 0 && (root.op != Prim::update || writes_rows(root));
+    const bool is_kernel =
+        root.is(Family::storage) ? root.op == Prim::copy || root.op == Prim::update : !root.is(Family::source);
+    job.can_fuse =
+        is_kernel && !may_fault(root) && elements_of(root) > 0 && (root.op != Prim::update || writes_rows(root));
     std::unordered_set<const Node*> visited;
     const std::function<void(const Node&)> visit = [&](const Node& node) {
       ++job.nodes;
@@ -230,8 +244,9 @@ class Fuser {
 
 }  // namespace
 
-std::vector<FusedOutputs> fuse_rows(const Graph& graph, std::unordered_set<const Node*>& stored) {
-  return Fuser(graph, stored).run();
+std::vector<FusedOutputs> fuse_rows(const Graph& graph, std::unordered_set<const Node*>& stored,
+                                    bool after_collectives) {
+  return Fuser(graph, stored).run(after_collectives);
 }
 
 }  // namespace fusee::kernel

@@ -170,8 +170,9 @@ class LayoutChooser {
       weights_[&node] = {false, product(node.sizes()).hint()};
       return {dims_by_stride(node.shape(node.op == Prim::copy ? 0 : 2))};
     }
-    if (node.op == Prim::gather) weights_[&node] = {false, product(node.sizes()).hint()};
-    if (node.is(Family::source) || node.op == Prim::gather || node.op == Prim::call_out) return {all_dims(node.rank())};
+    const bool is_fetched = node.op == Prim::gather || node.op == Prim::collective;
+    if (is_fetched) weights_[&node] = {false, product(node.sizes()).hint()};
+    if (node.is(Family::source) || is_fetched || node.op == Prim::call_out) return {all_dims(node.rank())};
     if (node.is(Family::view)) return view_layout(node);
     if (node.op == Prim::matmul) return matmul_layout(node);
     if (node.op == Prim::packed_matmul) {

@@ -18,6 +18,7 @@
 #include "passes/merge_duplicates.h"
 #include "passes/narrow_products.h"
 #include "passes/overflow_to_nan.h"
+#include "passes/overlap_collectives.h"
 #include "passes/recognize_attention.h"
 #include "passes/recognize_gelu.h"
 #include "passes/recognize_layer_norm.h"
@@ -88,13 +89,17 @@ constexpr Pass finishing[] = {
     {"remove_dead_code", remove_dead_code},
     // A layout suits a value's readers, so these must be final.
     {"choose_layouts", choose_layouts, {}, choose_gpu_layouts},
+    // Any pass that adds nodes would put them in the way.
+    {"overlap_collectives", overlap_collectives},
 };
 
 constexpr std::span<const Pass> pipeline[] = {simplifying, lowering, finishing};
 
-/// Optimisations that can be switched off like passes. The last is done when kernels are planned.
-constexpr std::string_view other_switches[] = {using_winograd, packing_convolutions, merging_projections,
-                                               narrowing_activations, "fuse_rows"};
+/// Optimisations that can be switched off like passes. The last three are done before the passes, or when kernels are
+/// planned.
+constexpr std::string_view other_switches[] = {
+    using_winograd,      packing_convolutions, merging_projections, narrowing_activations,
+    "sequence_parallel", "collective_fusion",  "fuse_rows"};
 
 }  // namespace
 

@@ -155,11 +155,21 @@ class Simplifier {
     const Region region = region_of(node);
     if (region.covers(source->sizes())) return source;
     if (source->op == Prim::slice_scatter && region_of(*source) == region) return source->operands[1];
+    if (source->op == Prim::concat && source->dim(0) == region.dim) return part_at(*source, region);
     if (source->op != Prim::slice || source->dim(0) != region.dim) return nullptr;
     const Region outer = region_of(*source);
     return graph_.add(
         Prim::slice, source->operands,
         {Sym(region.dim), outer.start + region.start * outer.step, region.size, region.step * outer.step});
+  }
+
+  static Node* part_at(const Node& concat, const Region& region) {
+    Sym start = 0;
+    for (Node* part : concat.operands) {
+      if (region == Region{region.dim, start, part->sizes()[region.dim], 1}) return part;
+      start = start + part->sizes()[region.dim];
+    }
+    return nullptr;
   }
 
   Node* slice_scatter(const Node& node) {

@@ -43,7 +43,7 @@ CallOut describe(const CallOutStep& step, std::span<const int64_t> sizes, Functi
       result.push_back(view_of(address(view.buffer), view.type, view.strides, sizes));
     return result;
   };
-  return {step.id, views(step.operands), views(step.results), evaluate(step.integers, sizes)};
+  return {step.id, views(step.operands), views(step.results), evaluate(step.integers, sizes), step.phase};
 }
 
 void raise(const Fault& fault, std::string_view remark) {

@@ -7,7 +7,8 @@
 
 namespace fusee {
 
-/// Memory with a tensor's description, valid for the duration of a call-out. Only CUDA's is not the host's.
+/// Memory with a tensor's description, valid for the duration of a call-out or a transfer. Only CUDA's is not the
+/// host's.
 struct TensorView {
   std::byte* data = nullptr;
   DType dtype = DType::f32;
@@ -23,6 +24,7 @@ struct CallOut {
   std::vector<TensorView> operands;
   std::vector<TensorView> results;
   std::vector<int64_t> integers;
+  Phase phase = Phase::whole;
 };
 
 /// Which capture a call uses, if its program was loaded to make any. Calls that give the same number from 0 up share

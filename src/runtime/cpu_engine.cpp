@@ -1,6 +1,7 @@
 #include "runtime/cpu_engine.h"
 
 #include "core/log.h"
+#include "runtime/call_outs.h"
 #include "runtime/captures.h"
 #include "runtime/loader.h"
 #include "runtime/places.h"
@@ -91,10 +92,11 @@ class CpuEngine final : public Engine {
   void run_steps(const CpuPlan& plan, Scratch scratch, const Call& call) const {
     static std::atomic<double>& kernel_launches = counter("kernel_launches");
     const std::span<const Launch> launches = plan.launches;
+    CallOuts call_outs(call);
     for (size_t position = 0; position < launches.size();) {
       if (const auto* step = std::get_if<CallOutStep>(&program_.steps[position])) {
         Stopwatch watch;
-        call.call_out(describe(*step, call.sizes, [&](BufferId buffer) { return plan.bound[places_.of(buffer)]; }));
+        call_outs.run(describe(*step, call.sizes, [&](BufferId buffer) { return plan.bound[places_.of(buffer)]; }));
         if (!call.step_seconds.empty()) call.step_seconds[position] = watch.lap();
         ++position;
         continue;

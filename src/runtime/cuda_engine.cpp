@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "core/error.h"
+#include "runtime/call_outs.h"
 #include "runtime/captures.h"
 #include "runtime/cublaslt.h"
 #include "runtime/cuda_launches.h"
@@ -88,11 +89,12 @@ class CudaWorkspace {
       addresses_[places_.first_slot + slot] = arena + plan.slots[slot];
     plan.launches.bind(addresses_);
 
+    CallOuts call_outs(call);
     const auto timeline = call.step_seconds.empty() ? nullptr : std::make_unique<Timeline>(stream);
     for (size_t i = 0; i < plan.chains.size(); ++i) {
       const Segment& segment = plan.launches.segments[i];
       if (segment.step != nullptr) {
-        run_between_launches(*segment.step, call);
+        run_between_launches(*segment.step, call, call_outs);
         if (timeline) timeline->mark(segment.step - loaded_.program.steps.data());
       } else if (!timeline && captures_.captures(call)) {
         plan.chains[i].replay(stream);
@@ -123,12 +125,12 @@ class CudaWorkspace {
     std::vector<std::byte> sent;
   };
 
-  void run_between_launches(const Step& step, const Call& call) {
+  void run_between_launches(const Step& step, const Call& call, CallOuts& call_outs) {
     const auto address = [&](BufferId buffer) { return reinterpret_cast<void*>(addresses_[places_.of(buffer)]); };
     if (const auto* matmul = std::get_if<MatmulStep>(&step)) {
       cublaslt::run(*matmul, call.sizes, address, loaded_.gpu.context(), stream);
     } else {
-      call.call_out(describe(std::get<CallOutStep>(step), call.sizes, address));
+      call_outs.run(describe(std::get<CallOutStep>(step), call.sizes, address));
     }
   }
 

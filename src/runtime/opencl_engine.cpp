@@ -229,6 +229,8 @@ class Workspace {
   }
 
   void call_out(const CallOutStep& step, const Call& call) {
+    // The host works on copies, which do not last until a later step. So a transfer is waited for at its start.
+    if (step.phase == Phase::wait) return;
     CallOut views = describe(step, call.sizes, [&](BufferId buffer) {
       const bool is_on_host = buffer.space == BufferId::Space::input && !loaded_.is_written(buffer.index);
       return is_on_host ? call.inputs[buffer.index] : nullptr;
@@ -243,6 +245,7 @@ class Workspace {
     for (TensorView& view : views.results) view.data = copies_.emplace_back(view.bytes()).data();
     finish();
     call.call_out(views);
+    if (std::exchange(views.phase, Phase::wait) == Phase::start) call.call_out(views);
     for (size_t i = 0; i < step.results.size(); ++i)
       upload(places_.of(step.results[i].buffer), views.results[i].data, views.results[i].bytes(), CL_TRUE);
   }

@@ -1,5 +1,8 @@
 #include "runtime/program.h"
 
+#include <algorithm>
+#include <map>
+
 #include "core/error.h"
 
 namespace fusee {
@@ -35,6 +38,26 @@ bool has_code(const Step& step, const Program& program) {
   return true;
 }
 
+void verify_transfers(const Program& program) {
+  std::map<int, std::vector<BufferId>> in_flight;
+  for (size_t position = 0; position < program.steps.size(); ++position) {
+    const auto* call = std::get_if<CallOutStep>(&program.steps[position]);
+    const Phase phase = call != nullptr ? call->phase : Phase::whole;
+    if (phase == Phase::whole && in_flight.empty()) continue;
+    const std::vector<BufferId> buffers = buffers_of(program.steps[position]);
+    if (phase == Phase::wait) {
+      const auto started = in_flight.extract(call->id);
+      require(started && started.mapped() == buffers, "step {} waits for a transfer that has not started", position);
+    }
+    for (const auto& [id, held] : in_flight)
+      require(std::ranges::find_first_of(held, buffers) == held.end(), "step {} uses a buffer that is in flight",
+              position);
+    if (phase == Phase::start)
+      require(in_flight.emplace(call->id, buffers).second, "step {} starts a transfer again", position);
+  }
+  require(in_flight.empty(), "a transfer is never waited for");
+}
+
 }  // namespace
 
 std::vector<BufferId> buffers_of(const Step& step) {
@@ -64,6 +87,7 @@ void verify(const Program& program) {
     const int slot = program.temporaries[index].slot;
     require(slot >= 0 && slot < program.slot_count, "temporary {} has no slot", index);
   }
+  verify_transfers(program);
   // Replays the steps: a temporary takes its slot at its first use, and must still hold it at every later one.
   std::vector<int> holder(program.slot_count, -1);
   std::vector<bool> seen(program.temporaries.size());

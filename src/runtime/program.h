@@ -118,12 +118,16 @@ struct MatmulStep {
   bool has_bias() const { return buffers.size() > bias_buffer; }
 };
 
-/// Runs an operator in the host, which finds it by `id`.
+/// A transfer between ranks is two steps with the same buffers: one starts it, and a later one waits for it.
+enum class Phase : uint8_t { whole, start, wait };
+
+/// Runs an operator in the host, which finds it by `id`. Transfers are numbered apart, in the order of their starts.
 struct CallOutStep {
   int id = 0;
   std::vector<BufferView> operands;
   std::vector<BufferView> results;
   std::vector<Sym> integers;
+  Phase phase = Phase::whole;
 };
 
 using Step = std::variant<KernelStep, LaunchStep, MatmulStep, CallOutStep>;
@@ -185,8 +189,8 @@ struct Program {
 /// Every buffer that a step reads or writes.
 std::vector<BufferId> buffers_of(const Step& step);
 
-/// Throws if a step names something that does not exist, or if two live temporaries share a slot.
-/// It works from the steps alone, so it does not share the planner's mistakes.
+/// Throws if a step names something that does not exist or is still on its way, or if two live temporaries share a
+/// slot. It works from the steps alone, so it does not share the planner's mistakes.
 void verify(const Program& program);
 
 }  // namespace fusee

@@ -71,7 +71,7 @@ def test_what_the_keys_cover(log, monkeypatch):
     start(traced, passes={"choose_layouts": False})
     assert log().count("the nearest entry differs in the options") == 2
     monkeypatch.setattr("fusee._plan_cache.HOST_VERSION", "3.0")
-    monkeypatch.setattr("fusee._tracing.HOST_VERSION", "3.0")
+    monkeypatch.setattr("fusee._build.HOST_VERSION", "3.0")
     start(traced)
     assert log().count("the nearest entry differs in PyTorch's version") == 2
 

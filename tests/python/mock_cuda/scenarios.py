@@ -97,7 +97,7 @@ class Model:
     def load(self, output, capture=True):
         device = _native.open_device("cuda", 0)
         graph = self.recording.finish([(output, [output.example_sizes[1], 1])])
-        program = _native.compile(graph, _native.CompileOptions({}, device.target), {})
+        program = _native.compile(graph, _native.CompileOptions({}, device.target))
         for function in program.device_functions:
             parameters = re.search(rf"{function.name}\((.*)\) {{", function.source)[1]
             driver.mock_declare(function.name.encode(), parameters.count(",") + 1)
@@ -215,7 +215,7 @@ def test_a_call_out_lies_between_two_graphs():
     model, seen = Model(), []
     layout = [model.rows, WIDTH], [WIDTH, 1]
     (value,) = model.recording.call_out(0, "outside", [(model.chain(model.x), layout[1])], [], [(F32, *layout)])
-    model.call_out = lambda arguments, index, operands, results, integers: seen.extend([*operands, *results])
+    model.call_out = lambda arguments, index, operands, results, *_: seen.extend([*operands, *results])
     events = model.load(model.chain(value))(rows())[1]
     assert events.kinds.count("replay") == 2 and events.early == [False, True, True, True] * 2
     (operand, *_), (result, *description) = seen
