@@ -16,13 +16,13 @@ CPP_FILES = $(shell find src include python tests/cpp tests/deploy tests/fuzz be
 # It lives in the environment, so that a new environment gets a new install.
 INSTALLED := .venv/fusee-installed
 
-.PHONY: help build demo test test-slow conformance sanitize fuzz install bench bench-language bench-deploy bench-serving gpu-check gpu-bundle lint format wheel install-check clean
+.PHONY: help build demo test test-slow conformance sanitize fuzz install bench bench-language bench-deploy bench-serving bench-distributed gpu-check gpu-bundle lint format wheel install-check clean
 .PHONY: setup setup-demo setup-test setup-bench setup-lint setup-wheel
 # Set-up must come before the build; the builds are parallel within themselves.
 .NOTPARALLEL:
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 20
 
 demo: setup-demo build ## Embed sentences with MiniLM beside eager, and stream a reply from SmolLM2
 	@$(PY) examples/demo.py
@@ -51,9 +51,9 @@ fuzz: setup-test build ## Run libFuzzer under ASan on each parser, for SECONDS e
 	@scripts/setup.sh --system-only fuzz
 	@scripts/fuzz.sh $(or $(SECONDS),600)
 
-bench: setup-bench build ## Time Fusee beside its peers, then the next three unless there are ARGS (--help lists them)
+bench: setup-bench build ## Time Fusee beside its peers, then the next four unless there are ARGS (--help lists them)
 	@$(PY) -m bench $(ARGS)
-	$(if $(ARGS),,@$(PY) -m bench.language && $(PY) -m bench.deploy && $(PY) -m bench.serving)
+	$(if $(ARGS),,@$(PY) -m bench.language && $(PY) -m bench.deploy && $(PY) -m bench.serving && $(PY) -m bench.distributed)
 
 bench-language: setup-bench build ## Time generation beside llama.cpp, warm starts and fusions (ARGS=--help)
 	@$(PY) -m bench.language $(ARGS)
@@ -63,6 +63,9 @@ bench-deploy: setup-bench build ## Time a .fusee file's start-up beside ONNX Run
 
 bench-serving: setup-bench build ## Serve MiniLM requests of mixed lengths beside ONNX Runtime and OpenVINO
 	@$(PY) -m bench.serving $(ARGS)
+
+bench-distributed: setup-bench build ## Time a model on two ranks beside eager and Inductor, and each pass across a link (ARGS=--help)
+	@$(PY) -m bench.distributed $(ARGS)
 
 gpu-check: ## Test and time Fusee on an NVIDIA GPU with PYTHON's PyTorch; installs and downloads nothing
 	@$(or $(PYTHON),python3) scripts/gpu_check.py $(ARGS)

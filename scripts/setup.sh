@@ -14,6 +14,9 @@ headers=(zstd.h zlib.h fmt/format.h xxhash.h flatbuffers/flatbuffers.h zip.h nlo
 if [[ " $* " == *" test "* ]]; then
   packages+=(pocl-opencl-icd pkgconf)
 fi
+if [[ " $* " == *" bench "* ]]; then
+  packages+=(iproute2)
+fi
 if [[ " $* " == *" emulation "* && $(uname -m) == x86_64 ]]; then
   packages+=(qemu-user g++-aarch64-linux-gnu)
 fi

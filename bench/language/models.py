@@ -15,22 +15,27 @@ CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FOLDER = CACHE / "language"
 # llama.cpp's names for what Fusee's formats are compared with.
 PEER_FORMATS = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
+LLAMA_1B = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+}
 
 
 def load(name: str) -> Any:
     """In fp32. The larger has the sizes of Llama 3.2 1B, and seeded weights."""
     if name == "smollm2":
         return hf.AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.float32).eval()
-    config = hf.LlamaConfig(
-        hidden_size=2048,
-        intermediate_size=8192,
-        num_hidden_layers=16,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        vocab_size=128256,
-        max_position_embeddings=8192,
-        tie_word_embeddings=True,
-    )
+    return seeded_llama(LLAMA_1B)
+
+
+def seeded_llama(sizes: dict[str, Any]) -> Any:
+    config = hf.LlamaConfig(**sizes)
     with no_init_weights():
         model = hf.LlamaForCausalLM(config).eval()
     model.tie_weights()

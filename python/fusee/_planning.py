@@ -50,6 +50,8 @@ class Planner:
                 result = self._function(*call[0], **call[1])
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             raise _native.Unsupported(f"{error.func.name()} gives a number or a size that depends on data") from error
+        except _native.Unsupported:
+            raise
         except RuntimeError as error:
             refuse_split_heads(getattr(self._function, "__self__", self._function), error)
             raise

@@ -12,7 +12,7 @@ import torch
 from fusee import _native
 from fusee._call_outs import Buffer, tensor_in
 from fusee._peers import Peers
-from fusee._transport import Finish, group_named, start
+from fusee._transport import Disagreement, Finish, group_named, start
 
 if TYPE_CHECKING:
     from fusee._variant import Variant
@@ -79,6 +79,7 @@ class SharedVariant:
         self, strategies: Strategies, load: Callable[[str], Variant], size_positions: list[int], device: torch.device
     ) -> None:
         self.strategies, self._size_positions, self._device = strategies, size_positions, device
+        self._rivals: dict[str, _native.Strategy] = strategies
         self._load = functools.cache(load)
         self._first = self._load(next(iter(strategies)))
         self.written, self.fits = self._first.written, self._first.fits
@@ -87,7 +88,14 @@ class SharedVariant:
 
     def run(self, arguments: Any, capture: int = _native.CAPTURE_BY_SIZES) -> Sequence[Any] | None:
         variant = self._variant_for(arguments)
-        return variant.run(arguments, capture) if variant else None
+        try:
+            return variant.run(arguments, capture) if variant else None
+        except Disagreement:
+            others = {name: each for name, each in self._rivals.items() if "sequence_parallel" not in each.rewrites}
+            if not others or self.written or self._first.call_outs:
+                raise
+            self._rivals, self._chosen = others, {}
+            return self.run(arguments, capture)
 
     def bind(self, arguments: tuple[Any, ...]) -> tuple[_native.BoundCall, list[torch.Tensor]] | None:
         variant = self._variant_for(arguments)
@@ -119,8 +127,6 @@ class SharedVariant:
             return [line for line, (*_, own) in pairs if own == group]
 
         # Strategies differ only in what they send in the main group.
-        rivals = (
-            self.strategies if group == self.strategies.main_group else {"plain": next(iter(self.strategies.values()))}
-        )
+        rivals = self._rivals if group == self.strategies.main_group else {"plain": next(iter(self._rivals.values()))}
         offers = {name: lines_of(strategy) for name, strategy in rivals.items()}
         return peers.choose(offers, self._device, lambda name, link: rivals[name].predict_seconds(sizes, link))

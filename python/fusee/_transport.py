@@ -13,6 +13,10 @@ _MOST_SURPLUS_BYTES = 1 << 17
 _REDUCTIONS = {name.lower(): value for name, value in dist.ReduceOp.RedOpType.__members__.items()}
 
 
+class Disagreement(ValueError):
+    """All ranks raise it together."""
+
+
 def group_named(name: Any) -> Any:
     return dist.distributed_c10d._resolve_process_group(name)
 
@@ -90,7 +94,7 @@ def _options(kind: type, how: str) -> Any:
 
 def _compare_checksums(checksums: torch.Tensor) -> None:
     if len(set(checksums.tolist())) > 1:
-        raise ValueError(
+        raise Disagreement(
             "fusee: sequence parallelism needs the residual, and the weights and scales of the norms, to be the same "
             "on all ranks, but they differ. Switch it off with options={'passes': {'sequence_parallel': False}}."
         )

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 import torch.nn.functional as F
-from agreement import MODEL_BOUND, assert_matches, compiled, counting, cpu_only, launches, needs_fusee, traced
+from agreement import MODEL_BOUND, agree, assert_matches, compiled, counting, cpu_only, launches, needs_fusee, traced
 from ranks import on_ranks, passes_on_ranks
 
 from bench.language.fusion_cases import FP8, llama_norm
@@ -78,7 +78,7 @@ def transfers_of(run):
     return strategy.describe([12])
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize("ranks", [2, *(pytest.param(count, marks=pytest.mark.slow) for count in (3, 4))])
 def test_each_pass_on_and_off(ranks):
     def check():
         whole, sharded = Stack(False), Stack(True)
@@ -113,7 +113,7 @@ def test_batches_in_bf16_with_layer_norm(front_end):
     passes_on_ranks(3, check)
 
 
-@pytest.mark.parametrize("fusion", [False, True])
+@pytest.mark.parametrize("fusion", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_fp8_is_gathered_after_its_quantisation(fusion):
     def check():
         run = traced(Stack(True, in_fp8=True), passes=switches(True, fusion))
@@ -137,12 +137,16 @@ def test_few_tokens_get_one_kernel_from_the_sum_to_the_codes():
     passes_on_ranks(2, check)
 
 
+def price_all_reduces_by_the_byte(seconds):
+    """And only as the first rank measures it."""
+    prices = dict.fromkeys(("all_gather", "reduce_scatter", "shift"), (1e-3, 0.0))
+    prices["all_reduce"] = 1e-3, seconds * (dist.get_rank() == 0)
+    _peers.measure_link = lambda *_: _native.Link(prices, 0, 1e12, 1e12)
+
+
 def test_the_link_and_the_size_choose_and_the_slowest_rank_decides():
     def chosen(seconds_per_byte):
-        """Only all-reduces cost by the byte, and only as the first rank measures it."""
-        prices = dict.fromkeys(("all_gather", "reduce_scatter", "shift"), (1e-3, 0.0))
-        prices["all_reduce"] = 1e-3, seconds_per_byte * (dist.get_rank() == 0)
-        _peers.measure_link = lambda *_: _native.Link(prices, 0, 1e12, 1e12)
+        price_all_reduces_by_the_byte(seconds_per_byte)
         run, whole, counts = traced(Stack(True)), Stack(False), []
         for tokens in (2, 500):
             with counting() as grown:
@@ -155,11 +159,18 @@ def test_the_link_and_the_size_choose_and_the_slowest_rank_decides():
 
 
 def test_ranks_whose_norms_differ_are_not_mixed():
+    def fn(x):
+        return F.rms_norm(x + total(x), [WIDTH])
+
     def check():
         x, rank = torch.randn(6, WIDTH), dist.get_rank()
         forced = {"passes": {"sequence_parallel": True}}
         with pytest.raises(ValueError, match="to be the same on all ranks, but they differ"):
-            traced(lambda x, gain: llama_norm(x + total(x), gain).bfloat16(), **forced)(x + rank, torch.ones(WIDTH))
+            traced(fn, **forced)(x + rank)
+        price_all_reduces_by_the_byte(1.0)
+        with counting() as grown:
+            agree(fn, x + rank, run=traced(fn), within=MODEL_BOUND)
+        assert grown["rewrites.sequence_parallel"] == 1
         with pytest.raises(RuntimeError, match="the ranks compiled different programs"):
             traced(lambda x: F.rms_norm(total(x), [WIDTH], eps=1.0 + rank), **forced)(x)
 
@@ -170,7 +181,7 @@ def test_ranks_whose_norms_differ_are_not_mixed():
     "options",
     [
         {"splitting_ops": ["aten::silu"], "compile_sizes": [8], "capture_sizes": [8], "capture": True},
-        {"freeze": True},
+        pytest.param({"freeze": True}, marks=pytest.mark.slow),
         pytest.param({"mode": "max-autotune", "tuning_seconds": 2}, marks=pytest.mark.slow),
         pytest.param({"device": "opencl"}, marks=pytest.mark.slow),
     ],

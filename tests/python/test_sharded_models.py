@@ -5,7 +5,6 @@ import functools
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +18,8 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
 import fusee
+from bench.distributed import hosts
+from bench.files import CHECKOUT
 
 pytestmark = [needs_fusee, cpu_only, pytest.mark.usefixtures("no_grad")]
 BOTH = {"sequence_parallel": True, "collective_fusion": True}
@@ -75,8 +76,9 @@ def test_transformers_own_plan(ranks, passes, tmp_path):
     assert drawn == drawn[:1] * ranks and drawn != greedy
 
 
-@pytest.mark.parametrize(("ranks", "passes"), [(2, BOTH), slow(3, {}), slow(4, BOTH)])
-@pytest.mark.parametrize("front_end", ["trace", slow("dynamo")])
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "passes"), [(2, BOTH), (3, {}), (4, BOTH)])
+@pytest.mark.parametrize("front_end", ["trace", "dynamo"])
 def test_parallelize_module(front_end, ranks, passes):
     def check():
         whole = llama()
@@ -158,12 +160,14 @@ def test_heads_that_the_ranks_do_not_divide():
 
 
 @pytest.mark.slow
-def test_the_example_gives_one_process_s_tokens(monkeypatch):
-    def printed_tokens(*launcher):
-        example = Path(__file__).parents[2] / "examples" / "tensor_parallel.py"
-        printed = subprocess.check_output([sys.executable, *launcher, example, "--tokens=8"], text=True)
-        return re.search(r"tokens: \[\d.*", printed)[0]
-
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torchrun = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
-    assert printed_tokens(*torchrun.split()) == printed_tokens()
+def test_the_example_gives_the_same_tokens_on_one_process_one_host_and_two():
+    script = [str(CHECKOUT / "examples" / "tensor_parallel.py"), "--tokens=8"]
+    alone = subprocess.check_output([sys.executable, *script], text=True)
+    tokens = re.search(r"tokens: \[\d.*", alone)[0]
+    log = CHECKOUT / "build" / "tensor_parallel.log"
+    assert tokens in hosts.launch(hosts.LOOPBACK, script, log)
+    try:
+        with hosts.two_hosts(None) as pair:
+            assert tokens in hosts.launch(pair, script, log)
+    except (hosts.NoNamespaces, FileNotFoundError) as reason:
+        pytest.skip(str(reason))

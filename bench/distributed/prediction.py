@@ -1,0 +1,65 @@
+"""What the cost model predicts for Llama 3 70B on H100s. One rank's program is compiled, but never run."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
+import transformers as hf
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from fusee import _native
+from fusee._arguments import DynamicDims
+from fusee._decoding_step import Step, cache_shapes
+from fusee._options import parse_options
+from fusee._traced import Traced, as_call
+
+# From the data sheet of the H100 SXM: dense bf16, and its memory.
+FLOPS, MEMORY_BYTES = 989e12, 3.35e12
+# By ranks: bytes a second each way (NVLink; a 400 Gbit/s adapter for each GPU), and a guess at the latency.
+LINKS = {8: (450e9, 10e-6), 16: (50e9, 30e-6)}
+# A guess too: NCCL's kernels take some of the multiprocessors.
+HIDDEN = 0.8
+CONTEXT = 4096
+# The batch, and the tokens of each sequence.
+CASES = {"prefill of 4096": (1, CONTEXT), "decode, batch 1": (1, 1)}
+
+
+def link_of(ranks: int) -> _native.Link:
+    bandwidth, latency = LINKS[ranks]
+    ring = (ranks - 1) / ranks / bandwidth
+    per_byte = {"all_reduce": 2 * ring, "all_gather": ring, "reduce_scatter": ring, "shift": 1 / bandwidth}
+    return _native.Link({kind: (latency, price) for kind, price in per_byte.items()}, HIDDEN, FLOPS, MEMORY_BYTES)
+
+
+def shard_of_70b(ranks: int) -> Any:
+    """Its weights are never touched, and so take no memory. With 16 ranks, two hold each head of keys and values."""
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672 // ranks, "vocab_size": 128256 // ranks, "head_dim": 128}
+    heads = {"num_attention_heads": 64 // ranks, "num_key_value_heads": 1}
+    with torch.device("meta"):
+        model = hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=80, **sizes, **heads)).bfloat16()
+    world: Any = dist.group.WORLD
+    for name, module in model.named_modules():
+        if name.endswith(("embed_tokens", "o_proj", "down_proj")):
+            module.register_forward_hook(lambda _, __, part: collectives.all_reduce(part, "sum", world))
+    model.lm_head.register_forward_hook(lambda _, __, part: collectives.all_gather_tensor(part, 2, world))
+    return model.to_empty(device="cpu").eval()
+
+
+@torch.no_grad()
+def predictions(ranks: int) -> Iterator[tuple[str, str, float, float]]:
+    """For each case and strategy: the bytes that a rank sends and the seconds, both for one token."""
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    step = Step(shard_of_70b(ranks))
+    fixed = DynamicDims(step.forward, dict.fromkeys(range(6)))
+    for case, (batch, length) in CASES.items():
+        table = torch.empty(batch, CONTEXT, dtype=torch.int64)
+        shapes = [(batch, heads, CONTEXT, size) for heads, size in cache_shapes(step.model)]
+        caches = [[torch.empty(shape, dtype=torch.bfloat16) for shape in shapes] for _ in range(2)]
+        call = as_call((table[:, :length].clone(), torch.tensor(0), table.bool(), table, *caches), {})
+        loaded: Any = Traced(step, fixed, parse_options(None, {"fallback": False})).prepare(call)[0]
+        for name, strategy in loaded.whole.strategies.items():
+            seconds = strategy.predict_seconds([], link_of(ranks))
+            yield case, name, strategy.bytes_sent([]) / (batch * length), seconds / (batch * length)
+    dist.destroy_process_group()
