@@ -1,5 +1,6 @@
 """Measures what the cost model needs to know of a process group. All of its ranks do so together."""
 
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -28,12 +29,13 @@ def measure_link(group: Any, device: torch.device) -> _native.Link:
         _synchronize(device)
         return (time.perf_counter() - began) / _REPEATS
 
-    def price_of(kind: str) -> tuple[float, float]:
-        short, long = (_starter(group, device, kind, size) for size in (_FEW_BYTES, many))
-        least = seconds_of(lambda: short()())
-        return least, max(seconds_of(lambda: long()()) - least, 0) / many
+    def seconds_to_send(kind: str, size: int) -> float:
+        begin = _starter(group, device, kind, size)
+        return seconds_of(lambda: begin()())
 
-    prices = {kind: price_of(kind) for kind in _KINDS}
+    # One latency for all kinds, since it is mostly the luck of the scheduler, which must not pass for a difference.
+    latency = statistics.mean(seconds_to_send(kind, _FEW_BYTES) for kind in _KINDS)
+    prices = {kind: (latency, max(seconds_to_send(kind, many) - latency, 0) / many) for kind in _KINDS}
     matrix = torch.ones(side, side, device=device, dtype=torch.float32 if device.type == "cpu" else torch.float16)
     product = seconds_of(lambda: matrix @ matrix)
     memory = torch.ones(16 * many, device=device, dtype=torch.float32)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 import torch.nn.functional as F
 from agreement import MODEL_BOUND, agree, assert_matches, compiled, counting, cpu_only, launches, needs_fusee, traced
+from fake_cuda import Fakes
 from ranks import on_ranks, passes_on_ranks
 
 from bench.language.fusion_cases import FP8, llama_norm
@@ -196,5 +197,26 @@ def test_other_options_work_on_each_rank(options, tmp_path, monkeypatch):
         with counting() as grown:
             check_stack(run, Stack(False), [(8,), (8,), (5,), (11,)])
         assert grown["rewrites.sequence_parallel"] and grown[fired[next(iter(options))]]
+
+    passes_on_ranks(2, check)
+
+
+@pytest.mark.slow
+def test_each_strategy_compiles_for_cuda():
+    def fn(x, down, gain, up):
+        return F.linear(llama_norm(total(F.linear(x, down)), gain), up)
+
+    def check():
+        fakes = Fakes()
+        arguments = [
+            fakes.like(torch.empty(sizes, dtype=torch.bfloat16)) for sizes in ((9, 64), (32, 64), 32, (64, 32))
+        ]
+        strategies = _native.strategies_for(fakes.record(fn, *arguments).trace._finish({}), {})
+        assert len(strategies) == 3
+        for strategy in strategies:
+            functions = _native.compile(
+                strategy.graph, _native.CompileOptions({}, _native.cuda_target(90))
+            ).device_functions
+            assert functions and all(function.binary for function in functions)
 
     passes_on_ranks(2, check)

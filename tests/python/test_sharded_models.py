@@ -149,6 +149,20 @@ def test_changed_shards_are_seen_and_frozen_ones_released():
     passes_on_ranks(2, check)
 
 
+def test_a_warm_start_traces_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEE_CACHE_BYTES", str(1 << 30))
+    monkeypatch.setenv("FUSEE_CACHE_DIR", str(tmp_path))
+
+    def traces():
+        whole, x = block(), torch.randn(4, 16)
+        with counting() as grown:
+            assert_matches(traced(sharded_block(whole))(x), whole(x), within=MODEL_BOUND)
+        return grown["graphs"]
+
+    assert on_ranks(2, traces) == [1, 1]
+    assert on_ranks(2, traces) == [0, 0]
+
+
 def test_heads_that_the_ranks_do_not_divide():
     def check():
         model = parallelized(llama(heads=6, shared_heads=3))
