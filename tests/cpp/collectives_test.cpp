@@ -1,4 +1,5 @@
 // What the passes make of collectives. Their values need real ranks, and are tested in Python.
+#include <fmt/core.h>
 #include <gtest/gtest.h>
 
 #include "compile/strategies.h"
