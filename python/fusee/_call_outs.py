@@ -67,7 +67,9 @@ class CallOut:
             )
             if getattr(self.op, "namespace", "").startswith("_c10d_functional"):
                 # Its results are read at once.
-                returned = [torch.ops._c10d_functional.wait_tensor(result) for result in returned]
+                for result in returned:
+                    if isinstance(result, torch.Tensor):
+                        torch.ops._c10d_functional.wait_tensor(result)
             values = [tensors[index] for index in self.written] + [
                 None if place is None else returned[place] for place in self.returned
             ]

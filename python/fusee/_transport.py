@@ -54,11 +54,8 @@ def _then(work: Any, rest: Finish) -> Finish:
 
 
 def _is_sum_by_gloo(group: Any, how: str, tensor: torch.Tensor) -> bool:
-    return how == "sum" and tensor.is_cpu and tensor.is_floating_point() and "gloo" in _backend_of(group)
-
-
-def _backend_of(group: Any) -> str:
-    return group._get_backend(torch.device("cpu")).name()
+    is_float_sum = how == "sum" and tensor.is_floating_point()
+    return is_float_sum and tensor.is_cpu and "gloo" in group._get_backend(tensor.device).name()
 
 
 def _reduce(group: Any, how: str, tensor: torch.Tensor) -> Finish:
