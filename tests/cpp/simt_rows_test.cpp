@@ -75,6 +75,16 @@ TEST(SimtRows, FewLongRowsAreCutIntoParts) {
     }
 }
 
+TEST(SimtRows, ColumnSumsOfHalvesTakeWholeLoads) {
+  const std::string body = R"(%a = cast(%x; f32) %s = reduce(%a; [0], "sum") %y = cast(%s; bf16))";
+  const GpuSteps steps = gpu_steps_for(of_matrix("bf16", 32768, 4096, body), cuda(90));
+  const auto first = std::ranges::find(steps.kernels[0].function.body, kernel::Op::load, &kernel::Instruction::op);
+  EXPECT_EQ(first->type.lanes, 8);
+  EXPECT_EQ(first->alignment, 16);
+  // With symbolic sizes, small tensors get the same loads.
+  expect_all_agree("size s0 >= 1 hint 32768\n" + of_matrix("bf16", "s0", "72", body), 1.0 / 128, {{1}, {37}, {2100}});
+}
+
 TEST(SimtRows, HugeExamplesGetWideOffsets) {
   const std::string huge = "size s0 >= 1 hint 3000000\nsize s1 >= 1 hint 2000\n";
   for (const char* body :

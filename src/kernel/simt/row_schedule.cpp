@@ -37,8 +37,11 @@ bool is_window(const RowSpace& space) { return !space.lies_along_rows && proves_
 int lanes_for(const RowSpace& space, const Group& group, const Target& target) {
   const int widest = widest_lanes(group, target);
   if (space.lies_along_rows) return lanes_dividing(space.within.extents.back(), widest);
-  // A team's vectors go through shared memory, in the width in which they are computed.
-  const int most = is_window(space) ? widest : std::min({widest, target.lanes(space.dtype), target.lanes()});
+  // A team's vectors go through shared memory, in the width in which they are computed. A plain reduction has only one,
+  // and so can afford the whole loads of halves, without which its neighbours would read half a line of the cache.
+  const bool is_plain = space.anchor.op == Prim::reduce && space.anchor.type.dtype == DType::f32;
+  const int most =
+      is_window(space) || is_plain ? widest : std::min({widest, target.lanes(space.dtype), target.lanes()});
   // A window is much work for one thread, so it pays to spread them further.
   const Sym work = is_window(space) ? product(space.across.extents) / 2 : product(space.sizes);
   return lanes_dividing(space.across.extents.back(), lanes_to_spread(work, most, target));
