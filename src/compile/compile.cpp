@@ -89,11 +89,11 @@ std::string describe_target(const CompileOptions& options) {
     const kernel::Target target = instruction_set_for(options).target;
     return fmt::format("{} {} {}", target.name, target.level2_bytes, options.schedules.digest);
   }
-  const auto& [processors, threads, shared_bytes, f64, atomics, orders_scatters, warps, tensor_cores, clusters] =
-      *options.gpu->target.gpu;
-  return fmt::format("{} {} {} {} {} {} {} {} {} {} {} {} {}", options.gpu->target.name, options.gpu->architecture,
-                     processors, threads, shared_bytes, f64, atomics, orders_scatters, warps, tensor_cores, clusters,
-                     read_environment().matmul, options.schedules.digest);
+  const auto& [processors, threads, shared_bytes, f64, atomics, orders_scatters, warps, tensor_cores, fp8_cores,
+               clusters] = *options.gpu->target.gpu;
+  return fmt::format("{} {} {} {} {} {} {} {} {} {} {} {} {} {}", options.gpu->target.name, options.gpu->architecture,
+                     processors, threads, shared_bytes, f64, atomics, orders_scatters, warps, tensor_cores, fp8_cores,
+                     clusters, read_environment().matmul, options.schedules.digest);
 }
 
 Program compile(Graph graph, const CompileOptions& options) {

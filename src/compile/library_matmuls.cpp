@@ -32,28 +32,33 @@ std::optional<MatmulKind> kind_from_environment() {
 bool is_large(const MatmulStep& step) {
   double flops = 2;
   for (const Sym& size : {step.batches, step.rows, step.columns, step.depth}) flops *= static_cast<double>(size.hint());
-  return flops >= (is_half(step.left.dtype) ? library_flops_for_halves : library_flops_for_others);
+  return flops >= (is_narrow_float(step.left.dtype) ? library_flops_for_halves : library_flops_for_others);
 }
 
 bool covers(const MatmulForm& form, const kernel::Group& group) {
   const auto is_buffer = [](const Node* node) { return node == nullptr || node->op == Prim::input; };
-  return form.result == &group.root() && is_buffer(form.left) && is_buffer(form.right) && is_buffer(form.bias);
+  return form.result == &group.root() && is_buffer(form.left) && is_buffer(form.right) && is_buffer(form.bias) &&
+         std::ranges::all_of(form.scales, is_buffer);
 }
 
 }  // namespace
 
 LibraryMatmuls::LibraryMatmuls(const kernel::Gpu& gpu, bool is_cuda)
-    : has_tensor_cores_(gpu.has_tensor_cores), forced_(is_cuda ? kind_from_environment() : MatmulKind::generated) {}
+    : gpu_(gpu), forced_(is_cuda ? kind_from_environment() : MatmulKind::generated) {}
+
+bool LibraryMatmuls::has_library_for(DType dtype) const {
+  // Before Ampere, cuBLASLt lacks bf16 epilogues, and CUTLASS's instance needs its asynchronous copies.
+  return is_fp8(dtype) ? gpu_.has_fp8_cores : !is_half(dtype) || gpu_.has_tensor_cores;
+}
 
 MatmulKind LibraryMatmuls::kind_for(const MatmulStep& step) const {
   const MatmulKind wanted = forced_.value_or(is_large(step) ? MatmulKind::cublaslt : MatmulKind::generated);
-  // Before Ampere, cuBLASLt lacks bf16 epilogues, and CUTLASS's instance needs its asynchronous copies.
-  if (is_half(step.left.dtype) && !has_tensor_cores_) return MatmulKind::generated;
+  if (!has_library_for(step.left.dtype)) return MatmulKind::generated;
   return wanted == MatmulKind::cutlass && !gpu::cutlass_serves(step) ? MatmulKind::generated : wanted;
 }
 
 MatmulKind LibraryMatmuls::pick_kind(const MatmulStep& step, const Knobs& knobs) const {
-  if (forced_ || !knobs.has_site() || (is_half(step.left.dtype) && !has_tensor_cores_)) return kind_for(step);
+  if (forced_ || !knobs.has_site() || !has_library_for(step.left.dtype)) return kind_for(step);
   std::vector<MatmulKind> kinds{MatmulKind::generated, MatmulKind::cublaslt};
   if (kinds[1] == kind_for(step)) std::swap(kinds[0], kinds[1]);
   if (gpu::cutlass_serves(step) && gpu::has_cutlass()) kinds.push_back(MatmulKind::cutlass);
@@ -69,8 +74,9 @@ std::unordered_set<const Node*> LibraryMatmuls::required(const Graph& graph) con
   for (const auto& node : graph.nodes) {
     if (node->op != Prim::matmul) continue;
     const std::optional<MatmulForm> form = longest_form(*node, users);
-    if (form && kind_for(form->step) != MatmulKind::generated)
-      nodes.insert({form->left, form->right, form->bias, form->result});
+    if (!form || kind_for(form->step) == MatmulKind::generated) continue;
+    nodes.insert({form->left, form->right, form->bias, form->result});
+    nodes.insert(form->scales.begin(), form->scales.end());
   }
   nodes.erase(nullptr);
   return nodes;
@@ -96,6 +102,8 @@ bool LibraryMatmuls::add_step(const kernel::Group& group, const std::vector<Buff
   const BufferId workspace = step.workspace_bytes > 0 ? planner.add_temporary(step.workspace_bytes) : BufferId{};
   step.buffers = {buffer_of(form->left), buffer_of(form->right), buffers.back(), workspace};
   if (form->bias != nullptr) step.buffers.push_back(buffer_of(form->bias));
+  for (const Node* scale : form->scales) step.buffers.push_back(buffer_of(scale));
+  step.scale_count = static_cast<uint8_t>(form->scales.size());
   if (kind == MatmulKind::cutlass) {
     program.steps.emplace_back(gpu::cutlass_launch(step, program.device_functions));
   } else {

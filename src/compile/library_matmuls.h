@@ -22,10 +22,11 @@ class LibraryMatmuls {
   bool add_step(const kernel::Group& group, const std::vector<BufferId>& buffers, StepPlanner& planner) const;
 
  private:
+  bool has_library_for(DType dtype) const;
   MatmulKind kind_for(const MatmulStep& step) const;
   MatmulKind pick_kind(const MatmulStep& step, const Knobs& knobs) const;
 
-  bool has_tensor_cores_;
+  kernel::Gpu gpu_;
   std::optional<MatmulKind> forced_;
 };
 

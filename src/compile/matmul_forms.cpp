@@ -1,6 +1,7 @@
 #include "compile/matmul_forms.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 
 #include "kernel/placement.h"
@@ -86,11 +87,23 @@ void transpose(MatmulForm& form) {
     matrices->is_column_major = !matrices->is_column_major;
 }
 
+/// In fp8, cuBLASLt wants the depth innermost in both factors, one of them in e4m3, and everything in pieces of 16
+/// bytes.
+bool suits_fp8(const MatmulStep& step) {
+  const auto is_whole = [](const Sym& elements) { return proves_multiple(elements, 16); };
+  const auto is_aligned = [&](const Matrices& each) { return is_whole(each.offset) && is_whole(each.leading); };
+  return step.batches == 1 && !step.left.is_column_major && step.right.is_column_major &&
+         (step.left.dtype == DType::e4m3 || step.right.dtype == DType::e4m3) && is_whole(step.depth) &&
+         is_whole(step.columns) && std::ranges::all_of(std::array{step.left, step.right, step.result}, is_aligned);
+}
+
 /// Walks from a matmul through its only users, for as long as a library can do their work.
 class Follower {
  public:
   Follower(const Node& matmul, MatmulForm operands)
-      : matmul_(matmul), form_(std::move(operands)), node_(&matmul), index_(any_element(matmul.sizes())) {}
+      : matmul_(matmul), form_(std::move(operands)), node_(&matmul), index_(any_element(matmul.sizes())) {
+    if (!has_fp8_factors()) narrow_ = form_.step.left.dtype;
+  }
 
   const Node& node() const { return *node_; }
 
@@ -104,7 +117,7 @@ class Follower {
   std::optional<MatmulForm> form() const {
     const DType dtype = node_->type.dtype;
     const bool has_epilogue = form_.bias != nullptr || form_.step.activation != Activation::none;
-    if (node_->is(Family::view) || (dtype != operand_dtype() && (is_rounded_ || has_epilogue))) return std::nullopt;
+    if (node_->is(Family::view) || (dtype != narrow_ && (is_rounded_ || has_epilogue))) return std::nullopt;
     MatmulForm form = form_;
     MatmulStep& step = form.step;
     const auto result =
@@ -121,11 +134,18 @@ class Follower {
     // cuBLASLt treats products with a vector apart, and has no epilogues for them.
     if (has_epilogue && !(assume_at_most(2, step.columns, form.guards) && assume_at_most(2, step.depth, form.guards)))
       return std::nullopt;
+    if (has_fp8_factors() && !suits_fp8(step)) return std::nullopt;
     return form;
   }
 
  private:
-  DType operand_dtype() const { return form_.step.left.dtype; }
+  bool has_fp8_factors() const { return is_fp8(form_.step.left.dtype); }
+
+  /// Whether the bias and the rounded result can both have this dtype.
+  bool settles_on(DType dtype) {
+    if (!narrow_ && is_half(dtype)) narrow_ = dtype;
+    return narrow_ == dtype;
+  }
 
   bool take_in(const Node& user) {
     switch (user.op) {
@@ -139,14 +159,16 @@ class Follower {
         return true;
       case Prim::cast:
         is_rounded_ |= is_half(user.type.dtype);
-        return user.type.dtype == operand_dtype() || user.type.dtype == matmul_.type.dtype;
+        return settles_on(user.type.dtype) || user.type.dtype == matmul_.type.dtype;
+      case Prim::mul:
+        return take_scale(viewed(other_operand(user)));
       case Prim::add:
         return take_bias(other_operand(user));
       case Prim::maximum:
         // It gives the same before a rounding as after it.
         return other_operand(user)->number() == 0.0 && activate(Activation::relu);
       case Prim::gelu:
-        return user.flag(0) && operand_dtype() == DType::f32 && activate(Activation::tanh_gelu);
+        return user.flag(0) && narrow_ == DType::f32 && activate(Activation::tanh_gelu);
       default:
         return false;
     }
@@ -154,19 +176,29 @@ class Follower {
 
   const Node* other_operand(const Node& user) const { return user.operands[user.operands[0] == node_ ? 1 : 0]; }
 
-  bool activate(Activation activation) { return std::exchange(form_.step.activation, activation) == Activation::none; }
+  bool activate(Activation activation) {
+    return !has_fp8_factors() && std::exchange(form_.step.activation, activation) == Activation::none;
+  }
+
+  bool take_scale(const Node* scale) {
+    if (!has_fp8_factors() || is_rounded_ || form_.bias != nullptr || form_.scales.size() == MatmulStep::most_scales ||
+        product(scale->sizes()) != 1)
+      return false;
+    form_.scales.push_back(scale);
+    return true;
+  }
 
   bool take_bias(const Node* bias) {
     if (is_rounded_ || form_.bias != nullptr || form_.step.activation != Activation::none) return false;
     Index index = index_;
-    for (; bias->is(Family::view) || (bias->op == Prim::cast && bias->type.dtype != operand_dtype());
+    for (; bias->is(Family::view) || (bias->op == Prim::cast && bias->type.dtype != narrow_);
          bias = bias->operands[0]) {
-      if (bias->op == Prim::cast && bias->operands[0]->type.dtype != operand_dtype()) return false;
+      if (bias->op == Prim::cast && !settles_on(bias->operands[0]->type.dtype)) return false;
       if (bias->op != Prim::cast) index = source_index(*bias, index);
     }
     const std::optional<Strided> strided = as_strided(kernel::locate(bias, index).offset, matmul_.sizes());
-    if (bias->type.dtype != operand_dtype() || !strided || strided->batch != 0 ||
-        !proves_multiple(strided->offset * byte_size(operand_dtype()), 16))
+    if (bias->type.dtype != narrow_ || !strided || strided->batch != 0 ||
+        !proves_multiple(strided->offset * byte_size(bias->type.dtype), 16))
       return false;
     bias_ = *strided;
     form_.bias = bias;
@@ -179,6 +211,8 @@ class Follower {
   const Node* node_;
   /// Where the matmul's element at `any_element` lies in the current node.
   Index index_;
+  /// The dtype of the bias and of a rounded result. It is the factors', or if those are in fp8, either half precision.
+  std::optional<DType> narrow_;
   Strided bias_;
   bool is_rounded_ = false;
 };

@@ -13,6 +13,7 @@ struct MatmulForm {
   const Node* left = nullptr;
   const Node* right = nullptr;
   const Node* bias = nullptr;
+  std::vector<const Node*> scales;
   const Node* result = nullptr;
   /// What it assumes of the sizes.
   std::vector<Guard> guards;

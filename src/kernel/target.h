@@ -21,6 +21,8 @@ struct Gpu {
   bool has_warps = false;
   /// With them come `load_fragments`, and copies that really run in the background.
   bool has_tensor_cores = false;
+  /// cuBLASLt multiplies fp8 there.
+  bool has_fp8_cores = false;
   /// Blocks can read each other's shared memory, and kernels can start before the last one ends.
   bool has_clusters = false;
 };

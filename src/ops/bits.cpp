@@ -36,8 +36,9 @@ Tensor scaled_product(const Tensor& a, const Tensor& b, const Tensor& scale_a, c
   const DType dtype = out_dtype.value_or(a.dtype());
   require<Unsupported>(is_fp8(a.dtype()) && is_fp8(b.dtype()), "it has no kernel for factors other than fp8");
   require<Unsupported>(!scale_result || !is_fp8(dtype), "what `scale_result` does depends on PyTorch's library");
+  // Only factors that stay in fp8 may go to its tensor cores, which sum less exactly than f32 does.
   const Tensor sums = a.numel() == 0 || b.numel() == 0 ? full({DType::f32, {a.size(0), b.size(1)}}, 0)
-                                                       : call_primitive(Prim::matmul, {widen(a), widen(b)});
+                                                       : call_primitive(Prim::matmul, {a, b});
   const Tensor result = sums * scale_for(scale_a, {a.size(0), 1}) * scale_for(scale_b, {1, b.size(1)});
   return cast(bias ? result + cast(reshape(*bias, {b.size(1)}), DType::f32) : result, dtype);
 }

@@ -84,7 +84,8 @@ int recognize_spelled_out(Graph& graph) {
     return node.op == Prim::softmax && node.dims(0) == Dims{node.rank() - 1};
   };
 
-  const Pattern q, keys_transposed, v, bias, shown, hidden;
+  const Pattern q = Pattern().when([](const Node& node) { return !is_fp8(node.type.dtype); });
+  const Pattern keys_transposed, v, bias, shown, hidden;
   // A constant that is 0 or not finite would give NaN in other places once it had moved to the queries.
   const Pattern factor =
       Pattern().when([](const Node& node) { return is_uniform(node, 4) && std::isnormal(node.number().value_or(1)); });

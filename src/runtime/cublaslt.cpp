@@ -24,10 +24,10 @@ struct Precision {
   int scale;
 };
 
-constexpr Precision precisions[] = {{DType::f16, type_f16, compute_f32, type_f32},
-                                    {DType::bf16, type_bf16, compute_f32, type_f32},
-                                    {DType::f32, type_f32, compute_f32, type_f32},
-                                    {DType::f64, type_f64, compute_f64, type_f64}};
+constexpr Precision precisions[] = {
+    {DType::e4m3, type_e4m3, compute_f32, type_f32}, {DType::e5m2, type_e5m2, compute_f32, type_f32},
+    {DType::f16, type_f16, compute_f32, type_f32},   {DType::bf16, type_bf16, compute_f32, type_f32},
+    {DType::f32, type_f32, compute_f32, type_f32},   {DType::f64, type_f64, compute_f64, type_f64}};
 
 /// By activation, without a bias and with one.
 constexpr int epilogues[][2] = {
@@ -115,13 +115,20 @@ struct Problem {
   int epilogue;
   int64_t workspace_bytes;
   int suggestion;
+  int scale_count;
 
   auto operator<=>(const Problem&) const = default;
 };
 
+/// The addresses that belong to an operation's description. Those that it lacks are null.
+struct Sides {
+  const void* bias = nullptr;
+  const void* scales[MatmulStep::most_scales] = {};
+};
+
 class Plan {
  public:
-  Plan(Handle handle, const Problem& problem, const void* bias)
+  Plan(Handle handle, const Problem& problem, const Sides& sides)
       : operation_(make(library().create_operation, library().destroy_operation, precision_of(problem.a.dtype).compute,
                         precision_of(problem.a.dtype).scale)),
         a_(problem.a.layout(problem.batches)),
@@ -131,7 +138,7 @@ class Plan {
     set<int32_t>(lt.set_operation, operation_, operation_turn_a, problem.a.turn);
     set<int32_t>(lt.set_operation, operation_, operation_turn_b, problem.b.turn);
     set<uint32_t>(lt.set_operation, operation_, operation_epilogue, problem.epilogue);
-    set_bias(bias);
+    set_sides(sides);
     const Owned<Preference> preference = make(lt.create_preference, lt.destroy_preference);
     set<uint64_t>(lt.set_preference, preference, prefer_workspace, problem.workspace_bytes);
     set<uint32_t>(lt.set_preference, preference, prefer_reductions, reduce_in_compute_type);
@@ -148,8 +155,11 @@ class Plan {
     choice_ = choices[found - 1];
   }
 
-  void set_bias(const void* bias) {
-    if (bias != nullptr) set<const void*>(library().set_operation, operation_, operation_bias, bias);
+  void set_sides(const Sides& sides) {
+    for (const auto& [attribute, address] :
+         {std::pair(operation_bias, sides.bias), std::pair(operation_scale_a, sides.scales[0]),
+          std::pair(operation_scale_b, sides.scales[1])})
+      if (address != nullptr) set<const void*>(library().set_operation, operation_, attribute, address);
   }
 
   template <class Scale>
@@ -185,14 +195,17 @@ void run(const MatmulStep& step, std::span<const int64_t> sizes, FunctionRef<voi
                         .batches = batches,
                         .epilogue = epilogues[static_cast<size_t>(step.activation)][step.has_bias() ? 1 : 0],
                         .workspace_bytes = step.workspace_bytes,
-                        .suggestion = step.suggestion};
+                        .suggestion = step.suggestion,
+                        .scale_count = step.scale_count};
   const auto address = [&](MatmulStep::Buffer buffer, const Sym& offset, DType dtype) {
     return static_cast<std::byte*>(address_of(step.buffers[buffer])) + offset.evaluate(sizes) * byte_size(dtype);
   };
   const void* a = address(MatmulStep::right_buffer, step.right.offset, step.right.dtype);
   const void* b = address(MatmulStep::left_buffer, step.left.offset, step.left.dtype);
   void* d = address(MatmulStep::result_buffer, step.result.offset, step.result.dtype);
-  const void* bias = step.has_bias() ? address(MatmulStep::bias_buffer, step.bias_offset, step.result.dtype) : nullptr;
+  Sides sides;
+  if (step.has_bias()) sides.bias = address(MatmulStep::bias_buffer, step.bias_offset, step.result.dtype);
+  for (size_t i = 0; i < step.scale_count; ++i) sides.scales[i] = address_of(step.buffers[step.first_scale() + i]);
   const std::span workspace(address(MatmulStep::workspace_buffer, 0, DType::u8), step.workspace_bytes);
 
   // Handles are never destroyed, since that would wait for the device.
@@ -202,8 +215,8 @@ void run(const MatmulStep& step, std::span<const int64_t> sizes, FunctionRef<voi
   Session& session = sessions[context];
   if (session.handle == nullptr) check(library().create(&session.handle), "start");
   if (session.plans.size() >= most_plans) session.plans.clear();
-  Plan& plan = session.plans.try_emplace(problem, session.handle, problem, bias).first->second;
-  plan.set_bias(bias);
+  Plan& plan = session.plans.try_emplace(problem, session.handle, problem, sides).first->second;
+  plan.set_sides(sides);
   if (step.left.dtype == DType::f64) {
     plan.launch<double>(session.handle, a, b, d, workspace, stream);
   } else {

@@ -27,6 +27,8 @@ struct Choice {
 // Our name, the header's, and the value.
 // clang-format off
 #define FUSEE_CUBLASLT_CONSTANTS(X) \
+  X(type_e4m3, CUDA_R_8F_E4M3, 28) \
+  X(type_e5m2, CUDA_R_8F_E5M2, 29) \
   X(type_f16, CUDA_R_16F, 2) \
   X(type_bf16, CUDA_R_16BF, 14) \
   X(type_f32, CUDA_R_32F, 0) \
@@ -41,6 +43,8 @@ struct Choice {
   X(operation_turn_b, CUBLASLT_MATMUL_DESC_TRANSB, 4) \
   X(operation_epilogue, CUBLASLT_MATMUL_DESC_EPILOGUE, 7) \
   X(operation_bias, CUBLASLT_MATMUL_DESC_BIAS_POINTER, 8) \
+  X(operation_scale_a, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, 17) \
+  X(operation_scale_b, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, 18) \
   X(epilogue_none, CUBLASLT_EPILOGUE_DEFAULT, 1) \
   X(epilogue_bias, CUBLASLT_EPILOGUE_BIAS, 4) \
   X(epilogue_relu, CUBLASLT_EPILOGUE_RELU, 2) \

@@ -35,6 +35,9 @@ bool has_code(const Step& step, const Program& program) {
   if (const auto* launch = std::get_if<LaunchStep>(&step))
     return launch->function >= 0 && launch->function < std::ssize(program.device_functions) &&
            program.device_functions[launch->function].threads > 0;
+  if (const auto* matmul = std::get_if<MatmulStep>(&step))
+    return matmul->scale_count <= MatmulStep::most_scales &&
+           matmul->buffers.size() > MatmulStep::workspace_buffer + size_t{matmul->scale_count};
   return true;
 }
 

@@ -90,9 +90,10 @@ struct LaunchStep {
   Sym blocks;
 };
 
-/// Has cuBLASLt compute `activation(left right + bias)`. The result is row-major, and the bias is one of its rows.
+/// Has cuBLASLt compute `activation(scales left right + bias)`. The result is row-major, and the bias is one of its
+/// rows.
 struct MatmulStep {
-  /// Positions in `buffers`. Without a bias, the last is missing.
+  /// Positions in `buffers`. The bias may be missing. The scales come last.
   enum Buffer : uint8_t { left_buffer, right_buffer, result_buffer, workspace_buffer, bias_buffer };
   enum class Activation : uint8_t { none, relu, tanh_gelu };
 
@@ -114,8 +115,12 @@ struct MatmulStep {
   int64_t workspace_bytes = 0;
   /// Which of the algorithms that the library suggests, counting from its favourite. If it has fewer, the last.
   uint8_t suggestion = 0;
+  /// Factors in fp8 may have a scale each, which is one f32.
+  uint8_t scale_count = 0;
 
-  bool has_bias() const { return buffers.size() > bias_buffer; }
+  static constexpr size_t most_scales = 2;
+  bool has_bias() const { return first_scale() > bias_buffer; }
+  size_t first_scale() const { return buffers.size() - scale_count; }
 };
 
 /// A transfer between ranks is two steps with the same buffers: one starts it, and a later one waits for it.

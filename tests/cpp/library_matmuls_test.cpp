@@ -94,6 +94,49 @@ TEST_F(LibraryMatmuls, RoundWhereTheGraphDoes) {
   EXPECT_EQ(steps_of(start + rounded + "return %q"), "Lk");
 }
 
+/// A product in fp8 of 6 rows, with two scales and a bias to choose from. Two kernels make the factors.
+std::string fp8_product(int columns = 16, int depth = 32, const char* dtypes = "e4m3") {
+  return fmt::format(
+      "%x = input(f32, [6, {1}], [{1}, 1]) %a = cast(%x; {2}) %w = input(f32, [{0}, {1}], [{1}, 1]) "
+      "%v = cast(%w; {2}) %b = permute(%v; [1, 0]) %p = matmul(%a, %b) "
+      "%i = input(f32, [1, 1], [1, 1]) %first = expand(%i; [6, {0}]) "
+      "%j = input(f32, [1, 1], [1, 1]) %second = expand(%j; [6, {0}]) "
+      "%c = input(bf16, [1, {0}], [{0}, 1]) %wide = cast(%c; f32) %bias = expand(%wide; [6, {0}]) ",
+      columns, depth, dtypes);
+}
+
+/// Those from the library's on, or none.
+std::string fp8_steps_of(const std::string& text) {
+  const std::string steps = steps_of(text, 1e-2);
+  return steps.substr(std::min(steps.find('L'), steps.size()));
+}
+
+TEST_F(LibraryMatmuls, TakeInScalesABiasAndARoundingInFp8) {
+  const std::string scaled = fp8_product() + "%once = mul(%p, %first) %s = mul(%once, %second) ";
+  EXPECT_EQ(fp8_steps_of(scaled + "return %s"), "L");
+  EXPECT_EQ(fp8_steps_of(scaled + "%y = cast(%s; f16) return %y"), "L");
+  EXPECT_EQ(fp8_steps_of(scaled + "%t = add(%s, %bias) %y = cast(%t; bf16) return %y"), "L");
+  EXPECT_EQ(fp8_steps_of(scaled + "%t = add(%s, %bias) %y = cast(%t; f16) return %y"), "Lk");
+  EXPECT_EQ(fp8_steps_of(scaled + "%y = add(%s, %bias) return %y"), "Lk");
+  EXPECT_EQ(fp8_steps_of(scaled + "%y = mul(%s, %first) return %y"), "Lk");
+  EXPECT_EQ(fp8_steps_of(fp8_product() + "%y = mul(%p, %bias) return %y"), "Lk");
+  EXPECT_EQ(fp8_steps_of(fp8_product() + "%t = add(%p, %bias) %s = mul(%t, %first) %y = cast(%s; bf16) return %y"),
+            "Lk");
+}
+
+TEST_F(LibraryMatmuls, LeaveOtherProductsInFp8ToGeneratedCode) {
+  for (const std::string& start : {fp8_product(24), fp8_product(16, 40), fp8_product(16, 32, "e5m2")})
+    EXPECT_EQ(fp8_steps_of(start + "%y = mul(%p, %first) return %y"), "") << start;
+}
+
+TEST_F(LibraryMatmuls, KeepWidenedFp8FromItsTensorCores) {
+  const GpuSteps steps = gpu_steps_for(
+      "%x = input(e4m3, [6, 32], [32, 1]) %a = cast(%x; f32) %w = input(e4m3, [32, 16], [1, 32]) %b = cast(%w; f32) "
+      "%p = matmul(%a, %b) return %p",
+      cuda(90));
+  EXPECT_EQ(std::get<MatmulStep>(steps.program.steps.back()).left.dtype, DType::f16);
+}
+
 TEST_F(LibraryMatmuls, ServeOtherSizes) {
   EXPECT_EQ(
       steps_of("size s0 >= 2 hint 3 size s1 >= 2 hint 7 size s2 >= 2 hint 9 "

@@ -92,6 +92,18 @@ def test_a_forced_kind_leaves_what_it_cannot_do(kind, fn, shapes, dtype, monkeyp
     assert planned(fn, shapes, dtype)[0] == {"generated": 1}
 
 
+def in_fp8(x, weight, bias, scale):
+    x, weight = x.to(torch.float8_e4m3fn), weight.to(torch.float8_e4m3fn)
+    return torch._scaled_mm(x, weight.t(), scale, scale * 2, bias.bfloat16(), out_dtype=torch.bfloat16)
+
+
+@cpu_only
+@pytest.mark.parametrize("architecture, kind", [(80, "generated"), (89, "cublaslt"), (90, "cublaslt")])
+def test_fp8_goes_to_the_library_where_the_card_has_it(architecture, kind, monkeypatch):
+    monkeypatch.delenv("FUSEE_MATMUL", raising=False)
+    assert planned(in_fp8, [*layer(2048, 2048, 2048), ()], torch.float32, architecture)[0] == {kind: 1}
+
+
 @cpu_only
 def test_unknown_kind(monkeypatch):
     monkeypatch.setenv("FUSEE_MATMUL", "fastest")
@@ -181,6 +193,16 @@ def test_values(kind, form, monkeypatch):
         with counting() as grown:
             agree(fn, *randn(shapes, dtype), **bound(dtype))
         assert kinds_in(grown) == {kind: 1}, dtype
+
+
+@on_cuda
+@pytest.mark.parametrize("kind", ["generated", "cublaslt"])
+@pytest.mark.parametrize("rows", [1, 300])
+def test_values_in_fp8(kind, rows, monkeypatch):
+    monkeypatch.setenv("FUSEE_MATMUL", kind)
+    with counting() as grown:
+        agree(in_fp8, *randn([*layer(rows, 208, 144), ()], torch.float32), **bound(torch.bfloat16))
+    assert kinds_in(grown) == {kind: 1}
 
 
 @on_cuda

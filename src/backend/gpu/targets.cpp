@@ -19,6 +19,7 @@ DeviceTarget cuda_target(int architecture) {
                         .orders_scatters = false,
                         .has_warps = true,
                         .has_tensor_cores = architecture >= 80,
+                        .has_fp8_cores = architecture >= 89,
                         .has_clusters = architecture >= 90};
   return {kernel::gpu_target(fmt::format("sm_{}", architecture), gpu), Dialect::cuda, architecture};
 }

@@ -31,7 +31,7 @@ bool is_stored_turned(const Group& group, const Target& target) {
 MatmulProblem problem_of(const Group& group, bool is_turned) {
   const Node& anchor = *group.anchor;
   const int last = anchor.rank() - 1;
-  MatmulProblem problem{.dtype = anchor.operands[0]->type.dtype,
+  MatmulProblem problem{.dtype = tile_dtype(anchor.operands[0]),
                         .batch = product(std::span(anchor.sizes()).first(last - 1)).hint(),
                         .rows = anchor.sizes()[is_turned ? last : last - 1].hint(),
                         .columns = anchor.sizes()[is_turned ? last - 1 : last].hint(),
@@ -45,7 +45,7 @@ MatmulProblem problem_of(const Group& group, bool is_turned) {
 class Matmul {
  public:
   Matmul(Block& out, const MatmulSchedule& schedule, bool is_turned)
-      : out_(out), schedule_(schedule), dtype_(out.group.anchor->operands[0]->type.dtype) {
+      : out_(out), schedule_(schedule), dtype_(tile_dtype(out.group.anchor->operands[0])) {
     const Node& anchor = *out.group.anchor;
     result_ = {&anchor, {}, is_turned};
     choose_tile();

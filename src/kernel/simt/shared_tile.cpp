@@ -50,7 +50,7 @@ std::optional<Source> source_of(const Node* node, Index index) {
 
 /// Whether each piece of a row is 16 aligned bytes of memory, or all zeros.
 bool has_whole_pieces(const MatrixOperand& matrix, int piece) {
-  if (!proves_multiple(matrix.columns(), piece)) return false;
+  if (is_fp8(matrix.node->type.dtype) || !proves_multiple(matrix.columns(), piece)) return false;
   const Index at = any_index({matrix.rows(), matrix.columns() / piece, piece});
   const Sym& lane = at[2];
   const std::optional<Source> source = source_of(matrix.node, matrix.index(at[0], at[1] * piece + lane));
@@ -73,6 +73,8 @@ Index MatrixOperand::index(const Sym& row, const Sym& column) const {
   return all;
 }
 
+DType tile_dtype(const Node* node) { return is_fp8(node->type.dtype) ? DType::f16 : node->type.dtype; }
+
 bool is_copied_whole(const Node* node) {
   const int piece = piece_bytes / static_cast<int>(byte_size(node->type.dtype));
   Index batch;
@@ -85,7 +87,7 @@ SharedTile::SharedTile(Block& out, MatrixOperand operand, int rows, int columns,
     : out_(out),
       operand_(std::move(operand)),
       memory_(memory),
-      dtype_(operand_.node->type.dtype),
+      dtype_(tile_dtype(operand_.node)),
       piece_(piece_bytes / static_cast<int>(byte_size(dtype_))) {
   lines_are_rows_ = has_whole_pieces(operand_, piece_);
   is_direct_ = lines_are_rows_ || has_whole_pieces(turned(operand_), piece_);
@@ -145,7 +147,7 @@ void SharedTile::fill(Value stage, const Sym& first_row, const Sym& first_column
     out_.one_vector(piece, whole(operand_.columns()), piece_, [&](const Sym& column) {
       out_.with_lanes(exists & is_in_tile, [&] {
         const Value zero = out_.number(0, dtype_);
-        Value elements = out_.if_active(out_.evaluate(operand_.node, operand_.index(line, column)), zero);
+        Value elements = out_.if_active(cast(out_.evaluate(operand_.node, operand_.index(line, column)), dtype_), zero);
         if (out_.lanes() == 1) {
           std::vector<Value> padded(piece_, zero);
           padded[0] = elements;

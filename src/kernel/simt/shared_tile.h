@@ -16,6 +16,9 @@ struct MatrixOperand {
   Index index(const Sym& row, const Sym& column) const;
 };
 
+/// What a `SharedTile` of this node holds. fp8 becomes f16, which has all of its values, and tensor cores.
+DType tile_dtype(const Node* node);
+
 /// Whether a `SharedTile` of this node would copy it in the background.
 bool is_copied_whole(const Node* node);
 

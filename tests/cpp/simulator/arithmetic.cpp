@@ -32,6 +32,10 @@ float widen_f16(Word bits) {
   return (bits & 0x8000) != 0 ? -size : size;
 }
 
+float widen_e4m3(Word bits) {
+  return (bits & 0x7f) == 0x7f ? NAN : widen_f16((bits & 0x80) << 8 | (bits & 0x7f) << 7) * 0x1p8f;
+}
+
 /// The operands and the result of an instruction, seen as numbers of type T.
 template <class T>
 struct Numbers {
@@ -180,6 +184,7 @@ Word word_of_real(DType dtype, double value) {
 
 double real_of(DType dtype, Word word) {
   if (dtype == DType::f64) return std::bit_cast<double>(word);
+  if (is_fp8(dtype)) return dtype == DType::e4m3 ? widen_e4m3(word) : widen_f16(word << 8);
   return dtype == DType::f16 ? widen_f16(word) : as_f32(dtype == DType::bf16 ? word << 16 : word);
 }
 

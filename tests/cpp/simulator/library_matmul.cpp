@@ -43,7 +43,7 @@ void run_library_matmul(const MatmulStep& step, std::span<const int64_t> sizes, 
   const Placed left(step.left, buffers[MatmulStep::left_buffer], sizes);
   const Placed right(step.right, buffers[MatmulStep::right_buffer], sizes);
   const Placed result(step.result, buffers[MatmulStep::result_buffer], sizes);
-  const Placed bias({.dtype = result.dtype, .offset = step.bias_offset}, buffers.back(), sizes);
+  const Placed bias({.dtype = result.dtype, .offset = step.bias_offset}, buffers[step.first_scale() - 1], sizes);
   const int64_t rows = step.rows.evaluate(sizes), columns = step.columns.evaluate(sizes);
   const int64_t depth = step.depth.evaluate(sizes);
   require(left.holds(rows, depth) && right.holds(depth, columns) && result.holds(rows, columns) &&
@@ -58,11 +58,13 @@ void run_library_matmul(const MatmulStep& step, std::span<const int64_t> sizes, 
     memory.read(0, matrices.at(batch, row, column), &bits, static_cast<int>(byte_size(matrices.dtype)));
     return real_of(matrices.dtype, word_of_bits(matrices.dtype, bits));
   };
+  double scale = 1;
+  for (const Pointer& each : buffers.subspan(step.first_scale())) scale *= read({{}, each, sizes}, 0, 0, 0);
   for (int64_t batch = 0; batch < step.batches.evaluate(sizes); ++batch) {
     for (int64_t element = 0; element < rows * columns; ++element) {
       const int64_t row = element / columns, column = element % columns;
       double sum = step.has_bias() ? read(bias, 0, 0, column) : 0;
-      for (int64_t k = 0; k < depth; ++k) sum += read(left, batch, row, k) * read(right, batch, k, column);
+      for (int64_t k = 0; k < depth; ++k) sum += scale * read(left, batch, row, k) * read(right, batch, k, column);
       const Word word = word_of_real(result.dtype, activated(sum, step.activation));
       memory.write(0, result.at(batch, row, column), &word, static_cast<int>(byte_size(result.dtype)));
     }

@@ -1,9 +1,10 @@
-// Stands in for libcublasLt, for f32 in the host's memory. It computes what cublasLt.h describes, column-major, and
-// refuses what it forbids.
+// Stands in for libcublasLt, for f32 and fp8 factors in the host's memory. It computes what cublasLt.h describes,
+// column-major, and refuses what it forbids.
 
 #include <cublasLt.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdio>
 #include <cstring>
 
@@ -13,11 +14,21 @@ namespace {
   if (!(condition)) return std::fprintf(stderr, "%s: not %s\n", __func__, #condition), CUBLAS_STATUS_INVALID_VALUE
 
 struct Layout {
+  cudaDataType type;
   int64_t rows, columns, leading, batch_stride = 0;
   int32_t batches = 1;
 
   int64_t at(int64_t batch, int64_t row, int64_t column, int32_t turn = CUBLAS_OP_N) const {
     return batch * batch_stride + (turn == CUBLAS_OP_N ? column * leading + row : row * leading + column);
+  }
+
+  /// Without the infinities and NaNs of fp8.
+  float read(const void* elements, int64_t position) const {
+    if (type == CUDA_R_32F) return static_cast<const float*>(elements)[position];
+    const int bits = static_cast<const uint8_t*>(elements)[position];
+    const int digits = type == CUDA_R_8F_E4M3 ? 3 : 2, bias = type == CUDA_R_8F_E4M3 ? 7 : 15;
+    const int exponent = (bits & 0x7f) >> digits, mantissa = bits % (1 << digits) + (exponent > 0 ? 1 << digits : 0);
+    return std::ldexp(static_cast<float>(bits < 0x80 ? mantissa : -mantissa), std::max(exponent, 1) - bias - digits);
   }
 };
 
@@ -25,6 +36,8 @@ struct Operation {
   int32_t turn_a = CUBLAS_OP_N, turn_b = CUBLAS_OP_N;
   uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
   const float* bias = nullptr;
+  const float* scale_a = nullptr;
+  const float* scale_b = nullptr;
 };
 
 /// It is also what an algorithm holds.
@@ -80,8 +93,9 @@ cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* made, cublasComput
 
 cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* made, cudaDataType type, uint64_t rows, uint64_t cols,
                                           int64_t ld) {
-  EXPECT(type == CUDA_R_32F && ld >= static_cast<int64_t>(rows));
-  return create(made, Layout{static_cast<int64_t>(rows), static_cast<int64_t>(cols), ld});
+  EXPECT(type == CUDA_R_32F || type == CUDA_R_8F_E4M3 || type == CUDA_R_8F_E5M2);
+  EXPECT(ld >= static_cast<int64_t>(rows));
+  return create(made, Layout{type, static_cast<int64_t>(rows), static_cast<int64_t>(cols), ld});
 }
 
 cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t layout, cublasLtMatrixLayoutAttribute_t attr,
@@ -97,6 +111,8 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t described, cu
   if (attr == CUBLASLT_MATMUL_DESC_TRANSA) return assign(operation.turn_a, value, size);
   if (attr == CUBLASLT_MATMUL_DESC_TRANSB) return assign(operation.turn_b, value, size);
   if (attr == CUBLASLT_MATMUL_DESC_EPILOGUE) return assign(operation.epilogue, value, size);
+  if (attr == CUBLASLT_MATMUL_DESC_A_SCALE_POINTER) return assign(operation.scale_a, value, size);
+  if (attr == CUBLASLT_MATMUL_DESC_B_SCALE_POINTER) return assign(operation.scale_b, value, size);
   EXPECT(attr == CUBLASLT_MATMUL_DESC_BIAS_POINTER);
   return assign(operation.bias, value, size);
 }
@@ -127,7 +143,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t described, 
                               const void* beta, const void* C, cublasLtMatrixLayout_t, void* D,
                               cublasLtMatrixLayout_t Ddesc, const cublasLtMatmulAlgo_t* algo, void* workspace,
                               size_t workspace_bytes, cudaStream_t) {
-  const auto& [turn_a, turn_b, epilogue, bias] = as<Operation>(described);
+  const auto& [turn_a, turn_b, epilogue, bias, scale_a, scale_b] = as<Operation>(described);
   const Layout &a = as<Layout>(Adesc), &b = as<Layout>(Bdesc), &d = as<Layout>(Ddesc);
   const auto& promised = as<const Preference>(algo);
   const int64_t depth = turn_a == CUBLAS_OP_N ? a.columns : a.rows;
@@ -136,14 +152,22 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t described, 
   EXPECT(is_aligned(A, promised.alignments[0]) && is_aligned(B, promised.alignments[1]));
   EXPECT(is_aligned(C, promised.alignments[2]) && is_aligned(D, promised.alignments[3]));
   EXPECT(workspace != nullptr && workspace_bytes >= promised.workspace_bytes);
-  EXPECT(as<const float>(alpha) == 1 && as<const float>(beta) == 0);
+  EXPECT(as<const float>(alpha) == 1 && as<const float>(beta) == 0 && d.type == CUDA_R_32F);
+  if (a.type == CUDA_R_32F) {
+    EXPECT(b.type == CUDA_R_32F && scale_a == nullptr && scale_b == nullptr);
+  } else {
+    EXPECT(b.type != CUDA_R_32F && (a.type == CUDA_R_8F_E4M3 || b.type == CUDA_R_8F_E4M3));
+    EXPECT(turn_a == CUBLAS_OP_T && turn_b == CUBLAS_OP_N && bias == nullptr);
+    EXPECT((depth | a.leading | b.leading) % 16 == 0 && (d.rows | d.leading) % 4 == 0);
+    EXPECT(std::ranges::min(promised.alignments) >= 16 && is_aligned(scale_a, 16) && is_aligned(scale_b, 16));
+  }
+  const float scale = (scale_a != nullptr ? *scale_a : 1) * (scale_b != nullptr ? *scale_b : 1);
   for (int64_t batch = 0; batch < d.batches; ++batch) {
     for (int64_t element = 0; element < d.rows * d.columns; ++element) {
       const int64_t row = element % d.rows, column = element / d.rows;
       float sum = (epilogue & CUBLASLT_EPILOGUE_BIAS) != 0 ? bias[row] : 0;
       for (int64_t k = 0; k < depth; ++k)
-        sum += static_cast<const float*>(A)[a.at(batch, row, k, turn_a)] *
-               static_cast<const float*>(B)[b.at(batch, k, column, turn_b)];
+        sum += scale * a.read(A, a.at(batch, row, k, turn_a)) * b.read(B, b.at(batch, k, column, turn_b));
       static_cast<float*>(D)[d.at(batch, row, column)] =
           (epilogue & CUBLASLT_EPILOGUE_RELU) != 0 ? std::max(sum, 0.0f) : sum;
     }

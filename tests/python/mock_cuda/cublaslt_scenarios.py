@@ -7,6 +7,8 @@ import pytest
 import torch
 from scenarios import F32, WIDTH, Model, host, rows  # noqa: F401
 
+from fusee._native import DType
+
 library = ctypes.CDLL(os.environ["MOCK_CUBLASLT"])
 
 
@@ -35,3 +37,16 @@ def test_batches_of_transposed_slices():
     left = model.op("transpose.int", model.op("slice.Tensor", left, 2, 1, 6, 1), 1, 2)
     model.load(model.op("view", model.op("bmm", left, right), [15, 5]))
     torch.testing.assert_close(model(rows(), a, b)[0], (a[:, :, 1:].mT @ b).view(15, 5))
+
+
+@pytest.mark.parametrize("kind, dtype", [(DType.e4m3, torch.float8_e4m3fn), (DType.e5m2, torch.float8_e5m2)])
+def test_a_product_in_fp8_reads_each_calls_scales(kind, dtype):
+    model = Model()
+    operands = [model.input(kind, [5, 32], [32, 1]), model.input(DType.e4m3, [32, 48], [1, 32])]
+    operands += [model.input(F32, [], []) for _ in range(2)]
+    model.load(model.op("_scaled_mm", *operands, None, None, F32, False))
+    assert not model.program.device_functions
+    a, b = torch.randn(5, 32).to(dtype), torch.randn(48, 32).to(torch.float8_e4m3fn).t()
+    # The second of a pair is not aligned.
+    for first, second in (torch.rand(2) for _ in range(2)):
+        torch.testing.assert_close(model(rows(), a, b, first, second)[0], a.float() @ b.float() * first * second)
