@@ -34,6 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=Settings.seed, help="chooses the samples and their values")
     parser.add_argument("--dynamic", action="store_true", help="compile with symbolic sizes")
     parser.add_argument("--exported", action="store_true", help="through a .fusee file; a fallback is then a refusal")
+    parser.add_argument("--extremes", action="store_true", help="put NaN, infinities and zeros into the samples")
     parser.add_argument("--device", help="Fusee's option of this name")
     parser.add_argument("--jobs", type=int, default=int(os.environ.get("JOBS", len(os.sched_getaffinity(0)))))
     parser.add_argument("--page", action="store_true", help="write the page from each entry's last verdict")
@@ -55,7 +56,9 @@ def last_verdicts(settings: Settings) -> dict[Case, Verdict]:
 def main() -> int:
     arguments = parse_arguments()
     logging.disable(logging.ERROR)  # Fake tensors log each error that they raise.
-    settings = Settings(arguments.samples, arguments.seed, arguments.dynamic, arguments.device, arguments.exported)
+    settings = Settings(
+        arguments.samples, arguments.seed, arguments.dynamic, arguments.device, arguments.exported, arguments.extremes
+    )
     known, every = last_verdicts(settings), all_cases()
     chosen = [
         case

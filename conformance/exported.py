@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 import fusee
 from conformance.comparison import difference
 from conformance.samples import Case, Sample
-from conformance.verdicts import Settings, Verdict, exact_outcome, outcomes, runs_eagerly, worst
+from conformance.verdicts import Settings, Verdict, accepted_samples, exact_outcome, outcomes, worst
 
 
 class _Calls(torch.nn.Module):
@@ -70,7 +70,7 @@ def _judge_program(case: Case, samples: list[Sample], settings: Settings) -> Ver
 def judge_exported(case: Case, settings: Settings) -> Verdict:
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        samples = [sample for sample in case.samples(settings.samples, settings.seed) if runs_eagerly(case, sample)]
+        samples = accepted_samples(case, settings)
         if not samples:
             return Verdict("no graph", "eager refuses every sample")
         samples = [Sample(sample.number, *_row_major((sample.args, sample.kwargs))) for sample in samples]

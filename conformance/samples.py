@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int64": torch.int64}
 # A few entries have tens of thousands of samples, which take long even to make.
 _MOST_CONSIDERED = 400
+_EXTREMES = (torch.nan, torch.inf, -torch.inf, 0.0, -0.0)
 
 
 @functools.cache
@@ -44,6 +45,16 @@ class Sample:
             return Sample(self.number, *tree_map_only(torch.Tensor, torch.clone, arguments))
         return Sample(self.number, *copy.deepcopy(arguments))
 
+    def with_extremes(self, chance: random.Random) -> "Sample":
+        """A few elements of one of its tensors in floating point become NaN, infinite, or zero of either sign."""
+        own = self.copy()
+        tensors = [leaf for leaf in tree_leaves((own.args, own.kwargs)) if isinstance(leaf, torch.Tensor)]
+        if tensors := [x for x in tensors if x.is_floating_point() and x.layout == torch.strided and x.numel()]:
+            chosen = chance.choice(tensors)
+            for _ in range(min(1 + chosen.numel() // 8, 4)):
+                chosen[tuple(map(chance.randrange, chosen.shape))] = chance.choice(_EXTREMES)
+        return own
+
     def in_double(self) -> "Sample":
         def widened(value: Any) -> Any:
             if isinstance(value, torch.dtype):
@@ -69,7 +80,7 @@ class Case:
     def is_pointwise(self) -> bool:
         return type(_entries()[self.name]).__name__ in ("UnaryUfuncInfo", "BinaryUfuncInfo")
 
-    def samples(self, most: int, seed: int) -> list[Sample]:
+    def samples(self, most: int, seed: int, extremes: bool = False) -> list[Sample]:
         torch.manual_seed(seed)
         made = _entries()[self.name].sample_inputs("cpu", DTYPES[self.dtype], set_seed=False)
         every = [
@@ -77,8 +88,9 @@ class Case:
             for number, sample in enumerate(itertools.islice(made, _MOST_CONSIDERED))
         ]
         # Each dtype gets another choice, so that together they see more.
-        chosen = random.Random(f"{self} {seed}").sample(every, min(most, len(every)))
-        return sorted(chosen, key=lambda sample: sample.number)
+        chance = random.Random(f"{self} {seed}")
+        chosen = sorted(chance.sample(every, min(most, len(every))), key=lambda sample: sample.number)
+        return [sample.with_extremes(chance) for sample in chosen] if extremes else chosen
 
 
 def all_cases() -> list[Case]:

@@ -34,6 +34,7 @@ class Settings:
     dynamic: bool = False
     device: str | None = None
     exported: bool = False
+    extremes: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Verdict:
 def judge(case: Case, settings: Settings) -> Verdict:
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        samples = [sample for sample in case.samples(settings.samples, settings.seed) if runs_eagerly(case, sample)]
+        samples = accepted_samples(case, settings)
         if not samples:
             return Verdict("no graph", "eager refuses every sample")
         # One graph for all is several times cheaper, but a sample that stops it must not hide the others.
@@ -60,7 +61,13 @@ def worst(verdicts: list[Verdict]) -> Verdict:
     return min(verdicts, key=lambda verdict: list(KINDS).index(verdict.kind))
 
 
-def runs_eagerly(case: Case, sample: Sample) -> bool:
+def accepted_samples(case: Case, settings: Settings) -> list[Sample]:
+    return [
+        each for each in case.samples(settings.samples, settings.seed, settings.extremes) if _runs_eagerly(case, each)
+    ]
+
+
+def _runs_eagerly(case: Case, sample: Sample) -> bool:
     try:
         outcomes(case, [sample])
     except Exception:
