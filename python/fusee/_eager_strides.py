@@ -56,6 +56,10 @@ def with_eager_strides(op: OpOverload, args: Sequence[Any], result: Any) -> Any:
         return torch.empty_like(args[0])
     if op is aten.lstm.input and result[1].dim() > 3:  # PyTorch 2.11 gives the states a dimension too many.
         return result[0], *(state.new_empty(given.shape) for state, given in zip(result[1:], args[1], strict=True))
+    if op is aten.multi_margin_loss.default and result.dim():
+        return result.new_empty(args[1].shape)
+    if op is aten.multilabel_margin_loss_forward.default and args[0].dim() < 2:
+        return result[0].new_empty(()), result[1]
     if op is aten.pow.Scalar:
         return _laid_out(result, result, keeps_format=False)
     if op is aten.log_sigmoid_forward.default and not result[0].is_cuda:

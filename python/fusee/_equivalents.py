@@ -16,7 +16,8 @@ from fusee._interpolation import INTERPOLATIONS, by_sizes, without_ignored_facto
 aten = torch.ops.aten
 
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-_WHOLE_PACKETS = (*INTERPOLATIONS, aten.one_hot, *(getattr(aten, name) for name in _RECURRENT))
+_MARGINS = (aten.multi_margin_loss, aten.multilabel_margin_loss, aten.multilabel_margin_loss_forward)
+_WHOLE_PACKETS = (*INTERPOLATIONS, aten.one_hot, *_MARGINS, *(getattr(aten, name) for name in _RECURRENT))
 
 # Autograd would break these up before the recorder sees them, into parts that are slower or less exact.
 KEPT_WHOLE = {
@@ -25,6 +26,8 @@ KEPT_WHOLE = {
     F.upsample_nearest,
     F.upsample_bilinear,
     F.one_hot,
+    F.multi_margin_loss,
+    F.multilabel_margin_loss,
     *(getattr(torch, name) for name in _RECURRENT),
     *(getattr(torch._C._nn, packet.__name__) for packet in INTERPOLATIONS),
     *_WHOLE_PACKETS,

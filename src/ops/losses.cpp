@@ -138,6 +138,22 @@ Tensor multi_margin(const Tensor& x, const Tensor& target, double exponent, doub
   return reduced(reshape(losses, target.sizes()), reduction, x.dtype());
 }
 
+/// Each row of `target` lists classes up to its first -1. Also gives which classes those are.
+Tensors multi_label_margin(const Tensor& x, const Tensor& target, int reduction) {
+  require<Unsupported>(x.rank() <= 2 && x.numel() != 0, "a margin loss needs rows");
+  const Tensor scores = widen(x.rank() == 2 ? x : reshape(x, {1, x.numel()}));
+  const Tensor classes = iota(scores.size(1));
+  const Tensor labels = checked(reshape(target, scores.sizes()) + 1, scores.size(1) + 1) - 1;
+  const Tensor is_listed =
+      unsqueeze(less(classes, reduce(where(less(labels, 0), classes, scores.size(1)), {1}, "min")), 2);
+  const Tensor is_target = reduce(is_listed & equal(unsqueeze(labels, 2), classes), {1}, "max");
+  const Tensor own = gather(scores, {positions(scores.sizes(), 0), maximum(labels, 0)});
+  const Tensor excess = 1 - unsqueeze(own, 2) + unsqueeze(scores, 1);
+  const Tensor losses = reduce(where(is_listed & ~is_target & less(0, excess), excess, 0), {1, 2}, "sum");
+  return {reduced(reshape(losses, x.rank() == 2 ? Shape{x.size(0)} : Shape{}) / scores.size(1), reduction, x.dtype()),
+          cast(reshape(is_target, target.sizes()), x.dtype())};
+}
+
 }  // namespace
 
 void define_losses(Registry& ops) {
@@ -158,6 +174,8 @@ void define_losses(Registry& ops) {
         negative_log_likelihood);
   ops.composite(schema("multi_margin_loss", "Scalar p=1, Scalar margin=1, Tensor? weight=None, int reduction=1"),
                 multi_margin);
+  ops.composite(schema("multilabel_margin_loss_forward", "int reduction", "(Tensor output, Tensor is_target)"),
+                multi_label_margin);
 }
 
 }  // namespace fusee

@@ -24,6 +24,8 @@ struct Side {
   Sym length;
   Outside outside;
   bool aligns_corners;
+  /// Where a place that is NaN goes. Only the CPU's kernel for volumes takes it to the end.
+  Sym instead_of_nan;
 
   Tensor in_pixels(const Tensor& coordinate) const {
     const Tensor half = full({coordinate.dtype(), {}}, aligns_corners ? length - 1 : length) * 0.5;
@@ -38,11 +40,11 @@ struct Side {
     return minimum(rest, period - rest) + edge;
   }
 
-  /// Unless zeros surround the image, each place is moved into it, and NaN to its start.
+  /// Unless zeros surround the image, each place is moved into it.
   Tensor confined(Tensor place) const {
     if (outside == Outside::zeros) return place;
     if (outside == Outside::reflection) place = reflected(place);
-    return where(less(0, place), minimum(place, length - 1), 0);
+    return where(is_nan(place), instead_of_nan, minimum(maximum(place, 0), length - 1));
   }
 
   Tap tap(const Tensor& pixel, const Tensor& weight) const {
@@ -90,7 +92,8 @@ Tensor sample(const Tensor& x, const Tensor& grid, int filter, int outside, bool
   for (int i = 0; i < spatial; ++i) {
     // A point names the last dimension first.
     const Tensor coordinate = reshape(slice(widen(grid), spatial + 1, spatial - 1 - i, 1), with_size(sizes, 1, 1));
-    const Side side{x.size(i + 2), static_cast<Outside>(outside), aligns_corners};
+    const Side side{x.size(i + 2), static_cast<Outside>(outside), aligns_corners,
+                    spatial == 3 && !follows_cuda() ? x.size(i + 2) - 1 : 0};
     taps.push_back(side.taps(coordinate, static_cast<Filter>(filter)));
     // Only the CPU's kernel for planes lets a weight of NaN through for a pixel that it does not read.
     if (spatial == 3 || follows_cuda())

@@ -174,6 +174,14 @@ Tensors embedding_bag(const Tensor& table, const Tensor& ids, const Tensor& offs
   const Tensor bag = where(equal(ids, padding_id), bags, own_bag);
   Tensor rows = widen(operators().at("aten::embedding").call(table, ids));
   if (weights) rows = rows * unsqueeze(widen(*weights), 1);
+  constexpr int takes_maximum = 2;
+  if (mode == takes_maximum) {
+    // Eager starts from a bag's first row, and passes over the NaNs of the others.
+    const Tensor reached =
+        call_primitive(Prim::scan, {where(equal(ids, padding_id), -1, own_bag)}, {Shape{0}, std::string("max")});
+    const Tensor is_later = equal(slice(pad(reached, 0, 1, 0, -1), 0, 0, count), own_bag);
+    rows = where(is_nan(rows) & unsqueeze(is_later, 1), -infinity, rows);
+  }
   const Tensor zeros = full({rows.dtype(), {bags + 1, table.size(1)}}, 0);
   constexpr const char* kinds[] = {"sum", "mean", "amax"};
   const Tensor reduced = index_reduce(zeros, 0, bag, rows, kinds[mode], mode == 0);

@@ -138,6 +138,14 @@ def test_points_far_outside_the_image_read_nothing():
     agree(lambda x, grid: F.grid_sample(x, grid, align_corners=False), torch.randn(1, 2, 3, 3), grid)
 
 
+@pytest.mark.parametrize("spatial", [2, 3])
+def test_points_that_are_not_finite_go_to_an_edge(spatial):
+    grid = torch.rand(1, *(4, 3, 2)[:spatial], spatial)
+    grid.view(-1)[[0, 7, 14]] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    fn = lambda x, grid: [F.grid_sample(x, grid, "bilinear", outside, False) for outside in ("border", "reflection")]
+    agree(fn, torch.randn(1, 2, *(3, 4, 5)[:spatial]), grid, within=OPERATOR_BOUND)
+
+
 def test_affine_grid():
     def fn(plane, volume):
         return F.affine_grid(plane, (2, 3, 5, 1), False), F.affine_grid(volume, (2, 1, 3, 4, 5), True)

@@ -4,7 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
-from agreement import OPERATOR_BOUND, agree, agree_at_sizes, compiled, not_in_2_11, refuses, together
+from agreement import OPERATOR_BOUND, agree, agree_at_sizes, compiled, refuses, together
 
 
 def test_losses_at_any_size():
@@ -22,16 +22,23 @@ def test_losses_at_any_size():
     agree_at_sizes(together(table), calls, within=OPERATOR_BOUND)
 
 
-@not_in_2_11("its decomposition gives the loss of one row a dimension")
-def test_margins_in_inference_mode():
-    """Elsewhere PyTorch takes this loss apart before Fusee sees it."""
+def test_margins_leave_out_nan():
     table = {
         "mean": lambda x, labels: F.multi_margin_loss(x, labels),
         "each": lambda x, labels: F.multi_margin_loss(x, labels, 2, 0.5, x[0], reduction="none"),
         "one row": lambda x, labels: F.multi_margin_loss(x[0], labels[0], reduction="none"),
     }
-    with torch.inference_mode():
-        agree(together(table), torch.randn(4, 5), torch.tensor([0, 4, 2, 2]))
+    x = torch.randn(4, 5)
+    x[1, 0], x[2, 2] = math.nan, math.nan
+    agree(together(table), x, torch.tensor([0, 4, 2, 2]))
+
+
+def test_margins_of_several_labels():
+    x, labels = torch.randn(3, 4), torch.tensor([[3, 0, -1, 1], [-1, 2, 2, 2], [1, 1, 2, 0]])
+    x[0, 1], x[2, 2] = math.nan, math.nan
+    losses = lambda x, labels: [F.multilabel_margin_loss(x, labels, reduction=kind) for kind in ("none", "mean")]
+    agree_at_sizes(losses, [(x, labels), (x[:2].repeat(1, 2), labels[:2].repeat(1, 2)), (x[0], labels[0])])
+    refuses(F.multilabel_margin_loss, (x, labels), (x, labels - 1))
 
 
 def test_ignored_labels_add_nothing():

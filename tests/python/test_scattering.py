@@ -66,7 +66,10 @@ def test_embedding_bag(mode):
         )
 
     ids, offsets = torch.tensor([1, 3, 3, 0, 6, 2, 2, 5]), torch.tensor([0, 1, 3, 3, 8])
-    agree(fn, ids, torch.randn(7, 5), offsets, torch.randn(8), within=OPERATOR_BOUND)
+    table = torch.randn(7, 5)
+    # In the first row of a bag, in a later one, and in the padding.
+    table[0, 0], table[2, 1], table[3, 2] = math.nan, math.nan, math.nan
+    agree(fn, ids, table, offsets, torch.randn(8), within=OPERATOR_BOUND)
 
 
 def test_an_embedding_with_a_largest_norm_shrinks_its_rows():
