@@ -108,9 +108,10 @@ class Traced:
                 if loaded.shortcut and not _is_profiling() and (results := loaded.shortcut(flat)):
                     return results[0]
                 return loaded.run(flat, call)
-        other: Any = self._untraced or (_is_grad_enabled() and self._with_gradients)
+        # Asking a compiled module for its truth would ask for its length.
+        other: Any = self._with_gradients if self._untraced is None and _is_grad_enabled() else self._untraced
         try:
-            found = self._find(call) if other else self.prepare(call)
+            found = self.prepare(call) if other is None else self._find(call)
         except _native.Unsupported as reason:
             found, other = None, self._give_up(reason)
         return found[0].run(found[1], call) if found else other(*args, **kwargs)

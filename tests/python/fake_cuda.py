@@ -1,6 +1,7 @@
 """Records functions as those of a CUDA model, without a GPU: their arguments are fake tensors that claim one."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -8,8 +9,11 @@ import torch
 from torch._guards import TracingContext
 from torch._subclasses import FakeTensor, FakeTensorMode
 
-from fusee import _tracing
+from fusee import _argument_symbols, _native, _tracer, _tracing
+from fusee._arguments import Arguments, Ones
 from fusee._dynamo_graph import DynamoGraph
+from fusee._planning import Planner
+from fusee._traced import as_call
 
 
 @dataclass
@@ -59,3 +63,20 @@ class Fakes:
         with torch.no_grad():
             torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic)(*args)
         return recorded
+
+
+def planned_for_cuda(traced, *args):
+    """What `fusee.compile` makes of a call for sm_90, where meta tensors stand for those on CUDA."""
+    fake_tensor = _tracer.fake_tensor
+
+    def claiming_cuda(mode, real, sizes, strides):
+        device = torch.device("cuda:0") if real.is_meta else real.device
+        return fake_tensor(mode, SimpleNamespace(dtype=real.dtype, requires_grad=False, device=device), sizes, strides)
+
+    with (
+        mock.patch.object(_tracer, "fake_tensor", claiming_cuda),
+        mock.patch.object(_argument_symbols, "fake_tensor", claiming_cuda),
+        mock.patch.object(_tracing, "open_device", return_value=SimpleNamespace(target=_native.cuda_target(90))),
+    ):
+        arguments = Arguments(as_call(args, {}), traced._dynamic_dims)
+        return Planner(traced.function, arguments, traced.options, Ones.APART).plan

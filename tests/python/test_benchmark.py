@@ -7,14 +7,14 @@ import time
 import numpy as np
 import pytest
 import torch
-from agreement import needs_fusee, not_on_cuda
+from agreement import not_on_cuda, whole_build
 from shipping import command, saved
 from torch import nn
 from torch.export import Dim
 
 import fusee
 
-pytestmark = needs_fusee
+pytestmark = whole_build
 BRIEF = {"seconds": 0.01}
 
 

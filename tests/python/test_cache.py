@@ -11,13 +11,13 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import MODEL_BOUND, agree, compiled, counting, cpu_only, needs_fusee, traced
+from agreement import MODEL_BOUND, agree, compiled, counting, cpu_only, traced, whole_build
 
 import fusee
 from fusee import _native
 from fusee._snapshot import Snapshot
 
-pytestmark = [needs_fusee, pytest.mark.usefixtures("no_grad")]
+pytestmark = [whole_build, pytest.mark.usefixtures("no_grad")]
 HERE = pathlib.Path(__file__).parent
 
 

@@ -12,11 +12,13 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from agreement import cpu_only
 from shipping import COMMAND, assert_same, command, inspected, saved
 from test_import import Running
 from torch import nn
 from torch.export import Dim
 
+pytestmark = cpu_only
 FAILED, MISUSE, BAD_FILE, UNSUPPORTED, BAD_INPUT = range(1, 6)
 
 

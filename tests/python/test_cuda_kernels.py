@@ -8,10 +8,13 @@ import subprocess
 import pytest
 import torch
 from agreement import cpu_only, needs_fusee
-from fake_cuda import Fakes
+from fake_cuda import Fakes, planned_for_cuda
+from test_generate import load
 
 from bench.workloads import WORKLOADS, build
 from fusee import _native
+from fusee._generate import Generator
+from fusee._options import Options
 
 pytestmark = [needs_fusee, cpu_only]
 
@@ -66,3 +69,19 @@ def test_workloads(name, dtype, tmp_path, monkeypatch):
             assert len(scalar) <= wide_products, f"{scalar} on sm_{architecture}"
             # Disassembling takes several times as long as compiling, so one kernel stands for the rest.
             assert "HMMA" in inspect("-sass", next(f for f in reversed(products) if f.name not in scalar), path)
+
+
+@pytest.mark.parametrize("length, quantize", [(1, "int4"), pytest.param(9, None, marks=pytest.mark.slow)])
+def test_a_step_of_generation(length, quantize, tmp_path, no_grad):
+    generator = Generator(load("llama").to("meta", torch.bfloat16), Options(quantize=quantize))
+    tokens = torch.zeros(1, length, dtype=torch.int64)
+    with torch.device("meta"):
+        mask = torch.ones(1, 64, dtype=torch.bool)
+        caches = [[torch.zeros(1, heads, 64, size).bfloat16() for heads, size in generator._shapes] for _ in range(2)]
+        state = torch.zeros((), dtype=torch.int64), mask, mask.long(), *caches
+    (piece,) = planned_for_cuda(generator._traced_for(1, length), tokens, *state).pieces
+    step = piece.builds[None]
+    assert step.place.type == "cuda" and not step.call_outs
+    # The native loop reads the logits, and writes the tokens, in the host's memory.
+    assert step.signature["host_inputs"] == step.signature["host_outputs"] == [0]
+    assert not [each.name for each in step.program.device_functions if spills(each, tmp_path / "kernel.cubin")]

@@ -4,10 +4,12 @@ import concurrent.futures
 import gc
 
 import pytest
+import shipping
 import torch
 import torch.nn.functional as F
-from agreement import DEVICE, OPERATOR_BOUND, assert_matches, counting, needs_fusee
+from agreement import DEVICE, OPERATOR_BOUND, assert_matches, counting, needs_fusee, whole_build
 from test_capture import arguments, layers
+from test_import import ROWS, Running
 
 import fusee
 
@@ -186,3 +188,15 @@ def test_memory_comes_from_pytorch_and_goes_back(queued):
     for _ in range(20):
         run(*call)
     assert torch.cuda.memory_allocated() == before
+
+
+@whole_build
+def test_a_shipped_file_takes_cpu_tensors_and_keeps_its_state(tmp_path):
+    target = "sm_{}{}".format(*torch.cuda.get_device_capability())
+    host = lambda *sizes: torch.randn(sizes, device="cpu")
+    model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Softmax(-1)).cpu()
+    shipping.agree(model, shipping.shipped(tmp_path, model, (host(3, 8),), None, ROWS, target=target), host(9, 8))
+    model = Running().cpu()
+    loaded = shipping.shipped(tmp_path, model, (host(5, 3), host(2, 3)), target=target)
+    for _ in range(3):
+        shipping.agree(model, loaded, host(5, 3), host(2, 3))

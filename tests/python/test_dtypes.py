@@ -11,6 +11,7 @@ from agreement import (
     compiled,
     cpu_only,
     needs_fusee,
+    not_in_2_11,
     not_on_cuda,
     together,
 )
@@ -103,6 +104,7 @@ def test_operators_on_fp8(dtype):
 
 @pytest.mark.parametrize("dtype", UNSIGNED, ids=str)
 @not_on_cuda("eager cannot index them")
+@not_in_2_11("eager lacks `where` for them")
 def test_wide_unsigned(dtype):
     x = torch.randint(0, 256, (16, 16 * dtype.itemsize), dtype=torch.uint8).view(dtype)
     table = MOVES | {
@@ -122,6 +124,7 @@ def test_wide_unsigned(dtype):
 
 
 @pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.skipif(DEVICE != "cuda" and torch.__version__ < "2.12", reason="eager has no scales by rows on the CPU")
 def test_scaled_mm(rows, instruction_set):
     def products(a, b, one, per_row, per_column, bias):
         return {

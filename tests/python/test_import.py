@@ -6,12 +6,14 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from agreement import cpu_only, not_in_2_11
 from shipping import QUICK, agree, assert_same, exported, inspected, shipped
 from torch import nn
 from torch.export import Dim
 
 import fusee
 
+pytestmark = cpu_only
 both_forms = pytest.mark.parametrize("decomposed", [False, True], ids=["whole", "decomposed"])
 ROWS = ({0: Dim("rows")},)
 
@@ -23,6 +25,7 @@ def test_composites_have_pytorchs_schemas():
     assert len(schemas) > 100
 
 
+@not_in_2_11("an archive cannot hold uint32")
 def test_every_dtype_keeps_its_number(tmp_path):
     from fusee._dtypes import TORCH_DTYPES
 

@@ -8,13 +8,14 @@ import sys
 import numpy as np
 import pytest
 import torch
-from agreement import DEVICE, INSTRUCTION_SETS
+from agreement import INSTRUCTION_SETS, cpu_only
 from shipping import CHECKOUT, agree, assert_same, inspected, shipped
 from test_import import ROWS, Running
 from torch import nn
 
 import fusee
 
+pytestmark = cpu_only
 FORMATS = CHECKOUT / "tests" / "python" / "formats"
 
 
@@ -76,7 +77,7 @@ def test_cuda_is_compiled_without_a_gpu_and_passed_over_where_there_is_none(tmp_
 
 def test_state_lasts_on_a_gpu(tmp_path):
     model = Running()
-    loaded = shipped(tmp_path, model, (torch.randn(5, 3), torch.zeros(2, 3)), target=DEVICE.replace("cpu", "opencl"))
+    loaded = shipped(tmp_path, model, (torch.randn(5, 3), torch.zeros(2, 3)), target="opencl")
     for _ in range(5):
         agree(model, loaded, torch.randn(5, 3), torch.randn(2, 3))
 

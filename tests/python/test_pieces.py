@@ -96,7 +96,7 @@ def test_a_piece_in_eager_finds_a_wrong_one():
     twin, run = with_twin(**SPLIT, eager_pieces=[2 * LAYERS])
     x = torch.randn(3, 16)
     with fusee.Library("test_pieces_fault") as library:
-        library.kernel(torch.ops.aten.abs, "CUDA" if DEVICE == "cuda" else "CPU", lambda x: x * x)
+        library.kernel(torch.ops.aten.abs, {"cpu": "CPU", "cuda": "CUDA", "opencl": "OpenCL"}[DEVICE], lambda x: x * x)
         assert not torch.allclose(traced(copy.deepcopy(twin), **SPLIT)(x), copy.deepcopy(twin)(x), atol=1e-3)
         assert serve(twin, run, 3)["pieces_compiled"] == 2
 

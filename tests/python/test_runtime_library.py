@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from agreement import MODEL_BOUND
+from agreement import MODEL_BOUND, cpu_only
 from shipping import CHECKOUT, QUICK, agree, any_text, assert_same, command, exported, saved, small_bert
 from test_import import ROWS
 from test_models import MINILM, VOCABULARY
@@ -20,7 +20,7 @@ from bench.workloads import text
 
 BUILD = CHECKOUT / "build" / "dev"
 TOKENS = [7, 45, 3, 98, 20]
-pytestmark = pytest.mark.skipif(not (BUILD / "lib").exists(), reason="needs `make build`")
+pytestmark = [cpu_only, pytest.mark.skipif(not (BUILD / "lib").exists(), reason="needs `make build`")]
 
 
 def output_of(*words, **settings):

@@ -4,7 +4,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers as hf
-from agreement import MODEL_BOUND, tensors
+from agreement import MODEL_BOUND, cpu_only, tensors
 from shipping import agree, any_text, assert_same, command, exported, inspected
 from test_architectures import ARCHITECTURES, DECODER
 from test_models import MINILM, scrambled
@@ -14,6 +14,7 @@ from transformers.integrations.executorch import TorchExportableModuleWithStatic
 import fusee
 from bench.workloads import WORKLOADS, build, text
 
+pytestmark = cpu_only
 slow = pytest.mark.slow
 # Between them, these have each kind of layer.
 QUICK = ("gpt2", "mixtral", "resnet", "t5", "wav2vec2", "lstm-tagger")

@@ -10,13 +10,13 @@ import sys
 
 import pytest
 import torch
-from agreement import DEVICE, OPERATOR_BOUND, agree, compiled, counting, cpu_only, needs_fusee, traced
+from agreement import DEVICE, OPERATOR_BOUND, agree, compiled, counting, cpu_only, traced, whole_build
 from shipping import COMMAND, QUICK, command, saved
 from torch import nn
 
 import fusee
 
-pytestmark = [needs_fusee, pytest.mark.usefixtures("no_grad")]
+pytestmark = [whole_build, pytest.mark.usefixtures("no_grad")]
 BRIEF = {"mode": "max-autotune", "tuning_seconds": 0.5}
 
 
