@@ -169,7 +169,7 @@ def test_each_rank_has_its_own_entry_in_the_cache(tmp_path):
 def test_what_cannot_be_waited_for_later_is_refused():
     def check():
         for fn in (lambda x: dist.broadcast(x, 0), lambda x: dist.all_reduce(x, async_op=True).wait()):
-            with pytest.raises(RuntimeError, match="has no functional form"):
+            with pytest.raises(RuntimeError, match="has no functional form|would have to be waited for at once"):
                 traced(fn)(torch.ones(2))
 
     passes_on_ranks(2, check)

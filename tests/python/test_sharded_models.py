@@ -125,7 +125,8 @@ def test_gradients_reach_the_dtensors():
     def check():
         sharded, x = sharded_block(block()), torch.randn(4, 16)
         with torch.enable_grad(), pytest.warns(match="needs gradients"):
-            steps = [torch.compile(sharded, backend="fusee")(x).grad_fn]
+            result = torch.compile(sharded, backend="fusee")(x)
+        steps = [result.grad_fn]
         # A fork cannot run a backward pass if its parent has, so this follows the way that one would take.
         for step in steps:
             steps += [earlier for earlier, _ in step.next_functions if earlier]
