@@ -45,7 +45,7 @@ def shortened(model):
     return model
 
 
-@pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=pytest.mark.slow), torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workloads(name, dtype, tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEE_MATMUL", "generated")
