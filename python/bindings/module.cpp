@@ -44,7 +44,13 @@ NB_MODULE(_native, module) {
   bind_runner(module);
   bind_strategies(module);
   bind_explaining(module);
-#ifndef FUSEE_WITHOUT_FILES
+#ifdef FUSEE_WITHOUT_FILES
+  module.def("__getattr__", [](const std::string& name) {
+    throw nb::attribute_error(("fusee: this build lacks " + name +
+                               ". With FUSEE_FILES=OFF or FUSEE_CACHE=OFF there are no files, tuning or measuring.")
+                                  .c_str());
+  });
+#else
   bind_measuring(module);
   bind_tuning(module);
   bind_model_files(module);

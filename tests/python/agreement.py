@@ -43,7 +43,8 @@ EXACT = {"rtol": 0, "atol": 0}
 
 needs_fusee = pytest.mark.skipif(BACKEND != "fusee", reason="looks at Fusee itself, not only at its answers")
 whole_build = pytest.mark.skipif(
-    BACKEND != "fusee" or not fusee._native.has_cache(), reason="needs a build with the cache, files and tuning"
+    BACKEND != "fusee" or not hasattr(fusee._native, "build_model"),
+    reason="needs a build with the cache, files and tuning",
 )
 cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="is about the CPU's kernels or threads")
 

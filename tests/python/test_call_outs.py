@@ -5,7 +5,17 @@ import warnings
 
 import pytest
 import torch
-from agreement import EXACT, OPERATOR_BOUND, agree, agree_at_sizes, compiled, counting, growth, needs_fusee
+from agreement import (
+    EXACT,
+    OPERATOR_BOUND,
+    agree,
+    agree_at_sizes,
+    compiled,
+    counting,
+    device_options,
+    growth,
+    needs_fusee,
+)
 
 FALLBACK = {"fallback": True}
 expects_fallback = pytest.mark.filterwarnings("ignore:.*linalg_.*:UserWarning")
@@ -29,7 +39,7 @@ def test_a_missing_operator_runs_in_pytorch_counted_and_with_one_warning():
         return torch.special.bessel_j0(torch.special.bessel_j0(x * 2) + 1) - x
 
     torch._dynamo.reset()
-    run = torch.compile(fn, backend="fusee", fullgraph=True)
+    run = torch.compile(fn, backend="fusee", fullgraph=True, options=device_options())
     with warned_once("bessel_j0"), counting() as grown:
         for _ in range(3):
             agree(fn, torch.randn(5, 19), run=run)
@@ -138,7 +148,7 @@ def test_random_and_custom_operators_are_not_fallbacks():
 def test_a_graph_that_needs_gradients_runs_eagerly_with_one_warning():
     torch._dynamo.reset()
     model, x = torch.nn.Linear(9, 5), torch.randn(3, 9)
-    run = torch.compile(lambda x: model(x).tanh(), backend="fusee")
+    run = torch.compile(lambda x: model(x).tanh(), backend="fusee", options=device_options())
     want = torch.autograd.grad(model(x).tanh().sum(), model.weight)
     with warned_once("torch.no_grad()"), counting() as grown:
         for _ in range(2):
@@ -168,7 +178,7 @@ def test_grad_mode_alone_does_not_need_gradients():
 
     for fn in (lambda x: x.tanh(), switches_off):
         torch._dynamo.reset()
-        run = torch.compile(fn, backend="fusee", options={"fallback": False})
+        run = torch.compile(fn, backend="fusee", options={"fallback": False, **device_options()})
         with counting() as grown:
             assert not agree(fn, torch.randn(9), run=run).requires_grad
         assert grown["kernel_launches"] > 0
@@ -182,7 +192,7 @@ def test_a_change_of_grad_mode_outlasts_every_call():
         return x + 1
 
     torch._dynamo.reset()
-    run = torch.compile(fn, backend="fusee")
+    run = torch.compile(fn, backend="fusee", options=device_options())
     for _ in range(2):
         with torch.enable_grad():
             run(torch.randn(3))

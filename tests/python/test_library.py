@@ -12,7 +12,7 @@ import weakref
 
 import pytest
 import torch
-from agreement import DEVICE, agree, agree_at_sizes, compiled, counting, launches, needs_fusee, not_on_cuda
+from agreement import DEVICE, agree, agree_at_sizes, compiled, counting, cpu_only, launches, needs_fusee, not_on_cuda
 
 import fusee
 
@@ -311,6 +311,7 @@ def test_a_c_function_is_called_without_python(lib, tmp_path):
         compiled(fn)(x.double())
 
 
+@cpu_only
 def test_the_example_runs():
     result = subprocess.run([sys.executable, ROOT / "examples/extend.py"], capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr

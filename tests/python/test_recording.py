@@ -13,6 +13,7 @@ from agreement import (
     agree_at_sizes,
     compiled,
     counting,
+    device_options,
     needs_fusee,
     together,
 )
@@ -110,7 +111,7 @@ def test_a_tensor_used_as_a_number():
         return x[i] + 1
 
     torch._dynamo.reset()
-    run = torch.compile(fn, backend="fusee", options={"fallback": False})
+    run = torch.compile(fn, backend="fusee", options={"fallback": False, **device_options()})
     for row in (2, 0, -1):
         agree(fn, torch.randn(4, 3), torch.tensor(row), run=run, **EXACT)
 
@@ -184,7 +185,7 @@ def test_rebinding_data_leaves_the_old_storage_alone():
         return y + 1, old + 1
 
     torch._dynamo.reset()
-    agree(fn, torch.randn(3, 4), run=torch.compile(fn, backend="fusee"), **EXACT)
+    agree(fn, torch.randn(3, 4), run=torch.compile(fn, backend="fusee", options=device_options()), **EXACT)
 
 
 ENCODER_MASKS = {

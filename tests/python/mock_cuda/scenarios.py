@@ -123,6 +123,7 @@ def floats_at(address, count):
     return list((ctypes.c_float * count).from_address(address))
 
 
+@pytest.mark.skipif(not hasattr(_native, "build_model"), reason="needs a build with files")
 def test_a_file_uploads_its_weights_once_and_its_inputs_at_each_call(tmp_path):
     layer, x, path = torch.nn.Linear(WIDTH, 8, bias=False), rows(), tmp_path / "model.fusee"
     fusee.export(layer, (x,), None, path, target="sm_90")
