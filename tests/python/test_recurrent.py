@@ -45,11 +45,16 @@ def test_the_layer_that_onednn_runs():
 
 @cpu_only
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_autocast_reaches_inside_a_layer(mode):
+@pytest.mark.parametrize("onednn", [False, True])
+def test_autocast_reaches_inside_a_layer(mode, onednn, monkeypatch):
+    if onednn and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("eager fails where oneDNN has no LSTM in bf16")
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
     layer, x = nn.LSTM(5, 7).eval(), torch.randn(3, 4, 5)
     run = compiled(torch.export.export(layer, (x,)).module())
     with mode(), torch.autocast("cpu"):
-        agree(lambda x: layer(x)[0], x, run=lambda x: run(x)[0], within=2**-5)
+        result = agree(lambda x: layer(x)[0], x, run=lambda x: run(x)[0], within=2**-5)
+    assert (result - layer(x)[0]).abs().max() > OPERATOR_BOUND, "nothing was rounded to bf16"
 
 
 def test_cells():
