@@ -167,9 +167,13 @@ def test_each_rank_has_its_own_entry_in_the_cache(tmp_path):
 
 
 def test_what_cannot_be_waited_for_later_is_refused():
+    # In PyTorch 2.11 the tracer sees a broadcast only as c10d's operator.
+    cause = "would have to be waited for at once" if torch.__version__ < "2.12" else "has no functional form"
+
     def check():
-        for fn in (lambda x: dist.broadcast(x, 0), lambda x: dist.all_reduce(x, async_op=True).wait()):
-            with pytest.raises(RuntimeError, match="has no functional form|would have to be waited for at once"):
-                traced(fn)(torch.ones(2))
+        with pytest.raises(RuntimeError, match=cause):
+            traced(lambda x: dist.broadcast(x, 0))(torch.ones(2))
+        with pytest.raises(RuntimeError, match="has no functional form"):
+            traced(lambda x: dist.all_reduce(x, async_op=True).wait())(torch.ones(2))
 
     passes_on_ranks(2, check)

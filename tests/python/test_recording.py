@@ -110,8 +110,7 @@ def test_a_tensor_used_as_a_number():
     def fn(x, i):
         return x[i] + 1
 
-    torch._dynamo.reset()
-    run = torch.compile(fn, backend="fusee", options={"fallback": False, **device_options()})
+    run = compiled(fn, fullgraph=False)
     for row in (2, 0, -1):
         agree(fn, torch.randn(4, 3), torch.tensor(row), run=run, **EXACT)
 
