@@ -19,7 +19,7 @@ from fusee._piece_trace import PieceGraph, PieceTrace
 from fusee._plan import Built, Plan, Step
 from fusee._reading import Reading
 from fusee._snapshot import Snapshot, first_difference
-from fusee._splitting import Cut, Splitter
+from fusee._splitting import Cut, Splitter, Weight
 from fusee._symbols import NeedsExample
 from fusee._tracer import Tracer
 from fusee._trees import Kind, Path, Tree, follow, tree_of
@@ -103,7 +103,12 @@ class Planner:
         symbols, options = self._symbols, self._options
         tensors = [x for x in symbols.examples if isinstance(x, torch.Tensor)]
         weights = list(self._tracer.weights.values())
-        splitter = Splitter(symbols, tensors, [fake for _, fake in weights])
+        paths = [self._path_of(real) for real, _ in weights]
+        named = [
+            Weight(path.removeprefix("model."), isinstance(real, torch.nn.Parameter), fake)
+            for path, (real, fake) in zip(paths, weights, strict=True)
+        ]
+        splitter = Splitter(symbols, tensors, named)
         cuts = splitter.split(self._tracer.calls, self._outputs, options.splitting_ops)
         if unknown := [number for number in options.eager_pieces if number >= len(cuts)]:
             raise ValueError(f"fusee: 'eager_pieces' names {unknown}, but the pieces are 0 to {len(cuts) - 1}.")
@@ -131,7 +136,7 @@ class Planner:
             margins=symbols.margins(),
             batch=batch,
             batch_dims=symbols.batch_dims(),
-            weights=[self._path_of(real) for real, _ in weights],
+            weights=paths,
             description=self._snapshot.description,
             reading=self._reading,
             pieces=pieces,

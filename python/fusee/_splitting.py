@@ -15,6 +15,16 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @dataclass
+class Weight:
+    """A tensor that the model holds."""
+
+    # As in `named_parameters`, if the compiled object is a module that has it. Otherwise the way that leads to it.
+    name: str
+    is_parameter: bool
+    fake: torch.Tensor
+
+
+@dataclass
 class Cut:
     """One piece, and its place among the values of a call: the sizes, the arguments, the weights, and then results."""
 
@@ -28,9 +38,9 @@ class Cut:
 
 
 class Splitter:
-    def __init__(self, symbols: ArgumentSymbols, arguments: list[torch.Tensor], weights: list[torch.Tensor]) -> None:
+    def __init__(self, symbols: ArgumentSymbols, arguments: list[torch.Tensor], weights: list[Weight]) -> None:
         self._symbols = symbols
-        self._values = [*symbols.sizes, *arguments, *weights]
+        self._values = [*symbols.sizes, *arguments, *(weight.fake for weight in weights)]
         self._weights = range(len(self._values) - len(weights), len(self._values))
         self._slots = {id(value): slot for slot, value in enumerate(self._values)}
 
