@@ -89,7 +89,8 @@ if(FUSEE_CACHE)
   add_dependencies(fusee_format tables)
   target_include_directories(fusee_format SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/generated)
   # Loading checks every weight.
-  set_source_files_properties(src/format/model_file.cpp PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
+  set_source_files_properties(src/format/blobs.cpp src/format/model_file.cpp
+                              PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
 else()
   set(FUSEE_FILES OFF)
 endif()

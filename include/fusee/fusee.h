@@ -41,11 +41,14 @@ FuseeStatus fusee_options_set_target(FuseeOptions* options, const char* target);
 FuseeStatus fusee_options_add_kernel(FuseeOptions* options, const char* name, FuseeKernel* kernel);
 /// The kernels of a shared library that defines `fusee_kernels`.
 FuseeStatus fusee_options_add_plugin(FuseeOptions* options, const char* path);
+/// If `share` is not 0, the weights are mapped from the file, so that processes share them. The file must then not be
+/// written while it is loaded; it may be replaced by a rename.
+FuseeStatus fusee_options_set_share(FuseeOptions* options, int share);
 
 /// Code and weights, which any number of threads may use at once.
 typedef struct FuseeModel FuseeModel;
 
-/// `options` may be null. The file is mapped, so it must not be written while it is loaded; it may be replaced.
+/// `options` may be null. By default the model is copied into memory, so later changes to the file do not affect it.
 FuseeStatus fusee_model_load(const char* path, const FuseeOptions* options, FuseeModel** model);
 /// Its sessions stay usable.
 void fusee_model_free(FuseeModel* model);

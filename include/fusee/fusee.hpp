@@ -34,6 +34,7 @@ class Options {
     check(fusee_options_add_kernel(get(), name.c_str(), kernel));
   }
   void add_plugin(const std::string& path) { check(fusee_options_add_plugin(get(), path.c_str())); }
+  void set_share(bool share) { check(fusee_options_set_share(get(), share ? 1 : 0)); }
   FuseeOptions* get() const { return handle_.get(); }
 
  private:

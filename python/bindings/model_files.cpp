@@ -24,8 +24,8 @@ namespace {
 using Described = std::tuple<uintptr_t, DType, std::vector<int64_t>, std::vector<int64_t>>;
 
 struct LoadedModel {
-  LoadedModel(const nb::bytes& path, std::string target, const std::vector<nb::bytes>& plugins) {
-    ModelOptions options{.target = std::move(target)};
+  LoadedModel(const nb::bytes& path, std::string target, const std::vector<nb::bytes>& plugins, bool share) {
+    ModelOptions options{.target = std::move(target), .share = share};
     for (const nb::bytes& plugin : plugins) options.kernels.add_plugin(plugin.c_str());
     model.emplace(path.c_str(), options);
     state = model->new_state();
@@ -99,7 +99,7 @@ void bind_model_files(nb::module_& module) {
     return types;
   });
   nb::class_<LoadedModel>(module, "LoadedModel")
-      .def(nb::init<const nb::bytes&, std::string, const std::vector<nb::bytes>&>())
+      .def(nb::init<const nb::bytes&, std::string, const std::vector<nb::bytes>&, bool>())
       .def_prop_ro("target", [](const LoadedModel& loaded) { return loaded.model->target(); })
       .def_prop_ro("structure", [](const LoadedModel& loaded) { return loaded.model->interface().structure; })
       .def_prop_ro("inputs", [](const LoadedModel& loaded) { return names_of(loaded.model->interface().inputs); })

@@ -106,11 +106,15 @@ def load(
     target: str | None = None,
     threads: int | None = None,
     plugins: Sequence[str | os.PathLike[str]] = (),
+    share: bool = False,
 ) -> Any:
-    """A `.fusee` file as a callable on tensors or NumPy's arrays. It holds machine code: load only what you trust."""
+    """A `.fusee` file as a callable on tensors or NumPy's arrays. It holds machine code: load only what you trust.
+
+    With `share`, the weights are mapped so that processes share them, and the file must not be written while in use.
+    """
     from fusee._loaded_model import LoadedModel
 
-    return LoadedModel(path, target, threads, plugins)
+    return LoadedModel(path, target, threads, plugins, share)
 
 
 def release_weights(model: Any) -> int:

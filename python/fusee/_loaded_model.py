@@ -19,12 +19,14 @@ _MOST_THREADS = 1024
 class LoadedModel:
     """Takes `forward`'s arguments, and gives its results: tensors if it is given any, and else NumPy's arrays."""
 
-    def __init__(self, path: Any, target: str | None, threads: int | None, plugins: Sequence[Any]) -> None:
+    def __init__(self, path: Any, target: str | None, threads: int | None, plugins: Sequence[Any], share: bool) -> None:
         if threads is not None and not (type(threads) is int and 1 <= threads <= _MOST_THREADS):
             raise ValueError(f"fusee: 'threads' must be an integer from 1 to {_MOST_THREADS}, not {threads!r}.")
+        if not isinstance(share, bool):
+            raise ValueError(f"fusee: 'share' must be True or False, not {share!r}.")
         plugins = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
         os.stat(path)  # For Python's own errors.
-        self._model = _native.LoadedModel(os.fsencode(path), target or "", [*map(os.fsencode, plugins)])
+        self._model = _native.LoadedModel(os.fsencode(path), target or "", [*map(os.fsencode, plugins)], share)
         self.target: str = self._model.target
         self._threads, self._cores = threads, _native.usable_cores()
         self._inputs = self._model.inputs

@@ -73,6 +73,10 @@ FuseeStatus fusee_options_add_plugin(FuseeOptions* options, const char* path) {
   return attempt(__func__, {options, path}, [&] { options->kernels.add_plugin(path); });
 }
 
+FuseeStatus fusee_options_set_share(FuseeOptions* options, int share) {
+  return attempt(__func__, {options}, [&] { options->share = share != 0; });
+}
+
 FuseeStatus fusee_model_load(const char* path, const FuseeOptions* options, FuseeModel** model) {
   return attempt(__func__, {path, model}, [&] {
     *model = nullptr;

@@ -89,7 +89,7 @@ std::deque<Entry> load_entries(const BenchArguments& arguments) {
   std::deque<Entry> entries;
   for (const std::string& path : arguments.models)
     for (const std::string& target : arguments.targets.empty() ? std::vector<std::string>(1) : arguments.targets) {
-      ModelOptions options{.target = target};
+      ModelOptions options{.target = target, .share = arguments.share};
       for (const std::string& plugin : arguments.plugins) options.kernels.add_plugin(plugin);
       const auto model = std::make_shared<const Model>(path, options);
       entries.push_back({fmt::format("{} on {}", path, model->target()), Session(model)});

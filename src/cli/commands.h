@@ -28,6 +28,7 @@ struct RunArguments {
   std::string target;
   std::vector<std::string> plugins;
   int threads = 0;
+  bool share = false;
 };
 
 struct BenchArguments {
@@ -41,6 +42,7 @@ struct BenchArguments {
   std::string trace;
   double seconds = 2;
   int threads = 0;
+  bool share = false;
 };
 
 Report bench(const BenchArguments& arguments);

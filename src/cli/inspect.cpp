@@ -58,15 +58,16 @@ void add_state(const std::vector<StateTensor>& states, Report& report) {
 
 /// The steps and the arena are those of the first program, which is the example's.
 void add_target(const ModelFile& file, const TargetCode& target, Report& report) {
-  file.verify(target);
+  file.weights(target, Placement::nowhere);
   size_t code = 0;
   size_t weights = 0;
   std::set<uint32_t> blobs;
   for (const Variant& variant : target.variants) {
-    code += file.blob(variant.program).size();
+    file.program(variant);
+    code += file.size_of_blob(variant.program);
     for (const Source& source : variant.sources)
       if (source.kind == Source::Kind::blob && blobs.insert(source.index).second)
-        weights += file.blob(source.index).size();
+        weights += file.size_of_blob(source.index);
   }
   std::vector<int64_t> example;
   for (const SizeRange& range : file.description().interface.sizes) example.push_back(range.example);
@@ -112,6 +113,7 @@ Report inspect(const std::string& path, bool lists_kernels) {
   add_ports("inputs", description.interface.inputs, description.interface, report);
   add_ranges(description.interface, report);
   add_ports("outputs", description.interface.outputs, description.interface, report);
+  file.initial_state(Placement::nowhere);
   add_state(description.states, report);
   report.json["custom_operators"] = description.custom_operators;
   if (!description.custom_operators.empty())

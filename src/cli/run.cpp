@@ -77,7 +77,7 @@ NamedTensors results_of(const Session& session, NamedTensors inputs) {
 
 Report run(const RunArguments& arguments) {
   Stopwatch watch;
-  ModelOptions options{.target = arguments.target};
+  ModelOptions options{.target = arguments.target, .share = arguments.share};
   for (const std::string& plugin : arguments.plugins) options.kernels.add_plugin(plugin);
   Session session(std::make_shared<const Model>(arguments.model, options));
   const double loading = watch.lap();

@@ -9,7 +9,6 @@
 #include <cstring>
 
 #include "core/error.h"
-#include "core/handle.h"
 
 namespace fusee {
 namespace {
@@ -20,19 +19,40 @@ std::atomic<const char*> last_unfinished{nullptr};
 
 }  // namespace
 
-MappedFile::MappedFile(const std::filesystem::path& path) {
-  // Without O_NONBLOCK, opening a pipe would wait for its writer.
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (descriptor < 0) fail<BadFile>("fusee: cannot open {}: {}.", path.string(), std::strerror(errno));
-  const Handle closing([descriptor] { close(descriptor); });
+// Without O_NONBLOCK, opening a pipe would wait for its writer.
+OpenFile::OpenFile(const std::filesystem::path& path)
+    : name_(path), descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  if (descriptor_ < 0) fail<BadFile>("fusee: cannot open {}: {}.", name_, std::strerror(errno));
+  closing_ = Handle([descriptor = descriptor_] { close(descriptor); });
   struct stat status{};
-  const bool is_file = fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode);
-  require<BadFile>(is_file, "fusee: {} is {}, not a file.", path.string(),
+  const bool is_file = fstat(descriptor_, &status) == 0 && S_ISREG(status.st_mode);
+  require<BadFile>(is_file, "fusee: {} is {}, not a file.", name_,
                    S_ISDIR(status.st_mode) ? "a folder" : "a pipe or a device");
   size_ = status.st_size;
+  modified_ = status.st_mtim;
+}
+
+bool OpenFile::read_at(uint64_t offset, std::span<char> bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t count = pread(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(offset));
+    if (count < 0 && errno == EINTR) continue;
+    if (count <= 0) return false;
+    bytes = bytes.subspan(count);
+    offset += count;
+  }
+  return true;
+}
+
+bool OpenFile::has_changed() const {
+  struct stat status{};
+  return fstat(descriptor_, &status) != 0 || std::cmp_not_equal(status.st_size, size_) ||
+         status.st_mtim.tv_sec != modified_.tv_sec || status.st_mtim.tv_nsec != modified_.tv_nsec;
+}
+
+MappedFile::MappedFile(const OpenFile& file) : size_(file.size()) {
   if (size_ == 0) return;
-  void* start = mmap(nullptr, size_, PROT_READ, MAP_SHARED, descriptor, 0);
-  if (start == MAP_FAILED) fail<BadFile>("fusee: cannot map {}: {}.", path.string(), std::strerror(errno));
+  void* start = mmap(nullptr, size_, PROT_READ, MAP_SHARED, file.descriptor(), 0);
+  if (start == MAP_FAILED) fail<BadFile>("fusee: cannot map {}: {}.", file.name(), std::strerror(errno));
   mapping_.reset(static_cast<const char*>(start), [start, size = size_](const char*) { munmap(start, size); });
 }
 

@@ -3,15 +3,41 @@
 
 #include <filesystem>
 #include <memory>
+#include <span>
 #include <string_view>
+
+#include "core/handle.h"
 
 namespace fusee {
 
-/// A file's bytes, which processes share.
-class MappedFile {
+/// A file that is open for reading. It stays the same file if another takes its name.
+class OpenFile {
  public:
   /// Throws BadFile unless it is a regular file that can be read.
-  explicit MappedFile(const std::filesystem::path& path);
+  explicit OpenFile(const std::filesystem::path& path);
+
+  const std::string& name() const { return name_; }
+  int descriptor() const { return descriptor_; }
+  /// When it was opened.
+  size_t size() const { return size_; }
+  /// False if the file ends too soon, or cannot be read. Threads may call it at once.
+  bool read_at(uint64_t offset, std::span<char> bytes) const;
+  /// Whether its size or its time of modification differs from when it was opened.
+  bool has_changed() const;
+
+ private:
+  std::string name_;
+  int descriptor_;
+  Handle closing_;
+  size_t size_ = 0;
+  timespec modified_{};
+};
+
+/// A file's bytes, which processes share. Reading them raises SIGBUS if the file has been truncated.
+class MappedFile {
+ public:
+  explicit MappedFile(const OpenFile& file);
+  explicit MappedFile(const std::filesystem::path& path) : MappedFile(OpenFile(path)) {}
 
   std::string_view bytes() const { return {mapping_.get(), size_}; }
 

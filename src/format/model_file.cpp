@@ -1,22 +1,16 @@
 #include "format/model_file.h"
 
-#include <sys/mman.h>
-
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
 #include <algorithm>
-#include <atomic>
 #include <bit>
 #include <cstring>
-#include <set>
 
 #include "core/error.h"
 #include "format/encoding.h"
 #include "runtime/places.h"
-#include "runtime/processor.h"
 #include "runtime/strided.h"
-#include "runtime/threads.h"
 
 namespace fusee {
 namespace {
@@ -25,9 +19,8 @@ static_assert(std::endian::native == std::endian::little);
 
 /// A transfer that changes line ends changes these too.
 constexpr std::string_view magic = "FUSEE\r\n\x1a";
-constexpr size_t blob_alignment = 64;
-/// Chunks are hashed by themselves, so that threads can share a blob.
-constexpr size_t chunk_bytes = size_t{1} << 21;
+/// The bytes that `guess_kind` looks at.
+constexpr size_t telling_bytes = 512;
 
 struct Header {
   char magic[8];
@@ -42,19 +35,8 @@ struct Header {
 };
 static_assert(sizeof(Header) == 64);
 
-uint64_t chunk_checksum(std::string_view blob, size_t offset) {
-  const std::string_view chunk = blob.substr(offset, chunk_bytes);
-  return XXH3_64bits_withSeed(chunk.data(), chunk.size(), offset / chunk_bytes);
-}
-
-uint64_t checksum_of(std::string_view blob) {
-  uint64_t sum = 0;
-  for (size_t offset = 0; offset < blob.size(); offset += chunk_bytes) sum += chunk_checksum(blob, offset);
-  return sum;
-}
-
-bool lies_in(const Blob& blob, std::string_view file) {
-  return blob.offset % blob_alignment == 0 && blob.offset <= file.size() && blob.size <= file.size() - blob.offset;
+bool lies_in(const Blob& blob, size_t file_size) {
+  return blob.offset % blob_alignment == 0 && blob.offset <= file_size && blob.size <= file_size - blob.offset;
 }
 
 [[noreturn]] void refuse_other_kind(const std::string& name, std::string_view bytes) {
@@ -67,89 +49,71 @@ bool lies_in(const Blob& blob, std::string_view file) {
                 kind.empty() ? "" : ", ");
 }
 
-/// Has the system map many pages at once, where reading would fault on every few.
-void map_in(std::string_view bytes) {
-  constexpr uintptr_t page = 4096;
-  const uintptr_t before = reinterpret_cast<uintptr_t>(bytes.data()) % page;
-  if (bytes.size() >= 32 * page)
-    madvise(const_cast<char*>(bytes.data() - before), before + bytes.size(), MADV_POPULATE_READ);
-}
-
 }  // namespace
 
-ModelFile::ModelFile(const std::filesystem::path& path) : name_(path), file_(path) {
-  const std::string_view bytes = file_.bytes();
-  if (!bytes.starts_with(magic) || bytes.size() < sizeof(Header)) refuse_other_kind(name_, bytes);
+ModelFile::ModelFile(const std::filesystem::path& path) : file_(path) {
+  std::string start(std::min(size(), telling_bytes), '\0');
+  if (!file_.read_at(0, start)) fail_as_damaged("its header cannot be read");
+  if (!start.starts_with(magic) || start.size() < sizeof(Header)) refuse_other_kind(name(), start);
   Header header{};
-  std::memcpy(&header, bytes.data(), sizeof header);
+  std::memcpy(&header, start.data(), sizeof header);
   if (header.checksum != header.own_checksum() || header.version == 0) fail_as_damaged("its header is wrong");
   version_ = header.version;
   require<Unsupported>(version_ <= format_version,
                        "fusee: {} has format version {}, but this Fusee reads up to {}. Upgrade Fusee, or build the "
                        "file with this version.",
-                       name_, version_, format_version);
-  if (header.file_size != bytes.size())
-    fail_as_damaged(fmt::format("it has {} bytes, but should have {}", bytes.size(), header.file_size));
-  if (!lies_in(header.description, bytes)) fail_as_damaged("its description lies outside it");
-  const std::string_view described = bytes.substr(header.description.offset, header.description.size);
-  if (checksum_of(described) != header.description.checksum) fail_as_damaged("its description has a wrong checksum");
+                       name(), version_, format_version);
+  if (header.file_size != size())
+    fail_as_damaged(fmt::format("it has {} bytes, but should have {}", size(), header.file_size));
+  if (!lies_in(header.description, size())) fail_as_damaged("its description lies outside it");
+  const Blobs described = read({&header.description, 1}, {0}, Placement::copied);
   try {
-    description_ = decode_description(described);
+    description_ = decode_description(described.bytes.at(0));
   } catch (const BadFile& error) {
     fail_as_damaged(error.what());
   }
   for (const Blob& blob : description_.blobs)
-    if (!lies_in(blob, bytes)) fail_as_damaged("a part lies outside it");
+    if (!lies_in(blob, size())) fail_as_damaged("a part lies outside it");
   for (const StateTensor& state : description_.states) {
     const std::optional<size_t> size = checked_bytes(state.type.dtype, evaluate(state.type.sizes, {}));
-    if (!size || (state.blob && blob(*state.blob).size() != size)) fail_as_damaged("a state tensor has a wrong size");
+    if (!size || (state.blob && size_of_blob(*state.blob) != size)) fail_as_damaged("a state tensor has a wrong size");
   }
 }
 
 void ModelFile::fail_as_damaged(std::string_view reason) const {
-  fail<BadFile>("fusee: {} is damaged: {}. Copy or build it again.", name_, reason);
+  require<BadFile>(!file_.has_changed(),
+                   "fusee: {} was written while it was being loaded. Load it again when the writing has finished.",
+                   name());
+  fail<BadFile>("fusee: {} is damaged: {}. Copy or build it again.", name(), reason);
 }
 
-std::string_view ModelFile::blob(uint32_t number) const {
-  return file_.bytes().substr(description_.blobs[number].offset, description_.blobs[number].size);
+Blobs ModelFile::read(std::span<const Blob> table, const std::set<uint32_t>& numbers, Placement placement) const try {
+  return read_blobs(file_, table, numbers, placement);
+} catch (const BadFile& error) {
+  if (without_prefix(error.what()) != error.what()) throw;
+  fail_as_damaged(error.what());
 }
 
-void ModelFile::verify(const TargetCode& target) const {
-  std::set<uint32_t> needed;
-  for (const StateTensor& state : description_.states)
-    if (state.blob) needed.insert(*state.blob);
-  for (const Variant& variant : target.variants) {
-    needed.insert(variant.program);
+Blobs ModelFile::weights(const TargetCode& target, Placement placement) const {
+  std::set<uint32_t> numbers;
+  for (const Variant& variant : target.variants)
     for (const Source& source : variant.sources)
-      if (source.kind == Source::Kind::blob) needed.insert(source.index);
-  }
-  std::vector<std::pair<uint32_t, size_t>> chunks;
-  size_t total = 0;
-  for (uint32_t number : needed) {
-    total += blob(number).size();
-    if (total > size()) fail_as_damaged("its parts overlap");
-    for (size_t offset = 0; offset < blob(number).size(); offset += chunk_bytes) chunks.emplace_back(number, offset);
-  }
+      if (source.kind == Source::Kind::blob) numbers.insert(source.index);
+  return read(description_.blobs, numbers, placement);
+}
 
-  std::vector<std::atomic<uint64_t>> sums(description_.blobs.size());
-  std::atomic<size_t> next = 0;
-  const auto work = [&](int) {
-    for (size_t task = next++; task < chunks.size(); task = next++) {
-      const auto [number, offset] = chunks[task];
-      map_in(blob(number).substr(offset, chunk_bytes));
-      sums[number] += chunk_checksum(blob(number), offset);
-    }
-  };
-  total > chunk_bytes ? launch_on_own_threads(usable_cores(), work) : work(0);
-  for (uint32_t number : needed)
-    if (sums[number] != description_.blobs[number].checksum)
-      fail_as_damaged(fmt::format("the part at byte {} has a wrong checksum", description_.blobs[number].offset));
+Blobs ModelFile::initial_state(Placement placement) const {
+  std::set<uint32_t> numbers;
+  for (const StateTensor& state : description_.states)
+    if (state.blob) numbers.insert(*state.blob);
+  return read(description_.blobs, numbers, placement);
 }
 
 Program ModelFile::program(const Variant& variant) const {
+  const Blobs encoded = read(description_.blobs, {variant.program}, Placement::copied);
   Program program;
   try {
-    program = decode_program(blob(variant.program));
+    program = decode_program(encoded.bytes.at(variant.program));
     fusee::verify(program);
   } catch (const Error& error) {
     fail_as_damaged(error.what());
@@ -163,7 +127,7 @@ Program ModelFile::program(const Variant& variant) const {
         return input.type.dtype == interface.inputs[source.index].type.dtype &&
                input.type.rank() == interface.inputs[source.index].type.rank();
       case Source::Kind::blob:
-        return !input.is_written && input.bytes == std::ssize(blob(source.index));
+        return !input.is_written && input.bytes == static_cast<int64_t>(size_of_blob(source.index));
       default:
         return input.type == description_.states[source.index].type;
     }

@@ -3,8 +3,7 @@
 
 #include <map>
 
-#include "format/description.h"
-#include "format/files.h"
+#include "format/blobs.h"
 #include "runtime/program.h"
 
 namespace fusee {
@@ -17,22 +16,24 @@ class ModelFile {
   /// Checks the header and the description, but not yet the blobs.
   explicit ModelFile(const std::filesystem::path& path);
 
-  const std::string& name() const { return name_; }
+  const std::string& name() const { return file_.name(); }
   uint32_t version() const { return version_; }
-  size_t size() const { return file_.bytes().size(); }
+  size_t size() const { return file_.size(); }
   const Description& description() const { return description_; }
-  std::string_view blob(uint32_t number) const;
+  size_t size_of_blob(uint32_t number) const { return description_.blobs[number].size; }
 
-  /// Checks all the blobs that this target needs.
-  void verify(const TargetCode& target) const;
+  // These check what they read.
+  Blobs weights(const TargetCode& target, Placement placement) const;
+  /// The first contents of the state tensors.
+  Blobs initial_state(Placement placement) const;
   /// Decodes a program, and checks that it fits the description.
   Program program(const Variant& variant) const;
 
  private:
+  Blobs read(std::span<const Blob> table, const std::set<uint32_t>& numbers, Placement placement) const;
   [[noreturn]] void fail_as_damaged(std::string_view reason) const;
 
-  std::string name_;
-  MappedFile file_;
+  OpenFile file_;
   uint32_t version_ = 0;
   Description description_;
 };

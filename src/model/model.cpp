@@ -41,48 +41,52 @@ void check_written(const std::vector<Port>& ports, const std::vector<TensorView>
 
 }  // namespace
 
-Model::Model(const std::filesystem::path& path, const ModelOptions& options)
-    : file_(path),
-      target_(choose_target(description().targets, options.target)),
-      kernels_(options.kernels.find_all(description().custom_operators)) {
+Model::Model(const std::filesystem::path& path, const ModelOptions& options) {
   Stopwatch watch;
-  file_.verify(*target_.code);
-  const double verifying = watch.lap();
+  const ModelFile file(path);
+  description_ = file.description();
+  target_ = choose_target(description_.targets, options.target);
+  kernels_ = options.kernels.find_all(description_.custom_operators);
   if (is_cuda(target_.device)) allocate_ = cuda_allocator(*target_.device);
-  for (const Variant& variant : target_.code->variants) variants_.push_back(load(variant));
-  log_line(fmt::format("{} for {}: verified in {:.1f} ms, loaded in {:.1f} ms", file_.name(), target(), verifying * 1e3,
-                       watch.lap() * 1e3));
+  for (const Variant& variant : target_.code->variants) variants_.push_back(load(variant, file.program(variant)));
+  const double for_code = watch.lap();
+
+  const Placement placement = options.share ? Placement::mapped : Placement::copied;
+  initial_state_ = file.initial_state(placement);
+  weights_ = file.weights(*target_.code, placement);
+  for (Loaded& loaded : variants_)
+    for (const Source& source : loaded.variant.sources)
+      loaded.addresses.push_back(source.kind == Source::Kind::blob ? address_of_blob(source.index) : nullptr);
+  if (is_cuda(target_.device)) weights_ = {};
+  log_line(fmt::format("{} for {}: code loaded in {:.1f} ms, weights in {:.1f} ms", file.name(), target(),
+                       for_code * 1e3, watch.lap() * 1e3));
 }
 
 void* Model::address_of_blob(uint32_t number) {
-  const std::string_view blob = file_.blob(number);
+  const std::string_view blob = weights_.bytes.at(number);
   if (!is_cuda(target_.device)) return const_cast<char*>(blob.data());
   const auto [entry, is_new] = uploaded_.try_emplace(number, target_.device, blob.size());
   if (is_new) entry->second.write(blob.data());
   return entry->second.address();
 }
 
-Model::Loaded Model::load(const Variant& variant) {
-  Program program = file_.program(variant);
+Model::Loaded Model::load(const Variant& variant, Program program) const {
   const bool on_cuda = is_cuda(target_.device);
   LoadOptions options{.device = target_.device, .capture = on_cuda, .allocate = allocate_};
-  std::vector<void*> addresses(variant.sources.size());
-  for (size_t i = 0; i < addresses.size(); ++i) {
+  for (size_t i = 0; i < variant.sources.size(); ++i) {
     const Source& source = variant.sources[i];
     if (source.kind == Source::Kind::input && on_cuda) options.host_inputs.push_back(i);
-    if (source.kind != Source::Kind::blob) continue;
-    addresses[i] = address_of_blob(source.index);
-    options.frozen.push_back(i);
+    if (source.kind == Source::Kind::blob) options.frozen.push_back(i);
   }
   for (size_t i = 0; on_cuda && i < program.outputs.size(); ++i) options.host_outputs.push_back(i);
-  return {variant, std::make_unique<Executable>(std::move(program), std::move(options)), std::move(addresses)};
+  return {variant, std::make_unique<Executable>(std::move(program), std::move(options))};
 }
 
 State Model::new_state() const {
   State state;
   for (const StateTensor& tensor : description().states) {
     state.emplace_back(target_.device, product(tensor.type.sizes).constant() * byte_size(tensor.type.dtype));
-    if (tensor.blob) state.back().write(file_.blob(*tensor.blob).data());
+    if (tensor.blob) state.back().write(initial_state_.bytes.at(*tensor.blob).data());
   }
   return state;
 }

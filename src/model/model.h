@@ -12,6 +12,8 @@ struct ModelOptions {
   /// As `choose_target` takes it.
   std::string target;
   CustomKernels kernels;
+  /// Maps the weights from the file, in place of copying them.
+  bool share = false;
 };
 
 /// The contents of a model's state tensors. One call at a time may use it.
@@ -32,7 +34,7 @@ class Model {
   Model(const std::filesystem::path& path, const ModelOptions& options);
   Model(const Model&) = delete;
 
-  const Description& description() const { return file_.description(); }
+  const Description& description() const { return description_; }
   const Interface& interface() const { return description().interface; }
   const std::string& target() const { return target_.code->name; }
   /// Null for the CPU.
@@ -54,13 +56,16 @@ class Model {
     std::vector<void*> addresses;
   };
 
-  Loaded load(const Variant& variant);
+  Loaded load(const Variant& variant, Program program) const;
   void* address_of_blob(uint32_t number);
 
-  ModelFile file_;
+  Description description_;
   ChosenTarget target_;
   std::vector<FuseeKernel*> kernels_;
   std::function<DeviceMemory(size_t)> allocate_;
+  Blobs initial_state_;
+  /// In the host's memory. On CUDA, only the uploaded copies are kept.
+  Blobs weights_;
   std::map<uint32_t, Memory> uploaded_;
   std::vector<Loaded> variants_;
 };

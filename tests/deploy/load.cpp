@@ -1,5 +1,5 @@
-// `load MODEL THREADS CALLS` has each thread load the model, and call both that and one which they all share. The model
-// takes `x` as f32[any, 8]. It prints the resident kB after a tenth of the calls, and after all.
+// `load MODEL THREADS CALLS` has each thread load the model, and call both that and a mapped one which they share. The
+// model takes `x` as f32[any, 8]. It prints the resident kB after a tenth of the calls, and after all.
 
 #include <cstdio>
 #include <cstdlib>
@@ -30,7 +30,9 @@ void print_resident() {
 
 int main(int, char** words) {
   const int calls = std::atoi(words[3]);
-  const fusee::Model shared(words[1]);
+  fusee::Options mapped;
+  mapped.set_share(true);
+  const fusee::Model shared(words[1], mapped);
   constexpr int most_rows = 200;
   std::vector<std::vector<float>> expected;
   fusee::Session alone(shared);

@@ -1,8 +1,10 @@
 // `misuse MODEL` goes through the C interface, rightly and wrongly, and prints a line for each call. The model takes
-// `x` as f32[any, 2], adds 1 to its buffer `count`, and gives `shipped::scale(x, count)`.
+// `x` as f32[any, 2], adds 1 to its buffer `count`, and gives `shipped::scale(x, count)`. Its file is emptied once
+// loaded.
 
 #include <fusee/fusee.h>
 #include <stdio.h>
+#include <unistd.h>
 
 static void show(const char* what, FuseeStatus status) {
   printf("%s: %d %s\n", what, status, status == FUSEE_OK ? "" : fusee_last_error());
@@ -31,8 +33,10 @@ int main(int count, char** words) {
   show("no file", fusee_model_load("missing.fusee", NULL, &model));
   show("no kernel", fusee_model_load(words[1], options, &model));
   fusee_options_add_kernel(options, "shipped::scale.out", scale);
+  show("no options", fusee_options_set_share(NULL, 1));
   show("load", fusee_model_load(words[1], options, &model));
   fusee_options_free(options);
+  if (truncate(words[1], 0) != 0) return 1;
 
   const char* name;
   DLTensor y;

@@ -21,8 +21,9 @@ void as_file(const std::string& bytes) {
   static const int descriptor = memfd_create("fuzzed", 0);
   if (ftruncate(descriptor, 0) != 0 || pwrite(descriptor, bytes.data(), bytes.size(), 0) < 0) std::abort();
   const ModelFile file(fmt::format("/proc/self/fd/{}", descriptor));
+  attempt([&] { file.initial_state(Placement::mapped); });
   for (const TargetCode& target : file.description().targets) {
-    attempt([&] { file.verify(target); });
+    attempt([&] { file.weights(target, Placement::copied); });
     for (const Variant& variant : target.variants) file.program(variant);
   }
 }

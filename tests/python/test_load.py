@@ -1,9 +1,13 @@
 """`fusee.load`: what it takes, where it runs, and the files of earlier releases."""
 
 import concurrent.futures
+import contextlib
+import pathlib
 import platform
+import shutil
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -89,11 +93,74 @@ def test_threads_share_a_model(layers):
         list(pool.map(lambda rows: agree(model, loaded, torch.randn(rows, 8)), range(1, 100)))
 
 
-def test_a_loaded_model_outlives_the_replacing_of_its_file(tmp_path):
+@pytest.mark.parametrize("share", [False, True])
+def test_a_loaded_model_outlives_the_replacing_of_its_file(tmp_path, share):
     first, second, x = nn.Linear(4, 4), nn.Linear(4, 4), torch.randn(2, 4)
-    old, new = shipped(tmp_path, first, (x,)), shipped(tmp_path, second, (x,))
+    shipped(tmp_path, first, (x,))
+    old, new = fusee.load(tmp_path / "model.fusee", share=share), shipped(tmp_path, second, (x,))
     agree(first, old, x)
     agree(second, new, x)
+
+
+@pytest.mark.parametrize("target", ["cpu", "opencl"])
+def test_writing_over_a_loaded_file_changes_nothing(tmp_path, target):
+    path, x = shutil.copyfile(FORMATS / "version-1.fusee", tmp_path / "live.fusee"), torch.randn(2, 4)
+    loaded = fusee.load(path, target=target)
+    for contents in (bytes(path.stat().st_size), b""):
+        path.write_bytes(contents)
+        loaded.reset()
+        assert_same(loaded(x)["y"], x @ torch.arange(12.0).view(4, 3) + 11)
+
+
+def test_only_a_shared_model_holds_on_to_its_file(layers, tmp_path):
+    path = shutil.copyfile(layers[1], tmp_path / "held.fusee")
+    for share in (False, True):
+        loaded = fusee.load(path, share=share)
+        agree(layers[0], loaded, torch.randn(5, 8))
+        assert (str(path) in pathlib.Path("/proc/self/maps").read_text()) == share
+        assert path not in [link.resolve() for link in pathlib.Path("/proc/self/fd").iterdir()]
+    with pytest.raises(ValueError, match="'share' must be True or False"):
+        fusee.load(path, share="no")
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Weights of several chunks each, and of sizes that are multiples of nothing."""
+    model = nn.Sequential(nn.Linear(1001, 2503), nn.Linear(2503, 1003), nn.Linear(1003, 7)).requires_grad_(False)
+    folder = tmp_path_factory.mktemp("large")
+    shipped(folder, model, (torch.randn(2, 1001),))
+    return model, folder / "model.fusee"
+
+
+@pytest.mark.parametrize("share", [False, True])
+def test_large_weights_are_read_and_checked_whole(large, tmp_path, share):
+    model, path = large
+    agree(model, fusee.load(path, share=share), torch.randn(2, 1001))
+    for position in (100_000, 9_000_000, 19_000_000):
+        whole = bytearray(path.read_bytes())
+        whole[position] ^= 1
+        (tmp_path / "damaged.fusee").write_bytes(whole)
+        with pytest.raises(ValueError, match="damaged: the part at byte .* has a wrong checksum"):
+            fusee.load(tmp_path / "damaged.fusee", share=share)
+
+
+@pytest.mark.parametrize("share", [False, True])
+def test_a_file_that_is_written_during_the_load_is_refused(large, tmp_path, share):
+    model, path = large
+    live, x = shutil.copyfile(path, tmp_path / "live.fusee"), torch.randn(2, 1001)
+    code = "import shutil, sys, time\nwhile True: shutil.copyfile(*sys.argv[1:]); time.sleep(0.003)"
+    deadline, message = time.monotonic() + 60, ""
+    with subprocess.Popen([sys.executable, "-c", code, path, live]) as writer, contextlib.ExitStack() as stack:
+        stack.callback(writer.kill)
+        while "was written while it was being loaded" not in message:
+            assert time.monotonic() < deadline
+            try:
+                loaded = fusee.load(live, share=share)
+            except ValueError as error:
+                message = str(error)
+            else:
+                if not share:
+                    agree(model, loaded, x)
 
 
 def test_any_damage_is_noticed_or_harmless(layers, tmp_path):

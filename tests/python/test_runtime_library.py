@@ -126,6 +126,7 @@ def test_the_c_interface_says_what_is_wrong(project, tmp_path):
             "no path: 2 fusee: fusee_model_load was given a null pointer",
             "no file: 3 fusee: cannot open missing.fusee",
             "no kernel: 4 fusee: the model needs kernels for these custom operators: shipped::scale",
+            "no options: 2",
             "load: 0",
             "input: x -1 2 of 1",
             "no such index: 2",

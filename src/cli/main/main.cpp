@@ -18,6 +18,7 @@ constexpr const char* exit_codes =
     "4 a model that this machine or this Fusee cannot serve, 5 a wrong input or setting.";
 
 constexpr const char* worker_word = "--tuning-worker";
+constexpr const char* share_help = "Map the weights, so that processes share them. The file must then not be written";
 const CLI::Range a_day_at_most(0.001, 86400.0);
 
 void end_by_signal(int number) {
@@ -57,6 +58,7 @@ void add_run_options(CLI::App& command, cli::RunArguments& run) {
       ->check(CLI::Range(1, most_threads));
   command.add_option("--target", run.target, "One of the file's. By default, the best that fits");
   command.add_option("--plugin", run.plugins, "A shared library with custom kernels")->allow_extra_args(false);
+  command.add_flag("--share", run.share, share_help);
 }
 
 void add_bench_options(CLI::App& command, cli::BenchArguments& bench) {
@@ -78,6 +80,7 @@ void add_bench_options(CLI::App& command, cli::BenchArguments& bench) {
   command.add_option("--threads", bench.threads, "By default, the cores that this process may use")
       ->check(CLI::Range(1, most_threads));
   command.add_option("--plugin", bench.plugins, "A shared library with custom kernels")->allow_extra_args(false);
+  command.add_flag("--share", bench.share, share_help);
 }
 
 void add_tune_options(CLI::App& command, tune::Settings& tuning) {
