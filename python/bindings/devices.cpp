@@ -7,6 +7,7 @@
 #include "bindings.h"
 #include "core/error.h"
 #include "runtime/device.h"
+#include "runtime/shared_library.h"
 
 namespace nb = nanobind;
 
@@ -37,9 +38,19 @@ std::pair<std::string, std::string> inspect_cuda(const std::string& source, int 
   return {std::move(code.ptx), std::move(code.log)};
 }
 
+/// The entries of `sys.path`, less that for the working directory and those that are no strings.
+std::vector<std::filesystem::path> import_path() {
+  std::vector<std::filesystem::path> folders;
+  for (const nb::handle entry : nb::module_::import_("sys").attr("path"))
+    if (nb::isinstance<nb::str>(entry) && nb::len(entry) > 0)
+      folders.emplace_back(nb::bytes(nb::module_::import_("os").attr("fsencode")(entry)).c_str());
+  return folders;
+}
+
 }  // namespace
 
 void bind_devices(nb::module_& module) {
+  set_site_packages(import_path());
   const nb::class_<gpu::DeviceTarget> target_class(module, "DeviceTarget");
   nb::class_<Device>(module, "Device")
       .def_prop_ro("name", [](const Device& device) { return device.properties.name; })

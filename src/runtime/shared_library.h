@@ -1,15 +1,21 @@
 #pragma once
 
+#include <filesystem>
 #include <initializer_list>
 #include <string>
+#include <vector>
 
 namespace fusee {
+
+/// Names the folders of Python packages in which libraries are looked for, among NVIDIA's wheels. Call it before any
+/// other thread can load a library.
+void set_site_packages(std::vector<std::filesystem::path> folders);
 
 /// A library that is loaded when first needed, and stays until the process ends.
 class SharedLibrary {
  public:
-  /// Takes one of `names` that the process has loaded, else one from the NVIDIA wheels beside the running PyTorch, else
-  /// the system's. If there is none, the error says `advice`.
+  /// Takes the first of `names` that it finds: loaded already, in the wheels beside the running PyTorch, on
+  /// LD_LIBRARY_PATH, in other wheels, or among the system's. If there is none, the error says `advice`.
   SharedLibrary(std::initializer_list<const char*> names, const char* advice);
 
   std::string directory() const;

@@ -3,10 +3,12 @@
 
 #include "api/status.h"
 #include "cli/commands.h"
+#include "cli/site_packages.h"
 #include "core/version.h"
 #include "format/files.h"
 #include "model/session.h"
 #include "runtime/processor.h"
+#include "runtime/shared_library.h"
 #include "tune/serve.h"
 
 using namespace fusee;
@@ -149,6 +151,7 @@ std::string text_of(const nlohmann::ordered_json& json) {
 }  // namespace
 
 int main(int count, char** words) {  // NOLINT(bugprone-exception-escape): only for lack of memory.
+  set_site_packages(cli::site_packages());
   if (count == 2 && std::string_view(words[1]) == worker_word) tune::serve();
   for (const int number : {SIGINT, SIGTERM, SIGHUP})
     if (std::signal(number, end_by_signal) == SIG_IGN) std::signal(number, SIG_IGN);
