@@ -6,6 +6,7 @@
 #include "core/environment.h"
 #include "core/error.h"
 #include "core/join.h"
+#include "core/log.h"
 #include "runtime/processor.h"
 
 namespace fusee {
@@ -23,16 +24,31 @@ class Chooser {
                          join(targets, &TargetCode::name));
   }
 
-  ChosenTarget choose() {
-    if (const ChosenTarget cuda = for_cuda(); cuda.code != nullptr) return cuda;
+  ChosenTarget choose(FunctionRef<void(const ChosenTarget&)> load) {
+    const auto loads_on_device = [&](const ChosenTarget& target) {
+      try {
+        load(target);
+        return true;
+      } catch (const BadFile&) {
+        throw;
+      } catch (const Error& error) {
+        pass_over(fmt::format("{} cannot load the code for {} ({})", target.device->properties.name, target.code->name,
+                              without_prefix(error.what())));
+        return false;
+      }
+    };
+    if (const ChosenTarget cuda = for_cuda(); cuda.code != nullptr && loads_on_device(cuda)) return cuda;
     const ChosenTarget opencl = for_opencl();
-    if (opencl.code != nullptr && opencl.device->properties.is_gpu) return opencl;
+    if (opencl.code != nullptr && opencl.device->properties.is_gpu && loads_on_device(opencl)) return opencl;
     std::vector<std::string> sets = host_instruction_sets();
     if (const auto cap = std::ranges::find(sets, read_environment().cpu); cap != sets.end())
       sets.erase(sets.begin(), cap);
     for (const std::string& set : sets)
-      if (const TargetCode* code = named(set)) return {code};
-    if (opencl.code != nullptr) return opencl;
+      if (const TargetCode* code = named(set)) {
+        load({code});
+        return {code};
+      }
+    if (opencl.code != nullptr && !opencl.device->properties.is_gpu && loads_on_device(opencl)) return opencl;
     fail<Unsupported>("fusee: the model has code for {}, but {}{}", join(candidates_, &TargetCode::name), reasons_,
                       sets.empty() ? "this processor has neither AVX2 nor NEON. Run it on a newer one."
                                    : fmt::format("this processor runs {}. Build it again with --target {}.", join(sets),
@@ -40,6 +56,11 @@ class Chooser {
   }
 
  private:
+  void pass_over(const std::string& reason) {
+    log_line(reason);
+    reasons_ += reason + ", and ";
+  }
+
   const TargetCode* named(const std::string& name) const {
     const auto found = std::ranges::find(candidates_, name, &TargetCode::name);
     return found != candidates_.end() ? *found : nullptr;
@@ -49,8 +70,8 @@ class Chooser {
     try {
       return &open_device(kind, 0);
     } catch (const Error& error) {
-      reasons_ += fmt::format("{} is not at hand ({}), and ", kind == DeviceKind::cuda ? "CUDA" : "OpenCL",
-                              without_prefix(error.what()));
+      pass_over(fmt::format("{} is not at hand ({})", kind == DeviceKind::cuda ? "CUDA" : "OpenCL",
+                            without_prefix(error.what())));
       return nullptr;
     }
   }
@@ -64,7 +85,7 @@ class Chooser {
     // Machine code runs on later cards of its major version, but those may have less shared memory.
     const int architecture = device->properties.architecture;
     if (const TargetCode* code = named(fmt::format("sm_{}", architecture))) return {code, device};
-    reasons_ += fmt::format("the GPU is an sm_{}, and ", architecture);
+    pass_over(fmt::format("the GPU is an sm_{}", architecture));
     return {};
   }
 
@@ -74,7 +95,7 @@ class Chooser {
     if (device == nullptr) return {};
     if (!code->needs_f64 || (device->properties.has_f64 && device->properties.has_64_bit_atomics))
       return {code, device};
-    reasons_ += fmt::format("{} has no float64, and ", device->properties.name);
+    pass_over(fmt::format("{} has no float64", device->properties.name));
     return {};
   }
 
@@ -84,8 +105,9 @@ class Chooser {
 
 }  // namespace
 
-ChosenTarget choose_target(const std::vector<TargetCode>& targets, const std::string& wanted) {
-  return Chooser(targets, wanted).choose();
+ChosenTarget choose_target(const std::vector<TargetCode>& targets, const std::string& wanted,
+                           FunctionRef<void(const ChosenTarget&)> load) {
+  return Chooser(targets, wanted).choose(load);
 }
 
 std::optional<int> cuda_architecture(std::string_view target) {

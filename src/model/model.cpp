@@ -45,10 +45,13 @@ Model::Model(const std::filesystem::path& path, const ModelOptions& options) {
   Stopwatch watch;
   const ModelFile file(path);
   description_ = file.description();
-  target_ = choose_target(description_.targets, options.target);
+  choose_target(description_.targets, options.target, [&](const ChosenTarget& target) {
+    variants_.clear();
+    target_ = target;
+    allocate_ = is_cuda(target.device) ? cuda_allocator(*target.device) : nullptr;
+    for (const Variant& variant : target.code->variants) variants_.push_back(load(variant, file.program(variant)));
+  });
   kernels_ = options.kernels.find_all(description_.custom_operators);
-  if (is_cuda(target_.device)) allocate_ = cuda_allocator(*target_.device);
-  for (const Variant& variant : target_.code->variants) variants_.push_back(load(variant, file.program(variant)));
   const double for_code = watch.lap();
 
   const Placement placement = options.share ? Placement::mapped : Placement::copied;

@@ -39,11 +39,20 @@ const Precision& precision_of(DType dtype) {
   fail("fusee: cuBLASLt cannot multiply {}", name_of(dtype));
 }
 
+/// A driver runs no library of a later major release than its own.
+SharedLibrary open_library() {
+  if (cuda::driver_version() < 13000)
+    return {{"libcublasLt.so.12"},
+            "cuBLASLt 12, which this driver needs, is not installed. `pip install nvidia-cublas-cu12` brings it; "
+            "compiling with FUSEE_MATMUL=generated does without it"};
+  return {{"libcublasLt.so.13", "libcublasLt.so.12"},
+          "cuBLASLt is not installed. `pip install nvidia-cublas` brings it, as PyTorch's wheels for CUDA do; "
+          "compiling with FUSEE_MATMUL=generated does without it"};
+}
+
 const Functions& library() {
   static const Functions loaded = [] {
-    const SharedLibrary file({"libcublasLt.so.13", "libcublasLt.so.12"},
-                             "cuBLASLt is not installed. It comes with PyTorch's wheels for CUDA 12 and 13; "
-                             "FUSEE_MATMUL=generated does without it");
+    const SharedLibrary file = open_library();
     Functions functions;
 #define FUSEE_BIND(name, symbol, ...) file.bind(functions.name, #symbol);
     FUSEE_CUBLASLT_FUNCTIONS(FUSEE_BIND)
@@ -182,7 +191,23 @@ struct Session {
   std::map<Problem, Plan> plans;
 };
 
+std::mutex sessions_mutex;
+
+/// The caller holds `sessions_mutex`.
+Session& session_for(cuda::Context context) {
+  // Handles are never destroyed, since that would wait for the device.
+  static auto& sessions = *new std::map<cuda::Context, Session>;
+  Session& session = sessions[context];
+  if (session.handle == nullptr) check(library().create(&session.handle), "start");
+  return session;
+}
+
 }  // namespace
+
+void start(cuda::Context context) {
+  const std::lock_guard lock(sessions_mutex);
+  session_for(context);
+}
 
 void run(const MatmulStep& step, std::span<const int64_t> sizes, FunctionRef<void*(BufferId)> address_of,
          cuda::Context context, cuda::Stream stream) {
@@ -208,12 +233,8 @@ void run(const MatmulStep& step, std::span<const int64_t> sizes, FunctionRef<voi
   for (size_t i = 0; i < step.scale_count; ++i) sides.scales[i] = address_of(step.buffers[step.first_scale() + i]);
   const std::span workspace(address(MatmulStep::workspace_buffer, 0, DType::u8), step.workspace_bytes);
 
-  // Handles are never destroyed, since that would wait for the device.
-  static auto& sessions = *new std::map<cuda::Context, Session>;
-  static std::mutex mutex;
-  const std::lock_guard lock(mutex);
-  Session& session = sessions[context];
-  if (session.handle == nullptr) check(library().create(&session.handle), "start");
+  const std::lock_guard lock(sessions_mutex);
+  Session& session = session_for(context);
   if (session.plans.size() >= most_plans) session.plans.clear();
   Plan& plan = session.plans.try_emplace(problem, session.handle, problem, sides).first->second;
   plan.set_sides(sides);

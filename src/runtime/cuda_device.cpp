@@ -65,8 +65,14 @@ Function Gpu::function(const DeviceFunction& code) {
   if (known != nullptr) return known;
   Module module = nullptr;
   Function function = nullptr;
-  driver().load_module(&module, code.binary.data());
-  driver().get_function(&function, module, code.name.c_str());
+  try {
+    driver().load_module(&module, code.binary.data());
+    driver().get_function(&function, module, code.name.c_str());
+  } catch (const Error& error) {
+    const int version = driver_version();
+    fail("{}. The driver is for CUDA {}.{}, and runs no kernels from a later major release", error.what(),
+         version / 1000, version % 1000 / 10);
+  }
   if (code.shared_bytes > 48 * 1024)
     driver().set_function_attribute(function, function_shared_bytes, static_cast<int>(code.shared_bytes));
   // A processor changes its split between cache and shared memory only when idle. With one split for all kernels, the

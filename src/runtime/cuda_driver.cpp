@@ -28,6 +28,12 @@ const Driver& driver() {
   return functions;
 }
 
+int driver_version() {
+  int version = 0;
+  driver().version(&version);
+  return version;
+}
+
 void fail_call(const char* symbol, Status status) {
   const char* name = nullptr;
   const char* text = nullptr;

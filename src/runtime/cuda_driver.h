@@ -75,6 +75,7 @@ struct Edge {
 // Our name, the library's symbol, and the parameters.
 #define FUSEE_CUDA_FUNCTIONS(X)                                                                               \
   X(initialize, cuInit, unsigned)                                                                             \
+  X(version, cuDriverGetVersion, int*)                                                                        \
   X(error_name, cuGetErrorName, Status, const char**)                                                         \
   X(error_text, cuGetErrorString, Status, const char**)                                                       \
   X(count_devices, cuDeviceGetCount, int*)                                                                    \
@@ -134,6 +135,9 @@ struct Driver {
 
 /// Loads the driver if this is its first use. Only `add_edges` and `milliseconds_between` may be missing.
 const Driver& driver();
+
+/// The latest release of CUDA that the driver supports, as in 12040 for 12.4.
+int driver_version();
 
 /// Makes a context the thread's for a while.
 class ContextScope {

@@ -1,5 +1,6 @@
 #include "runtime/cuda_engine.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "core/error.h"
@@ -216,6 +217,8 @@ class CudaEngine final : public Engine {
  public:
   CudaEngine(Gpu& gpu, const Program& program, const LoadOptions& options) : loaded_{gpu, program, options} {
     for (const DeviceFunction& function : program.device_functions) loaded_.functions.push_back(gpu.function(function));
+    if (std::ranges::any_of(program.steps, [](const Step& step) { return std::holds_alternative<MatmulStep>(step); }))
+      cublaslt::start(gpu.context());
     for (size_t i = 0; i < program.faults.size(); ++i)
       loaded_.addresses[loaded_.places.first_fault + i] = gpu.fault_word(program.faults[i]);
     if (!program.constants.empty()) upload_constants();

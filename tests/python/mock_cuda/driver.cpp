@@ -48,6 +48,11 @@ std::map<std::string, int> parameter_counts;
 std::string events;
 CUstream captured = nullptr;
 
+int driver_version() {
+  const char* given = std::getenv("MOCK_DRIVER_VERSION");
+  return given != nullptr ? std::atoi(given) : CUDA_VERSION;
+}
+
 #define EXPECT(condition) \
   if (!(condition)) return std::fprintf(stderr, "%s: not %s\n", __func__, #condition), CUDA_ERROR_INVALID_VALUE
 #define IN_CONTEXT EXPECT(current == &primary)
@@ -101,6 +106,7 @@ const char* mock_take_events() {
 CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPORTED; }
 
 CUresult cuInit(unsigned flags) { return flags == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE; }
+CUresult cuDriverGetVersion(int* version) { return *version = driver_version(), CUDA_SUCCESS; }
 CUresult cuGetErrorName(CUresult, const char** name) { return *name = "CUDA_ERROR_INVALID_VALUE", CUDA_SUCCESS; }
 CUresult cuGetErrorString(CUresult, const char** text) { return *text = "invalid argument", CUDA_SUCCESS; }
 CUresult cuDeviceGetCount(int* count) { return *count = 1, CUDA_SUCCESS; }
@@ -168,12 +174,15 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   IN_CONTEXT;
   EXPECT(std::memcmp(image, "\177ELF", 4) == 0);
+  // NVRTC is of the same release as the header.
+  if (driver_version() / 1000 < CUDA_VERSION / 1000) return CUDA_ERROR_INVALID_IMAGE;
   return *module = new CUmod_st, CUDA_SUCCESS;
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) {
-  EXPECT(parameter_counts.count(name) == 1);
-  return *function = new CUfunc_st{parameter_counts[name]}, CUDA_SUCCESS;
+  // Tests that only load programs declare no kernels.
+  EXPECT(parameter_counts.empty() || parameter_counts.count(name) == 1);
+  return *function = new CUfunc_st{parameter_counts.empty() ? 0 : parameter_counts[name]}, CUDA_SUCCESS;
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
