@@ -29,22 +29,24 @@ void Session::set_input(std::string_view name, TensorView tensor) {
 void Session::run(std::span<double> step_seconds) {
   outputs_.reset();
   PlannedCall call = model_->plan(inputs_);
-  const auto is_read = [&](const Pages& memory) {
+  const auto is_read = [&](const BlockPool::Lease& memory) {
     return std::ranges::any_of(call.inputs, [&](const TensorView& input) {
       return reinterpret_cast<uintptr_t>(input.data) - reinterpret_cast<uintptr_t>(memory.data()) < memory.size();
     });
   };
   require<BadInput>(!is_read(memory_[0]) || !is_read(memory_[1]),
                     "fusee: an input is an output of the run before the last, which has ended. Pass a copy.");
-  Pages& memory = memory_[is_read(memory_[0]) ? 1 : 0];
+  const int side = is_read(memory_[0]) ? 1 : 0;
   std::vector<size_t> offsets{0};
   constexpr size_t cache_line = 64;
   for (const TensorView& output : call.outputs)
     offsets.push_back(offsets.back() + padded(static_cast<int64_t>(output.bytes()), cache_line));
-  if (memory.size() < offsets.back()) memory = Pages(offsets.back());
-  for (size_t i = 0; i < call.outputs.size(); ++i) call.outputs[i].data = memory.data() + offsets[i];
+  memory_[side] = {};
+  memory_[side] = large_memory_.lease(offsets.back(), small_memory_[side]);
+  for (size_t i = 0; i < call.outputs.size(); ++i) call.outputs[i].data = memory_[side].data() + offsets[i];
   model_->run(call, state_, {.threads = threads_}, step_seconds);
   outputs_ = std::move(call.outputs);
+  if (!is_read(memory_[1 - side])) memory_[1 - side] = {};
 }
 
 }  // namespace fusee

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "model/model.h"
-#include "runtime/pages.h"
+#include "runtime/block_pool.h"
 
 namespace fusee {
 
@@ -32,7 +32,9 @@ class Session {
   std::vector<std::optional<TensorView>> inputs_;
   std::optional<std::vector<TensorView>> outputs_;
   /// A run whose input lies in one of these writes its outputs to the other.
-  Pages memory_[2];
+  BlockPool::Lease memory_[2];
+  Pages small_memory_[2];
+  BlockPool large_memory_;
 };
 
 }  // namespace fusee

@@ -1,6 +1,8 @@
 #include "runtime/cpu_engine.h"
 
+#include "core/interrupts.h"
 #include "core/log.h"
+#include "runtime/block_pool.h"
 #include "runtime/call_outs.h"
 #include "runtime/captures.h"
 #include "runtime/loader.h"
@@ -11,6 +13,7 @@ namespace fusee {
 namespace {
 
 constexpr size_t cache_line = 64;
+std::atomic<double>& kernel_launches = counter("kernel_launches");
 
 struct CpuPlan {
   CpuPlan(std::span<const int64_t> sizes, const Program& program, const Pages& code) : launches(program.steps.size()) {
@@ -56,7 +59,7 @@ struct CpuPlan {
 struct CpuWorkspace {
   Captures<CpuPlan> captures;
   std::vector<void*> addresses;
-  Pages arena;
+  Pages small_arena;
 };
 
 class CpuEngine final : public Engine {
@@ -69,15 +72,15 @@ class CpuEngine final : public Engine {
     if (!workspace) workspace = new_workspace();
     CpuPlan& plan = workspace->captures.plan_for(call, program_, code_);
     const size_t needed = plan.slots.back() + plan.scratch_bytes * call.team.threads;
-    if (workspace->arena.size() < needed) workspace->arena = Pages(needed);
+    const BlockPool::Lease arena = arenas_.lease(needed, workspace->small_arena);
 
     std::vector<void*>& addresses = workspace->addresses;
     std::ranges::copy(call.inputs, addresses.data());
     std::ranges::copy(call.outputs, addresses.data() + places_.first_output);
     for (int slot = 0; slot < program_.slot_count; ++slot)
-      addresses[places_.first_slot + slot] = workspace->arena.data() + plan.slots[slot];
+      addresses[places_.first_slot + slot] = arena.data() + plan.slots[slot];
     plan.bind(addresses);
-    run_steps(plan, {workspace->arena.data() + plan.slots.back(), plan.scratch_bytes}, call);
+    run_steps(plan, {arena.data() + plan.slots.back(), plan.scratch_bytes}, call);
     idle_.give_back(std::move(workspace));
   }
 
@@ -90,7 +93,6 @@ class CpuEngine final : public Engine {
   }
 
   void run_steps(const CpuPlan& plan, Scratch scratch, const Call& call) const {
-    static std::atomic<double>& kernel_launches = counter("kernel_launches");
     const std::span<const Launch> launches = plan.launches;
     CallOuts call_outs(call);
     for (size_t position = 0; position < launches.size();) {
@@ -98,6 +100,7 @@ class CpuEngine final : public Engine {
         Stopwatch watch;
         call_outs.run(describe(*step, call.sizes, [&](BufferId buffer) { return plan.bound[places_.of(buffer)]; }));
         if (!call.step_seconds.empty()) call.step_seconds[position] = watch.lap();
+        poll_interrupts();
         ++position;
         continue;
       }
@@ -116,6 +119,7 @@ class CpuEngine final : public Engine {
   Pages code_;
   bool capture_;
   WorkspacePool<CpuWorkspace> idle_;
+  BlockPool arenas_;
 };
 
 }  // namespace
