@@ -30,6 +30,7 @@ void bind_model_files(nanobind::module_& module);
 void bind_recording(nanobind::module_& module);
 void bind_rewrites(nanobind::module_& module);
 void bind_runner(nanobind::module_& module);
+void bind_signals();
 void bind_strategies(nanobind::module_& module);
 void bind_tuning(nanobind::module_& module);
 

@@ -34,6 +34,7 @@ NB_MODULE(_native, module) {
   module.def("count", [](const std::string& name, double amount) { counter(name) += amount; });
   module.def("log", [](const std::string& message) { log_line(message); });
   module.def("validate_passes", [](std::map<std::string, bool> passes) { validate(PassOptions{std::move(passes)}); });
+  bind_signals();
   bind_devices(module);
   bind_recording(module);
   bind_compiling(module);

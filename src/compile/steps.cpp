@@ -4,6 +4,7 @@
 
 #include "compile/notes.h"
 #include "core/error.h"
+#include "core/interrupts.h"
 #include "graph/collective.h"
 #include "graph/text.h"
 #include "kernel/placement.h"
@@ -165,6 +166,7 @@ void StepPlanner::add_transfer(const Node& node) {
 }
 
 void with_origin(const Node& node, FunctionRef<void()> work) {
+  poll_interrupts();
   try {
     work();
   } catch (const Unsupported& error) {

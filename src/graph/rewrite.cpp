@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/interrupts.h"
 
 namespace fusee {
 namespace {
@@ -72,6 +73,7 @@ int rewrite_many(Graph& graph, FunctionRef<void(Node&, Replacements&)> visit) {
     Node& node = *graph.nodes.emplace_back(std::move(old[position]));
     redirect(node.operands);
     if (replacements.contains(&node)) continue;
+    poll_interrupts();
     graph.origin = node.origin;
     const size_t first_added = graph.nodes.size();
     try {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/interrupts.h"
 #include "dispatch/alias.h"
 #include "dispatch/functionalize.h"
 #include "dispatch/recording.h"
@@ -126,6 +127,7 @@ class Importer {
 
   void record_nodes(Scope& scope) {
     for (const Node& node : scope.graph().nodes) {
+      poll_interrupts();
       origin_ = node.line.empty() ? node.target : fmt::format("{} at {}", node.target, node.line);
       const std::string origin = origin_;
       recording_.set_origin(origin);

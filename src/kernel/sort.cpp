@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "core/interrupts.h"
 #include "kernel/row_space.h"
 #include "kernel/templates.h"
 
@@ -48,6 +49,16 @@ class Sort {
     });
   }
 
+  /// Whether runs of this length are still to be merged. A long row takes seconds, so each level looks for Ctrl-C.
+  Value goes_on(Value run) const {
+    constexpr int64_t longest_quick_row = 1 << 18;
+    if (proves_at_most(space_.length, longest_quick_row)) return run < length_;
+    const Variable length(length_);
+    out_.branch((run < length_) & (out_.integer(longest_quick_row) < length_),
+                [&] { length.set(select(equal(call_libm(interrupt_import, {run}), run.like(0)), length_, run)); });
+    return run < length.get();
+  }
+
   void sort(const Sym& row) {
     const int lanes = out_.target.lanes();
     out_.vector_loop(whole(space_.length), lanes, [&](const Sym& position) {
@@ -60,7 +71,7 @@ class Sort {
     const int64_t levels = space_.length.is_constant() ? std::bit_width<uint64_t>(space_.length.constant()) : 48;
     out_.repeat(zero, out_.integer(levels), [&](Value level) {
       const Value run = arithmetic(Prim::shift_left, zero.like(1), level);
-      out_.branch(run < length_, [&] {
+      out_.branch(goes_on(run), [&] {
         const Value from = sorted.get();
         const Value merges = arithmetic(Prim::shift_right, length_ + -1, level + 1) + 1;
         out_.repeat(zero, merges, [&](Value number) { merge(from, length_ - from, number * run * 2, run); });

@@ -10,6 +10,9 @@
 
 #include "core/environment.h"
 #include "core/error.h"
+#include "core/fork_safety.h"
+#include "core/interrupts.h"
+#include "runtime/scheduler.h"
 
 namespace fusee {
 namespace {
@@ -24,11 +27,13 @@ void write_perf_map(const Code& code, const std::byte* base) {
 }  // namespace
 
 Pages load_code(const Code& code) {
+  const DelayFork delay;
   static void* const math_library = dlopen(LIBM_SO, RTLD_NOW);  // Its dependency, libc, is searched too.
   Pages pages(code.bytes.size());
   std::ranges::copy(code.bytes, pages.data());
   for (const Code::Symbol& import : code.imports) {
-    const void* address = dlsym(math_library, import.name.c_str());
+    const void* address = import.name == interrupt_import ? reinterpret_cast<const void*>(&is_run_interrupted)
+                                                          : dlsym(math_library, import.name.c_str());
     require(address != nullptr, "generated code calls {}, which the C library lacks", import.name);
     std::memcpy(pages.data() + import.offset, static_cast<const void*>(&address), sizeof address);
   }

@@ -1,5 +1,9 @@
 #include "runtime/progress.h"
 
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <thread>
 
 namespace fusee {
@@ -25,17 +29,31 @@ void Progress::advance(int64_t amount) {
   count_ += amount;
   if (sleepers_ == 0) return;
   ++wake_ups_;
-  wake_ups_.notify_all();
+  // std::atomic's own waits have no timeout.
+  syscall(SYS_futex, &wake_ups_, FUTEX_WAKE_PRIVATE, INT32_MAX);
 }
 
-void Progress::wait_for(int64_t target) {
+void Progress::wait_for(int64_t target, FunctionRef<void()> meanwhile, const timespec* longest_sleep) {
   for (int round = 0; round < spins + yields; ++round) {
     if (count_.load(std::memory_order_acquire) >= target) return;
     round < spins ? relax() : std::this_thread::yield();
+    if (round >= spins) meanwhile();
   }
   ++sleepers_;
-  for (int32_t seen = wake_ups_; count_ < target; seen = wake_ups_) wake_ups_.wait(seen);
+  for (int32_t seen = wake_ups_; count_ < target; seen = wake_ups_) {
+    syscall(SYS_futex, &wake_ups_, FUTEX_WAIT_PRIVATE, seen, longest_sleep);
+    meanwhile();
+  }
   --sleepers_;
+}
+
+void Progress::wait_for(int64_t target) {
+  wait_for(target, [] {}, nullptr);
+}
+
+void Progress::wait_for(int64_t target, FunctionRef<void()> meanwhile) {
+  constexpr timespec longest_sleep{.tv_nsec = 20'000'000};
+  wait_for(target, meanwhile, &longest_sleep);
 }
 
 }  // namespace fusee

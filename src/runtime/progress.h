@@ -2,6 +2,9 @@
 
 #include <atomic>
 #include <cstdint>
+#include <ctime>
+
+#include "core/function_ref.h"
 
 namespace fusee {
 
@@ -10,8 +13,12 @@ class alignas(64) Progress {
  public:
   void advance(int64_t amount);
   void wait_for(int64_t target);
+  /// The same, but a long wait calls `meanwhile` at least every 20 ms. That must not throw.
+  void wait_for(int64_t target, FunctionRef<void()> meanwhile);
 
  private:
+  void wait_for(int64_t target, FunctionRef<void()> meanwhile, const timespec* longest_sleep);
+
   std::atomic<int64_t> count_{0};
   std::atomic<int32_t> sleepers_{0};
   std::atomic<int32_t> wake_ups_{0};

@@ -31,8 +31,12 @@ struct LaunchFault {
 };
 
 /// Runs the launches in order, waking the team once for all of them. Stops after a launch that faults.
+/// Polls for interrupts between tasks, and throws what the check throws.
 /// `seconds`, unless it is empty, receives the time of each.
 std::optional<LaunchFault> run_launches(std::span<const Launch> launches, const int64_t* sizes, Scratch scratch,
                                         Team team, std::span<double> seconds = {});
+
+/// What kernels import as `interrupt_import`.
+int64_t is_run_interrupted(int64_t progress);
 
 }  // namespace fusee

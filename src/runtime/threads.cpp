@@ -77,6 +77,7 @@ struct CallersPool {
   std::unique_ptr<Pool> pool;
   int threads = 0;
   int forks_when_made = 0;
+  bool is_busy = false;
 
   /// A pool that came through a fork has no threads to join, so it is abandoned.
   void drop() {
@@ -91,23 +92,26 @@ struct CallersPool {
 
 void launch_on_own_threads(int threads, FunctionRef<void(int)> work) {
   thread_local CallersPool mine;
+  // A signal handler may start a call in the middle of another.
+  if (mine.is_busy) return work(0);
   if (mine.threads != threads || mine.forks_when_made != forks) {
     mine.drop();
     mine.pool = std::make_unique<Pool>(threads);
     mine.threads = threads;
     mine.forks_when_made = forks;
   }
+  mine.is_busy = true;
   mine.pool->run(work);
+  mine.is_busy = false;
 }
 
 void launch_on_openmp(int threads, FunctionRef<void(int)> work) {
+  // Checked first: the parent may have been initialising the variables below.
+  if (forks > 0) return launch_on_own_threads(threads, work);
   using Parallel = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
   static const auto parallel = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
   static const auto thread_number = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_thread_num"));
-  if (parallel == nullptr || thread_number == nullptr || forks > 0) {
-    launch_on_own_threads(threads, work);
-    return;
-  }
+  if (parallel == nullptr || thread_number == nullptr) return launch_on_own_threads(threads, work);
   parallel([](void* argument) { (*static_cast<FunctionRef<void(int)>*>(argument))(thread_number()); }, &work, threads,
            0);
 }

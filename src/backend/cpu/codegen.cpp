@@ -8,12 +8,12 @@
 #include <llvm-c/Transforms/PassBuilder.h>
 
 #include <algorithm>
-#include <future>
 #include <mutex>
 
 #include "backend/cpu/linker.h"
 #include "backend/cpu/llvm_ir.h"
 #include "core/error.h"
+#include "core/parallel_jobs.h"
 #include "runtime/processor.h"
 
 namespace fusee::cpu {
@@ -23,6 +23,9 @@ namespace {
 constexpr const char* optimisations = "function(mem2reg,early-cse,simplifycfg<no-speculate-blocks>,loop-mssa(licm))";
 /// Setting up a module takes a few milliseconds, which fewer instructions than this do not repay.
 constexpr size_t instructions_per_module = 1500;
+/// LLVM cannot be interrupted within a module. One of so many instructions takes about a tenth of a second.
+constexpr size_t largest_module = 4000;
+constexpr int most_threads = 8;
 
 template <class T>
 auto owned(T* pointer, void (*dispose)(T*)) {
@@ -74,16 +77,16 @@ std::string compile_object(const std::vector<const kernel::Function*>& functions
   return {LLVMGetBufferStart(object), LLVMGetBufferSize(object)};
 }
 
-/// Shares of about equal size, one for each thread.
-std::vector<std::vector<const kernel::Function*>> deal_out(std::span<const kernel::Function> functions) {
+/// Modules of about equal size, the same number for each thread.
+std::vector<std::vector<const kernel::Function*>> deal_out(std::span<const kernel::Function> functions,
+                                                           size_t threads) {
   std::vector<const kernel::Function*> by_size;
   size_t total = 0;
   for (const kernel::Function& function : functions) total += by_size.emplace_back(&function)->body.size();
   std::ranges::stable_sort(by_size, std::greater(),
                            [](const kernel::Function* function) { return function->body.size(); });
-  constexpr size_t most_threads = 8;
-  std::vector<size_t> loads(std::min<size_t>(
-      {total / instructions_per_module + 1, functions.size(), static_cast<size_t>(usable_cores()), most_threads}));
+  const size_t rounds = total / (threads * largest_module) + 1;
+  std::vector<size_t> loads(std::min({total / instructions_per_module + 1, functions.size(), rounds * threads}));
   std::vector<std::vector<const kernel::Function*>> shares(loads.size());
   for (const kernel::Function* function : by_size) {
     const auto lightest = std::ranges::min_element(loads);
@@ -96,15 +99,14 @@ std::vector<std::vector<const kernel::Function*>> deal_out(std::span<const kerne
 }  // namespace
 
 Code generate_code(std::span<const kernel::Function> functions, const InstructionSet& set) {
-  static std::once_flag initialized;
-  std::call_once(initialized, initialize_llvm);
-  const auto shares = deal_out(functions);
-  std::vector<std::future<std::string>> pending;
-  for (const auto& share : shares)
-    pending.push_back(std::async(pending.empty() ? std::launch::deferred : std::launch::async,
-                                 [&] { return compile_object(share, set); }));
-  std::vector<std::string> objects;
-  for (std::future<std::string>& object : pending) objects.push_back(object.get());
+  const size_t threads = std::min(usable_cores(), most_threads);
+  const auto shares = deal_out(functions, threads);
+  std::vector<std::string> objects(shares.size());
+  run_jobs(shares.size(), threads, [&](size_t share) {
+    static std::once_flag initialized;
+    std::call_once(initialized, initialize_llvm);
+    objects[share] = compile_object(shares[share], set);
+  });
   std::vector<std::string> names;
   for (const kernel::Function& function : functions) names.push_back(function.name);
   return link(objects, names);

@@ -9,6 +9,8 @@
 
 #include "backend/gpu/nvrtc.h"
 #include "core/error.h"
+#include "core/fork_safety.h"
+#include "core/interrupts.h"
 #include "core/join.h"
 
 namespace fusee::gpu {
@@ -57,10 +59,11 @@ Headers find_headers() {
 bool has_cutlass() { return find_headers().missing.empty(); }
 
 void compile_cutlass(std::span<DeviceFunction> instances, int architecture) {
-  static std::map<std::pair<std::string, int>, std::vector<std::byte>> binaries;
   static std::mutex mutex;
   for (DeviceFunction& instance : instances) {
-    const std::lock_guard lock(mutex);
+    poll_interrupts();
+    const ForkSafeLock lock(mutex);
+    static std::map<std::pair<std::string, int>, std::vector<std::byte>> binaries;
     std::vector<std::byte>& binary = binaries[{instance.name, architecture}];
     if (binary.empty()) {
       auto [options, missing] = find_headers();

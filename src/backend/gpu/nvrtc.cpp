@@ -4,10 +4,11 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <future>
 
 #include "backend/gpu/nvrtc_api.h"
 #include "core/error.h"
+#include "core/fork_safety.h"
+#include "core/parallel_jobs.h"
 #include "runtime/shared_library.h"
 
 namespace fusee::gpu {
@@ -30,6 +31,7 @@ Nvrtc load() {
 }
 
 const Nvrtc& nvrtc() {
+  const DelayFork delay;
   static const Nvrtc functions = load();
   return functions;
 }
@@ -92,22 +94,13 @@ void compile_for_cuda(std::span<DeviceFunction> functions, int architecture) {
   // NVRTC reads its built-in declarations for one program at a time, however many threads there are.
   std::vector<std::string> options;
   if (!order.empty() && is_at_least(12, 4)) options.emplace_back("--minimal");
-  std::atomic<size_t> taken = 0;
-  const auto work = [&] {
-    for (size_t i = taken++; i < order.size(); i = taken++) {
-      try {
-        order[i]->binary = compile_cuda(order[i]->source, architecture, options).binary;
-      } catch (const Error& error) {
-        taken = order.size();
-        fail("{}, in the kernel {}", error.what(), order[i]->name);
-      }
+  run_jobs(order.size(), usable_cores(), [&](size_t i) {
+    try {
+      order[i]->binary = compile_cuda(order[i]->source, architecture, options).binary;
+    } catch (const Error& error) {
+      fail("{}, in the kernel {}", error.what(), order[i]->name);
     }
-  };
-  std::vector<std::future<void>> workers;
-  for (size_t i = 1; i < std::min(order.size(), usable_cores()); ++i)
-    workers.push_back(std::async(std::launch::async, work));
-  work();
-  for (std::future<void>& worker : workers) worker.get();
+  });
 }
 
 }  // namespace fusee::gpu
