@@ -20,8 +20,10 @@
 
 #include "core/environment.h"
 #include "core/error.h"
+#include "core/fork_safety.h"
 #include "core/join.h"
 #include "core/log.h"
+#include "core/private_folder.h"
 
 namespace fusee {
 namespace {
@@ -42,6 +44,7 @@ std::string digest(std::string_view bytes) {
 
 /// The notes of the file that holds this code, among which the linker puts a hash of that file.
 const std::string& build_notes() {
+  const DelayFork delay;
   static const std::string notes = [] {
     std::string found;
     const auto visit = [](dl_phdr_info* file, size_t, void* result) {
@@ -109,7 +112,7 @@ std::string why_missing(const Entry& entry) {
 }
 
 void write_atomically(const fs::path& path, const std::string& bytes) {
-  if (fs::create_directories(path.parent_path())) fs::permissions(path.parent_path(), fs::perms::owner_all);
+  make_private_folder(path.parent_path());
   std::string unfinished = fmt::format("{}.XXXXXX{}", path.string(), unfinished_suffix);
   const int descriptor = mkstemps(unfinished.data(), unfinished_suffix.size());
   if (descriptor < 0) throw fs::filesystem_error("cannot create", path, {errno, std::generic_category()});

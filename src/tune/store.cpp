@@ -10,6 +10,7 @@
 #include "core/error.h"
 #include "core/handle.h"
 #include "core/log.h"
+#include "core/private_folder.h"
 #include "format/files.h"
 
 #define XXH_INLINE_ALL
@@ -78,15 +79,18 @@ void Store::add(const std::string& key, Result result) {
 void Store::save() {
   if (added_.empty()) return;
   require(!path_.empty(), "none of FUSEE_TUNING_DIR, FUSEE_CACHE_DIR and HOME is set");
-  std::error_code error;
-  fs::create_directories(path_.parent_path(), error);
+  make_private_folder(path_.parent_path());
   const int folder = open(path_.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   require(folder >= 0, "cannot make the folder {}", path_.parent_path().string());
-  const Handle unlock([folder] { close(folder); });
+  // Closing alone would leave the lock to a child that was forked in the meantime.
+  const Handle unlock([folder] {
+    flock(folder, LOCK_UN);
+    close(folder);
+  });
   flock(folder, LOCK_EX);
 
   const std::optional<Results> stored = read();
-  if (!stored) fs::rename(path_, path_.string() + ".damaged", error);
+  if (std::error_code error; !stored) fs::rename(path_, path_.string() + ".damaged", error);
   Results all = added_;
   if (stored) all.insert(stored->begin(), stored->end());
   NewFile file(path_);
