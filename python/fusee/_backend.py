@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from torch import fx
+from torch._dynamo.convert_frame import compile_lock
 
 from fusee._changed_weights import checking_layouts
 from fusee._compiled_graph import CompiledGraph
@@ -12,8 +13,12 @@ from fusee._data_dependent import NeedsStages
 from fusee._dynamo_pieces import compile_in_pieces
 from fusee._dynamo_shards import compile_unwrapped, needs_unwrapping
 from fusee._falling_back import fall_back
+from fusee._locks import make_fork_safe
 from fusee._options import Options, parse_options
 from fusee._staged_graph import compile_in_stages
+
+# Dynamo holds this around every compile, and leaves it held in a child that is forked during one.
+make_fork_safe(compile_lock)
 
 
 def backend(

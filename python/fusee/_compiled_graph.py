@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -16,6 +15,7 @@ from fusee import _native
 from fusee._data_dependent import NeedsStages
 from fusee._dynamo_graph import DynamoGraph
 from fusee._falling_back import fall_back
+from fusee._locks import new_lock
 from fusee._options import Options
 from fusee._storages import Group, group_by_storage, whole_storage
 from fusee._symbols import NeedsExample
@@ -41,7 +41,7 @@ class Variants:
         self._addressed: set[int] = set()
         self._runs_eagerly = False
         self._warned_of: set[str] = set()
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def _run_specialized(self, arguments: tuple[Any, ...]) -> Sequence[Any]:
         while True:

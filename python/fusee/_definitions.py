@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,12 +11,13 @@ from torch._ops import OpOverload
 
 from fusee import _native
 from fusee._kernels import Key, device_of, kernel_for, overload_named, packed, returns_written, written_by
+from fusee._locks import new_lock
 
 # The operators that `fusee.Library` defined. Each has its library of PyTorch's, which would take it back if dropped.
 DEFINED: dict[OpOverload, torch.library.Library] = {}
 
 _DEVICE_KEYS = {"cpu": Key.CPU, "cuda": Key.CUDA}
-_lock = threading.Lock()
+_lock = new_lock()
 _in_fallback: ContextVar[OpOverload | None] = ContextVar("in_fallback", default=None)
 
 

@@ -6,7 +6,6 @@ import ctypes
 import itertools
 import mmap
 import operator
-import threading
 import time
 import weakref
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fusee import _native
 from fusee._dtensors import is_dtensor, shard_of
 from fusee._dtypes import TORCH_DTYPES
+from fusee._locks import new_lock
 
 Tensors = tuple[torch.Tensor, ...]
 _CACHE_LINE = 64
@@ -81,7 +81,7 @@ class PackedWeights:
     """What the programs of one compiled model share."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         # By a recipe and the identities of its weights: their stamp, and the results.
         self.entries: dict[tuple[Any, ...], tuple[tuple[int, ...], Tensors]] = {}
         # Whatever holds on to weights or to entries, and has `forget_weights`.

@@ -12,6 +12,7 @@
 #include "core/counters.h"
 #include "core/environment.h"
 #include "core/error.h"
+#include "core/fork_safety.h"
 #include "core/join.h"
 #include "core/log.h"
 #include "format/encoding.h"
@@ -78,6 +79,7 @@ std::string describe_hardware(const CompileOptions& options) {
   if (const std::optional<gpu::DeviceTarget>& gpu = options.gpu)
     return fmt::format("{}{}{}, {} processors", gpu->target.name, gpu->device_name.empty() ? "" : " ", gpu->device_name,
                        gpu->target.gpu->processors);
+  const DelayFork delay;
   static const std::string processor = processor_name();
   return fmt::format("{}, {} lanes", processor, instruction_set_for(options).target.lanes());
 }

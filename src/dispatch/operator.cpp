@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/fork_safety.h"
 #include "core/join.h"
 #include "dispatch/device_kernels.h"
 #include "dispatch/registry.h"
@@ -47,12 +48,12 @@ Value run(const Choice& choice, const Operator& op, KeySet keys, Stack& argument
 }  // namespace
 
 Choice Registry::fallback_of(Key key, bool from_pytorch) const {
-  const std::scoped_lock lock(mutex_);
+  const ForkSafeLock lock(mutex_);
   return latest(fallbacks_, nullptr, key, from_pytorch);
 }
 
 Choice Operator::choose(Key key, Key device, bool from_pytorch) const {
-  const std::scoped_lock lock(registry_.mutex_);
+  const ForkSafeLock lock(registry_.mutex_);
   Choice choice;
   const auto fallback = [&](Key of) {
     choice = latest(registry_.fallbacks_, nullptr, of, from_pytorch);

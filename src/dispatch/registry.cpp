@@ -1,4 +1,5 @@
 #include "dispatch/registry.h"
+#include "core/fork_safety.h"
 
 #include <algorithm>
 #include <cstdio>
@@ -36,7 +37,7 @@ Place::Place(std::source_location location) {
 
 Operator& Registry::define(std::string_view schema, const Place& place) {
   const Schema parsed = parse_schema(schema);
-  const std::scoped_lock lock(mutex_);
+  const ForkSafeLock lock(mutex_);
   if (const auto earlier = operators_.find(parsed.name); earlier != operators_.end())
     fail("{} is defined twice: at {} and at {}", parsed.name, earlier->second.place().text, place.text);
 
@@ -83,12 +84,12 @@ Handle Registry::add(const Operator* op, Key key, Registration registration, War
   const auto added = std::make_shared<const Registration>(std::move(registration));
   // The handle holds the kernel, so that its destructor, which may wait for Python, never runs under the lock.
   Handle handle([this, &all, added] {
-    const std::scoped_lock lock(mutex_);
+    const ForkSafeLock lock(mutex_);
     std::erase(all, added);
   });
   std::optional<Place> overridden;
   {
-    const std::scoped_lock lock(mutex_);
+    const ForkSafeLock lock(mutex_);
     if (!all.empty()) overridden = all.back()->place;
     all.push_back(added);
   }
@@ -100,7 +101,7 @@ Handle Registry::add(const Operator* op, Key key, Registration registration, War
 
 void Registry::add_for_good(const Operator* op, Key key, Registration registration) {
   Registrations& all = registrations(op, key);
-  const std::scoped_lock lock(mutex_);
+  const ForkSafeLock lock(mutex_);
   if (!all.empty()) fail("{} is registered twice", describe(op, key));
   all.push_back(std::make_shared<const Registration>(std::move(registration)));
 }
@@ -118,7 +119,7 @@ void Registry::fallback(Key key, Kernel kernel, const Place& place) {
 }
 
 const Operator* Registry::find(std::string_view name) const {
-  const std::scoped_lock lock(mutex_);
+  const ForkSafeLock lock(mutex_);
   const auto entry = operators_.find(name);
   return entry == operators_.end() ? nullptr : &entry->second;
 }
@@ -130,7 +131,7 @@ const Operator& Registry::at(std::string_view name) const {
 }
 
 std::vector<std::string> Registry::schemas() const {
-  const std::scoped_lock lock(mutex_);
+  const ForkSafeLock lock(mutex_);
   std::vector<std::string> texts;
   texts.reserve(operators_.size());
   for (const auto& [name, op] : operators_) texts.push_back(op.schema().text);

@@ -1,5 +1,6 @@
 #include "import/composites.h"
 
+#include "core/fork_safety.h"
 #include "dispatch/functionalize.h"
 #include "ops/operators.h"
 
@@ -38,6 +39,7 @@ const Operator* find_exactly(std::string_view name) {
 }  // namespace
 
 const Registry& composites() {
+  const DelayFork delay;
   static const Registry* const registry = [] {
     auto* ops = new Registry;
     ops->fallback(Key::functionalize, functionalize);

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/fork_safety.h"
 #include "runtime/strided.h"
 
 namespace fusee::pt2 {
@@ -10,6 +11,7 @@ namespace {
 using Kind = Argument::Kind;
 
 std::optional<DType> dtype_numbered(int64_t number) {
+  const DelayFork delay;
   static const std::map<int64_t, DType> dtypes{
       {1, DType::u8},   {2, DType::i8},    {3, DType::i16},   {4, DType::i32},      {5, DType::i64},
       {6, DType::f16},  {7, DType::f32},   {8, DType::f64},   {12, DType::boolean}, {13, DType::bf16},

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/fork_safety.h"
 #include "dispatch/trace.h"
 #include "ops/operators.h"
 
@@ -38,6 +39,7 @@ Tensor infer(Prim op, Stack& arguments) {
 }
 
 const Operator& operator_for(Prim op) {
+  const DelayFork delay;
   static const auto table = [] {
     std::vector<const Operator*> found;
     for (const PrimitiveTraits& traits : primitives)

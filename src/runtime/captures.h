@@ -11,6 +11,9 @@
 
 namespace fusee {
 
+inline std::atomic<double>& capture_count = counter("captures");
+inline std::atomic<double>& replay_count = counter("replays");
+
 /// Capture and replay, on any device. A `Plan` is all that follows from a call's sizes, with its launches bound to the
 /// addresses that it last ran with: making one is a capture, and using it again is a replay.
 template <class Plan>
@@ -25,8 +28,6 @@ class Captures {
   /// sizes but keeps its launches, or else returns false.
   template <class... Arguments>
   Plan& plan_for(const Call& call, const Arguments&... arguments) {
-    static std::atomic<double>& captured = counter("captures");
-    static std::atomic<double>& replays = counter("replays");
     const int64_t choice = captures(call) ? call.capture : int64_t{no_capture};
     std::list<Entry>& entries = choice == capture_by_sizes ? by_sizes_ : by_choice_[choice];
     auto found =
@@ -43,7 +44,7 @@ class Captures {
     } else {
       entries.splice(entries.begin(), entries, found);
     }
-    if (captures(call)) (is_new ? captured : replays) += 1;
+    if (captures(call)) (is_new ? capture_count : replay_count) += 1;
     return entries.front().plan;
   }
 

@@ -5,6 +5,7 @@
 
 #include "core/environment.h"
 #include "core/error.h"
+#include "core/fork_safety.h"
 #include "runtime/cuda_device.h"
 #include "runtime/opencl_device.h"
 
@@ -32,14 +33,14 @@ std::map<Key, std::unique_ptr<Device>>& devices() {
 Device& open_device(DeviceKind kind, int index) {
   require(kind != DeviceKind::cpu, "the CPU needs no opening");
   const Key key{kind, index};
-  const std::lock_guard lock(opening);
+  const ForkSafeLock lock(opening);
   std::unique_ptr<Device>& device = devices()[key];
   if (!device) device = kind == DeviceKind::cuda ? std::make_unique<cuda::Gpu>(index) : opencl::open(index, key.copies);
   return *device;
 }
 
 Device* find_open_device(DeviceKind kind, int index) {
-  const std::lock_guard lock(opening);
+  const ForkSafeLock lock(opening);
   return devices()[{kind, index}].get();
 }
 

@@ -1,4 +1,5 @@
 #include "runtime/processor.h"
+#include "core/fork_safety.h"
 
 #include <sched.h>
 #include <sys/auxv.h>
@@ -30,6 +31,7 @@ bool claim_matrix_unit() {
 #if defined(__x86_64__)
   constexpr int request_permission = 0x1023;  // ARCH_REQ_XCOMP_PERM, which headers before Linux 5.16 lack.
   constexpr int tile_data = 18;
+  const DelayFork delay;
   // Every processor with the tile registers multiplies bf16 in them.
   static const bool is_granted = syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
   return is_granted;
@@ -93,6 +95,7 @@ std::optional<int> core_quota(const std::filesystem::path& root) {
 }
 
 int usable_cores() {
+  const DelayFork delay;
   static const int quota = core_quota().value_or(INT32_MAX);
   cpu_set_t cores;
   // The call fails on a machine with more cores than the set has bits.

@@ -1,11 +1,13 @@
 #include "tune/trials.h"
 
 #include <poll.h>
+#include <unistd.h>
 
 #include <map>
 #include <set>
 
 #include "core/counters.h"
+#include "core/fork_safety.h"
 #include "core/log.h"
 #include "tune/messages.h"
 #include "tune/process.h"
@@ -20,9 +22,10 @@ constexpr double slowest_ratio = 10;
 
 std::timed_mutex& mutex_of(const WorkerSettings& settings) {
   static std::mutex guard;
-  static std::map<std::pair<DeviceKind, int>, std::timed_mutex> mutexes;
-  const std::lock_guard lock(guard);
-  return mutexes[{settings.kind, settings.index}];
+  const ForkSafeLock lock(guard);
+  // By process too: a forked child must not wait for a search that only its parent goes on with.
+  static std::map<std::tuple<pid_t, DeviceKind, int>, std::timed_mutex> mutexes;
+  return mutexes[{getpid(), settings.kind, settings.index}];
 }
 
 }  // namespace

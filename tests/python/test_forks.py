@@ -1,0 +1,87 @@
+"""A child that is forked while another thread compiles or runs can do both itself."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+
+import pytest
+import torch
+from agreement import compiled, cpu_only, needs_fusee
+from torch import nn
+
+from fusee import _locks
+
+pytestmark = [cpu_only, needs_fusee, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
+
+
+@pytest.fixture(autouse=True)
+def one_thread(set_threads):
+    """PyTorch's own parallel kernels hang after a fork."""
+    set_threads(1)
+
+
+def holds_in_child(check):
+    child = os.fork()
+    if child == 0:
+        status = 2
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(30)
+            status = 0 if check() else 1
+        finally:
+            os._exit(status)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
+
+
+@contextlib.contextmanager
+def repeating(work):
+    """In another thread."""
+    stop, errors = threading.Event(), []
+
+    def repeat():
+        try:
+            while not stop.wait(0.001):
+                work()
+        except Exception as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=repeat)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+    assert not errors
+
+
+@torch.no_grad()
+def compiles_and_runs():
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64)), torch.randn(20, 64)
+    run = compiled(model, fullgraph=False, options={"freeze": True})
+    return torch.allclose(run(x), model(x), atol=1e-4)
+
+
+def test_a_child_compiles_while_its_parent_does():
+    with repeating(compiles_and_runs):
+        for pause in (0.01, 0.03, 0.07, 0.13):
+            time.sleep(pause)
+            assert holds_in_child(compiles_and_runs)
+
+
+def test_a_lock_whose_holder_waits_for_the_fork_is_free_in_the_child(monkeypatch):
+    monkeypatch.setattr(_locks, "_PATIENCE_SECONDS", 0.05)
+    lock, is_held, has_forked = _locks.new_lock(), threading.Event(), threading.Event()
+
+    def hold():
+        with lock:
+            is_held.set()
+            has_forked.wait()
+
+    with repeating(hold):
+        is_held.wait()
+        is_free = holds_in_child(lambda: lock.acquire(blocking=False))
+        has_forked.set()
+    assert is_free
