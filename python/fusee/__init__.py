@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
 import fusee._native as _native
@@ -67,7 +68,7 @@ def warm_up(compiled: Any, /, *args: Any, **kwargs: Any) -> None:
 def generate(
     model: Any,
     input_ids: Any,
-    max_new_tokens: int | None = None,
+    max_new_tokens: int | EllipsisType | None = ...,
     *,
     attention_mask: Any = None,
     generation_config: Any = None,
@@ -79,7 +80,8 @@ def generate(
     """The prompts with the tokens that one of transformers' causal models adds, as `model.generate` returns them."""
     from fusee._generate import generate
 
-    if max_new_tokens is not None:
+    # As in transformers, None unsets what the config says.
+    if max_new_tokens is not ...:
         settings_and_options["max_new_tokens"] = max_new_tokens
     return generate(
         model, input_ids, attention_mask, generation_config, seed, streamer, stopping_criteria, settings_and_options

@@ -1,11 +1,14 @@
 """`fusee.generate`: a compiled step for the prompt, another for one token, and a native loop over the second."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers import GenerationMixin
 
 from fusee import _native
+from fusee._architecture import Architecture, base_model
 from fusee._arguments import DynamicDims
 from fusee._compiled_module import CompiledModule, Kept, traced_in
 from fusee._decoding_step import CACHE_DIMS, TABLE_DIMS, OtherHeads, Step, cache_shapes
@@ -19,6 +22,17 @@ _TOKENS_AT_ONCE = 512
 _SLOTS_AT_ONCE = 64
 
 
+@dataclass
+class _Job:
+    """One call of `fusee.generate`. `decoder` holds the tokens, and `mask` is the prompts'."""
+
+    architecture: Architecture
+    decoder: _native.Decoder
+    mask: torch.Tensor
+    seed: int | None
+    observe: Callable[[list[int]], list[int]] | None
+
+
 class Generator:
     """The compiled steps of one model under one set of options."""
 
@@ -27,46 +41,78 @@ class Generator:
         self._shapes = cache_shapes(model)
         self._traced: dict[tuple[bool, bool], Traced] = {}
 
-    def run(
-        self, decoder: _native.Decoder, seed: int | None, prompts: torch.Tensor, mask: torch.Tensor, observe: Any
-    ) -> None:
+    def run(self, job: _Job) -> None:
+        job.architecture.prepare_rope()
         while True:
             try:
-                return self._run(decoder, seed, prompts, mask, observe)
+                return self._run(job)
             except OtherHeads as found:
                 self._shapes[found.layer :] = [(found.heads, size) for _, size in self._shapes[found.layer :]]
 
-    def _run(
-        self, decoder: _native.Decoder, seed: int | None, prompts: torch.Tensor, mask: torch.Tensor, observe: Any
-    ) -> None:
-        (batch, length), model = prompts.shape, self._step.model
-        capacity = -(-decoder.longest // _SLOTS_AT_ONCE) * _SLOTS_AT_ONCE
-        mask = torch.nn.functional.pad(mask.to(model.device, torch.bool), (0, capacity - length), value=True)
+    def _run(self, job: _Job) -> None:
+        decoder, state = job.decoder, self._empty_state(job)
+        following = torch.zeros(len(job.mask), 1, dtype=torch.int64, device="cpu")
+
+        def bind_step() -> tuple[Any, int]:
+            loaded, flat = self._traced_for(*following.shape).prepare(as_call((following, *state), {}))
+            bound = loaded.whole.bind(flat) if loaded.whole else None
+            if bound is None:
+                raise _native.Unsupported("its step is not one program")
+            state[0].fill_(len(decoder.sequences[0]) - 1)
+            return bound[0], bound[1][0].data_ptr()
+
+        def decode(logits: torch.Tensor, pause: int | None) -> bool:
+            addresses = logits.data_ptr(), logits.shape[1], following.data_ptr()
+            return decoder.decode(bind_step, *addresses, job.observe, pause or 0)
+
+        loaded, logits = self._prefill(torch.tensor(decoder.sequences, device="cpu"), state, job.architecture)
+        if job.seed is not None:
+            # Ranks that share a model have to draw the same tokens.
+            decoder.seed(getattr(loaded.whole, "first_ranks", int)(job.seed))
+        if decode(logits, job.architecture.rereads_at):
+            tokens = torch.tensor(decoder.sequences, device="cpu")
+            # The padding of a sequence that has ended may lie outside the vocabulary.
+            tokens[:, job.mask.shape[1] :].clamp_(0, logits.shape[1] - 1)
+            decode(self._prefill(tokens, state, job.architecture)[1], None)
+
+    def _empty_state(self, job: _Job) -> tuple[Any, ...]:
+        """The arguments of `Step.forward` that follow the tokens."""
+        (batch, length), model = job.mask.shape, self._step.model
+        capacity = -(-job.decoder.longest // _SLOTS_AT_ONCE) * _SLOTS_AT_ONCE
+        capacity = min(capacity, job.architecture.most_slots or capacity)
+        mask = job.mask.to(model.device)
+        # As in transformers, padding is at position 0, and the reply counts on from the prompt's last position.
+        positions = (mask.cumsum(1) - 1) * mask
+        reply = positions[:, -1:] + torch.arange(1, capacity - length + 1, device=mask.device)
+        mask = torch.nn.functional.pad(mask, (0, capacity - length), value=True)
         # As in llama.cpp, quantised weights go with keys and values in half precision.
         dtype = torch.float16 if self._options.quantize and model.dtype == torch.float32 else model.dtype
         keys, values = (
             [torch.zeros(batch, heads, capacity, size, dtype=dtype, device=mask.device) for heads, size in self._shapes]
             for _ in range(2)
         )
-        state = (mask.new_zeros((), dtype=torch.int64), mask, (mask.cumsum(1) - 1).clamp(min=0), keys, values)
-        for part in prompts.split(max(_TOKENS_AT_ONCE // batch, _SLOTS_AT_ONCE), dim=1):
-            part = part.clone(memory_format=torch.contiguous_format)
-            call = as_call((part, *state), {})
-            loaded, flat = self._traced_for(*part.shape).prepare(call)
+        return positions.new_zeros(()), mask, torch.cat([positions, reply], 1), keys, values
+
+    def _prefill(
+        self, tokens: torch.Tensor, state: tuple[Any, ...], architecture: Architecture
+    ) -> tuple[Any, torch.Tensor]:
+        """Fills the cache from its start. Returns the plan that ran last, and the last token's logits."""
+        filled, mask, positions, *caches = state
+        (batch, length), size = tokens.shape, max(_TOKENS_AT_ONCE // len(tokens), _SLOTS_AT_ONCE)
+        for start in range(0, length, size):
+            end, table = min(start + size, length), positions
+            if end < length and length > (architecture.rope_limit or length):
+                # Long RoPE picks its frequencies by the highest position that it sees, so each part gets one more
+                # token, at the highest of all. No other token attends to it, and the next part overwrites its slot.
+                table = positions.clone()
+                table[:, end] = positions[:, :length].max()
+                end += 1
+            part = tokens[:, start:end].clone(memory_format=torch.contiguous_format)
+            call = as_call((part, filled, mask, table, *caches), {})
+            loaded, flat = self._traced_for(batch, end - start).prepare(call)
+            filled.fill_(start)
             logits = loaded.run(flat, call)
-        if seed is not None:
-            # Ranks that share a model have to draw the same tokens.
-            decoder.seed(getattr(loaded.whole, "first_ranks", int)(seed))
-        following = prompts.new_zeros(batch, 1)
-
-        def bind_step() -> tuple[Any, int]:
-            loaded, flat = self._traced_for(batch, 1).prepare(as_call((following, *state), {}))
-            bound = loaded.whole.bind(flat) if loaded.whole else None
-            if bound is None:
-                raise _native.Unsupported("its step is not one program")
-            return bound[0], bound[1][0].data_ptr()
-
-        decoder.decode(bind_step, logits.data_ptr(), logits.shape[1], following.data_ptr(), observe)
+        return loaded, logits
 
     def _traced_for(self, batch: int, length: int) -> Traced:
         """One sequence, and one token, get kernels of their own."""
@@ -105,24 +151,26 @@ def generate(
     given |= {name: value for name, value in keywords.items() if name in OPTION_NAMES}
     options = parse_options(None, given)
     model = model.module if isinstance(model, CompiledModule) else model
+    model = getattr(model, "_orig_mod", model)
     if options.needs_pieces:
         raise ValueError("fusee.generate runs each step as one program, and takes no options for pieces or sizes.")
-    if not callable(getattr(model, "can_generate", None)) or not model.can_generate():
+    if not isinstance(base_model(model), GenerationMixin):
         raise TypeError(f"fusee.generate takes one of transformers' causal models, not a {type(model).__name__}.")
     others = {name: value for name, value in keywords.items() if name not in OPTION_NAMES}
-    settings = Settings.of(generation_config or model.generation_config, others)
+    settings, criteria = Settings.of(model.generation_config, generation_config, others), stopping_criteria or ()
     prompts, mask = _checked_prompts(input_ids, attention_mask, settings)
-    decoder = settings.decoder(prompts)
-    observer = _Observer(prompts, streamer, stopping_criteria or ())
+    decoder = settings.decoder(prompts, mask, getattr(model.config, "max_position_embeddings", None), criteria)
+    observer = _Observer(prompts, streamer, criteria) if streamer is not None or criteria else None
     try:
+        architecture = Architecture(model)
+        architecture.check_call(mask, decoder.longest, settings.values)
         kept, key = Kept.by(model), repr(options)
         if key not in kept:
             kept.setdefault(key, Generator(model, options))
         if streamer is not None:
             streamer.put(prompts)
         with torch.no_grad():
-            observe = observer if streamer is not None or stopping_criteria else None
-            kept[key].run(decoder, settings.seed(seed), prompts, mask, observe)
+            kept[key].run(_Job(architecture, decoder, mask, settings.seed(seed), observer))
     except _native.Unsupported as reason:
         raise RuntimeError(f"fusee.generate cannot compile this model: {reason}. Use model.generate.") from reason
     finally:
@@ -142,15 +190,14 @@ def _checked_prompts(
         )
     prompts = input_ids.to("cpu", torch.int64)
     if mask is None:
-        # As in transformers, padding is inferred only if it cannot be taken for the end of a sequence.
-        padding, stops = settings.values["pad_token_id"], torch.as_tensor(settings.values["eos_token_id"], device="cpu")
-        is_inferred = padding is not None and not (stops == padding).any()
-        return prompts, prompts != padding if is_inferred else torch.ones_like(prompts)
+        return prompts, settings.inferred_mask(prompts)
     if mask.shape != prompts.shape:
         raise ValueError(
             f"fusee.generate: attention_mask is {list(mask.shape)}, but input_ids is {list(prompts.shape)}."
         )
-    return prompts, mask
+    if ((mask != 0) & (mask != 1)).any():
+        raise ValueError("fusee.generate: attention_mask must hold only zeros and ones.")
+    return prompts, mask.to("cpu", torch.bool)
 
 
 class _Observer:

@@ -1,76 +1,95 @@
-"""A model's `generation_config`, with a call's own settings over it, as the native loop takes them."""
+"""A call's generation settings, merged as transformers merges them, and in the form that the native loop takes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria
 
 from fusee import _native
 
-# With transformers' defaults.
+# With the values at which they do nothing. None stands for those.
 _HONOURED: dict[str, Any] = {
-    "max_new_tokens": None,
-    "max_length": None,
-    "min_new_tokens": None,
+    **dict.fromkeys(("max_new_tokens", "max_length", "min_new_tokens", "eos_token_id", "pad_token_id")),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id")),
     "min_length": 0,
     "do_sample": False,
     "temperature": 1.0,
-    "top_k": 50,
+    "top_k": 0,
     "top_p": 1.0,
     "min_p": 0.0,
     "repetition_penalty": 1.0,
-    "suppress_tokens": [],
-    "eos_token_id": [],
-    "pad_token_id": None,
+    # These two change tokens only under long RoPE, which `Architecture.check_call` sees to.
+    "use_cache": False,
+    "prefill_chunk_size": None,
 }
-# These change no token unless beams are searched, or another model assists.
-_WITHOUT_EFFECT = {
-    *("bos_token_id", "decoder_start_token_id", "use_cache", "cache_implementation", "cache_config", "max_cache_len"),
-    *("compile_config", "disable_compile", "transformers_version", "prefill_chunk_size", "low_memory"),
-    *("early_stopping", "length_penalty", "renormalize_logits", "num_assistant_tokens", "target_lookbehind"),
-    *("num_assistant_tokens_schedule", "assistant_confidence_threshold", "assistant_lookbehind"),
-}
-# Any other setting must be None, False, or this.
-_NEUTRAL = {
-    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "typical_p", "guidance_scale"), 1),
-    "encoder_repetition_penalty": 1,
-}
+# transformers' defaults, where they do something.
+_DEFAULTS = {"top_k": 50, "use_cache": True}
 _DEFAULT_NEW_TOKENS = 20
+# These change no token, or only along with a refused setting: beams, an assistant, a quantised cache, a result dict.
+_WITHOUT_EFFECT = {
+    *("bos_token_id", "decoder_start_token_id", "cache_config", "max_cache_len", "continuous_batching_config"),
+    *("compile_config", "disable_compile", "transformers_version", "low_memory", "renormalize_logits"),
+    *("early_stopping", "length_penalty", "diversity_penalty", "num_assistant_tokens", "num_assistant_tokens_schedule"),
+    *("assistant_confidence_threshold", "assistant_lookbehind", "target_lookbehind", "assistant_ensemble_weight"),
+    *("max_matching_ngram_size", "output_scores", "output_logits", "output_attentions", "output_hidden_states"),
+}
+_ONLY_FOR_SAMPLING = {"typical_p", "top_h", "epsilon_cutoff", "eta_cutoff"}
+# Any other setting is refused, unless it is None or has one of these values. So is one that transformers adds later.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "typical_p", "guidance_scale"), (1,)),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "penalty_alpha"), (0,)),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff"), (0,)),
+    **dict.fromkeys(("remove_invalid_values", "token_healing", "return_dict_in_generate"), (False,)),
+    **dict.fromkeys(("is_assistant", "use_mtp"), (False,)),
+    "encoder_repetition_penalty": (1,),
+    "cache_implementation": (
+        *("dynamic", "static", "offloaded", "offloaded_static", "sliding_window"),
+        *("hybrid", "hybrid_chunked", "offloaded_hybrid", "offloaded_hybrid_chunked"),
+    ),
+}
+_NAMES = {name for name in vars(GenerationConfig()) if not name.startswith("_")}
 
 
 @dataclass
 class Settings:
+    """`values` has an entry for each honoured setting."""
+
     values: dict[str, Any]
 
     @staticmethod
-    def of(config: Any, given: dict[str, Any]) -> "Settings":
-        known = {name: value for name, value in vars(config).items() if not name.startswith("_")}
-        for name in given:
-            if name not in known and name not in _HONOURED:
-                raise TypeError(f"fusee.generate has no option or setting {name!r}.")
-        merged = known | given
-        for name, value in merged.items():
-            is_handled = name in _HONOURED or name in _WITHOUT_EFFECT
-            if not is_handled and value is not None and value != _NEUTRAL.get(name, 0) and value != []:
-                way_out = "leave it out" if name in given else f"pass {name}=None to do without it"
-                raise ValueError(f"fusee.generate cannot honour {name}={value!r}. Use model.generate, or {way_out}.")
-        values = {name: default if merged.get(name) is None else merged[name] for name, default in _HONOURED.items()}
-        # As in transformers, passing None turns it off.
-        if "top_k" in given and given["top_k"] is None:
-            values["top_k"] = 0
-        if given.get("max_length") is not None and given.get("max_new_tokens") is None:
-            values["max_new_tokens"] = None
-        return Settings(values)
-
-    def longest(self, prompt_length: int) -> int:
-        new, total = self.values["max_new_tokens"], self.values["max_length"]
-        if new is None:
-            new = _DEFAULT_NEW_TOKENS if total is None else total - prompt_length
-        if type(new) is not int or new < 1:
-            raise ValueError(
-                f"fusee.generate: max_new_tokens or max_length leaves {new!r} tokens to add to {prompt_length}."
+    def of(models_config: Any, passed_config: Any, keywords: dict[str, Any]) -> "Settings":
+        """A keyword overrides the passed config, which overrides the model's. Only a keyword overrides with None."""
+        if passed_config is not None and not isinstance(passed_config, GenerationConfig):
+            raise TypeError(
+                f"fusee.generate: generation_config must be a GenerationConfig, not a {type(passed_config).__name__}."
             )
-        return prompt_length + new
+        configs = [vars(config) for config in (models_config, passed_config) if config is not None]
+        for name in keywords:
+            if name not in _NAMES and not any(name in config for config in configs):
+                raise TypeError(f"fusee.generate has no option or setting {name!r}.")
+        merged = {
+            name: value for config in (_DEFAULTS, *configs) for name, value in config.items() if value is not None
+        }
+        # A checkpoint may have entries of its own, which transformers does not read.
+        merged = {name: value for name, value in (merged | keywords).items() if value is not None and name in _NAMES}
+        ignored = _WITHOUT_EFFECT if merged.get("do_sample") else _WITHOUT_EFFECT | _ONLY_FOR_SAMPLING
+        for name, value in merged.items():
+            if name not in _HONOURED and name not in ignored and value not in _NEUTRAL.get(name, ()):
+                way_out = "leave it out" if name in keywords else f"pass {name}=None to do without it"
+                raise ValueError(f"fusee.generate cannot honour {name}={value!r}. Use model.generate, or {way_out}.")
+        # transformers takes 0 half for True and half for False.
+        if not isinstance(merged.get("use_cache", True), bool):
+            raise ValueError(f"fusee.generate: use_cache cannot be {merged['use_cache']!r}.")
+        return Settings({name: merged.get(name, off) for name, off in _HONOURED.items()})
+
+    def inferred_mask(self, prompts: torch.Tensor) -> torch.Tensor:
+        """As in transformers, padding is inferred only if it cannot be taken for the end of a sequence."""
+        padding = self._tokens("pad_token_id")
+        if padding and padding[0] not in self._tokens("eos_token_id"):
+            return prompts != padding[0]
+        return torch.ones_like(prompts, dtype=torch.bool)
 
     def seed(self, given: int | None) -> int | None:
         """None if nothing is drawn."""
@@ -78,8 +97,61 @@ class Settings:
             return None
         return int(torch.randint(2**62, (), device="cpu")) if given is None else given % 2**64
 
-    def decoder(self, prompts: torch.Tensor) -> _native.Decoder:
-        values, length = self.values, prompts.shape[1]
+    def decoder(
+        self,
+        prompts: torch.Tensor,
+        mask: torch.Tensor,
+        most_positions: int | None,
+        criteria: Sequence[Any],
+    ) -> _native.Decoder:
+        length, stops = prompts.shape[1], self._tokens("eos_token_id")
+        longest = self._longest(length, most_positions)
+        # In transformers, a stopping criterion replaces the one of its class that the settings would make.
+        limits = [each.max_length for each in criteria if type(each) is MaxLengthCriteria]
+        has_own_stops = any(type(each) is EosTokenCriteria for each in criteria)
+        decoder = _native.Decoder()
+        decoder.sampling = self._sampling()
+        decoder.longest = max(min(limits, default=longest), length + 1)
+        decoder.rules = self._rules(length, longest, decoder.longest)
+        decoder.stop_tokens = [] if has_own_stops else stops
+        if stops or any(hasattr(each, "eos_token_id") for each in criteria):
+            decoder.padding = next(iter(self._tokens("pad_token_id") + stops), None)
+        decoder.sequences = prompts.tolist()
+        decoder.starts = mask.int().argmax(1).tolist()
+        return decoder
+
+    def _tokens(self, name: str) -> list[int]:
+        tokens = self.values[name]
+        return [] if tokens is None else torch.as_tensor(tokens, dtype=torch.int64, device="cpu").flatten().tolist()
+
+    def _longest(self, prompt_length: int, most_positions: int | None) -> int:
+        new, total = self.values["max_new_tokens"], self.values["max_length"]
+        if new is None and total is not None:
+            new = total - prompt_length
+        elif new is None:
+            new = min(_DEFAULT_NEW_TOKENS, most_positions - prompt_length) if most_positions else _DEFAULT_NEW_TOKENS
+        if type(new) is not int or new < 1:
+            raise ValueError(
+                f"fusee.generate: max_new_tokens or max_length leaves {new!r} tokens to add to {prompt_length}."
+            )
+        return prompt_length + new
+
+    def _rules(self, length: int, longest: int, end: int) -> list[_native.TokenRule]:
+        """In the order of transformers' logits processors. `longest` is the settings' limit, and `end` the loop's."""
+        values = self.values
+        shortest = values["min_length"] if values["min_new_tokens"] is None else length + values["min_new_tokens"]
+        first_free = 2 if length == 1 and values["forced_bos_token_id"] is not None else length
+        rules = [
+            ("eos_token_id", 0, shortest, False),
+            ("forced_bos_token_id", 1, 2, True),
+            ("forced_eos_token_id", longest - 1, longest, True),
+            ("suppress_tokens", 0, end, False),
+            ("begin_suppress_tokens", first_free, first_free + 1, False),
+        ]
+        return [_native.TokenRule(tokens, *rest) for name, *rest in rules if (tokens := self._tokens(name))]
+
+    def _sampling(self) -> _native.Sampling:
+        values = self.values
         samples = bool(values["do_sample"])
         checks = {
             "repetition_penalty": values["repetition_penalty"] > 0,
@@ -91,19 +163,5 @@ class Settings:
         for name, is_valid in checks.items():
             if not is_valid:
                 raise ValueError(f"fusee.generate: {name} cannot be {values[name]!r}.")
-        decoder = _native.Decoder()
         sampling = {name: values[name] for name in checks}
-        decoder.sampling = _native.Sampling(**(sampling if samples else sampling | {"temperature": 0.0, "top_k": 0}))
-        decoder.stop_tokens = stops = _as_list(values["eos_token_id"])
-        decoder.suppressed_tokens = _as_list(values["suppress_tokens"])
-        decoder.padding = [*_as_list(values["pad_token_id"]), *stops, 0][0]
-        decoder.shortest = (
-            values["min_length"] if values["min_new_tokens"] is None else length + values["min_new_tokens"]
-        )
-        decoder.longest = self.longest(length)
-        decoder.sequences = prompts.tolist()
-        return decoder
-
-
-def _as_list(tokens: Any) -> list[int]:
-    return [] if tokens is None else torch.as_tensor(tokens, dtype=torch.int64, device="cpu").flatten().tolist()
+        return _native.Sampling(**(sampling if samples else sampling | {"temperature": 0.0, "top_k": 0}))

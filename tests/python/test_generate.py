@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import functools
+import warnings
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ CONFIGS = {
     "gpt2": hf.GPT2Config(n_embd=48, n_layer=2, n_head=4, **LANGUAGE, pad_token_id=0, tie_word_embeddings=False),
     "qwen3": hf.Qwen3Config(**GROUPED),
     "gemma": hf.GemmaConfig(**GROUPED),
-    "gemma2": hf.Gemma2Config(**GROUPED, **WINDOWED),
+    "gemma2": hf.Gemma2Config(**GROUPED, **WINDOWED, attn_logit_softcapping=0.1),
     "gemma3": hf.Gemma3TextConfig(**GROUPED, **WINDOWED),
 }
 CHECKPOINTS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
@@ -35,9 +36,24 @@ def models(*quick):
 def load(name):
     if name in CHECKPOINTS:
         return hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(torch.empty(0).device).eval()
+    return build(CONFIGS[name])
+
+
+def build(config):
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        return scrambled(hf.AutoModelForCausalLM.from_config(copy.deepcopy(CONFIGS[name])))
+        return scrambled(hf.AutoModelForCausalLM.from_config(copy.deepcopy(config)))
+
+
+def tiny(kind, **settings):
+    return build(hf.AutoConfig.for_model(kind, **GROUPED | settings))
+
+
+def long_rope(kind, limit):
+    factors = {"short_factor": [1.0] * 8, "long_factor": [2.0 + 5 * i for i in range(8)]}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": limit, **factors}
+    own = {"original_max_position_embeddings": limit} if kind == "phi3" else {}
+    return tiny(kind, hidden_size=64, rope_parameters=rope, **own)
 
 
 @functools.cache
@@ -52,6 +68,11 @@ def generate(model, *arguments, **keywords):
 
 def prompts(batch, length):
     return torch.randint(3, VOCABULARY, (batch, length))
+
+
+def left_padded(batch, length):
+    """With id 0, from which both sides infer the mask. The first row has no padding."""
+    return prompts(batch, length) * (torch.arange(length) >= torch.arange(batch)[:, None] * (length // batch))
 
 
 def same_tokens(model, tokens, **settings):
@@ -93,6 +114,168 @@ def test_stop_tokens_lengths_and_penalties():
         {"generation_config": hf.GenerationConfig(max_new_tokens=3)},
     ):
         assert same_tokens(model, tokens, **settings).tolist() not in (free.tolist(), stopped.tolist())
+
+
+def test_keywords_override_a_passed_config_which_overrides_the_models(monkeypatch):
+    model, tokens = llama(), prompts(2, 5)
+    stops = model.generate(tokens, max_new_tokens=6)[:, -1].tolist()
+    own = hf.GenerationConfig(max_new_tokens=9, eos_token_id=stops, repetition_penalty=0.8, chat_format="chatml")
+    monkeypatch.setattr(model, "generation_config", own)
+    passed = hf.GenerationConfig(max_new_tokens=14, repetition_penalty=1.0)
+    calls = (
+        {"generation_config": passed},
+        {"generation_config": passed, "eos_token_id": None},
+        {"generation_config": hf.GenerationConfig(max_new_tokens=14), "eos_token_id": None},
+        {"max_length": 8, "eos_token_id": None},
+        {"max_length": 8, "max_new_tokens": None, "eos_token_id": None},
+    )
+    replies = [same_tokens(model, tokens, **settings) for settings in calls]
+    assert replies[0].shape[1] <= 6 and [reply.shape[1] for reply in replies[1:]] == [14, 14, 9, 3]
+    assert replies[1].tolist() != replies[2].tolist()
+
+
+@pytest.mark.filterwarnings("ignore:Using the model-agnostic default")
+def test_the_default_length_stops_at_the_last_position():
+    limit = llama().config.max_position_embeddings
+    for length, new in ((5, 20), (limit - 3, 3)):
+        assert same_tokens(llama(), prompts(2, length), eos_token_id=None).shape[1] == new
+
+
+@pytest.mark.parametrize("length", [1, 4])
+def test_forced_and_suppressed_tokens(length):
+    model, tokens, usual = llama(), prompts(2, length), {"max_new_tokens": 6, "eos_token_id": None}
+    assert (same_tokens(model, tokens, forced_eos_token_id=0, **usual)[:, -1] == 0).all()
+    assert (same_tokens(model, tokens, forced_eos_token_id=[9, 7], **usual)[:, -1] == 7).all()
+    for forced in (None, 0):
+        free = same_tokens(model, tokens, forced_bos_token_id=forced, **usual)
+        is_forced = forced is not None and length == 1
+        assert (free[:, 0] == 0).all() == is_forced
+        first = free[:, int(is_forced)].tolist()
+        other = same_tokens(model, tokens, forced_bos_token_id=forced, begin_suppress_tokens=first, **usual)
+        assert other.tolist() != free.tolist()
+    with pytest.raises(RuntimeError, match="cannot force the token 1000"):
+        generate(model, tokens, 1, forced_eos_token_id=1000)
+
+
+def test_padding():
+    model, tokens = llama(), prompts(3, 9)
+    masks = torch.ones(2, 3, 9, dtype=torch.int64)
+    masks[0, 0, :4], masks[1, 0, -3:], masks[1, 1, 4] = 0, 0, 0
+    for mask in masks:
+        # The padding is the token that would come next, which a penalty on it would change.
+        padding = model.generate(tokens, attention_mask=mask, max_new_tokens=1)[0, -1]
+        padded = torch.where(mask == 1, tokens, padding)
+        same_tokens(model, padded, attention_mask=mask, max_new_tokens=8, repetition_penalty=5.0)
+
+
+def test_stopping_criteria_replace_and_pad_as_in_transformers():
+    model, tokens = llama(), prompts(2, 4)
+    free = same_tokens(model, tokens, max_new_tokens=8, eos_token_id=None)
+    early, late = free[0, 1].item(), free[0, 5].item()
+    first_row = lambda sequences, scores: torch.tensor([True, False])
+    for criterion, stop in (
+        (hf.MaxLengthCriteria(16), None),
+        (hf.EosTokenCriteria(late), early),
+        (hf.EosTokenCriteria(late), None),
+        (first_row, None),
+        (first_row, late),
+    ):
+        criteria = hf.StoppingCriteriaList([criterion])
+        same_tokens(model, tokens, max_new_tokens=8, eos_token_id=stop, stopping_criteria=criteria)
+
+
+def test_each_of_transformers_settings_is_honoured_or_refused():
+    """With a value that is false, and one that is not. It covers the settings that transformers adds later too."""
+    model, tokens = llama(), left_padded(2, 6)
+    names = {name for name in vars(hf.GenerationConfig()) if not name.startswith("_")}
+    # Some settings leave hooks in the model, which would make for new traces.
+    reference, compared = load("llama"), set()
+    for name, value in ((name, value) for name in sorted(names) for value in (0, 3)):
+        settings = {"max_new_tokens": 5, "num_beams": 1} | {name: value}
+        try:
+            got = generate(model, tokens, **settings)
+        except ValueError as refusal:
+            assert name in str(refusal)
+            continue
+        if name == "do_sample" and value:
+            continue
+        # transformers rejects many of these values.
+        with contextlib.suppress(ValueError, TypeError, AttributeError, RuntimeError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            assert got.tolist() == reference.generate(tokens, **settings).tolist(), settings
+            compared.add(name)
+    assert len(compared) > 35
+
+
+@pytest.mark.parametrize("kind", ["phi3", pytest.param("llama", marks=pytest.mark.slow)])
+def test_long_rope(kind):
+    """Phi-3 reads the whole sequence again when it crosses the limit, and Llama does not."""
+    model = long_rope(kind, 80)
+    # Eight prompts are read in parts of 64 tokens, so the first part lies below the limit.
+    for length in (74, 80, 81, 100):
+        same_tokens(model, left_padded(8, length), max_new_tokens=10, pad_token_id=0)
+    for setting, value in (("use_cache", False), ("prefill_chunk_size", 8)):
+        with pytest.raises(ValueError, match=f"{setting}={value} with long RoPE"):
+            generate(model, prompts(8, 74), 10, **{setting: value})
+
+
+def test_the_window_of_gpt_neo():
+    layers = {"num_layers": 2, "attention_types": [[["local", "global"], 1]], "window_size": 5}
+    sizes = {"hidden_size": 48, "num_heads": 4, "max_position_embeddings": 90}
+    model = build(hf.GPTNeoConfig(**layers, **sizes, **LANGUAGE, pad_token_id=0, tie_word_embeddings=False))
+    same_tokens(model, left_padded(2, 3), max_new_tokens=20)
+    same_tokens(model, left_padded(8, 70), max_new_tokens=21)
+
+
+@pytest.mark.slow
+def test_wrapped_models():
+    import peft
+
+    model, tokens = load("gpt2"), left_padded(2, 8)
+    for wrapped in (traced(model), torch.compile(model)):
+        assert generate(wrapped, tokens, 8).tolist() == model.generate(tokens, max_new_tokens=8).tolist()
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True)
+    same_tokens(scrambled(peft.get_peft_model(model, lora)), tokens, max_new_tokens=8)
+    tuned = peft.get_peft_model(load("gpt2"), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with pytest.raises(RuntimeError, match="adapter treats the prompt apart"):
+        generate(tuned, tokens, 8)
+
+
+class OwnInputs(hf.LlamaForCausalLM):
+    def prepare_inputs_for_generation(self, input_ids, **others):
+        return super().prepare_inputs_for_generation(input_ids + 1, **others)
+
+
+class WithoutCache(hf.LlamaForCausalLM):
+    def forward(self, input_ids, **_):
+        return super().forward(input_ids, use_cache=False)
+
+
+def with_unmasked_attention():
+    hf.AttentionInterface.register("unmasked", hf.AttentionInterface()["sdpa"])
+    return tiny("llama", attn_implementation="unmasked")
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: tiny("llama", sliding_window=6), "sliding_window=6, which its masks leave out"),
+        (lambda: tiny("llama", attention_chunk_size=6), "attention_chunk_size=6"),
+        (lambda: tiny("doge", keep_window_size=6), "keep_window_size=6"),
+        (lambda: tiny("llama", is_causal=False), "bidirectional"),
+        (lambda: tiny("gemma", use_bidirectional_attention=True), "bidirectional"),
+        (lambda: tiny("bert"), "bidirectional"),
+        (lambda: tiny("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "dynamic RoPE"),
+        (lambda: tiny("lfm2", layer_types=["conv", "full_attention"]), "layers all keep keys and values"),
+        (lambda: tiny("openai-gpt"), "not known to work with a cache of a fixed size"),
+        (lambda: OwnInputs(CONFIGS["llama"]).eval(), "its own prepare_inputs_for_generation"),
+        (lambda: WithoutCache(CONFIGS["llama"]).eval(), "leaves the cache that it is given unused"),
+        (with_unmasked_attention, "gets no mask"),
+    ],
+)
+def test_models_that_would_differ_are_refused(make, message):
+    with pytest.raises(RuntimeError, match=message):
+        generate(make(), prompts(2, 4), 8)
 
 
 @pytest.mark.parametrize(
@@ -146,6 +329,12 @@ def test_what_it_refuses(monkeypatch):
     model, tokens = llama(), prompts(2, 4)
     refusals = {
         "cannot honour num_beams=4": lambda: generate(model, tokens, num_beams=4),
+        "cannot honour max_time=0": lambda: generate(model, tokens, max_time=0),
+        "cannot honour cache_implementation": lambda: generate(model, tokens, cache_implementation="quantized"),
+        "cannot honour typical_p": lambda: generate(model, tokens, do_sample=True, typical_p=0.5),
+        "must be a GenerationConfig": lambda: generate(model, tokens, generation_config={"max_length": 9}),
+        "only zeros and ones": lambda: generate(model, tokens, attention_mask=tokens),
+        "padding that sees no token": lambda: generate(model, tokens, attention_mask=tokens * 0),
         "no option or setting 'temprature'": lambda: generate(model, tokens, temprature=1),
         "temperature cannot be 0": lambda: generate(model, tokens, do_sample=True, temperature=0),
         "leaves -1 tokens": lambda: generate(model, tokens, max_length=3),
