@@ -1,10 +1,12 @@
 """A small serving engine: requests of different lengths join and leave a running batch over a paged cache.
 
 The engine's attention is an ordinary `torch.library` operator. Fusee cuts the model at it, compiles what lies between
-once, and after the warm-up never compiles again. It serves transformers' causal models.
+once, and after the warm-up never compiles again. It serves transformers' causal models with full or sliding
+attention, and refuses the others.
 """
 
 import collections
+import inspect
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,6 +20,15 @@ import fusee
 
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGE = 16
+# What models pass to attention that has no effect on its result.
+IGNORED = {
+    "position_ids",
+    "use_cache",
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+    "return_dict",
+}
 
 
 @torch.library.custom_op("engine::paged_attention", mutates_args=())
@@ -29,10 +40,13 @@ def paged_attention(
     spans: torch.Tensor,
     scale: float,
     window: int,
+    softcap: float,
+    sinks: torch.Tensor | None,
 ) -> torch.Tensor:
     """Queries are [tokens, heads, size], and the caches [slots, heads, size].
 
-    For each request, `pages` lists its pages, and `spans` has its numbers of new tokens and of all tokens.
+    For each request, `pages` lists its pages, and `spans` has its numbers of new tokens and of all tokens. A `window`
+    or `softcap` of 0 is none. `sinks` has a score for each head, which takes a share of the softmax but has no value.
     """
     results = []
     counts, lengths = spans.T.tolist()
@@ -42,7 +56,16 @@ def paged_attention(
         distance = seen[length - len(own) :, None] - seen
         visible = (distance >= 0) & (distance < (window or length))
         q, k, v = (x.transpose(0, 1) for x in (own, keys[slots], values[slots]))
-        results.append(F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True).transpose(0, 1))
+        if softcap or sinks is not None:
+            k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
+            scores = (q @ k.mT * scale).float()
+            scores = (torch.tanh(scores / softcap) * softcap if softcap else scores).masked_fill(~visible, -torch.inf)
+            if sinks is not None:
+                scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(own), 1)], -1)
+            attended = scores.softmax(-1)[..., :length].to(v.dtype) @ v
+        else:
+            attended = F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+        results.append(attended.transpose(0, 1))
     return torch.cat(results).contiguous()
 
 
@@ -64,15 +87,59 @@ class Batch:
 
 
 def attend(
-    layer: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, _: Any, *, batch: Batch, caches: Any, **given: Any
+    layer: Any,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    attention_mask: Any,
+    *,
+    batch: Batch,
+    caches: dict[int, tuple[torch.Tensor, torch.Tensor]],
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    dropout: float = 0.0,
+    **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    """What transformers calls for attention. The writes to the cache are fused with what leads to them."""
+    """What transformers calls for attention. The writes to the cache are fused with what leads to them.
+
+    Each layer takes its own cache out of `caches`.
+    """
+    others |= {"attention_mask": attention_mask, "dropout": dropout or None}
+    if unknown := [name for name, value in others.items() if value is not None and name not in IGNORED]:
+        raise ValueError(f"the engine's attention cannot honour {unknown[0]}")
+    if not getattr(layer, "is_causal", True) or layer.layer_idx not in caches:
+        raise ValueError("the engine needs one causal attention in each layer")
+    keys, values = caches.pop(layer.layer_idx)
+    if not sliding_window and 0 < window_of(layer) < len(keys):
+        raise ValueError("the engine cannot honour a window that the model does not pass to attention")
     q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
-    keys, values = caches[layer.layer_idx]
     keys.index_copy_(0, batch.slots, k)
     values.index_copy_(0, batch.slots, v)
-    scale, window = given.get("scaling") or q.shape[-1] ** -0.5, given.get("sliding_window") or 0
-    return paged_attention(q.contiguous(), keys, values, batch.pages, batch.spans, scale, window)[None], None
+    settings = scaling or q.shape[-1] ** -0.5, sliding_window or 0, softcap or 0.0, s_aux
+    return paged_attention(q.contiguous(), keys, values, batch.pages, batch.spans, *settings)[None], None
+
+
+def window_of(layer: Any) -> int:
+    """What the config says of a layer's sliding window or chunks, or 0."""
+    config = layer.config
+    if (kinds := getattr(config, "layer_types", None)) and kinds[layer.layer_idx] == "full_attention":
+        return 0
+    return getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None) or 0
+
+
+def check_model(model: Any, most_tokens: int) -> None:
+    """Requests lie one after another in a batch, so only attention may mix tokens, and only by the given positions."""
+    config = model.config
+    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if kinds or "position_ids" not in inspect.signature(model.forward).parameters:
+        raise ValueError("the engine needs a model that takes position_ids, and has only full or sliding attention")
+    given = getattr(config, "rope_parameters", None) or {}
+    for rope in (each for each in (given, *given.values()) if isinstance(each, dict)):
+        kind = rope.get("rope_type")
+        if kind == "dynamic" or (kind == "longrope" and most_tokens > rope["original_max_position_embeddings"]):
+            raise ValueError("the engine cannot honour rotary frequencies that change with the batch's longest request")
 
 
 hf.AttentionInterface.register("example_engine", attend)
@@ -82,6 +149,7 @@ hf.AttentionInterface.register("example_engine", attend)
 class Step(torch.nn.Module):
     def __init__(self, model: Any, page_count: int) -> None:
         super().__init__()
+        check_model(model, page_count * PAGE)
         model.set_attn_implementation("example_engine")
         self.model, config = model, model.config
         heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
@@ -91,7 +159,11 @@ class Step(torch.nn.Module):
 
     def forward(self, tokens: torch.Tensor, batch: Batch) -> torch.Tensor:
         inputs = {"input_ids": tokens[None], "position_ids": batch.positions[None], "logits_to_keep": batch.lasts}
-        return self.model(**inputs, use_cache=False, batch=batch, caches=self.caches).logits[0].argmax(-1)
+        unused = dict(enumerate(self.caches))
+        logits = self.model(**inputs, use_cache=False, batch=batch, caches=unused).logits
+        if unused:
+            raise ValueError("the engine needs one causal attention in each layer, by transformers' interface")
+        return logits[0].argmax(-1)
 
 
 @dataclass

@@ -382,9 +382,9 @@ def test_transformers_loop_over_a_compiled_forward(compiler, cache):
     assert 0 < grown["graphs"] <= 3 and grown["kernel_launches"] > 12 * 10 and grown["fallback_calls"] == 0
 
 
-@pytest.mark.parametrize("name", [case for case in models("qwen3") if case.values != ("gemma2",)])
+@pytest.mark.parametrize("name", [*models("qwen3"), pytest.param("sinks", marks=pytest.mark.slow)])
 def test_the_example_engine(name):
-    model = load(name)
+    model = tiny("granite_swa", **WINDOWED) if name == "sinks" else load(name)
     waiting = [
         Request(prompts(1, length)[0].tolist(), new)
         for length, new in [(1, 9), (20, 4), (5, 30), (33, 7), (2, 1), (9, 12)]
@@ -405,3 +405,18 @@ def test_the_example_engine(name):
     assert [each.reply for each in waiting] == replies
     assert warming["pieces"] == warming["graphs"] * (2 * model.config.num_hidden_layers + 1)
     assert serving["kernels_compiled"] == serving["fallback_calls"] == 0 and serving["replays"] > 0
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: tiny("llama", sliding_window=6), "a window that the model does not pass"),
+        (lambda: tiny("lfm2", layer_types=["conv", "full_attention"]), "only full or sliding attention"),
+        (lambda: tiny("diffllama"), "one causal attention in each layer"),
+        (lambda: tiny("doge"), "cannot honour attention_mask"),
+        (lambda: long_rope("phi3", 80), "rotary frequencies"),
+    ],
+)
+def test_the_example_engine_refuses(make, message):
+    with pytest.raises(ValueError, match=message):
+        Engine(make())
