@@ -21,7 +21,7 @@ _ENCODERS = {
 }
 _UNMARKED = _ENCODERS | {
     *("aria_text", "ctrl", "dbrx", "doge", "ergo", "fuyu", "gpt_neo", "jetmoe", "moshi", "moss_transcribe_diarize"),
-    *("mpt", "mvp", "plbart", "trocr"),
+    *("mvp", "plbart", "trocr"),
 }
 _LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 _WINDOW_MASKS = {
@@ -68,9 +68,9 @@ class Architecture:
         self.rereads_at: int | None = None
         if limits and self._overrides & _REREADING:
             self.rereads_at = getattr(self._model.config, "original_max_position_embeddings", min(limits)) + 1
-        # These slice a table of a fixed size by the cache's size.
-        table = {"gpt_neo": "max_position_embeddings", "mpt": "max_seq_len"}.get(self._model.config.model_type)
-        self.most_slots: int | None = getattr(self._model.config, table) if table else None
+        # GPT-Neo slices its table of masks by the cache's size.
+        config = self._model.config
+        self.most_slots: int | None = config.max_position_embeddings if config.model_type == "gpt_neo" else None
 
     def check_call(self, mask: torch.Tensor, longest: int, settings: dict[str, Any]) -> None:
         """Refuses what only some calls run into. `longest` is the length that the sequences may reach."""
