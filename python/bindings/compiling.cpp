@@ -12,6 +12,7 @@
 #include "format/encoding.h"
 #include "graph/specialize.h"
 #include "graph/text.h"
+#include "passes/name_patterns.h"
 #ifndef FUSEE_WITHOUT_FILES
 #include "tune/tune.h"
 #endif
@@ -26,12 +27,13 @@ std::string as_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.siz
 
 void make_options(CompileOptions* place, std::map<std::string, bool> passes, std::optional<gpu::DeviceTarget> target,
                   bool e4m3_saturates, std::optional<std::string> host_version, std::vector<size_t> frozen,
-                  std::string format) {
-  new (place) CompileOptions{.passes = {.enabled = std::move(passes),
-                                        .e4m3_saturates = e4m3_saturates,
-                                        .freezing = {std::move(frozen), std::move(format)}},
-                             .gpu = std::move(target),
-                             .host_version = std::move(host_version)};
+                  std::string format, std::vector<size_t> non_parameters, std::vector<size_t> kept_exact) {
+  new (place) CompileOptions{
+      .passes = {.enabled = std::move(passes),
+                 .e4m3_saturates = e4m3_saturates,
+                 .freezing = {std::move(frozen), std::move(format), std::move(non_parameters), std::move(kept_exact)}},
+      .gpu = std::move(target),
+      .host_version = std::move(host_version)};
 #ifndef FUSEE_WITHOUT_FILES
   place->schedules = tune::stored_schedules(*place);
 #endif
@@ -61,12 +63,18 @@ void bind_compiling(nb::module_& module) {
   nb::class_<CompileOptions>(module, "CompileOptions")
       .def("__init__", make_options, nb::arg("passes"), nb::arg("target").none(), nb::arg("e4m3_saturates") = true,
            nb::arg("host_version").none() = nb::none(), nb::arg("frozen") = std::vector<size_t>(),
-           nb::arg("format") = "")
+           nb::arg("format") = "", nb::arg("non_parameters") = std::vector<size_t>(),
+           nb::arg("kept_exact") = std::vector<size_t>())
       .def("describe_target", describe_target);
   nb::class_<Packing>(module, "Packing").def_ro("sources", &Packing::sources).def_ro("recipe", &Packing::recipe);
+  nb::class_<WeightNote>(module, "WeightNote")
+      .def_ro("input", &WeightNote::input)
+      .def_ro("format", &WeightNote::format)
+      .def_ro("reason", &WeightNote::reason);
   nb::class_<Program>(module, "Program")
       .def_ro("device_functions", &Program::device_functions)
       .def_ro("packings", &Program::packings)
+      .def_ro("weight_notes", &Program::weight_notes)
       .def_prop_ro("input_count", [](const Program& program) { return program.inputs.size(); })
       .def("reads", [](const Program& program, size_t input) { return program.inputs.at(input).bytes != 0; })
       .def("__getstate__", [](const Program& program) { return as_bytes(encode(program)); })
@@ -89,6 +97,8 @@ void bind_compiling(nb::module_& module) {
     return FinishedGraph{std::make_shared<const Graph>(specialize(*finished.graph, sizes))};
   });
   module.def("compile_recipe", compile_recipe, Unlocked());
+  module.def("matches_name", matches_name);
+  module.def("describe_unmatched", describe_unmatched);
   module.def("has_cache", has_cache);
   module.def("load_from_cache", [](const CacheKey& key) -> nb::object {
     const std::optional<std::string> bytes = load_from_cache(key);

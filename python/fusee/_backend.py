@@ -12,6 +12,7 @@ from fusee._compiled_graph import CompiledGraph
 from fusee._data_dependent import NeedsStages
 from fusee._dynamo_pieces import compile_in_pieces
 from fusee._dynamo_shards import compile_unwrapped, needs_unwrapping
+from fusee._dynamo_weights import label_weights
 from fusee._falling_back import fall_back
 from fusee._locks import make_fork_safe
 from fusee._options import Options, parse_options
@@ -30,7 +31,10 @@ def backend(
     name: str | None = None,
 ) -> Callable[..., Any]:
     """Compiles one of Dynamo's graphs. `name` is a label that `torch.compile` may pass, and changes nothing."""
-    compile_plain = partial(_compile_plain, parsed=parse_options(mode, options or {}))
+    parsed = parse_options(mode, options or {})
+    if parsed.quantize:
+        label_weights(module, example_inputs, parsed.keep_exact)
+    compile_plain = partial(_compile_plain, parsed=parsed)
     if needs_unwrapping(module, example_inputs):
         return compile_unwrapped(module, example_inputs, compile_plain)
     return compile_plain(module, example_inputs)

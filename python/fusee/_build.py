@@ -15,6 +15,7 @@ from fusee._sources import Source
 from fusee._tuning import tune, tuning_settings
 from fusee._variant import Variant
 from fusee._watching import watcher
+from fusee._weight_names import WeightLabel
 
 if TYPE_CHECKING:
     from fusee._strategies import SharedVariant, Strategies, Transfers
@@ -25,13 +26,21 @@ HOST_VERSION = str(torch.__version__)
 
 
 @dataclass
+class Recorded:
+    """What compiling needs to know of a recording, besides its graph."""
+
+    # Where the tensors are.
+    place: torch.device
+    # The inputs that belong to the model and are not written, by position.
+    weights: dict[int, WeightLabel]
+
+
+@dataclass
 class Build:
     program: _native.Program
     # The fields of a `_native.Signature`.
     signature: dict[str, Any]
-    # Where the tensors are.
-    place: torch.device
-    has_weights: bool
+    recorded: Recorded
     call_outs: list[CallOut]
     # For the graph's distinct outputs, and which of those each output is.
     sources: list[Source]
@@ -43,6 +52,10 @@ class Build:
     # If it has collectives. `program` is that of the first.
     strategies: "Strategies | None" = None
 
+    @property
+    def place(self) -> torch.device:
+        return self.recorded.place
+
     def load(self, options: Options) -> "AnyVariant":
         if self.strategies is None:
             return self._load(self.program, options)
@@ -53,14 +66,9 @@ class Build:
         def load(name: str) -> Variant:
             program = self.program
             if name != next(iter(strategies)):
-                device, frozen = open_device(options.device, self.place), self.signature["frozen"]
+                graph, device = strategies.graph_to_compile(name), open_device(options.device, self.place)
                 program = compile_graph(
-                    strategies.graph_to_compile(name),
-                    options,
-                    self.place,
-                    frozen,
-                    options.passes,
-                    device.target if device else None,
+                    graph, self.recorded, options, options.passes, device.target if device else None
                 )
             return self._load(program, options, Transfers(strategies[name]))
 
@@ -68,7 +76,7 @@ class Build:
 
     def _load(self, program: _native.Program, options: Options, transfers: "Transfers | None" = None) -> Variant:
         device = open_device(options.device, self.place)
-        if device and self.place.type == "cpu" and self.has_weights:
+        if device and self.place.type == "cpu" and self.recorded.weights:
             warn_of_copies(device, options.freezes)
         signature = _native.Signature()
         for name, value in self.signature.items():
@@ -84,19 +92,26 @@ class Build:
         variant = Variant(runner, self, packer, transfers)
         if watching := watcher.get():
             watching.compiled(variant, device)
+            for note in program.weight_notes:
+                watching.chose_format(self.recorded.weights[note.input].names, note)
         return variant
 
 
 def compile_graph(
     graph: _native.FinishedGraph,
+    recorded: Recorded,
     options: Options,
-    place: torch.device,
-    frozen: list[int],
     passes: dict[str, bool],
     target: _native.DeviceTarget | None,
 ) -> _native.Program:
-    version = HOST_VERSION if options.cache else None
-    compiling = _native.CompileOptions(passes, target, E4M3_SATURATES, version, frozen, options.quantize or "")
+    weights = recorded.weights if options.freezes else {}
+    compiling = _native.CompileOptions(
+        *(passes, target, E4M3_SATURATES, HOST_VERSION if options.cache else None),
+        frozen=list(weights),
+        format=options.quantize or "",
+        non_parameters=[position for position, label in weights.items() if not label.is_parameter],
+        kept_exact=[position for position, label in weights.items() if label.matches(options.keep_exact)],
+    )
     if options.tunes:
-        tune(graph, compiling, tuning_settings(options, open_device(options.device, place)))
+        tune(graph, compiling, tuning_settings(options, open_device(options.device, recorded.place)))
     return _native.compile(graph, compiling)

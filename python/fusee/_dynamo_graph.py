@@ -10,7 +10,9 @@ from torch._ops import HigherOrderOperator
 
 from fusee import _native
 from fusee._data_dependent import NeedsStages
+from fusee._dynamo_weights import label_of
 from fusee._origins import line_of
+from fusee._weight_names import WeightLabel
 
 
 class NeedsGradients(_native.Unsupported):
@@ -47,10 +49,10 @@ class DynamoGraph:
         """The arguments as Dynamo saw them, with symbols for the sizes that may change."""
         return [node.meta.get("example_value", argument) for node, argument in zip(self.inputs, arguments, strict=True)]
 
-    def weights(self, arguments: Sequence[Any]) -> set[int]:
-        """The positions of the parameters and buffers, which Dynamo marks as having static addresses."""
+    def weights(self, arguments: Sequence[Any]) -> dict[int, WeightLabel]:
+        """By position, the parameters and buffers, which Dynamo marks as having static addresses."""
         return {
-            position
+            position: label_of(node, argument)
             for position, (node, argument) in enumerate(zip(self.inputs, arguments, strict=False))
             if isinstance(argument, torch.nn.Parameter)
             or node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from fusee._dtensors import is_dtensor, shard_of
+from fusee._dynamo_weights import LABEL
 
 Run = Callable[..., Any]
 # Gives one of the new graph's arguments from one of the old one's.
@@ -62,7 +63,7 @@ class _PlainGraph:
         for kind, numbers in (("size", shard.shape), ("stride", shard.stride())):
             for dim, number in enumerate(numbers):
                 self._number(position, number, lambda x, kind=kind, dim=dim: getattr(shard_of(x), kind)(dim))
-        meta = {"example_value": shard, "tensor_dict": node.meta.get("tensor_dict", {})}
+        meta = {"example_value": shard, "tensor_dict": node.meta.get("tensor_dict", {}), LABEL: node.meta.get(LABEL)}
         plain = self._add((position, _arrived_shard), _arrived_shard(argument), meta)
         if not is_dtensor(argument):
             return plain

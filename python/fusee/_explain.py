@@ -15,7 +15,7 @@ from torch import fx
 from fusee import _native
 from fusee._backend import backend
 from fusee._call_outs import Phase
-from fusee._explanation import Explanation, Graph, Kernel, Memory, Origin
+from fusee._explanation import Explanation, Graph, Kernel, Memory, Origin, Weight
 from fusee._options import parse_options
 from fusee._variant import Variant
 from fusee._watching import watcher
@@ -52,6 +52,7 @@ class _Session:
         self._programs: list[_MeasuredProgram] = []
         self._fallbacks: list[str] = []
         self._breaks: list[str] = []
+        self._weights: list[Weight] = []
 
     def backend(self, module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         end = getattr(module, "compile_subgraph_reason", None)
@@ -63,6 +64,9 @@ class _Session:
     def compiled(self, variant: Variant, device: _native.Device | None) -> None:
         variant.runner = program = _MeasuredProgram(variant, device)
         self._programs.append(program)
+
+    def chose_format(self, names: tuple[str, ...], note: _native.WeightNote) -> None:
+        self._weights += [Weight(name, note.format or None, note.reason) for name in names or ["(unnamed)"]]
 
     def fell_back(self, problem: str) -> None:
         self._fallbacks.append(problem)
@@ -79,6 +83,7 @@ class _Session:
             ceilings.threads,
             ceilings.flops_per_second if on_cpu else None,
             ceilings.bytes_per_second(ceilings.model_bytes) if on_cpu else None,
+            list(dict.fromkeys(self._weights)),
         )
 
 

@@ -119,6 +119,18 @@ class Graph:
         return sorted(((len(group), added(group)) for group in groups.values()), key=lambda row: -(row[1].seconds or 0))
 
 
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    #: What `quantize` rounded it to. If None, it stayed exact, for that reason.
+    format: str | None
+    reason: str
+
+    @property
+    def outcome(self) -> str:
+        return self.format or f"exact ({self.reason})"
+
+
 @dataclass(frozen=True, repr=False)
 class Explanation:
     name: str
@@ -130,6 +142,8 @@ class Explanation:
     threads: int
     flops_per_second: float | None
     bytes_per_second: float | None
+    #: Under `quantize`, the weights of the products that it looked at.
+    weights: list[Weight]
 
     def html(self) -> str:
         """One page, which needs no other file."""
@@ -151,6 +165,11 @@ class Explanation:
             )
         return text
 
+    def weights_summary(self) -> str:
+        return (
+            f"Quantised {sum(bool(weight.format) for weight in self.weights)} of {counted(len(self.weights), 'weight')}"
+        )
+
     def __repr__(self) -> str:
         return "\n".join(map(printable, self._text()))
 
@@ -166,6 +185,9 @@ class Explanation:
                 yield f"{duration(kernel.seconds):>10}{share:>10}{ceiling(kernel):>16}{count:>7}  {title(kernel)}"
                 for origin, operators in kernel.lines:
                     yield f"{'':47}{origin.place} ({', '.join(operators)})  {origin.source}"
+        if self.weights:
+            yield from ("", f"{self.weights_summary()}:")
+            yield from (f"  {weight.name}: {weight.outcome}" for weight in self.weights)
 
 
 def title(kernel: Kernel) -> str:

@@ -51,7 +51,15 @@ def page(explanation: Explanation) -> str:
     ]
     for number, graph in enumerate(explanation.graphs, 1):
         parts += _Section(number, graph).parts()
-    return "\n".join([*parts, "</body></html>\n"])
+    return "\n".join([*parts, *_weight_table(explanation), "</body></html>\n"])
+
+
+def _weight_table(explanation: Explanation) -> Iterator[str]:
+    if explanation.weights:
+        yield f"<h2>{explanation.weights_summary()}</h2><table><tr><th>weight</th><th>format</th></tr>"
+        for weight in explanation.weights:
+            yield f"<tr><td><code>{_text(weight.name)}</code></td><td>{_text(weight.outcome)}</td></tr>"
+        yield "</table>"
 
 
 def _text(text: object) -> str:

@@ -58,6 +58,7 @@ def export(model: Any, args: Any, kwargs: Any, path: Any, dynamic_shapes: Any, g
             options.passes,
             _custom_schemas(model),
             tuning_settings(options, None) if options.tunes else None,
+            options.keep_exact,
         )
     for note in notes:
         warnings.warn(f"fusee: {note}.", UserWarning, stacklevel=3)

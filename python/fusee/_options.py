@@ -26,6 +26,7 @@ class Options:
     eager_pieces: tuple[int, ...] = ()
     fallback: bool = True
     freeze: bool = False
+    keep_exact: tuple[str, ...] = ()
     mode: str = "default"
     passes: dict[str, bool] = field(default_factory=dict)
     quantize: str | None = None
@@ -79,6 +80,13 @@ def _numbers(name: str, given: Any, lowest: int) -> tuple[int, ...]:
     return tuple(sorted(set(given or ())))
 
 
+def _patterns(given: Any) -> tuple[str, ...]:
+    patterns = [given] if isinstance(given, str) else () if given is None else given
+    if not isinstance(patterns, list | tuple | set) or not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"fusee: the option 'keep_exact' must be a list of patterns for names, not {given!r}.")
+    return tuple(sorted(set(patterns)))
+
+
 def _operator_name(given: Any) -> str:
     """From an operator, with or without its overload, or from a name: `engine::attention` or `engine.attention`."""
     found = getattr(given, "_opoverload", given)
@@ -103,6 +111,7 @@ def parse_options(mode: str | None, given: dict[str, Any]) -> Options:
         given["device"] = str(given["device"])
     for name, lowest in (("capture_sizes", 1), ("compile_sizes", 1), ("eager_pieces", 0)):
         given[name] = _numbers(name, given.get(name), lowest)
+    given["keep_exact"] = _patterns(given.get("keep_exact"))
     splitting = given.get("splitting_ops") or ()
     given["splitting_ops"] = tuple(
         sorted(map(_operator_name, splitting if isinstance(splitting, list | tuple | set) else [splitting]))

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusee._weight_names import WeightLabel
+
 _SIZE_FUNCTIONS = {"math": math, "torch": torch, "max": torch.sym_max, "min": torch.sym_min}
 
 
@@ -61,8 +63,8 @@ class Piece:
     argument_count: int
     calls: list[OperatorCall]
     outputs: list[int]
-    # The positions of the arguments that belong to the model.
-    weights: list[int] = field(default_factory=list)
+    # The arguments that belong to the model, by position.
+    weights: dict[int, WeightLabel] = field(default_factory=dict)
 
     def run(self, arguments: Sequence[Any], make_call: Callable[..., Any]) -> list[Any]:
         values = list(arguments[: self.argument_count])

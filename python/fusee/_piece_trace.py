@@ -13,6 +13,7 @@ from fusee._dynamo_graph import DynamoGraph
 from fusee._options import Options
 from fusee._piece import OperatorCall, Piece
 from fusee._tracing import Trace
+from fusee._weight_names import WeightLabel
 
 
 class PieceGraph(DynamoGraph):
@@ -25,8 +26,8 @@ class PieceGraph(DynamoGraph):
     def examples(self, arguments: Sequence[Any]) -> list[Any]:
         return list(arguments)
 
-    def weights(self, arguments: Sequence[Any]) -> set[int]:
-        return {*self.piece.weights, *(i for i, x in enumerate(arguments) if isinstance(x, torch.nn.Parameter))}
+    def weights(self, arguments: Sequence[Any]) -> dict[int, WeightLabel]:
+        return self.piece.weights
 
 
 class PieceTrace(Trace):

@@ -10,6 +10,7 @@ import torch
 from fusee import _native
 from fusee._argument_symbols import ArgumentSymbols
 from fusee._piece import Formula, OperatorCall, Piece, Ref, map_operands, tensors_in
+from fusee._weight_names import WeightLabel
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -41,7 +42,10 @@ class Splitter:
     def __init__(self, symbols: ArgumentSymbols, arguments: list[torch.Tensor], weights: list[Weight]) -> None:
         self._symbols = symbols
         self._values = [*symbols.sizes, *arguments, *(weight.fake for weight in weights)]
-        self._weights = range(len(self._values) - len(weights), len(self._values))
+        self._weights = {
+            slot: WeightLabel(weight.is_parameter, (weight.name,))
+            for slot, weight in enumerate(weights, len(self._values) - len(weights))
+        }
         self._slots = {id(value): slot for slot, value in enumerate(self._values)}
 
     def split(
@@ -59,10 +63,12 @@ class Splitter:
         }
         last_reader |= dict.fromkeys(map(id, outputs), len(runs))
         is_whole = len(runs) == 1 and not runs[0][0]
-        return [
+        cuts = [
             self._cut(run, is_splitting, is_whole, {key for key, reader in last_reader.items() if reader > number})
             for number, (is_splitting, run) in enumerate(runs)
         ]
+        _join_labels(cuts)
+        return cuts
 
     def place_of(self, value: Any) -> Any:
         """For a result of the whole trace."""
@@ -108,9 +114,8 @@ class Splitter:
         for tensor in results:
             self._slots[id(tensor)] = len(self._values)
             self._values.append(tensor)
-        piece = Piece(
-            len(inputs), calls, outputs, [place for place, slot in enumerate(inputs) if slot in self._weights]
-        )
+        weights = {place: self._weights[slot] for place, slot in enumerate(inputs) if slot in self._weights}
+        piece = Piece(len(inputs), calls, outputs, weights)
         return Cut(piece, examples, inputs, results, is_splitting, "" if takes_all else self._key(piece, examples))
 
     def _key(self, piece: Piece, examples: list[Any]) -> str:
@@ -119,7 +124,17 @@ class Splitter:
 
         layouts = [(self.layout_of(x), x.device) for x in examples if isinstance(x, torch.Tensor)]
         calls = [(call.operator.name(), map_operands(exact, (call.args, call.kwargs))) for call in piece.calls]
-        return repr((layouts, calls, piece.outputs, piece.weights))
+        kinds = {place: label.is_parameter for place, label in piece.weights.items()}
+        return repr((layouts, calls, piece.outputs, kinds))
+
+
+def _join_labels(cuts: Sequence[Cut]) -> None:
+    """Pieces that share their code must keep a weight exact if `keep_exact` names it in any of them."""
+    shared: dict[str, dict[int, WeightLabel]] = {}
+    for cut in cuts:
+        labels = shared.setdefault(cut.key, {})
+        labels.update({place: labels.get(place, own).joined(own) for place, own in cut.piece.weights.items()})
+        cut.piece.weights = labels
 
 
 def _operands(call: OperatorCall) -> list[torch.Tensor]:

@@ -12,9 +12,11 @@ from torch import fx
 from fusee import _native
 from fusee._data_dependent import NeedsPyTorch, NeedsStages, Question, Unanswered
 from fusee._dynamo_graph import DynamoGraph
+from fusee._dynamo_weights import label_of
 from fusee._node_order import NodeOrder, example_value
 from fusee._stage_symbols import ANY_SIZE, StageSymbols
 from fusee._tracing import Trace
+from fusee._weight_names import WeightLabel
 
 
 @dataclass(frozen=True)
@@ -63,9 +65,10 @@ class StageGraph(DynamoGraph):
         assert self.symbols is not None
         return [*self.symbols.examples, *(number for _, number in self.symbols.sources)]
 
-    def weights(self, arguments: Sequence[Any]) -> set[int]:
+    def weights(self, arguments: Sequence[Any]) -> dict[int, WeightLabel]:
         """Not buffers, which another stage may write."""
-        return {position for position, value in enumerate(arguments) if isinstance(value, torch.nn.Parameter)}
+        pairs = enumerate(zip(self.inputs, arguments, strict=False))
+        return {position: label_of(node, x) for position, (node, x) in pairs if isinstance(x, torch.nn.Parameter)}
 
 
 class StageTrace(Trace):

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from fusee import _native
 from fusee._attention import whole_attention
-from fusee._build import Build, compile_graph
+from fusee._build import Build, Recorded, compile_graph
 from fusee._data_dependent import NeedsPyTorch, NeedsStages, assign
 from fusee._devices import common_device, open_device
 from fusee._dropout import dropout
@@ -75,7 +75,7 @@ class Trace:
                 torch.set_autocast_dtype(kind, dtype)
 
     def program(self, passes: dict[str, bool], target: _native.DeviceTarget | None) -> _native.Program:
-        return compile_graph(self._finish({}), self._options, self.device, self._frozen(), passes, target)
+        return compile_graph(self._finish({}), self._recorded(), self._options, passes, target)
 
     def _finish(self, fixed: dict[Any, int]) -> _native.FinishedGraph:
         if self._finished is None:
@@ -87,7 +87,7 @@ class Trace:
     def build(self, fixed: dict[Any, int] | None = None) -> Build:
         """`fixed` gives values to some of PyTorch's symbols."""
         signature, options = self._signature(), self._options
-        signature["frozen"] = self._frozen()
+        signature["frozen"] = list(self.weights) if options.freezes else []
         graph, strategies = self._finish(fixed or {}), None
         if self._recorder.has_collectives:
             from fusee._strategies import Strategies
@@ -95,15 +95,13 @@ class Trace:
             strategies = Strategies(graph, options.passes)
             graph = strategies.graph_to_compile()
         device = open_device(options.device, self.device)
-        program = compile_graph(
-            graph, options, self.device, self._frozen(), options.passes, device.target if device else None
-        )
+        program = compile_graph(graph, self._recorded(), options, options.passes, device.target if device else None)
         members = {self._graph.argument_count + index: group for index, group in enumerate(self._groups)}
         bases = [signature["inputs"][index] for index in self._written]
         written = [position for base in bases for position in members.get(base, [base])]
         outputs, call_outs = self._outputs, self._recorder.call_outs()
         return Build(
-            *(program, signature, self.device, bool(self.weights), call_outs),
+            *(program, signature, self._recorded(), call_outs),
             sources=outputs.sources,
             order=outputs.order,
             result_count=len(outputs.stored),
@@ -112,8 +110,8 @@ class Trace:
             strategies=strategies,
         )
 
-    def _frozen(self) -> list[int]:
-        return self.weights if self._options.freezes else []
+    def _recorded(self) -> Recorded:
+        return Recorded(self.device, self.weights)
 
     def _record(self) -> None:
         recorder = self._recorder
@@ -140,9 +138,11 @@ class Trace:
         )
         weights = self._graph.weights(self._arguments)
         # By their places among the program's inputs.
-        self.weights = [
-            index for index, root in enumerate(inputs) if root.position in weights and index not in self._written
-        ]
+        self.weights = {
+            index: weights[root.position]
+            for index, root in enumerate(inputs)
+            if root.position in weights and index not in self._written
+        }
 
     def _add_inputs(self) -> list[Any]:
         examples = self._graph.examples(self._arguments) if self._is_symbolic else self._arguments

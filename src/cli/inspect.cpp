@@ -56,6 +56,30 @@ void add_state(const std::vector<StateTensor>& states, Report& report) {
     report.text += fmt::format("\nstate: {} in {} buffers, for each session\n", describe_bytes(bytes), states.size());
 }
 
+/// Lists what any of the file's programs has quantised or kept exact.
+void add_weights(const ModelFile& file, Report& report) {
+  Json quantized = Json::array();
+  Json exact = Json::array();
+  std::set<std::string> seen;
+  std::string lines;
+  for (const TargetCode& target : file.description().targets)
+    for (const Variant& variant : target.variants)
+      for (const auto& [input, format, reason, name] : file.program(variant).weight_notes) {
+        const std::string line = fmt::format("  {}: {}\n", name, format.empty() ? "exact (" + reason + ")" : format);
+        if (!seen.insert(line).second) continue;
+        lines += line;
+        if (format.empty()) {
+          exact.push_back({{"name", name}, {"reason", reason}});
+        } else {
+          quantized.push_back({{"name", name}, {"format", format}});
+        }
+      }
+  if (!lines.empty())
+    report.text += fmt::format("\nweights ({} of {} quantised):\n{}", quantized.size(), seen.size(), lines);
+  report.json["quantized"] = std::move(quantized);
+  report.json["exact"] = std::move(exact);
+}
+
 /// The steps and the arena are those of the first program, which is the example's.
 void add_target(const ModelFile& file, const TargetCode& target, Report& report) {
   file.weights(target, Placement::nowhere);
@@ -121,6 +145,7 @@ Report inspect(const std::string& path, bool lists_kernels) {
   report.text += fmt::format("\n{:<14}{:>9}{:>9}{:>7}{:>12}{:>12}{:>12}\n", "targets:", "programs", "kernels", "steps",
                              "code", "weights", "arena");
   for (const TargetCode& target : description.targets) add_target(file, target, report);
+  add_weights(file, report);
   if (lists_kernels) add_kernels(file.program(description.targets.at(0).variants[0]), report);
   return report;
 }

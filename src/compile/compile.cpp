@@ -33,11 +33,15 @@ CacheKey key_for(const Graph& graph, const CompileOptions& options) {
   std::string origins;
   for (const auto& node : graph.nodes) origins += (node->origin ? *node->origin : "") + '\n';
   const PassOptions& passes = options.passes;
-  std::string settings = fmt::format("{} {} {}\n", passes.e4m3_saturates, passes.freezing.format,
-                                     join(passes.freezing.inputs, [](size_t input) { return std::to_string(input); }));
+  const auto listed = [](const std::vector<size_t>& inputs) {
+    return join(inputs, [](size_t input) { return std::to_string(input); });
+  };
+  const Freezing& freezing = passes.freezing;
+  std::string settings =
+      fmt::format("{} {} [{}] [{}] [{}]\n", passes.e4m3_saturates, freezing.format, listed(freezing.inputs),
+                  listed(freezing.non_parameters), listed(freezing.kept_exact));
   for (const auto& [name, enabled] : passes.enabled) settings += fmt::format("{} {}\n", name, enabled);
-  for (const Packing& packing : graph.packings)
-    settings += packing.recipe + join(packing.sources, [](size_t input) { return std::to_string(input); });
+  for (const Packing& packing : graph.packings) settings += packing.recipe + listed(packing.sources);
   return {{"graph", to_text(graph)},
           {"the source lines", origins},
           {"the options", settings},
@@ -47,7 +51,7 @@ CacheKey key_for(const Graph& graph, const CompileOptions& options) {
 
 }  // namespace
 
-void optimize(Graph& graph, const CompileOptions& options, Sites* sites) {
+std::vector<WeightNote> optimize(Graph& graph, const CompileOptions& options, Sites* sites) {
   register_cpu_key();
   PassOptions passes = options.passes;
   passes.for_gpu = options.gpu.has_value();
@@ -59,7 +63,7 @@ void optimize(Graph& graph, const CompileOptions& options, Sites* sites) {
                                                           : target.has_matrix_unit && format.starts_with("int");
   }
   passes.sites = sites;
-  run_passes(graph, passes);
+  return run_passes(graph, passes);
 }
 
 Program generate(const Graph& graph, const CompileOptions& options, Planning planning) {
@@ -104,7 +108,8 @@ Program compile(Graph graph, const CompileOptions& options) {
   Sites* const sites = tuned.look_up ? &tuned : nullptr;
   // Nothing identifies the code of a user's pass, so what it does to this graph stands for it.
   const bool is_keyed_late = options.passes.runs_user_passes && !user_passes().empty();
-  if (is_keyed_late) optimize(graph, options, sites);
+  std::vector<WeightNote> weight_notes;
+  if (is_keyed_late) weight_notes = optimize(graph, options, sites);
 
   const bool caches = options.host_version && has_cache();
   const CacheKey key = caches ? key_for(graph, options) : CacheKey();
@@ -112,8 +117,9 @@ Program compile(Graph graph, const CompileOptions& options) {
   // A dump is of the work, so the work has to be done.
   if (caches && read_environment().dump_dir.empty()) cached = load_from_cache(key);
   if (caches) counter(cached ? "cache_hits" : "cache_misses") += 1;
-  if (!cached && !is_keyed_late) optimize(graph, options, sites);
+  if (!cached && !is_keyed_late) weight_notes = optimize(graph, options, sites);
   Program program = cached ? decode_program(*cached) : generate(graph, options, {.sites = sites});
+  if (!cached) program.weight_notes = std::move(weight_notes);
   if (caches && !cached) store_in_cache(key, encode(program));
 
   require<Unsupported>(graph.linked_kernels.empty() || program.device != DeviceKind::cuda,

@@ -6,8 +6,8 @@
 
 namespace fusee {
 
-/// Runs the passes as the options' target needs them. `sites` may be null.
-void optimize(Graph& graph, const CompileOptions& options, Sites* sites);
+/// Runs the passes as the options' target needs them. `sites` may be null. Returns what `quantize` did.
+std::vector<WeightNote> optimize(Graph& graph, const CompileOptions& options, Sites* sites);
 
 Program generate(const Graph& graph, const CompileOptions& options, Planning planning);
 

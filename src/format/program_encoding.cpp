@@ -16,7 +16,7 @@ class ProgramWriter : TableWriter {
  public:
   std::string program(const Program& program) {
     const auto& [device, code, device_functions, faults, size_count, inputs, guards, outputs, constants, temporaries,
-                 slot_count, steps, linked_kernels, notes, packings] = program;
+                 slot_count, steps, linked_kernels, notes, packings, weight_notes] = program;
     const auto stored_inputs = each(inputs);
     const auto stored_guards =
         structs(guards, [&](const Guard& guard) { return stored::Guard(size(guard.value), guard.is_equality); });
@@ -26,10 +26,10 @@ class ProgramWriter : TableWriter {
       return stored::Temporary(size(bytes), slot);
     });
     const auto stored_steps = each(steps);
-    return finish(stored::CreateProgram(out, expressions(), number_of(device), bytes(code.bytes), each(code.functions),
-                                        each(code.imports), each(device_functions), each(faults), size_count,
-                                        stored_inputs, stored_guards, stored_outputs, each(constants),
-                                        stored_temporaries, slot_count, stored_steps, each(notes), each(packings)));
+    return finish(stored::CreateProgram(
+        out, expressions(), number_of(device), bytes(code.bytes), each(code.functions), each(code.imports),
+        each(device_functions), each(faults), size_count, stored_inputs, stored_guards, stored_outputs, each(constants),
+        stored_temporaries, slot_count, stored_steps, each(notes), each(packings), each(weight_notes)));
   }
 
  private:
@@ -71,6 +71,11 @@ class ProgramWriter : TableWriter {
   Offset<stored::Packing> put(const Packing& item) {
     const auto& [sources, recipe] = item;
     return stored::CreatePacking(out, out.CreateVector(sources), text(recipe));
+  }
+
+  Offset<stored::WeightNote> put(const WeightNote& item) {
+    const auto& [input, format, reason, name] = item;
+    return stored::CreateWeightNote(out, input, text(format), text(reason), text(name));
   }
 
   Offset<stored::Step> put(const Step& item) {
@@ -144,7 +149,8 @@ class ProgramReader : TableReader {
             each(it.steps()),
             {},
             each(it.notes()),
-            each(it.packings())};
+            each(it.packings()),
+            each(it.weight_notes())};
   }
 
  private:
@@ -159,6 +165,10 @@ class ProgramReader : TableReader {
   Guard get(const stored::Guard* it) { return {size(it->value()), it->is_equality()}; }
   Temporary get(const stored::Temporary* it) { return {size(it->bytes()), it->slot()}; }
   Packing get(const stored::Packing* it) { return {each(it->sources()), text(it->recipe())}; }
+
+  WeightNote get(const stored::WeightNote* it) {
+    return {it->input(), text(it->format()), text(it->reason()), text(it->name())};
+  }
 
   LaunchInteger get(const stored::LaunchInteger* it) {
     return {size(it->value()), choice(it->form(), LaunchInteger::Form::shift)};

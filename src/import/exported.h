@@ -67,6 +67,8 @@ struct StoredTensor {
   std::vector<int64_t> sizes;
   std::vector<int64_t> strides;
   int64_t offset = 0;
+  /// Several if it is tied, and none unless it is one of the model's parameters.
+  std::vector<std::string> parameter_names;
 };
 
 /// What one of the graph's inputs is.

@@ -106,7 +106,9 @@ void read_signature(const Json& module, Payloads& payloads, Program& program) {
     require<Unsupported>(kind == "parameter" || kind == "buffer" || kind == "tensor_constant",
                          "its graph takes a {}, which only PyTorch can run", kind);
     const std::string& name = text_in(spec.at(kind + "_name"));
-    program.parameters[i].stored = payloads.add(name, program.stored);
+    const size_t stored = payloads.add(name, program.stored);
+    program.parameters[i].stored = stored;
+    if (kind == "parameter") program.stored[stored].parameter_names.push_back(name);
     positions[(kind == "parameter" ? "parameter " : "buffer ") + name] = i;
   }
   Leaves results;

@@ -11,6 +11,7 @@
 #include "package/target_names.h"
 #include "package/variants.h"
 #include "package/weights.h"
+#include "passes/name_patterns.h"
 #include "runtime/device.h"
 
 namespace fusee {
@@ -36,7 +37,11 @@ gpu::DeviceTarget any_opencl_device(bool has_f64) {
 class Builder {
  public:
   Builder(const pt2::Archive& archive, const std::filesystem::path& output, const BuildOptions& options)
-      : archive_(archive), options_(options), writer_(output), weights_(archive, writer_) {}
+      : archive_(archive),
+        options_(options),
+        writer_(output),
+        weights_(archive, writer_),
+        freezing_{.format = options.weight_format} {}
 
   BuildReport run(pt2::CustomOperators custom) {
     options_.progress("recording");
@@ -47,6 +52,7 @@ class Builder {
     BuildReport report{
         .targets = expand_targets(options_.targets, products_in(variants_.recordings[0].graph, options_.weight_format)),
         .notes = variants_.notes};
+    find_exact_weights(report.notes);
     if (options_.tuning) aim_tuning(report.targets);
     description_.targets.resize(report.targets.size());
     // The tuned target goes first, since others of its vector width share its results.
@@ -65,11 +71,30 @@ class Builder {
     for (size_t stored = 0; stored < archive_.program().stored.size(); ++stored) {
       const size_t input = first_stored() + stored;
       if (std::ranges::none_of(variants_.recordings, [&](const pt2::Recorded& it) { return it.is_written[input]; })) {
-        frozen_.push_back(input);
+        freezing_.inputs.push_back(input);
         continue;
       }
       state_numbers_[input] = description_.states.size();
       description_.states.push_back(weights_.state(stored));
+    }
+  }
+
+  const pt2::StoredTensor& stored_at(size_t input) const {
+    return archive_.program().stored.at(input - first_stored());
+  }
+
+  void find_exact_weights(std::vector<std::string>& notes) {
+    for (const size_t input : freezing_.inputs)
+      if (stored_at(input).parameter_names.empty()) freezing_.non_parameters.push_back(input);
+    for (const std::string& pattern : options_.keep_exact) {
+      const size_t before = freezing_.kept_exact.size();
+      std::string example;
+      for (size_t stored = 0; stored < archive_.program().stored.size(); ++stored)
+        for (const std::string& name : archive_.program().stored[stored].parameter_names) {
+          if (example.empty()) example = name;
+          if (matches_name(pattern, name)) freezing_.kept_exact.push_back(first_stored() + stored);
+        }
+      if (freezing_.kept_exact.size() == before) notes.push_back(describe_unmatched(pattern, example));
     }
   }
 
@@ -85,7 +110,7 @@ class Builder {
 
   TargetCode code_for(const std::string& target) {
     CompileOptions options{.passes = {.enabled = options_.passes}};
-    if (options_.freeze || !options_.weight_format.empty()) options.passes.freezing = {frozen_, options_.weight_format};
+    if (options_.freeze || !options_.weight_format.empty()) options.passes.freezing = freezing_;
     if (const std::optional<int> architecture = cuda_architecture(target)) {
       require<Unsupported>(description_.custom_operators.empty(),
                            "its custom operators ({}) run on the host's memory, so it cannot be built for CUDA",
@@ -117,6 +142,7 @@ class Builder {
       Program program = compile(specialize(recording.graph, {}), options);
       std::vector<Source> sources = sources_of(program);
       program.packings.clear();
+      for (WeightNote& note : program.weight_notes) note.name = stored_at(note.input).name;
       variants.push_back({writer_.add(encode(program)), std::move(sources)});
     }
     return variants;
@@ -155,7 +181,7 @@ class Builder {
   std::string tuned_target_;
   tune::Settings tuning_;
   // These two have positions among a recording's inputs.
-  std::vector<size_t> frozen_;
+  Freezing freezing_;
   std::map<size_t, uint32_t> state_numbers_;
 };
 

@@ -26,6 +26,8 @@ struct BuildOptions {
   std::function<void(const std::string& step)> progress = [](const std::string&) {};
   /// If set, the best target that this machine can run is tuned first. Its device and progress are filled in.
   std::optional<tune::Settings> tuning;
+  /// Patterns for the names of the parameters that a weight format leaves alone.
+  std::vector<std::string> keep_exact;
 };
 
 struct BuildReport {

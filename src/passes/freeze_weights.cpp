@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <ranges>
-#include <unordered_set>
 
 #include "core/counters.h"
 #include "dispatch/trace.h"
@@ -14,13 +12,10 @@
 #include "passes/frozen_inputs.h"
 #include "passes/packed_weights.h"
 #include "passes/remove_dead_code.h"
+#include "passes/weight_formats.h"
 
 namespace fusee {
 namespace {
-
-/// A last layer with so many more columns than depth is taken for a vocabulary's. At 4 bits, that one alone would
-/// double what quantising adds to the perplexity.
-constexpr int64_t vocabulary_ratio = 4;
 
 /// What a batched matmul repeats for each of its batch, if that is one matrix or row.
 const Node* repeated(const Node* node, int rank) {
@@ -46,7 +41,7 @@ struct Projection {
 /// Projections of the same activations that become one matmul.
 struct Bundle {
   std::vector<Projection> members;
-  /// Null on a GPU unless the weights have scales: they are then a plain matrix.
+  /// It may be null on a GPU, where weights without scales are a plain matrix.
   const WeightFormat* format = nullptr;
   Tensors packed;
   Tensors bias;
@@ -54,12 +49,8 @@ struct Bundle {
 
 class Freezer {
  public:
-  Freezer(Graph& graph, const Freezing& freezing)
-      : graph_(graph), freezing_(freezing), users_(users_of(graph)), frozen_(graph, freezing.inputs) {
-    for (const auto& node : std::views::reverse(graph.nodes))
-      if (node->op == Prim::matmul || node->op == Prim::attention || feeds_product_.contains(node.get()))
-        feeds_product_.insert(node->operands.begin(), node->operands.end());
-  }
+  Freezer(Graph& graph, const Freezing& freezing, std::vector<WeightNote>& notes)
+      : graph_(graph), freezing_(freezing), notes_(notes), users_(users_of(graph)), frozen_(graph, freezing.inputs) {}
 
   int run(bool merges) {
     find_bundles(merges);
@@ -78,22 +69,24 @@ class Freezer {
   }
 
  private:
-  const WeightFormat* format_for(const Projection& projection) const {
-    const Shape& sizes = projection.weights->sizes();
-    const bool is_vocabulary =
-        !feeds_product_.contains(projection.matmul) && sizes[1].constant() > vocabulary_ratio * sizes[0].constant();
-    if (freezing_.format == "int4" && is_vocabulary) return &weight_format("int6");
-    if (!freezing_.format.empty()) return &weight_format(freezing_.format);
+  /// The format that keeps a projection's results as they are, or null if there is none.
+  static const WeightFormat* exact_format(const Projection& projection) {
     const DType dtype = projection.weights->type.dtype;
-    return dtype == DType::f16 ? nullptr : &weight_format(name_of(dtype));
+    // Beside packed bf16, some processors would round wider activations to bf16.
+    const bool has_one =
+        dtype == DType::f32 || (dtype == DType::bf16 && projection.matmul->operands[0]->type.dtype == dtype);
+    return has_one ? &weight_format(name_of(dtype)) : nullptr;
   }
 
   void find_bundles(bool merges) {
+    const WeightFormats formats(graph_, freezing_, frozen_);
     std::map<std::tuple<const Node*, const WeightFormat*, DType>, size_t> numbers;
     for (const auto& node : graph_.nodes) {
       if (node->op != Prim::matmul || !frozen_.holds(repeated(node->operands[1], 2))) continue;
       const Projection projection{node.get(), repeated(node->operands[1], 2)};
-      const WeightFormat* format = format_for(projection);
+      const WeightNote note = formats.choose(*node, *projection.weights);
+      if (!freezing_.format.empty() && std::ranges::count(notes_, note) == 0) notes_.push_back(note);
+      const WeightFormat* format = note.format.empty() ? exact_format(projection) : &weight_format(note.format);
       if (format == nullptr && freezing_.lanes != 0) continue;
       const auto key = std::tuple(merges ? node->operands[0] : node.get(), format, projection.weights->type.dtype);
       const size_t number = numbers.try_emplace(key, bundles_.size()).first->second;
@@ -146,7 +139,7 @@ class Freezer {
       const Tensor matrix = concat(parts, 0);
       if (!is_plain(bundle))
         return pack_weights(matrix, *bundle.format, freezing_.lanes == 0 ? 1 : bundle.format->width(freezing_.lanes));
-      return {matrix.dtype() == DType::f32 && freezing_.format == "bf16" ? cast(matrix, DType::bf16) : matrix};
+      return {bundle.format != nullptr && bundle.format->name == "bf16" ? cast(matrix, DType::bf16) : matrix};
     });
     if (!rows.empty())
       bundle.bias = frozen_.add_packing(rows, [](const Tensors& parts) { return Tensors{concat(parts, 0)}; });
@@ -194,9 +187,9 @@ class Freezer {
 
   Graph& graph_;
   const Freezing& freezing_;
+  std::vector<WeightNote>& notes_;
   const Users users_;
   FrozenInputs frozen_;
-  std::unordered_set<const Node*> feeds_product_;
   std::vector<Bundle> bundles_;
   std::unordered_map<const Node*, const Bundle*> by_first_member_;
   std::unordered_map<const Node*, const Bundle*> by_table_;
@@ -204,6 +197,8 @@ class Freezer {
 
 }  // namespace
 
-int freeze_weights(Graph& graph, const Freezing& freezing, bool merges) { return Freezer(graph, freezing).run(merges); }
+int freeze_weights(Graph& graph, const Freezing& freezing, bool merges, std::vector<WeightNote>& notes) {
+  return Freezer(graph, freezing, notes).run(merges);
+}
 
 }  // namespace fusee

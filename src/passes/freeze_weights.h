@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "core/weight_note.h"
 #include "graph/graph.h"
 
 namespace fusee {
@@ -11,6 +12,9 @@ struct Freezing {
   std::vector<size_t> inputs;
   /// The name of a WeightFormat. If empty, weights keep their precision.
   std::string format;
+  /// Inputs that keep their precision all the same: buffers and other constants, and those that the user has named.
+  std::vector<size_t> non_parameters;
+  std::vector<size_t> kept_exact;
   /// Of the CPU's vectors of f32, or 0 for a GPU.
   int lanes = 0;
   /// Whether the CPU's products in this format round their activations to bf16.
@@ -19,6 +23,7 @@ struct Freezing {
 
 /// Has matmuls read frozen weights in a packed form, from new inputs that `graph.packings` describes. With `merges`,
 /// those that share their activations become one, as Q, K and V do. Returns the number of matmuls that it replaced.
-int freeze_weights(Graph& graph, const Freezing& freezing, bool merges);
+/// With a format, it adds to `notes` what became of each weight.
+int freeze_weights(Graph& graph, const Freezing& freezing, bool merges, std::vector<WeightNote>& notes);
 
 }  // namespace fusee

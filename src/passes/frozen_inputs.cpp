@@ -14,8 +14,14 @@ FrozenInputs::FrozenInputs(Graph& graph, const std::vector<size_t>& positions)
   for (size_t input : positions) frozen_.insert(inputs_.at(input));
 }
 
+bool FrozenInputs::is_source_of(const Node* node) const { return frozen_.contains(underlying(node)); }
+
+size_t FrozenInputs::position_of(const Node* input) const {
+  return std::ranges::find(inputs_, input) - inputs_.begin();
+}
+
 bool FrozenInputs::holds(const Node* node) const {
-  if (node == nullptr || !frozen_.contains(underlying(node))) return false;
+  if (node == nullptr || !is_source_of(node)) return false;
   const auto is_static = [](const Attribute& attribute) {
     const auto* size = std::get_if<Sym>(&attribute);
     const auto* shape = std::get_if<Shape>(&attribute);
@@ -36,7 +42,7 @@ Tensors FrozenInputs::add_packing(const std::vector<const Node*>& values, Functi
   const TraceScope trace(recipe);
   const std::function<Node*(const Node*)> replayed = [&](const Node* node) {
     if (node->op != Prim::input) return recipe.replay(*node, replayed(node->operands[0]));
-    packing.sources.push_back(std::ranges::find(inputs_, node) - inputs_.begin());
+    packing.sources.push_back(position_of(node));
     return recipe.input(node->type, node->shape(2));
   };
   Tensors operands;

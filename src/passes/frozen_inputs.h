@@ -16,6 +16,9 @@ class FrozenInputs {
 
   /// Whether a node is a fixed view of one, in f32 or half precision. It may be null.
   bool holds(const Node* node) const;
+  /// Whether a node is any view or cast of one.
+  bool is_source_of(const Node* node) const;
+  size_t position_of(const Node* input) const;
   /// Adds inputs for what `make` gives from these frozen values, unless the graph has them already. It moves nodes,
   /// so it is not for use within a rewrite.
   Tensors add_packing(const std::vector<const Node*>& values, FunctionRef<Tensors(const Tensors&)> make);

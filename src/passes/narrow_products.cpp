@@ -64,10 +64,10 @@ int narrow_activations(Graph& graph) {
     return users.at(link).size() == 1 && (link->is(Family::elementwise) || link->is(Family::anchor));
   };
   std::unordered_set<const Node*> products;
-  // A lone row is never stored.
+  // Exact weights keep exact activations, and a lone row is never stored.
   for (const auto& node : graph.nodes)
-    if (node->op == Prim::packed_matmul && node->sizes()[0] != 1 && node->operands[0]->type.dtype == DType::f32 &&
-        is_read_once(node->operands[0]))
+    if (node->op == Prim::packed_matmul && node->text(0) != "f32" && node->sizes()[0] != 1 &&
+        node->operands[0]->type.dtype == DType::f32 && is_read_once(node->operands[0]))
       products.insert(node.get());
   return rewrite(graph, [&](Node& node) -> Node* {
     if (!products.contains(&node)) return nullptr;

@@ -147,7 +147,7 @@ void validate(const PassOptions& options) {
     require(valid.contains(name), "fusee: unknown pass '{}'. The valid ones are: {}", name, join(valid));
 }
 
-void run_passes(Graph& graph, const PassOptions& options) {
+std::vector<WeightNote> run_passes(Graph& graph, const PassOptions& options) {
   validate(options);
   static std::atomic<int> graphs{0};
   Dump dump(fmt::format("graph{:03}", graphs++));
@@ -187,14 +187,16 @@ void run_passes(Graph& graph, const PassOptions& options) {
   run(using_winograd, [&] { return use_winograd(graph, options.freezing, options.sites); });
   run(packing_convolutions, [&] { return lower_frozen_convolution(graph, options.freezing); });
   std::ranges::for_each(lowering, run_built_in);
+  std::vector<WeightNote> notes;
   if (!options.freezing.inputs.empty()) {
     // Projections are merged if they read one node.
     for (const Pass& pass : std::span(finishing).first(3)) run_built_in(pass);
     run("freeze_weights",
-        [&] { return freeze_weights(graph, options.freezing, is_enabled(merging_projections, options)); });
+        [&] { return freeze_weights(graph, options.freezing, is_enabled(merging_projections, options), notes); });
     if (options.freezing.rounds_activations) run_built_in({narrowing_activations, narrow_activations});
   }
   std::ranges::for_each(finishing, run_built_in);
+  return notes;
 }
 
 }  // namespace fusee

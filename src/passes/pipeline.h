@@ -30,7 +30,7 @@ bool is_built_in_pass(std::string_view name);
 /// Throws, listing the valid names, if the options name a pass that does not exist.
 void validate(const PassOptions& options);
 
-/// Runs the passes in order. Afterwards only primitives that have kernels are left.
-void run_passes(Graph& graph, const PassOptions& options);
+/// Runs the passes in order. Afterwards only primitives that have kernels are left. Returns what `quantize` did.
+std::vector<WeightNote> run_passes(Graph& graph, const PassOptions& options);
 
 }  // namespace fusee

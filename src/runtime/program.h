@@ -9,6 +9,7 @@
 #include "core/launch_integer.h"
 #include "core/packing.h"
 #include "core/shape.h"
+#include "core/weight_note.h"
 
 namespace fusee {
 
@@ -189,6 +190,8 @@ struct Program {
   std::vector<Note> notes;
   /// What these give are the last inputs, in order.
   std::vector<Packing> packings;
+  /// Empty unless it was compiled with `quantize`.
+  std::vector<WeightNote> weight_notes;
 };
 
 /// Every buffer that a step reads or writes.

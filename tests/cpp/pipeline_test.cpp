@@ -35,7 +35,7 @@ using Encoding = std::vector<std::pair<int, int>>;
 
 /// How often it occurs in a linear layer's code. With a format, the weights are frozen.
 int count_in(const char* instruction_set, const Encoding& encoding, const char* format = nullptr) {
-  Graph graph = runnable_graph(R"(%x = input(bf16, [64, 32], [32, 1]) %w = input(bf16, [32, 12], [1, 32])
+  Graph graph = runnable_graph(R"(%x = input(bf16, [64, 96], [96, 1]) %w = input(bf16, [96, 12], [1, 96])
     %a = cast(%x; f32) %b = cast(%w; f32) %y = matmul(%a, %b) return %y)");
   CompileOptions options{.instruction_set = instruction_set};
   if (format != nullptr) options.passes.freezing = {{1}, format};

@@ -1,7 +1,6 @@
 """The operators that only CUDA tensors reach. They are recorded on fakes, and the graph then runs on the CPU."""
 
 import contextlib
-import dataclasses
 from unittest import mock
 
 import pytest
@@ -26,7 +25,8 @@ def run_as_on_cuda(fn, *args, on_host=(), dynamic=None):
     trace, real = recorded.trace, {id(fake): x for fake, x in zip(moved, args, strict=True)}
     assert trace.device == torch.device("cuda:0") and not trace.missing
     with mock.patch("fusee._tracing.open_device", return_value=None):
-        build = dataclasses.replace(trace.build(), place=torch.device("cpu"))
+        build = trace.build()
+    build.recorded.place = torch.device("cpu")
     results = build.load(Options()).run(tuple(real.get(id(x), x) for x in recorded.arguments))
     for got, promised in zip(results, recorded.outputs, strict=True):
         assert (got.dtype, got.shape, layout(got)) == (promised.dtype, promised.shape, layout(promised))

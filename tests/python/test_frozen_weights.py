@@ -63,9 +63,10 @@ def test_odd_sizes_at_any_batch(form, place):
 @pytest.mark.parametrize("form", [None, "bf16", "int8"])
 @pytest.mark.parametrize("rows, columns", [(3, 1), (12, 33), (33, 16), (600, 77)])
 def test_fixed_sizes(rows, columns, form):
-    layer, x = linear(torch.randn(columns, 200)), torch.randn(rows, 200)
+    depth = 200 if columns > 1 else 1030  # A smaller matrix would stay exact.
+    layer, x = linear(torch.randn(columns, depth)), torch.randn(rows, depth)
     got = traced(layer, {"input": []}, freeze=True, quantize=form)(x)
-    assert (got - layer(x)).square().mean().sqrt() < 2 * ERRORS[form] * 200**0.5
+    assert (got - layer(x)).square().mean().sqrt() < 2 * ERRORS[form] * depth**0.5
 
 
 @pytest.mark.parametrize("rows", [5, 40])

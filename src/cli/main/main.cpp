@@ -40,6 +40,10 @@ void add_build_options(CLI::App& command, cli::BuildArguments& build) {
       ->delimiter(',')
       ->allow_extra_args(false);
   command.add_option("--quantize", build.options.weight_format, "bf16, int8, int4 or fp8, for linear layers' weights");
+  command
+      .add_option("--keep-exact", build.options.keep_exact,
+                  "Weights that --quantize leaves alone, as in '*.router.weight'")
+      ->allow_extra_args(false);
   command.add_flag("--freeze", build.options.freeze, "Pack linear layers' weights, which is faster for a few tokens");
   command
       .add_option("--schema", build.options.schemas, "A custom operator's, as in 'my::f(Tensor x, int k=2) -> Tensor'")
