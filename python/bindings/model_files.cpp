@@ -60,7 +60,7 @@ std::vector<std::pair<std::string, bool>> names_of(const std::vector<Port>& port
 std::vector<std::string> build(const nb::bytes& archive, const nb::bytes& output, std::vector<std::string> targets,
                                bool freeze, std::string format, std::map<std::string, bool> passes,
                                std::vector<std::string> schemas, const tune::Settings* tuning,
-                               std::vector<std::string> keep_exact) {
+                               std::vector<std::string> keep_exact, bool is_deterministic, bool allows_tf32) {
   const auto hear = [&](const std::string& step) {
     if (tuning != nullptr) tuning->progress(step);
     heed_signals();
@@ -70,7 +70,8 @@ std::vector<std::string> build(const nb::bytes& archive, const nb::bytes& output
   const nb::gil_scoped_release unlocked;
   return build_model(from, to,
                      {std::move(targets), freeze, std::move(format), std::move(passes), std::move(schemas), "the model",
-                      hear, tuning != nullptr ? std::optional(*tuning) : std::nullopt, std::move(keep_exact)})
+                      hear, tuning != nullptr ? std::optional(*tuning) : std::nullopt, std::move(keep_exact),
+                      is_deterministic, allows_tf32})
       .notes;
 }
 
@@ -91,7 +92,7 @@ void bind_model_files(nb::module_& module) {
     }
   });
   module.def("build_model", build, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-             nb::arg().none(), nb::arg());
+             nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
   module.def("composite_schemas", [] { return composites().schemas(); });
   module.def("usable_cores", usable_cores);
   nb::class_<PlannedCall>(module, "PlannedCall").def_prop_ro("outputs", [](const PlannedCall& call) {

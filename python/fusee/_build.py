@@ -33,6 +33,9 @@ class Recorded:
     place: torch.device
     # The inputs that belong to the model and are not written, by position.
     weights: dict[int, WeightLabel]
+    # PyTorch's switches, which matter only to GPUs.
+    is_deterministic: bool
+    allows_tf32: bool
 
 
 @dataclass
@@ -111,6 +114,8 @@ def compile_graph(
         format=options.quantize or "",
         non_parameters=[position for position, label in weights.items() if not label.is_parameter],
         kept_exact=[position for position, label in weights.items() if label.matches(options.keep_exact)],
+        is_deterministic=recorded.is_deterministic,
+        allows_tf32=recorded.allows_tf32,
     )
     if options.tunes:
         tune(graph, compiling, tuning_settings(options, open_device(options.device, recorded.place)))

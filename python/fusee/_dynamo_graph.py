@@ -71,6 +71,9 @@ class DynamoGraph:
         for node in self.calls:
             if node.op == "call_module" or isinstance(node.target, HigherOrderOperator):
                 raise NeedsStages(f"{node.target} at {line_of(node)} has a body of its own")
+            if node.target is torch._C._set_deterministic_algorithms:
+                # The host sets the switch between stages, and each stage is compiled under the setting that it meets.
+                raise NeedsStages("it calls torch.use_deterministic_algorithms")
             if node.meta.get("unbacked_bindings"):
                 name = getattr(node.target, "__name__", node.target)
                 raise NeedsStages(f"{name} at {line_of(node)} gives a number or a size that depends on data")

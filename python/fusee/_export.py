@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fusee import _native
+from fusee._gpu_switches import gpu_switches
 from fusee._options import parse_options
 from fusee._tuning import tuning_settings
 
@@ -59,6 +60,7 @@ def export(model: Any, args: Any, kwargs: Any, path: Any, dynamic_shapes: Any, g
             _custom_schemas(model),
             tuning_settings(options, None) if options.tunes else None,
             options.keep_exact,
+            *gpu_switches(),
         )
     for note in notes:
         warnings.warn(f"fusee: {note}.", UserWarning, stacklevel=3)

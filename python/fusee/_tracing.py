@@ -23,6 +23,7 @@ from fusee._dtensors import seeing_only_shards
 from fusee._dtypes import checked_dtype
 from fusee._dynamo_graph import DynamoGraph, NeedsGradients
 from fusee._equivalents import KEPT_WHOLE, call_whole
+from fusee._gpu_switches import gpu_switches
 from fusee._operators import describe
 from fusee._options import Options
 from fusee._origins import line_of
@@ -61,6 +62,7 @@ class Trace:
         self._guards = self._mode.shape_env.guards if self._mode.shape_env else []
         self._earlier_guards = len(self._guards)
         self.missing = self._recorder.missing
+        self._switches = gpu_switches()
 
         grad_mode, autocast = torch.is_grad_enabled(), _autocast_state()
         try:
@@ -111,7 +113,7 @@ class Trace:
         )
 
     def _recorded(self) -> Recorded:
-        return Recorded(self.device, self.weights)
+        return Recorded(self.device, self.weights, *self._switches)
 
     def _record(self) -> None:
         recorder = self._recorder

@@ -40,6 +40,7 @@ CacheKey key_for(const Graph& graph, const CompileOptions& options) {
   std::string settings =
       fmt::format("{} {} [{}] [{}] [{}]\n", passes.e4m3_saturates, freezing.format, listed(freezing.inputs),
                   listed(freezing.non_parameters), listed(freezing.kept_exact));
+  if (options.gpu) settings += fmt::format("{} {}\n", passes.is_deterministic, options.allows_tf32);
   for (const auto& [name, enabled] : passes.enabled) settings += fmt::format("{} {}\n", name, enabled);
   for (const Packing& packing : graph.packings) settings += packing.recipe + listed(packing.sources);
   return {{"graph", to_text(graph)},
@@ -69,8 +70,11 @@ std::vector<WeightNote> optimize(Graph& graph, const CompileOptions& options, Si
 Program generate(const Graph& graph, const CompileOptions& options, Planning planning) {
   planning.fuses_rows = is_enabled("fuse_rows", options.passes);
   planning.fuses_after_collectives = is_enabled("collective_fusion", options.passes);
-  Program program = options.gpu ? gpu_program(graph, *options.gpu, planning)
-                                : cpu_program(graph, instruction_set_for(options), planning);
+  planning.allows_tf32 = options.allows_tf32;
+  std::optional<gpu::DeviceTarget> gpu = options.gpu;
+  if (gpu && options.passes.is_deterministic) gpu->target.gpu->orders_scatters = true;
+  Program program =
+      gpu ? gpu_program(graph, *gpu, planning) : cpu_program(graph, instruction_set_for(options), planning);
   if (planning.stops_before_code) return program;
   if (planning.excerpt == nullptr) program.packings = graph.packings;
   const int64_t arena_bytes = plan_memory(program);

@@ -27,6 +27,8 @@ struct CompileOptions {
   /// If set, programs go through the cache, where this is a part of their key.
   std::optional<std::string> host_version;
   Schedules schedules;
+  /// Whether cuBLASLt may round factors in f32 to TF32.
+  bool allows_tf32 = false;
 };
 
 /// All that programs for these options assume of their device, as a part of a cache key.

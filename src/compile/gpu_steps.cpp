@@ -34,7 +34,7 @@ class LaunchPlanner {
  public:
   LaunchPlanner(const Graph& graph, const kernel::Target& target, bool may_use_cuda_libraries, const Planning& planning)
       : target_(target),
-        libraries_(*target.gpu, may_use_cuda_libraries),
+        libraries_(*target.gpu, may_use_cuda_libraries, planning.allows_tf32),
         planner_(graph, kernel::choose_stored(graph, target, libraries_.required(graph)), planning),
         program_(planner_.program) {}
 

@@ -43,25 +43,32 @@ bool covers(const MatmulForm& form, const kernel::Group& group) {
 
 }  // namespace
 
-LibraryMatmuls::LibraryMatmuls(const kernel::Gpu& gpu, bool is_cuda)
-    : gpu_(gpu), forced_(is_cuda ? kind_from_environment() : MatmulKind::generated) {}
+LibraryMatmuls::LibraryMatmuls(const kernel::Gpu& gpu, bool is_cuda, bool allows_tf32)
+    : gpu_(gpu),
+      forced_(is_cuda ? kind_from_environment() : MatmulKind::generated),
+      allows_tf32_(allows_tf32 && gpu.has_tensor_cores) {}
 
 bool LibraryMatmuls::has_library_for(DType dtype) const {
-  // Before Ampere, cuBLASLt lacks bf16 epilogues, and CUTLASS's instance needs its asynchronous copies.
-  return is_fp8(dtype) ? gpu_.has_fp8_cores : !is_half(dtype) || gpu_.has_tensor_cores;
+  // Before Ampere, cuBLASLt lacks bf16 epilogues.
+  return is_fp8(dtype) ? gpu_.has_fp8_cores : dtype != DType::bf16 || gpu_.has_tensor_cores;
+}
+
+bool LibraryMatmuls::has_cutlass_for(const MatmulStep& step) const {
+  // Its instance needs Ampere's asynchronous copies.
+  return gpu_.has_tensor_cores && gpu::cutlass_serves(step);
 }
 
 MatmulKind LibraryMatmuls::kind_for(const MatmulStep& step) const {
   const MatmulKind wanted = forced_.value_or(is_large(step) ? MatmulKind::cublaslt : MatmulKind::generated);
   if (!has_library_for(step.left.dtype)) return MatmulKind::generated;
-  return wanted == MatmulKind::cutlass && !gpu::cutlass_serves(step) ? MatmulKind::generated : wanted;
+  return wanted == MatmulKind::cutlass && !has_cutlass_for(step) ? MatmulKind::generated : wanted;
 }
 
 MatmulKind LibraryMatmuls::pick_kind(const MatmulStep& step, const Knobs& knobs) const {
   if (forced_ || !knobs.has_site() || !has_library_for(step.left.dtype)) return kind_for(step);
   std::vector<MatmulKind> kinds{MatmulKind::generated, MatmulKind::cublaslt};
   if (kinds[1] == kind_for(step)) std::swap(kinds[0], kinds[1]);
-  if (gpu::cutlass_serves(step) && gpu::has_cutlass()) kinds.push_back(MatmulKind::cutlass);
+  if (has_cutlass_for(step) && gpu::has_cutlass()) kinds.push_back(MatmulKind::cutlass);
   std::vector<std::string> names;
   for (const MatmulKind kind : kinds) names.emplace_back(kind_names[static_cast<size_t>(kind)]);
   return kinds[knobs.pick("algorithm", names)];
@@ -107,6 +114,7 @@ bool LibraryMatmuls::add_step(const kernel::Group& group, const std::vector<Buff
   if (kind == MatmulKind::cutlass) {
     program.steps.emplace_back(gpu::cutlass_launch(step, program.device_functions));
   } else {
+    step.allows_tf32 = allows_tf32_ && step.left.dtype == DType::f32;
     step.suggestion = static_cast<uint8_t>(group.knobs.pick("suggestion", 0, {1, 2, 3, 4, 5, 6, 7}));
     program.steps.emplace_back(std::move(step));
   }

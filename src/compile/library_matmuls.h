@@ -13,7 +13,7 @@ enum class MatmulKind : uint8_t { generated, cublaslt, cutlass };
 class LibraryMatmuls {
  public:
   /// Libraries exist only for CUDA. There, FUSEE_MATMUL forces a kind wherever that kind applies.
-  LibraryMatmuls(const kernel::Gpu& gpu, bool is_cuda);
+  LibraryMatmuls(const kernel::Gpu& gpu, bool is_cuda, bool allows_tf32);
 
   /// The nodes that must be stored, so that each library's group holds only what the library can do.
   std::unordered_set<const Node*> required(const Graph& graph) const;
@@ -23,11 +23,13 @@ class LibraryMatmuls {
 
  private:
   bool has_library_for(DType dtype) const;
+  bool has_cutlass_for(const MatmulStep& step) const;
   MatmulKind kind_for(const MatmulStep& step) const;
   MatmulKind pick_kind(const MatmulStep& step, const Knobs& knobs) const;
 
   kernel::Gpu gpu_;
   std::optional<MatmulKind> forced_;
+  bool allows_tf32_;
 };
 
 }  // namespace fusee

@@ -16,6 +16,7 @@ struct Excerpt {
 struct Planning {
   bool fuses_rows = true;
   bool fuses_after_collectives = true;
+  bool allows_tf32 = false;
   /// If null, every kernel gets its default schedule.
   Sites* sites = nullptr;
   Excerpt* excerpt = nullptr;

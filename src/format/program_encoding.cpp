@@ -106,7 +106,7 @@ class ProgramWriter : TableWriter {
 
   Offset<stored::MatmulStep> put_step(const MatmulStep& step) {
     const auto& [buffers, batches, rows, columns, depth, left, right, result, bias_offset, activation, workspace,
-                 suggestion, scale_count] = step;
+                 suggestion, scale_count, allows_tf32] = step;
     const auto convert = [&](const MatmulStep::Matrices& item) {
       const auto& [dtype, is_column_major, offset, leading, batch_stride] = item;
       return stored::Matrices(static_cast<stored::DType>(dtype), is_column_major, size(offset), size(leading),
@@ -115,7 +115,7 @@ class ProgramWriter : TableWriter {
     const stored::Matrices matrices[] = {convert(left), convert(right), convert(result)};
     return stored::CreateMatmulStep(out, structs(buffers, id_of), size(batches), size(rows), size(columns), size(depth),
                                     &matrices[0], &matrices[1], &matrices[2], size(bias_offset), number_of(activation),
-                                    workspace, suggestion, scale_count);
+                                    workspace, suggestion, scale_count, allows_tf32);
   }
 
   Offset<stored::CallOutStep> put_step(const CallOutStep& step) {
@@ -211,7 +211,7 @@ class ProgramReader : TableReader {
                       get(it->right()),        get(it->result()),
                       size(it->bias_offset()), choice(it->activation(), MatmulStep::Activation::tanh_gelu),
                       it->workspace_bytes(),   it->suggestion(),
-                      it->scale_count()};
+                      it->scale_count(),       it->allows_tf32()};
   }
 
   template <class Item>

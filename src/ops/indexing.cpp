@@ -5,6 +5,7 @@
 #include "dispatch/trace.h"
 #include "ops/arithmetic.h"
 #include "ops/operators.h"
+#include "ops/ordered_sums.h"
 #include "ops/primitives.h"
 #include "ops/promotion.h"
 #include "ops/shapes.h"
@@ -74,10 +75,12 @@ Tensors resolve_coordinate(const Tensor& x, int dim, const Tensor& index) {
   return indices;
 }
 
-Tensor scatter(const Tensor& x, Tensors indices, const Operand& values, bool accumulate) {
+Tensor scatter(const Tensor& x, Tensors indices, const Operand& values, bool accumulate, bool sorts = false) {
   const DType sums = x.dtype() == DType::boolean ? DType::i64 : compute_type(x.dtype());
   const Tensor base = at_least_1d(accumulate ? cast(x, sums) : x);
-  indices.insert(indices.begin(), {base, full({base.dtype(), indices[0].sizes()}, fitting(values, x.dtype()))});
+  const Tensor placed = full({base.dtype(), indices[0].sizes()}, fitting(values, x.dtype()));
+  if (sorts) return cast(reshape(scatter_add_in_order(base, placed, std::move(indices)), x.sizes()), x.dtype());
+  indices.insert(indices.begin(), {base, placed});
   return cast(reshape(call_primitive(Prim::scatter, std::move(indices), {accumulate}), x.sizes()), x.dtype());
 }
 
@@ -107,7 +110,8 @@ Tensor index_put(const Tensor& x, Subscripts subscripts, Tensor values, bool acc
   Tensors indices = resolve(x, subscripts, Negative::wraps);
   for (Tensor& index : indices) index = at_least_1d(index);
   while (values.rank() > indices[0].rank()) values = squeeze(values, {0});
-  return scatter(x, std::move(indices), values, accumulate);
+  // On CUDA, eager sorts the indices of this operator, and so is deterministic whatever the user has asked for.
+  return scatter(x, std::move(indices), values, accumulate, accumulate && follows_cuda() && is_float(x.dtype()));
 }
 
 Tensor index_fill(const Tensor& x, int dim, const Tensor& index, const Operand& value) {

@@ -109,7 +109,8 @@ class Builder {
   }
 
   TargetCode code_for(const std::string& target) {
-    CompileOptions options{.passes = {.enabled = options_.passes}};
+    CompileOptions options{.passes = {.enabled = options_.passes, .is_deterministic = options_.is_deterministic},
+                           .allows_tf32 = options_.allows_tf32};
     if (options_.freeze || !options_.weight_format.empty()) options.passes.freezing = freezing_;
     if (const std::optional<int> architecture = cuda_architecture(target)) {
       require<Unsupported>(description_.custom_operators.empty(),

@@ -28,6 +28,9 @@ struct BuildOptions {
   std::optional<tune::Settings> tuning;
   /// Patterns for the names of the parameters that a weight format leaves alone.
   std::vector<std::string> keep_exact;
+  /// PyTorch's switches, which matter only to GPUs.
+  bool is_deterministic = false;
+  bool allows_tf32 = false;
 };
 
 struct BuildReport {

@@ -17,6 +17,7 @@
 #include "passes/lower_scatter.h"
 #include "passes/merge_duplicates.h"
 #include "passes/narrow_products.h"
+#include "passes/order_additions.h"
 #include "passes/overflow_to_nan.h"
 #include "passes/overlap_collectives.h"
 #include "passes/recognize_attention.h"
@@ -184,6 +185,7 @@ std::vector<WeightNote> run_passes(Graph& graph, const PassOptions& options) {
     run(pass->name, [&] { return run_user_pass(*pass, graph); });
     run_built_in({"remove_dead_code", remove_dead_code});
   }
+  if (options.for_gpu && options.is_deterministic) run_built_in({"order_additions", order_additions});
   run(using_winograd, [&] { return use_winograd(graph, options.freezing, options.sites); });
   run(packing_convolutions, [&] { return lower_frozen_convolution(graph, options.freezing); });
   std::ranges::for_each(lowering, run_built_in);

@@ -18,6 +18,8 @@ struct PassOptions {
   /// What is too large for e4m3 becomes its largest value. In older versions of PyTorch it becomes NaN.
   bool e4m3_saturates = true;
   bool runs_user_passes = true;
+  /// A GPU must give the same bits at each call, as under `torch.use_deterministic_algorithms`.
+  bool is_deterministic = false;
   Freezing freezing;
   /// If null, every operator gets its default algorithm.
   Sites* sites = nullptr;

@@ -125,6 +125,7 @@ struct Problem {
   int64_t workspace_bytes;
   int suggestion;
   int scale_count;
+  int compute;
 
   auto operator<=>(const Problem&) const = default;
 };
@@ -138,7 +139,7 @@ struct Sides {
 class Plan {
  public:
   Plan(Handle handle, const Problem& problem, const Sides& sides)
-      : operation_(make(library().create_operation, library().destroy_operation, precision_of(problem.a.dtype).compute,
+      : operation_(make(library().create_operation, library().destroy_operation, problem.compute,
                         precision_of(problem.a.dtype).scale)),
         a_(problem.a.layout(problem.batches)),
         b_(problem.b.layout(problem.batches)),
@@ -221,7 +222,8 @@ void run(const MatmulStep& step, std::span<const int64_t> sizes, FunctionRef<voi
                         .epilogue = epilogues[static_cast<size_t>(step.activation)][step.has_bias() ? 1 : 0],
                         .workspace_bytes = step.workspace_bytes,
                         .suggestion = step.suggestion,
-                        .scale_count = step.scale_count};
+                        .scale_count = step.scale_count,
+                        .compute = step.allows_tf32 ? compute_tf32 : precision_of(step.right.dtype).compute};
   const auto address = [&](MatmulStep::Buffer buffer, const Sym& offset, DType dtype) {
     return static_cast<std::byte*>(address_of(step.buffers[buffer])) + offset.evaluate(sizes) * byte_size(dtype);
   };

@@ -34,6 +34,7 @@ struct Choice {
   X(type_f32, CUDA_R_32F, 0) \
   X(type_f64, CUDA_R_64F, 1) \
   X(compute_f32, CUBLAS_COMPUTE_32F, 68) \
+  X(compute_tf32, CUBLAS_COMPUTE_32F_FAST_TF32, 77) \
   X(compute_f64, CUBLAS_COMPUTE_64F, 70) \
   X(as_is, CUBLAS_OP_N, 0) \
   X(transposed, CUBLAS_OP_T, 1) \

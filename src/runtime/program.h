@@ -118,6 +118,8 @@ struct MatmulStep {
   uint8_t suggestion = 0;
   /// Factors in fp8 may have a scale each, which is one f32.
   uint8_t scale_count = 0;
+  /// Factors in f32 may be rounded to TF32, for the tensor cores.
+  bool allows_tf32 = false;
 
   static constexpr size_t most_scales = 2;
   bool has_bias() const { return first_scale() > bias_buffer; }

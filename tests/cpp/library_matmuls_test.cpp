@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "graph_checks.h"
 #include "simulation_checks.h"
 
 namespace fusee {
@@ -135,6 +136,33 @@ TEST_F(LibraryMatmuls, KeepWidenedFp8FromItsTensorCores) {
       "%p = matmul(%a, %b) return %p",
       cuda(90));
   EXPECT_EQ(std::get<MatmulStep>(steps.program.steps.back()).left.dtype, DType::f16);
+}
+
+std::string product_in(const char* dtype) {
+  return fmt::format("%a = input({0}, [8, 8], [8, 1]) %b = input({0}, [8, 8], [8, 1]) %p = matmul(%a, %b) return %p",
+                     dtype);
+}
+
+TEST_F(LibraryMatmuls, ServeF16ButNotBf16BeforeAmpere) {
+  const auto is_librarys = [](const char* dtype) {
+    return std::holds_alternative<MatmulStep>(gpu_steps_for(product_in(dtype), cuda(75)).program.steps.back());
+  };
+  EXPECT_TRUE(is_librarys("f16"));
+  EXPECT_FALSE(is_librarys("bf16"));
+  setenv("FUSEE_MATMUL", "cutlass", 1);
+  EXPECT_FALSE(is_librarys("f16"));
+}
+
+TEST_F(LibraryMatmuls, UseTf32OnlyForF32FromAmpereOnWhenAllowed) {
+  const auto uses_tf32 = [](const char* dtype, int architecture, bool is_allowed) {
+    const GpuSteps steps =
+        plan_gpu_steps(runnable_graph(product_in(dtype)), cuda(architecture), true, {.allows_tf32 = is_allowed});
+    return std::get<MatmulStep>(steps.program.steps.back()).allows_tf32;
+  };
+  EXPECT_TRUE(uses_tf32("f32", 80, true));
+  EXPECT_FALSE(uses_tf32("f32", 80, false));
+  EXPECT_FALSE(uses_tf32("f32", 75, true));
+  EXPECT_FALSE(uses_tf32("f64", 80, true));
 }
 
 TEST_F(LibraryMatmuls, ServeOtherSizes) {

@@ -3,6 +3,12 @@
 #include <fmt/core.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
+
+#include "graph/text.h"
+#include "graph_checks.h"
+#include "passes/order_additions.h"
+#include "passes/remove_dead_code.h"
 #include "simulation_checks.h"
 
 namespace fusee {
@@ -77,6 +83,37 @@ TEST(SimtElementwise, TurnsConvolutionWeights) {
 TEST(SimtElementwise, CollidingAdditionsAllCount) {
   for (const char* dtype : {"u8", "i32", "i64"}) expect_all_agree(scattered(dtype, true));
   expect_simulation_agrees(scattered("f32", true), cuda(90), 1e-5);
+}
+
+Graph with_ordered_additions(const std::string& text) {
+  Graph graph = parse_graph(text);
+  EXPECT_EQ(order_additions(graph), 1);
+  remove_dead_code(graph);
+  return graph;
+}
+
+TEST(SimtElementwise, OrderedAdditionsLeaveOneAddendForEachPlace) {
+  Graph graph = with_ordered_additions(scattered("f32", true));
+  expect_same_values(run_graph(runnable_graph(to_text(graph))), run_graph(runnable_graph(scattered("f32", true))),
+                     1e-5);
+  expect_simulation_agrees(to_text(graph), cuda(90), 1e-5);
+  graph.outputs = {graph.outputs[0]->operands[1]};
+  const std::vector<double> addends = run_graph(runnable_graph(to_text(graph)))[0];
+  EXPECT_LE(addends.size() - std::ranges::count(addends, 0.0), 4);
+}
+
+TEST(SimtElementwise, OrderedAdditionsSortRowsOnce) {
+  const Graph graph = with_ordered_additions(
+      "%x = input(f32, [4, 8], [8, 1]) %v = input(f32, [50, 8], [8, 1]) %i = input(i64, [50, 1], [1, 1]) "
+      "%rows = expand(%i; [50, 8]) %j = iota(8) %k = reshape(%j; [1, 8]) %columns = expand(%k; [50, 8]) "
+      "%y = scatter(%x, %v, %rows, %columns; true) return %y");
+  EXPECT_EQ((*std::ranges::find(graph.nodes, Prim::argsort, &Node::op))->sizes(), (Shape{50, 1}));
+  expect_simulation_agrees(to_text(graph), cuda(90), 1e-5);
+}
+
+TEST(SimtElementwise, SumsOfIntegersAndPlainWritesNeedNoOrderedAdditions) {
+  expect_unchanged(order_additions, scattered("i64", true));
+  expect_unchanged(order_additions, scattered("f32", false));
 }
 
 TEST(SimtElementwise, LastOfCollidingWritesWinsWhereTheTargetAsks) {

@@ -38,6 +38,7 @@ struct Operation {
   const float* bias = nullptr;
   const float* scale_a = nullptr;
   const float* scale_b = nullptr;
+  bool uses_tf32 = false;
 };
 
 /// It is also what an algorithm holds.
@@ -48,6 +49,7 @@ struct Preference {
 };
 
 int choices = 0;
+int tf32_products = 0;
 
 template <class Value>
 cublasStatus_t assign(Value& field, const void* value, size_t size) {
@@ -78,6 +80,7 @@ bool is_aligned(const void* address, size_t bytes) { return reinterpret_cast<siz
 }  // namespace
 
 extern "C" int mock_choices() { return choices; }
+extern "C" int mock_tf32_products() { return tf32_products; }
 
 const char* cublasLtGetStatusString(cublasStatus_t) { return "the mock refused"; }
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) { return create(handle, 0); }
@@ -87,8 +90,8 @@ cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t made) { return des
 cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t made) { return destroy<Layout>(made); }
 
 cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* made, cublasComputeType_t compute, cudaDataType_t scale) {
-  EXPECT(compute == CUBLAS_COMPUTE_32F && scale == CUDA_R_32F);
-  return create(made, Operation());
+  EXPECT((compute == CUBLAS_COMPUTE_32F || compute == CUBLAS_COMPUTE_32F_FAST_TF32) && scale == CUDA_R_32F);
+  return create(made, Operation{.uses_tf32 = compute == CUBLAS_COMPUTE_32F_FAST_TF32});
 }
 
 cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* made, cudaDataType type, uint64_t rows, uint64_t cols,
@@ -143,7 +146,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t described, 
                               const void* beta, const void* C, cublasLtMatrixLayout_t, void* D,
                               cublasLtMatrixLayout_t Ddesc, const cublasLtMatmulAlgo_t* algo, void* workspace,
                               size_t workspace_bytes, cudaStream_t) {
-  const auto& [turn_a, turn_b, epilogue, bias, scale_a, scale_b] = as<Operation>(described);
+  const auto& [turn_a, turn_b, epilogue, bias, scale_a, scale_b, uses_tf32] = as<Operation>(described);
   const Layout &a = as<Layout>(Adesc), &b = as<Layout>(Bdesc), &d = as<Layout>(Ddesc);
   const auto& promised = as<const Preference>(algo);
   const int64_t depth = turn_a == CUBLAS_OP_N ? a.columns : a.rows;
@@ -161,6 +164,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t described, 
     EXPECT((depth | a.leading | b.leading) % 16 == 0 && (d.rows | d.leading) % 4 == 0);
     EXPECT(std::ranges::min(promised.alignments) >= 16 && is_aligned(scale_a, 16) && is_aligned(scale_b, 16));
   }
+  if (uses_tf32) ++tf32_products;
   const float scale = (scale_a != nullptr ? *scale_a : 1) * (scale_b != nullptr ? *scale_b : 1);
   for (int64_t batch = 0; batch < d.batches; ++batch) {
     for (int64_t element = 0; element < d.rows * d.columns; ++element) {

@@ -31,6 +31,16 @@ def test_a_layer_chooses_its_kernel_once_per_size(weight):
     assert library.mock_choices() == before + 2
 
 
+def test_a_product_asks_for_tf32_only_if_it_was_compiled_to():
+    weight = torch.randn(WIDTH, 24)
+    # The sizes are equal, so the second would find the plan of the first if the precision were no part of its key.
+    for allows_tf32 in (False, True, False):
+        model, before = Model(), library.mock_tf32_products()
+        model.load(model.op("mm", model.x, model.input(F32, [WIDTH, 24], [24, 1])), False, allows_tf32=allows_tf32)
+        model(rows(), weight)
+        assert library.mock_tf32_products() - before == allows_tf32
+
+
 def test_batches_of_transposed_slices():
     model, a, b = Model(), torch.randn(3, 7, 6), torch.randn(3, 7, 5)
     left, right = (model.input(F32, list(each.shape), list(each.stride())) for each in (a, b))

@@ -94,10 +94,10 @@ class Model:
             value = self.op("_softmax", value, 1, False)
         return value
 
-    def load(self, output, capture=True):
+    def load(self, output, capture=True, **options):
         device = _native.open_device("cuda", 0)
         graph = self.recording.finish([(output, [output.example_sizes[1], 1])])
-        program = _native.compile(graph, _native.CompileOptions({}, device.target))
+        program = _native.compile(graph, _native.CompileOptions({}, device.target, **options))
         for function in program.device_functions:
             parameters = re.search(rf"{function.name}\((.*)\) {{", function.source)[1]
             driver.mock_declare(function.name.encode(), parameters.count(",") + 1)
