@@ -52,7 +52,8 @@ def compile(model_or_class: Any = None, /, dynamic_dims: dict[Any, Any] | None =
 
     if model_or_class is None:
         return lambda target: compile(target, dynamic_dims, **options)
-    return compile_anything(model_or_class, dynamic_dims, parse_options(None, options))
+    parsed = parse_options(None, options).naming_weights_of(model_or_class)
+    return compile_anything(model_or_class, dynamic_dims, parsed)
 
 
 def warm_up(compiled: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -166,7 +166,7 @@ def generate(
         architecture.check_call(mask, decoder.longest, settings.values)
         kept, key = Kept.by(model), repr(options)
         if key not in kept:
-            kept.setdefault(key, Generator(model, options))
+            kept.setdefault(key, Generator(model, options.naming_weights_of(model)))
         if streamer is not None:
             streamer.put(prompts)
         with torch.no_grad():

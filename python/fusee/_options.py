@@ -9,6 +9,7 @@ import torch
 
 from fusee import _native
 from fusee._frozen import PackedWeights
+from fusee._weight_names import with_tied_names
 
 MODES = ("default", "reduce-overhead", "max-autotune")
 WEIGHT_FORMATS = ("bf16", "int8", "int4", "fp8")
@@ -54,6 +55,12 @@ class Options:
 
     def for_another_model(self) -> "Options":
         return replace(self)
+
+    def naming_weights_of(self, model: Any) -> "Options":
+        """Checks `keep_exact` against a module, and has it name each tied weight in every way."""
+        if not (self.keep_exact and isinstance(model, torch.nn.Module)):
+            return self
+        return replace(self, keep_exact=with_tied_names(self.keep_exact, model))
 
     def for_dynamo(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in OPTION_NAMES if name not in _ABOUT_PIECES}

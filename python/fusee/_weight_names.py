@@ -1,8 +1,11 @@
 """What a graph's weights are called, and which of them `keep_exact` names."""
 
+import glob
 import warnings
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+
+import torch
 
 from fusee import _native
 
@@ -30,3 +33,12 @@ def warn_of_unmatched(patterns: Iterable[str], names: Collection[str]) -> None:
         if not _any_match([pattern], names):
             problem = _native.describe_unmatched(pattern, next(iter(names), ""))
             warnings.warn(f"fusee: {problem}.", UserWarning, stacklevel=1)
+
+
+def with_tied_names(patterns: tuple[str, ...], model: torch.nn.Module) -> tuple[str, ...]:
+    """Adds the other names of the parameters that the patterns match, since a trace knows only one name of each."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    warn_of_unmatched(patterns, parameters)
+    matched = {name for name in parameters if _any_match(patterns, [name])}
+    kept = {id(parameters[name]) for name in matched}
+    return (*patterns, *(glob.escape(name) for name, x in parameters.items() if id(x) in kept and name not in matched))

@@ -215,7 +215,6 @@ def tied():
 
 
 @pytest.mark.parametrize("pattern", ["table.weight", "*.head.weight"])
-@pytest.mark.parametrize("way", [WAYS[0], *WAYS[2:]], indirect=True)
 def test_a_tied_weight_answers_to_each_name(way, pattern):
     model, x = tied(), rows()
     assert rounded(way(model, x, keep_exact=[pattern]), model, x) == {"head": False, "other": True}
@@ -225,6 +224,7 @@ def test_a_pattern_that_matches_nothing_is_reported(tmp_path):
     model, x, options = tied(), rows(), {"quantize": "int8", "keep_exact": ["head", "other.*"]}
     for attempt in (
         lambda: compiled(model, options=options)(x),
+        lambda: traced(model, **options)(x),
         lambda: shipped(tmp_path, model, (x,), **options),
     ):
         with pytest.warns(UserWarning, match="'head' of keep_exact matches no parameter") as heard:
@@ -276,7 +276,10 @@ def test_a_function_names_the_weights_of_the_module_that_it_calls():
 
 def test_generation_goes_by_the_models_own_names():
     sizes = dict(hidden_size=WIDTH, intermediate_size=WIDTH, num_hidden_layers=1, num_attention_heads=2)
-    model = scrambled(hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, **LANGUAGE)))
+    model = scrambled(
+        hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, **LANGUAGE | {"vocab_size": 128}, tie_word_embeddings=True))
+    )
+    assert model.lm_head.weight is model.model.embed_tokens.weight
 
     def packed_bytes(patterns):
         with counting() as grown, warnings.catch_warnings():
@@ -284,7 +287,8 @@ def test_generation_goes_by_the_models_own_names():
             fusee.generate(copy.deepcopy(model), torch.tensor([[5]]), 1, quantize="bf16", keep_exact=patterns)
         return grown["packed_bytes"]
 
-    assert packed_bytes(["model.layers.0.mlp.down_proj.weight"]) - packed_bytes([]) == 2 * WIDTH * WIDTH
+    more = packed_bytes(["model.layers.0.mlp.down_proj.weight", "lm_head.weight"]) - packed_bytes([])
+    assert more == 2 * (WIDTH * WIDTH + model.lm_head.weight.numel())
 
 
 @whole_build
