@@ -57,10 +57,13 @@ NamedTensors parse_safetensors(std::string_view bytes) try {
   fail<BadFile>("its header is not that of safetensors ({})", reason_of(error));
 }
 
-std::string safetensors_header(const NamedTensors& tensors) {
+void write_safetensors(NewFile& file, const NamedTensors& tensors) {
+  // The format allows no padding between tensors, so the widest elements go first.
+  std::vector<std::reference_wrapper<const NamedTensor>> order(tensors.begin(), tensors.end());
+  std::ranges::stable_sort(order, std::greater(), [](const NamedTensor& tensor) { return byte_size(tensor.dtype); });
   Json entries = Json::object();
   size_t offset = 0;
-  for (const NamedTensor& tensor : tensors) {
+  for (const NamedTensor& tensor : order) {
     entries[tensor.name] = {{"dtype", dtype_names[static_cast<size_t>(tensor.dtype)]},
                             {"shape", tensor.sizes},
                             {"data_offsets", {offset, offset + tensor.bytes.size()}}};
@@ -69,7 +72,8 @@ std::string safetensors_header(const NamedTensors& tensors) {
   std::string text = entries.dump();
   const uint64_t length = padded(std::ssize(text), sizeof length);
   text.resize(length, ' ');
-  return std::string(reinterpret_cast<const char*>(&length), sizeof length) + text;
+  file.append(std::string(reinterpret_cast<const char*>(&length), sizeof length) + text);
+  for (const NamedTensor& tensor : order) file.append(tensor.bytes);
 }
 
 }  // namespace fusee

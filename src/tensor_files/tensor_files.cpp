@@ -73,9 +73,11 @@ void write_tensors(const std::filesystem::path& path, const NamedTensors& tensor
     for (const NamedTensor& tensor : tensors)
       entries.emplace_back(tensor.name + std::string(npy_suffix), npy_header(tensor) + tensor.bytes);
     write_zip(file.unfinished_path(), entries);
+  } else if (format_of(path) == npy_suffix) {
+    file.append(npy_header(tensors.at(0)));
+    file.append(tensors[0].bytes);
   } else {
-    file.append(format_of(path) == npy_suffix ? npy_header(tensors.at(0)) : safetensors_header(tensors));
-    for (const NamedTensor& tensor : tensors) file.append(tensor.bytes);
+    write_safetensors(file, tensors);
   }
   file.finish();
 }

@@ -76,11 +76,26 @@ def test_tensors_come_and_go_in_each_format(built):
     for files in (["in.safetensors"], ["plain.npz"], ["odd.npz"], ["positional.npz"], ["x=a=b.npy", "keep.npy"]):
         words = [word for name in files for word in ("--input", name)]
         command("run", file, *words, "--output", "out.safetensors")
-        command("run", *words, file, "-o", "out.npz", "--threads", 1)
+        command("run", *words, file, "-o", "out.npz", "--threads", 1, "--share")
         for got in (safetensors.torch.load_file("out.safetensors"), np.load("out.npz")):
             assert_same([got["y"], got["best"]], want)
     report = json.loads(command("run", file, "-i", "plain.npz", "--json"))
     assert report["outputs"][0] == {"name": "y", "dtype": "f32", "shape": [3, 7]}
+
+
+def test_safetensors_are_written_aligned():
+    dtypes = [torch.bool, torch.half, torch.double, torch.int8, torch.float, torch.long]
+    fn, x = lambda x: {str(dtype)[6:]: x.to(dtype) + True for dtype in dtypes}, torch.arange(3.0)
+    command("build", saved("mixed.pt2", fn, (x,)), "--target", "native")
+    np.save("x.npy", x)
+    command("run", "mixed.fusee", "-i", "x.npy", "-o", "out.safetensors")
+    with open("out.safetensors", "rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    got = safetensors.torch.load_file("out.safetensors")
+    for name, want in fn(x).items():
+        assert (start + header[name]["data_offsets"][0]) % want.itemsize == 0
+        assert_same(got[name], want)
 
 
 def test_one_tensor_needs_no_name():
