@@ -11,7 +11,7 @@
   X(clCreateProgramWithSource) X(clBuildProgram) X(clGetProgramBuildInfo) X(clReleaseProgram) X(clCreateKernel) \
   X(clGetKernelWorkGroupInfo) X(clSetKernelArg) X(clReleaseKernel) X(clCreateBuffer) X(clReleaseMemObject) \
   X(clEnqueueReadBuffer) X(clEnqueueWriteBuffer) X(clEnqueueNDRangeKernel) X(clFinish) \
-  X(clGetEventProfilingInfo) X(clReleaseEvent)
+  X(clEnqueueCopyBuffer) X(clGetEventProfilingInfo) X(clReleaseEvent)
 // clang-format on
 
 namespace fusee::opencl {

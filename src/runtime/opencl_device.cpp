@@ -5,8 +5,10 @@
 #if __has_include(<CL/cl.h>)
 
 #include <algorithm>
+#include <map>
 
 #include "core/log.h"
+#include "runtime/opencl_bundle.h"
 #include "runtime/opencl_engine.h"
 
 namespace fusee::opencl {
@@ -95,7 +97,8 @@ class OpenClDevice final : public Device {
     const cl_context_properties platform[] = {CL_CONTEXT_PLATFORM,
                                               property<cl_context_properties>(device, CL_DEVICE_PLATFORM), 0};
     context_ = {device, create("open the device", api().clCreateContext, platform, 1, &device, nullptr, nullptr),
-                properties.shares_memory, property<cl_ulong>(device, CL_DEVICE_MAX_MEM_ALLOC_SIZE)};
+                properties.shares_memory, property<cl_ulong>(device, CL_DEVICE_MAX_MEM_ALLOC_SIZE),
+                property<size_t>(device, CL_DEVICE_MAX_PARAMETER_SIZE) / sizeof(cl_long)};
     context_.queue = create("make a queue", api().clCreateCommandQueue, context_.handle, device, 0);
     context_.timing_queue =
         create("make a queue", api().clCreateCommandQueue, context_.handle, device, CL_QUEUE_PROFILING_ENABLE);
@@ -103,17 +106,23 @@ class OpenClDevice final : public Device {
 
   std::unique_ptr<Engine> load(const Program& program, const LoadOptions& options) override {
     require_own_process();
-    Owned<cl_program> code = program.device_functions.empty() ? nullptr : build(program.device_functions);
+    Owned<cl_program> code = program.device_functions.empty() ? nullptr : build(program);
     for (const DeviceFunction& function : program.device_functions) require_fit(code.get(), function);
     return make_engine(context_, std::move(code), program, options);
   }
 
  private:
   /// All in one program, since much of a build's cost is fixed.
-  Owned<cl_program> build(const std::vector<DeviceFunction>& functions) const {
+  Owned<cl_program> build(const Program& program) const {
+    const std::vector<DeviceFunction>& functions = program.device_functions;
     Stopwatch watch;
     std::vector<const char*> sources;
     for (const DeviceFunction& function : functions) sources.push_back(function.source.c_str());
+    std::map<int, std::string> rewritten;
+    for (const Step& step : program.steps)
+      if (const auto* launch = std::get_if<LaunchStep>(&step); launch != nullptr && context_.needs_bundle(*launch))
+        rewritten[launch->function] = source_for_bundle(functions[launch->function]);
+    for (const auto& [number, source] : rewritten) sources[number] = source.c_str();
     Owned<cl_program> code(create("take the kernels' source", api().clCreateProgramWithSource, context_.handle,
                                   static_cast<cl_uint>(sources.size()), sources.data(), nullptr));
     const cl_int status =

@@ -2,6 +2,7 @@
 
 #include "runtime/opencl_engine.h"
 
+#include <map>
 #include <mutex>
 #include <numeric>
 
@@ -167,7 +168,12 @@ class Workspace {
       if (segment.step != nullptr) call_out(std::get<CallOutStep>(*segment.step), call);
       for (BoundLaunch& launch : segment.launches) {
         cl_event event = nullptr;
-        enqueue(launch, (kernel++)->get(), events.empty() ? nullptr : &event);
+        if (loaded_.context.needs_bundle(*launch.step)) {
+          enqueue_with_bundle(launch, plan, (kernel++)->get(), events.empty() ? nullptr : &event);
+        } else {
+          set_arguments(launch, kernel->get());
+          enqueue(launch, (kernel++)->get(), events.empty() ? nullptr : &event);
+        }
         if (event != nullptr) events[launch.position].reset(event);
       }
     }
@@ -210,17 +216,57 @@ class Workspace {
     }
   }
 
-  void enqueue(BoundLaunch& launch, cl_kernel kernel, cl_event* event) {
-    static std::atomic<double>& kernel_launches = counter("kernel_launches");
-    if (std::exchange(launch.is_stale, false)) {
-      const std::vector<BufferId>& buffers = launch.step->buffers;
-      for (cl_uint i = 0; i < launch.arguments.size(); ++i) {
-        cl_mem memory = i < buffers.size() ? buffers_[places_.of(buffers[i])]->memory.get() : nullptr;
-        check(memory != nullptr ? api().clSetKernelArg(kernel, i, sizeof(cl_mem), &memory)
-                                : api().clSetKernelArg(kernel, i, sizeof(cl_long), &launch.arguments[i]),
-              "pass a kernel its arguments");
-      }
+  void set_arguments(BoundLaunch& launch, cl_kernel kernel) const {
+    if (!std::exchange(launch.is_stale, false)) return;
+    const std::vector<BufferId>& buffers = launch.step->buffers;
+    for (cl_uint i = 0; i < launch.arguments.size(); ++i) {
+      cl_mem memory = i < buffers.size() ? buffers_[places_.of(buffers[i])]->memory.get() : nullptr;
+      check(memory != nullptr ? api().clSetKernelArg(kernel, i, sizeof(cl_mem), &memory)
+                              : api().clSetKernelArg(kernel, i, sizeof(cl_long), &launch.arguments[i]),
+            "pass a kernel its arguments");
     }
+  }
+
+  /// What this call uses of a place's buffer, which an earlier call may have made larger.
+  size_t bytes_in_use(size_t place, const Plan& plan) const {
+    if (place < places_.first_constant) return plan.bytes[place];
+    if (place < places_.first_slot || place >= places_.first_fault) return buffers_[place]->bytes;
+    return plan.slots[place - places_.first_slot + 1] - plan.slots[place - places_.first_slot];
+  }
+
+  /// As opencl_bundle.h describes. A buffer that the kernel takes twice has one copy, since it may write in place.
+  void enqueue_with_bundle(const BoundLaunch& launch, const Plan& plan, cl_kernel kernel, cl_event* event) {
+    static std::atomic<double>& bundled_launches = counter("bundled_launches");
+    std::vector<uint64_t> table = launch.arguments;
+    const size_t table_bytes = table.size() * sizeof table[0];
+    size_t end = padded(static_cast<int64_t>(table_bytes), alignment);
+    std::map<size_t, size_t> offsets;
+    for (size_t i = 0; i < launch.step->buffers.size(); ++i) {
+      const auto [entry, is_new] = offsets.try_emplace(places_.of(launch.step->buffers[i]), end);
+      if (is_new) end += padded(static_cast<int64_t>(bytes_in_use(entry->first, plan)), alignment);
+      table[i] = entry->second;
+    }
+    if (!bundle_ || bundle_->bytes < end) bundle_.emplace(loaded_.context, end);
+    cl_mem bundle = bundle_->memory.get();
+    const auto copy = [&](cl_mem from, size_t from_offset, cl_mem to, size_t to_offset, size_t bytes) {
+      if (bytes == 0) return;
+      check(api().clEnqueueCopyBuffer(queue_, from, to, from_offset, to_offset, bytes, 0, nullptr, nullptr),
+            "copy a kernel's arguments");
+    };
+    check(api().clEnqueueWriteBuffer(queue_, bundle, CL_TRUE, 0, table_bytes, table.data(), 0, nullptr, nullptr),
+          "copy to the device");
+    for (const auto& [place, offset] : offsets)
+      copy(buffers_[place]->memory.get(), 0, bundle, offset, bytes_in_use(place, plan));
+    check(api().clSetKernelArg(kernel, 0, sizeof(cl_mem), &bundle), "pass a kernel its arguments");
+    enqueue(launch, kernel, event);
+    for (const auto& [place, offset] : offsets)
+      if (place < places_.first_constant ? loaded_.is_written(place) : place >= places_.first_slot)
+        copy(bundle, offset, buffers_[place]->memory.get(), 0, bytes_in_use(place, plan));
+    bundled_launches += 1;
+  }
+
+  void enqueue(const BoundLaunch& launch, cl_kernel kernel, cl_event* event) {
+    static std::atomic<double>& kernel_launches = counter("kernel_launches");
     const size_t threads = loaded_.program.device_functions[launch.step->function].threads;
     const size_t all_threads = threads * launch.blocks;
     check(api().clEnqueueNDRangeKernel(queue_, kernel, 1, nullptr, &all_threads, &threads, 0, nullptr, event),
@@ -278,6 +324,7 @@ class Workspace {
   /// For each place: what this call uses, and the device memory that is kept from call to call.
   std::vector<SharedBuffer> buffers_;
   std::vector<SharedBuffer> own_;
+  std::optional<Buffer> bundle_;
   std::vector<int32_t> faults_;
   /// The host's copies of a call-out's tensors.
   std::vector<std::vector<std::byte>> copies_;

@@ -9,6 +9,8 @@ import pytest
 import torch
 from agreement import agree, compiled, needs_fusee, not_on_cuda
 
+import fusee
+
 pytestmark = [needs_fusee, not_on_cuda("is about OpenCL")]
 
 
@@ -55,6 +57,22 @@ def test_only_frozen_weights_stay_on_a_discrete_device(monkeypatch, freeze):
         model.weight.data.zero_()
         assert run(model, x).eq(-slope if freeze else 0).all()
         del model
+
+
+def test_a_kernel_may_have_more_parameters_than_the_device_takes(memory):
+    """PoCL allows 1,024 bytes of them, which is 128."""
+
+    def step(state, parts, divisor):
+        return state.add_(sum(parts[1:], parts[0]) * state), sum(parts[:0:-1], state) // divisor
+
+    run = on_opencl(step, dynamic=True)
+    before = fusee.counters().get("bundled_launches", 0)
+    for size in (37, 500, 37):
+        state, *parts = torch.randint(-9, 9, (141, size)).unbind()
+        agree(step, state.clone(), [part.clone() for part in parts], torch.full((size,), 3), run=run)
+    assert fusee.counters()["bundled_launches"] >= before + 6
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        run(state.clone(), [part.clone() for part in parts], torch.full((size,), 0))
 
 
 def test_a_full_device_gives_an_error_and_stays_usable():
