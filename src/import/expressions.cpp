@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 
 namespace fusee {
 namespace {
@@ -107,14 +108,18 @@ class Parser {
   Number comparison() {
     const Spellings spellings{{"==", "eq"}, {"!=", "ne"}, {"<=", "le"}, {">=", "ge"}, {"<", "lt"}, {">", "gt"}};
     std::vector<Number> truths;
-    for (Number left = sum();;) {
+    for (Number left = bitwise_or();;) {
       const auto* found = std::ranges::find_if(spellings, [&](const auto& spelling) { return accept(spelling.first); });
       if (found == spellings.end()) return truths.empty() ? left : calculate("And", truths);
-      const Number right = sum();
+      const Number right = bitwise_or();
       truths.push_back(calculate(found->second, {std::exchange(left, right), right}));
     }
   }
 
+  Number bitwise_or() { return chain(&Parser::bitwise_xor, {{"|", "or_"}}); }
+  Number bitwise_xor() { return chain(&Parser::bitwise_and, {{"^", "xor"}}); }
+  Number bitwise_and() { return chain(&Parser::shift, {{"&", "and_"}}); }
+  Number shift() { return chain(&Parser::sum, {{"<<", "lshift"}, {">>", "rshift"}}); }
   Number sum() { return chain(&Parser::product, {{"+", "add"}, {"-", "sub"}}); }
   Number product() { return chain(&Parser::unary, {{"*", "mul"}, {"//", "floordiv"}, {"/", "truediv"}, {"%", "mod"}}); }
 
@@ -143,6 +148,18 @@ class Parser {
     }
   }
 
+  /// The rest of SymPy's `Piecewise(ExprCondPair(value, condition), ...)`, whose last condition is true.
+  Number pieces() {
+    expect("ExprCondPair(");
+    const Number value = nested(&Parser::conditional);
+    expect(",");
+    const Number condition = nested(&Parser::conditional);
+    expect(")");
+    if (accept(",")) return calculate("sym_ite", {condition, value, nested(&Parser::pieces)});
+    expect(")");
+    return value;
+  }
+
   Number primary() {
     if (accept("(")) {
       Number inner = nested(&Parser::conditional);
@@ -151,11 +168,13 @@ class Parser {
     }
     if (accept("True") || accept("true")) return Number::truth(0);
     if (accept("False") || accept("false")) return Number::truth(-1);
+    if (accept("math.inf")) return Number(HUGE_VAL);
     if (accept("L")) return argument();
     if (!rest_.empty() && std::isdigit(static_cast<unsigned char>(rest_[0])) != 0) return number(rest_);
     std::string function = name();
     while (accept(".")) function = name();
     expect("(");
+    if (function == "Piecewise") return pieces();
     if (function == "Symbol" || function == "Float") {
       const std::string quoted = string();
       take(rest_.find(')'));

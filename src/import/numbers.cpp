@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <bit>
+#include <charconv>
 #include <cmath>
 
 #include "dispatch/functionalize.h"
 #include "dispatch/trace.h"
+#include "import/bitwise.h"
 #include "import/composites.h"
 #include "ops/arithmetic.h"
 #include "ops/shapes.h"
@@ -15,9 +17,9 @@ namespace {
 
 enum class Op : uint8_t {
   // clang-format off
-  add, mul, min, max, both, either,  // These take any number of operands.
+  add, mul, min, max, both, either, differ,  // These take any number of operands.
   sub, floordiv, mod, pow, lshift, rshift, truediv, eq, ne, lt, le, gt, ge,
-  pos, neg, abs, invert, to_float, sqrt, trunc, floor, ceil, round,  // These take one.
+  pos, neg, abs, invert, to_float, real, trunc, floor, ceil, round,  // These take one.
   choose
   // clang-format on
 };
@@ -28,6 +30,8 @@ struct Function {
   std::string_view aten;
   /// Without their modules, and each between spaces.
   std::string_view names;
+  /// For `Op::real`, a function from floats to floats.
+  double (*on_float)(double) = nullptr;
 };
 
 constexpr Function functions[] = {
@@ -35,8 +39,9 @@ constexpr Function functions[] = {
     {Op::mul, "mul.Tensor", " mul Mul "},
     {Op::min, "minimum", " min Min sym_min "},
     {Op::max, "maximum", " max Max sym_max "},
-    {Op::both, "bitwise_and.Tensor", " and_ And "},
-    {Op::either, "bitwise_or.Tensor", " or_ Or "},
+    {Op::both, "bitwise_and.Tensor", " and_ And BitwiseFn_bitwise_and "},
+    {Op::either, "bitwise_or.Tensor", " or_ Or BitwiseFn_bitwise_or "},
+    {Op::differ, "bitwise_xor.Tensor", " xor Xor BitwiseFn_bitwise_xor "},
     {Op::sub, "sub.Tensor", " sub "},
     {Op::floordiv, "floor_divide", " floordiv FloorDiv CleanDiv "},
     {Op::mod, "remainder.Tensor", " mod Mod PythonMod "},
@@ -55,19 +60,32 @@ constexpr Function functions[] = {
     {Op::abs, "abs", " abs Abs "},
     {Op::invert, "logical_not", " sym_not Not "},
     {Op::to_float, "clone", " float sym_float ToFloat "},
-    {Op::sqrt, "sqrt", " sqrt sym_sqrt _sym_sqrt OpaqueUnaryFn_sqrt "},
+    {Op::real, "sqrt", " sqrt sym_sqrt _sym_sqrt OpaqueUnaryFn_sqrt ", std::sqrt},
+    {Op::real, "exp", " exp OpaqueUnaryFn_exp ", std::exp},
+    {Op::real, "log", " log OpaqueUnaryFn_log ", std::log},
+    {Op::real, "log2", " log2 OpaqueUnaryFn_log2 ", std::log2},
+    {Op::real, "sin", " sin OpaqueUnaryFn_sin ", std::sin},
+    {Op::real, "cos", " cos OpaqueUnaryFn_cos ", std::cos},
+    {Op::real, "tan", " tan OpaqueUnaryFn_tan ", std::tan},
+    {Op::real, "asin", " asin OpaqueUnaryFn_asin ", std::asin},
+    {Op::real, "acos", " acos OpaqueUnaryFn_acos ", std::acos},
+    {Op::real, "atan", " atan OpaqueUnaryFn_atan ", std::atan},
+    {Op::real, "sinh", " sinh OpaqueUnaryFn_sinh ", std::sinh},
+    {Op::real, "cosh", " cosh OpaqueUnaryFn_cosh ", std::cosh},
+    {Op::real, "tanh", " tanh OpaqueUnaryFn_tanh ", std::tanh},
+    {Op::real, "asinh", " asinh OpaqueUnaryFn_asinh ", std::asinh},
     {Op::trunc, "trunc", " trunc int sym_int TruncToInt "},
     {Op::floor, "floor", " floor FloorToInt "},
     {Op::ceil, "ceil", " ceil ceiling CeilToInt "},
     {Op::round, "round", " round RoundToInt "},
-    {Op::choose, "where.self", " sym_ite "},
+    {Op::choose, "where.self", " sym_ite ITE Where "},
 };
 
 using Numbers = std::vector<Number>;
 
 /// Below this, a size times a numerator or a denominator is still exact in a double.
 constexpr int64_t small = 1 << 16;
-constexpr int most_factors = 500;
+constexpr int most_factors = 2000;
 
 const Function* function_named(std::string_view name) {
   if (name.find_first_of(": ") != std::string_view::npos) return nullptr;
@@ -116,11 +134,10 @@ Number on_integers(Op op, const Numbers& operands) {
   const Number& first = operands.front();
   const Number& last = operands.back();
   if (op == Op::invert) return Number::truth(-margin_of(first) - 1);
-  if (op == Op::both || op == Op::either) {
-    if (first.dtype == DType::boolean && last.dtype == DType::boolean)
-      return Number::truth(op == Op::both ? min(*first.exact, *last.exact) : max(*first.exact, *last.exact));
-    const int64_t a = specialize(integer_of(first));
-    return Sym(op == Op::both ? a & specialize(integer_of(last)) : a | specialize(integer_of(last)));
+  if (first.dtype == DType::boolean && last.dtype == DType::boolean) {
+    if (op == Op::both) return Number::truth(min(*first.exact, *last.exact));
+    if (op == Op::either) return Number::truth(max(*first.exact, *last.exact));
+    if (op == Op::differ) return on_integers(Op::ne, operands);
   }
   const Sym a = integer_of(first);
   const Sym b = integer_of(last);
@@ -132,6 +149,9 @@ Number on_integers(Op op, const Numbers& operands) {
     case Op::mul: return a * b;
     case Op::min: return min(a, b);
     case Op::max: return max(a, b);
+    case Op::both: return bitwise_and(a, b);
+    case Op::either: return bitwise_or(a, b);
+    case Op::differ: return bitwise_xor(a, b);
     case Op::floordiv: return quotient(a, b);
     case Op::mod: return b.hint() > 0 && is_at_most(1, b) ? a % b : a - quotient(a, b) * b;
     case Op::pow: return raised(a, b);
@@ -164,7 +184,6 @@ double on_examples(Op op, double a, double b) {
     case Op::ge: return a >= b;
     case Op::neg: return -a;
     case Op::abs: return std::abs(a);
-    case Op::sqrt: return std::sqrt(a);
     case Op::trunc: return std::trunc(a);
     case Op::floor: return std::floor(a);
     case Op::ceil: return std::ceil(a);
@@ -176,7 +195,7 @@ double on_examples(Op op, double a, double b) {
 }
 
 Tensor on_tensors(const Function& function, const Numbers& operands) {
-  const bool widens = function.op == Op::truediv || function.op == Op::to_float || function.op == Op::sqrt;
+  const bool widens = function.op == Op::truediv || function.op == Op::to_float || function.op == Op::real;
   Stack tensors;
   for (const Number& operand : operands) {
     const bool counts = operand.dtype == DType::boolean && (function.op == Op::add || function.op == Op::sub);
@@ -221,7 +240,7 @@ Number on_reals(const Function& function, const Numbers& operands) {
     const bool goes_down = op == Op::floor || (op == Op::trunc && is_at_most(0, *a.exact));
     return goes_down ? *a.exact / a.denominator : ceil_div(*a.exact, a.denominator);
   }
-  Number result(on_examples(op, *a.example, *b.example));
+  Number result(op == Op::real ? function.on_float(*a.example) : on_examples(op, *a.example, *b.example));
   result.sizes = a.sizes;
   for (const Sym& size : b.sizes)
     if (std::ranges::find(result.sizes, size) == result.sizes.end()) result.sizes.push_back(size);
@@ -241,12 +260,22 @@ Number calculate(const Function& function, const Numbers& operands) {
   if (op == Op::choose && operands[0].example) return operands[is_at_most(0, margin_of(operands[0])) ? 1 : 2];
   if (!std::ranges::all_of(operands, [](const Number& operand) { return operand.example.has_value(); }))
     return Number(on_tensors(function, operands));
-  const bool gives_real = op == Op::truediv || op == Op::to_float || op == Op::sqrt ||
+  const bool gives_real = op == Op::truediv || op == Op::to_float || op == Op::real ||
                           (op == Op::pow && *operands[1].example < 0) || std::ranges::any_of(operands, is_real);
   Number result = gives_real ? on_reals(function, operands) : on_integers(op, operands);
   int left = most_factors;
   if (result.exact) spend_factors(*result.exact, left);
   return result;
+}
+
+/// Python's `round(x, digits)` rounds the exact decimal expansion, as printing does. It fixes the sizes in `x`.
+Number round_to_digits(const Number& x, const Number& digits) {
+  const int64_t count = specialize(integer_of(digits));
+  require<Unsupported>(count >= 0 && count <= 300, "a float is rounded to {} digits", count);
+  const std::string text = fmt::format("{:.{}f}", unbox<double>(value_of(as_real(x), true)), count);
+  double rounded = 0;
+  std::from_chars(text.data(), text.data() + text.size(), rounded);
+  return Number(rounded);
 }
 
 }  // namespace
@@ -275,10 +304,15 @@ Number Number::truth(const Sym& margin) {
 bool is_arithmetic(std::string_view function) { return function_named(function) != nullptr; }
 
 Number calculate(std::string_view name, const Numbers& operands) {
+  if ((name == "round" || name == "RoundDecimal") && operands.size() == 2)
+    return round_to_digits(operands[0], operands[1]);
+  if (name == "TruncToFloat") return calculate("float", {calculate("trunc", operands)});
+  if (name == "ModularIndexing" && operands.size() == 3)
+    return calculate("mod", {calculate("floordiv", {operands[0], operands[1]}), operands[2]});
   const Function* function = function_named(name);
   require<Unsupported>(function != nullptr, "Fusee cannot compute a size with {}", name);
   const Op op = function->op;
-  if (op <= Op::either && !operands.empty()) {
+  if (op <= Op::differ && !operands.empty()) {
     Number result = operands[0];
     for (size_t i = 1; i < operands.size(); ++i) result = calculate(*function, {result, operands[i]});
     return result;

@@ -1,6 +1,7 @@
 #include "import/signature.h"
 
 #include <algorithm>
+#include <set>
 
 #include "dispatch/trace.h"
 #include "import/expressions.h"
@@ -9,6 +10,8 @@ namespace fusee::pt2 {
 namespace {
 
 constexpr size_t most_sizes = 1024;
+/// How far from its example a size is tried, for a guard that is no polynomial.
+constexpr int64_t furthest_try = 1 << 14;
 
 Number no_argument(const std::vector<std::string>&, std::optional<int64_t>) {
   fail<BadFile>("a size names an argument");
@@ -56,7 +59,7 @@ std::vector<std::string> spellings_of(std::span<const std::string> keys) {
 
 class Guards {
  public:
-  Guards(const Program& program, const Interface& interface) {
+  Guards(const Program& program, const Interface& interface) : interface_(interface) {
     for (const Port& port : interface.inputs) ports_[port.name] = &port;
     for (size_t i = 0; i < program.parameters.size(); ++i) {
       if (program.parameters[i].stored) continue;
@@ -67,24 +70,61 @@ class Guards {
   }
 
   /// Empty if it always holds.
-  std::vector<Condition> conditions_in(const std::string& text) const {
+  std::vector<Condition> conditions_in(const std::string& text, std::vector<std::string>& notes) const {
     // The runtime gives each program row-major inputs, and no result depends on their strides.
     if (text.find(".stride()") != std::string::npos || text.find(".storage_offset()") != std::string::npos) return {};
     fusee::Graph assumed;
     const TraceScope trace(assumed);
-    const auto no_symbol = [](const std::string&) -> Number { fail<BadFile>("a guard names a symbol"); };
-    const auto argument = [&](const std::vector<std::string>& keys, std::optional<int64_t> dim) {
-      return Number(measure(keys, dim, text));
-    };
-    const Sym margin = margin_of(evaluate_expression(text, {no_symbol, argument}));
+    std::set<int> ids;
+    const Sym margin = margin_in(text, [&](const Atom& size) {
+      ids.insert(size.id);
+      return std::optional<Sym>();
+    });
+    // Arithmetic that a Sym cannot hold, such as a square root, has fixed its operands.
+    const bool fixes_sizes = std::ranges::any_of(assumed.guards, &Guard::is_equality);
     require<Unsupported>(assume_at_most(0, margin), "its example breaks its own guard `{}`", text);
+    if (fixes_sizes && ids.size() == 1) return interval_for(text, *ids.begin());
     std::vector<Condition> conditions;
-    for (const auto& [value, is_equality] : assumed.guards)
-      conditions.push_back({is_equality ? min(value, -value) : value, text});
+    for (const auto& [value, is_equality] : assumed.guards) {
+      const std::string said =
+          is_equality ? fmt::format("{} == 0, which the guard `{}` needs fixed", describe_size(value, interface_), text)
+                      : text;
+      if (is_equality) notes.push_back("calls must have " + said);
+      conditions.push_back({is_equality ? min(value, -value) : value, said});
+    }
     return conditions;
   }
 
  private:
+  /// The guard holds where this is not negative. `replacement` may give a size's value.
+  Sym margin_in(const std::string& text, FunctionRef<std::optional<Sym>(const Atom&)> replacement) const {
+    const auto no_symbol = [](const std::string&) -> Number { fail<BadFile>("a guard names a symbol"); };
+    const auto argument = [&](const std::vector<std::string>& keys, std::optional<int64_t> dim) {
+      return Number(substitute(measure(keys, dim, text), replacement));
+    };
+    return margin_of(evaluate_expression(text, {no_symbol, argument}));
+  }
+
+  /// For a guard on one size: the values around the example's for which it holds, found by trying each.
+  std::vector<Condition> interval_for(const std::string& text, int id) const {
+    const SizeRange& range = interface_.sizes[id];
+    const auto holds_at = [&](int64_t value) {
+      if (value < range.lowest || value > range.highest || std::abs(value - range.example) > furthest_try) return false;
+      try {
+        return margin_in(text, [&](const Atom&) { return std::optional<Sym>(value); }).hint() >= 0;
+      } catch (const Error&) {
+        return false;
+      }
+    };
+    int64_t lowest = range.example;
+    int64_t highest = range.example;
+    while (holds_at(lowest - 1)) --lowest;
+    while (holds_at(highest + 1)) ++highest;
+    const Sym size = Sym::size(id, range.lowest, range.example);
+    return {{min(size - lowest, highest - size),
+             fmt::format("{}, so {} from {} to {}", text, describe_size(size, interface_), lowest, highest)}};
+  }
+
   Sym measure(const std::vector<std::string>& keys, std::optional<int64_t> dim, const std::string& text) const {
     std::vector<std::string> names = spellings_of(keys);
     if (keys.size() == 2 && keys[0] == "flat_args" && flat_names_.contains(keys[1]))
@@ -99,6 +139,7 @@ class Guards {
     fail<Unsupported>("Fusee cannot tell which argument the guard `{}` is about", text.substr(0, 200));
   }
 
+  const Interface& interface_;
   std::map<std::string, const Port*> ports_;
   std::map<std::string, Sym> integers_;
   std::map<std::string, std::string> flat_names_;
@@ -156,7 +197,8 @@ Signature signature_of(const Program& program) {
     interface.inputs.push_back(port_for(graph, input, name, signature, values));
   const Guards guards(program, interface);
   for (const std::string& text : program.guards)
-    for (Condition& condition : guards.conditions_in(text)) interface.conditions.push_back(std::move(condition));
+    for (Condition& condition : guards.conditions_in(text, signature.notes))
+      interface.conditions.push_back(std::move(condition));
   return signature;
 }
 

@@ -10,6 +10,8 @@ struct Signature {
   Interface interface;
   /// The ids of the sizes, by PyTorch's names for them.
   std::map<std::string, int> symbols;
+  /// Warnings about guards that leave a size only its example's value.
+  std::vector<std::string> notes;
 };
 
 Signature signature_of(const Program& program);

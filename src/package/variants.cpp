@@ -71,6 +71,7 @@ class Explorer {
 
   Variants run() {
     found_.interface = signature_.interface;
+    found_.notes = signature_.notes;
     found_.recordings.push_back(record(example_));
     for (const Sizes& probe : probes_for(signature_.interface.sizes, example_))
       if (is_open(probe)) attempt(probe);

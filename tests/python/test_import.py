@@ -175,6 +175,41 @@ def test_what_exporting_assumed_is_checked(tmp_path, strict):
         loaded(*call(7, 4))
 
 
+@pytest.mark.parametrize(
+    ("condition", "good", "bad"),
+    [
+        (lambda n, m: n & 3 == 2, [(2, 3), (10, 3), (1002, 9)], [(8, 3), (7, 3)]),
+        (lambda n, m: n & -4 == m - 1, [(7, 5), (11, 9)], [(8, 5)]),
+        (lambda n, m: n & m == 4, [(12, 7), (1028, 2053)], [(7, 5), (1028, 1029)]),
+        (lambda n, m: n | 1 == m + 2, [(7, 5), (10, 9)], [(8, 5)]),
+        (lambda n, m: (n >> 1) + 7 == m << 1, [(7, 5), (22, 9)], [(8, 5)]),
+        (lambda n, m: n ^ m == 3, [(9, 10), (1027, 1024)], [(7, 5)]),
+        (lambda n, m: round(n / 7, 1) < 2, [(2, 5), (13, 9)], [(14, 5)]),
+        (lambda n, m: torch.sym_sqrt(n) < 3, [(2, 5), (8, 9)], [(9, 5), (100, 5)]),
+    ],
+    ids=["mask", "negative_mask", "two_sizes", "or", "shifts", "xor", "round", "root"],
+)
+def test_a_guard_may_use_bits_and_roots(tmp_path, condition, good, bad):
+    fn = lambda x, y: x + y.sum() if condition(x.shape[0], y.shape[0]) else x - 1
+    call = lambda n, m: (torch.randn(n), torch.randn(m))
+    loaded = shipped(tmp_path, fn, call(6, 5), None, ({0: Dim.AUTO}, {0: Dim.AUTO}))
+    for sizes in good:
+        agree(fn, loaded, *call(*sizes))
+    for sizes in bad:
+        with pytest.raises(ValueError):
+            loaded(*call(*sizes))
+
+
+def test_a_size_may_be_computed_with_bits_or_a_choice(tmp_path):
+    def fn(x):
+        n = x.shape[0]
+        return F.pad(x, (0, -n & 7)), x * (n | 5), torch.ones(torch.sym_ite(n > 20, n, n + 30)) * 2
+
+    loaded = shipped(tmp_path, fn, (torch.randn(13),), None, ({0: Dim.AUTO},))
+    for size in (3, 13, 22, 1001):
+        agree(fn, loaded, torch.randn(size))
+
+
 def test_an_integer_may_vary(tmp_path):
     fn = lambda x, count: (x * count, torch.arange(count), count + 1)
     loaded = shipped(tmp_path, fn, (torch.randn(3), 4), None, (None, Dim.DYNAMIC))
