@@ -48,11 +48,20 @@ Tensor in_new_storage(const Tensor& value) { return with_new_storage(read(value)
 class Importer {
  public:
   Importer(const Program& program, FunctionRef<std::string(const StoredTensor&)> read, const Signature& signature,
-           CustomOperators& custom)
-      : program_(program), read_(read), signature_(signature), custom_(custom) {}
+           CustomOperators& custom, DType default_float)
+      : program_(program),
+        read_(read),
+        signature_(signature),
+        custom_(custom),
+        default_float_(default_float),
+        recording_(default_float) {}
+
+  /// What PyTorch made of the first result that is of the default dtype here, but another float there.
+  std::optional<DType> other_default() const { return other_default_; }
+  size_t failures() const { return missing_.size(); }
 
   Recorded run(std::span<const int64_t> examples) {
-    const TraceScope trace(recording_.graph());
+    const TraceScope trace(recording_.graph(), default_float_);
     for (const SizeRange& range : signature_.interface.sizes)
       sizes_.push_back(recording_.add_size(range.lowest, examples[sizes_.size()]));
     Scope scope(program_.graph, signature_, sizes_);
@@ -72,8 +81,12 @@ class Importer {
   void add_input(const Type& type) { inputs_.push_back(recording_.add_input({type, contiguous_strides(type.sizes)})); }
 
   void bind(Scope& scope, const Argument& name, const Held& value) {
-    if (const auto* tensor = std::get_if<Tensor>(&value); tensor != nullptr && name.kind == Kind::tensor)
+    if (const auto* tensor = std::get_if<Tensor>(&value); tensor != nullptr && name.kind == Kind::tensor) {
       roots_.try_emplace(tensor->alias->storage, &scope.meta(name));
+      const DType declared = scope.meta(name).dtype.value_or(default_float_);
+      if (!other_default_ && tensor->dtype() == default_float_ && declared != default_float_ && is_float(declared))
+        other_default_ = declared;
+    }
     scope.bind(name, value);
   }
 
@@ -317,6 +330,8 @@ class Importer {
   FunctionRef<std::string(const StoredTensor&)> read_;
   const Signature& signature_;
   CustomOperators& custom_;
+  DType default_float_;
+  std::optional<DType> other_default_;
   Recording recording_;
   Shape sizes_;
   Tensors inputs_;
@@ -336,7 +351,20 @@ class Importer {
 
 Recorded record(const Program& program, FunctionRef<std::string(const StoredTensor&)> read, const Signature& signature,
                 std::span<const int64_t> examples, CustomOperators& custom) {
-  return Importer(program, read, signature, custom).run(examples);
+  Importer usual(program, read, signature, custom, DType::f32);
+  try {
+    return usual.run(examples);
+  } catch (const Unsupported&) {
+    // An archive does not say what `torch.get_default_dtype` gave, but the dtypes of its results show it.
+    if (!usual.other_default()) throw;
+    Importer other(program, read, signature, custom, *usual.other_default());
+    try {
+      return other.run(examples);
+    } catch (const Unsupported&) {
+      if (other.failures() < usual.failures()) throw;
+    }
+    throw;
+  }
 }
 
 }  // namespace fusee::pt2

@@ -210,6 +210,21 @@ def test_a_size_may_be_computed_with_bits_or_a_choice(tmp_path):
         agree(fn, loaded, torch.randn(size))
 
 
+@both_forms
+@pytest.mark.parametrize("default", [torch.float64, torch.bfloat16], ids=str)
+def test_the_default_dtype_is_that_of_the_export(tmp_path, decomposed, default):
+    fn = lambda ids, x: (ids / 3, ids.sqrt() + torch.ones(4), ids * 0.1, torch.linspace(0, 3, 4), x.exp())
+    args = torch.arange(4), torch.randn(4)
+    torch.set_default_dtype(default)
+    try:
+        loaded, want = shipped(tmp_path, fn, args, decomposed=decomposed), fn(*args)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    got = loaded(*args)
+    assert_same(got[:-1], want[:-1], within=torch.finfo(default).eps)
+    assert_same(got[-1], want[-1])
+
+
 def test_an_integer_may_vary(tmp_path):
     fn = lambda x, count: (x * count, torch.arange(count), count + 1)
     loaded = shipped(tmp_path, fn, (torch.randn(3), 4), None, (None, Dim.DYNAMIC))
