@@ -5,15 +5,16 @@ import ctypes
 import json
 import os
 import sys
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 from fusee import _native
 from fusee._arrays import Described, allocate, describe, is_tensor
+from fusee._locks import new_lock
 from fusee._structure import assemble, collect
 
 _MOST_THREADS = 1024
+_NO_LOCK = contextlib.nullcontext()
 
 
 class LoadedModel:
@@ -32,11 +33,11 @@ class LoadedModel:
         self._inputs = self._model.inputs
         self._outputs = [name for name, _ in self._model.outputs]
         self._structure = json.loads(self._model.structure)
-        self._lock: Any = threading.Lock() if self._model.has_state else contextlib.nullcontext()
+        self._lock = new_lock() if self._model.has_state else None
 
     def reset(self) -> None:
         """Gives the buffers that the model writes the contents that they were exported with."""
-        with self._lock:
+        with self._state_lock():
             self._model.reset()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -49,12 +50,22 @@ class LoadedModel:
         call = self._model.plan([described for _, described in inputs])
         outputs = [allocate(dtype, sizes, gives_tensors) for dtype, sizes in call.outputs]
         threads = self._threads or (torch.get_num_threads() if torch and gives_tensors else self._cores)
-        with self._lock:
+        with self._state_lock():
             self._model.run(call, [address for _, address in outputs], threads, gives_tensors)
         for name, is_written in self._inputs:
             if torch and is_written and is_tensor(leaves[name]):
                 torch.autograd.graph.increment_version(leaves[name])
         return assemble(self._structure["results"], dict(zip(self._outputs, (x for x, _ in outputs), strict=True)))
+
+    def _state_lock(self) -> Any:
+        if self._lock is None:
+            return _NO_LOCK
+        if self._lock._is_owned():
+            raise RuntimeError(
+                "fusee: a signal handler cannot call or reset this model, since the call that it interrupted is "
+                "writing the model's buffers. Set a flag in the handler, and act on it after the call."
+            )
+        return self._lock
 
     def _leaves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         arguments = self._structure["arguments"]

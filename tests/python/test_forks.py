@@ -8,7 +8,8 @@ import time
 
 import pytest
 import torch
-from agreement import compiled, cpu_only, needs_fusee
+from agreement import compiled, cpu_only, needs_fusee, whole_build
+from shipping import shipped
 from torch import nn
 
 from fusee import _locks
@@ -65,10 +66,30 @@ def compiles_and_runs():
 
 
 def test_a_child_compiles_while_its_parent_does():
+    compiled(torch.neg)  # It imports modules, and Python leaves one locked in a child that is forked during its import.
     with repeating(compiles_and_runs):
         for pause in (0.01, 0.03, 0.07, 0.13):
             time.sleep(pause)
             assert holds_in_child(compiles_and_runs)
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("counts", torch.zeros(1 << 22))
+
+    def forward(self, step):
+        return self.counts.add_(step).aminmax()
+
+
+@whole_build
+def test_a_child_gets_a_loaded_models_state_between_two_calls(tmp_path):
+    step = torch.ones(1)
+    loaded = shipped(tmp_path, Counting(), (step,))
+    with repeating(lambda: loaded(step)):
+        for _ in range(8):
+            time.sleep(0.003)
+            assert holds_in_child(lambda: torch.equal(*loaded(step)))
 
 
 def test_a_lock_whose_holder_waits_for_the_fork_is_free_in_the_child(monkeypatch):
