@@ -7,6 +7,7 @@
 #include "core/interrupts.h"
 #include "graph/collective.h"
 #include "graph/text.h"
+#include "kernel/fusion.h"
 #include "kernel/placement.h"
 
 namespace fusee {
@@ -144,10 +145,37 @@ void StepPlanner::add(const Node& node, FunctionRef<void(Work)> compute) {
       if (&node != fused->second.back()) return;
       compute(work_for(node));
       program.notes.push_back(note_for(fused->second, stored_));
+    } else if (kernel::is_wide_concat(node)) {
+      add_parts(node, node, compute);
+    } else if (node.op == Prim::copy && kernel::is_wide_concat(*node.operands[0]) &&
+               !stored_.contains(node.operands[0])) {
+      add_parts(node, *node.operands[0], compute);
     } else if (product(node.op == Prim::update ? node.operands[1]->sizes() : node.sizes()) != 0) {
       compute(work_for(node));
       program.notes.push_back(note_for(node, stored_));
     }
+  }
+}
+
+void StepPlanner::add_parts(const Node& root, const Node& concat, FunctionRef<void(Work)> compute) {
+  if (product(concat.sizes()) == 0) return;
+  Sym start = 0;
+  for (const std::span<Node* const> parts : kernel::parts_by_kernel(concat)) {
+    poll_interrupts();
+    Work work{&root, kernel::extract_parts(graph_, root, parts, concat.dim(0), start, stored_)};
+    const Graph& own = work.group.graph;
+    const Sym length = work.group.root().operands[1]->sizes()[concat.dim(0)];
+    if (length == 0) continue;
+    start = start + length;
+    work.text = to_text(own);
+    for (const Node* source : work.group.sources) work.buffers.push_back(buffer_of(source));
+    work.written = {buffer_of(&root)};
+    const std::vector<Node*> inputs = own.inputs();
+    Note note = note_for(work.group.root(), {inputs.begin(), inputs.end()});
+    note.operation = concat.traits().name;
+    note.origins = {origin_of(concat)};
+    compute(std::move(work));
+    program.notes.push_back(std::move(note));
   }
 }
 

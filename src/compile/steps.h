@@ -43,6 +43,8 @@ class StepPlanner {
   kernel::Group group_for(const Node& node) const;
   Work work_for(const Node& node) const;
   void add_input(const Node& node, bool is_written);
+  /// Writes a wide concat into the storage of `root`, which is the concat or its copy.
+  void add_parts(const Node& root, const Node& concat, FunctionRef<void(Work)> compute);
   void add_transfer(const Node& node);
   void add_output(const Node* node);
   void plan_excerpt(Excerpt& excerpt, FunctionRef<void(Work)> compute);

@@ -14,6 +14,11 @@ namespace {
 constexpr int longest_epilogue = 64;
 constexpr int largest_group = 256;
 constexpr int dearest_index_math = 32;
+constexpr size_t widest_inlined_concat = 32;
+/// Fewer take longer to compile, and more take longer to search.
+constexpr size_t parts_per_kernel = 8;
+/// Each element passes through the branches or masks of a kernel's concats and slice_scatters.
+constexpr size_t most_choices = 32;
 
 bool only_renames(const Node& node) { return node.op == Prim::reshape || node.op == Prim::permute; }
 
@@ -61,6 +66,9 @@ class Planner {
  private:
   void store_what_it_requires(const Node& node) {
     if (node.is(Family::storage) || node.op == Prim::input || node.op == Prim::constant || may_fault(node))
+      stored_.insert(&node);
+    // A copy that alone reads it is its storage.
+    if (is_wide_concat(node) && (users_.at(&node).size() != 1 || users_.at(&node)[0]->op != Prim::copy))
       stored_.insert(&node);
     // A GPU brings its operands into shared memory, through any view.
     if (node.op == Prim::matmul && !for_gpu_) store_as_matrix(node.operands[broadcast_operand(node)]);
@@ -169,7 +177,10 @@ class Planner {
   bool must_store(const Node& node, const Demand& demand) {
     if (anchored_.contains(&node) || node.is(Family::source) || node.is(Family::view) || is_update_destination(node))
       return false;
+    if (is_wide_concat(node)) return false;
     if (++group_sizes_[demand.kernel] > largest_group) return true;
+    if (node.op == Prim::concat || node.op == Prim::slice_scatter)
+      if ((choices_[demand.kernel] += node.operands.size() - 1) > most_choices) return true;
     if (demand.per_row && (node.is(Family::assembly) || node.traits().cost > traits_of(Prim::div).cost)) return true;
     return demand.repeats && !is_free_to_repeat(node);
   }
@@ -184,6 +195,9 @@ class Planner {
     const bool starts_row = repeats_along_rows(node, demand);
     for (size_t i = 0; i < node.operands.size(); ++i) {
       Demand passed = demand;
+      // The first part of a run stands for the run's kernel. A part that comes again would be computed again.
+      if (is_wide_concat(node))
+        passed = {.kernel = node.operands[i - i % parts_per_kernel], .repeats = demands_.contains(node.operands[i])};
       if (!node.is(Family::elementwise) && node.op != Prim::copy) passed.route = &node;
       passed.repeats |= rereads(node, i) && !starts_row;
       passed.per_row |= starts_row;
@@ -212,9 +226,23 @@ class Planner {
   std::unordered_map<const Node*, int> index_math_cost_;
   std::unordered_map<const Node*, Demand> demands_;
   std::unordered_map<const Node*, int> group_sizes_;
+  std::unordered_map<const Node*, size_t> choices_;
 };
 
 }  // namespace
+
+bool is_wide_concat(const Node& node) {
+  if (node.op != Prim::concat || node.operands.size() <= parts_per_kernel) return false;
+  return std::max(node.operands.size(), node.sizes()[node.dim(0)].terms().size()) > widest_inlined_concat;
+}
+
+std::vector<std::span<Node* const>> parts_by_kernel(const Node& concat) {
+  const std::span<Node* const> parts = concat.operands;
+  std::vector<std::span<Node* const>> runs;
+  for (size_t first = 0; first < parts.size(); first += parts_per_kernel)
+    runs.push_back(parts.subspan(first, std::min(parts_per_kernel, parts.size() - first)));
+  return runs;
+}
 
 bool may_fault(const Node& node) {
   if (node.op == Prim::check_index) return true;

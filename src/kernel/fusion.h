@@ -13,6 +13,12 @@ namespace fusee::kernel {
 std::unordered_set<const Node*> choose_stored(const Graph& graph, const Target& target,
                                               std::unordered_set<const Node*> required = {});
 
+/// Whether the node is a `concat` of so many parts that several kernels write them into its storage. A single kernel's
+/// code would hold them all, and the time to compile a function grows faster than its size.
+bool is_wide_concat(const Node& node);
+/// A wide concat's operands, cut into the runs that share a kernel.
+std::vector<std::span<Node* const>> parts_by_kernel(const Node& concat);
+
 /// Whether the node can raise. Such a node is always stored, so it raises even if few of its elements are used.
 bool may_fault(const Node& node);
 

@@ -68,6 +68,21 @@ Group extract_group(const Graph& graph, const Node& root, const std::unordered_s
   return group;
 }
 
+Group extract_parts(const Graph& graph, const Node& root, std::span<Node* const> parts, int dim, const Sym& start,
+                    const std::unordered_set<const Node*>& stored) {
+  Group group;
+  Graph& own = group.graph;
+  own.sizes = graph.sizes;
+  Extractor extractor(group, stored);
+  Node* base = extractor.value(root);
+  std::vector<Node*> values;
+  for (const Node* part : parts) values.push_back(extractor.value(*part));
+  Node* value = values.size() == 1 ? values[0] : own.add(Prim::concat, values, {Sym(dim)});
+  Node* destination = own.add(Prim::slice, {base}, {Sym(dim), start, value->sizes()[dim], Sym(1)});
+  own.outputs = {own.add(Prim::update, {base, destination, value}, {false})};
+  return group;
+}
+
 Group extract_fused(const Graph& graph, const std::vector<const Node*>& roots,
                     const std::unordered_set<const Node*>& inputs) {
   Group group{.is_fused = true};

@@ -26,6 +26,10 @@ struct Group {
 
 Group extract_group(const Graph& graph, const Node& root, const std::unordered_set<const Node*>& stored);
 
+/// The group that writes some `parts` of a concat along `dim` into the storage of `root`, from position `start` on.
+Group extract_parts(const Graph& graph, const Node& root, std::span<Node* const> parts, int dim, const Sym& start,
+                    const std::unordered_set<const Node*>& stored);
+
 /// The group that gives all of `roots` from `inputs`.
 Group extract_fused(const Graph& graph, const std::vector<const Node*>& roots,
                     const std::unordered_set<const Node*>& inputs);

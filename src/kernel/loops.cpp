@@ -28,6 +28,29 @@ bool has_index(const Sym& expression) {
                              [](const Term& term) { return std::ranges::any_of(term.factors, &Atom::has_index); });
 }
 
+/// A GPU's kernel takes each size as a parameter, and CUDA has room for 512. So a long polynomial's terms are collected
+/// by their positions, and each collected coefficient is made one atom, which the host evaluates.
+Sym with_few_sizes(const Sym& expression) {
+  constexpr size_t most_terms = 32;
+  if (expression.terms().size() <= most_terms) return expression;
+  std::vector<std::pair<Sym, std::vector<Term>>> collected;
+  for (const Term& term : expression.terms()) {
+    Term positions{1, {}};
+    Term sizes{term.coefficient, {}};
+    for (const AtomPtr& atom : term.factors) (atom->has_index ? positions : sizes).factors.push_back(atom);
+    const Sym key(0, {std::move(positions)});
+    const auto found = std::ranges::find(collected, key, &decltype(collected)::value_type::first);
+    (found != collected.end() ? *found : collected.emplace_back(key, std::vector<Term>())).second.push_back(sizes);
+  }
+  Sym total = expression.constant();
+  for (auto& [positions, terms] : collected) {
+    const Sym coefficient(0, std::move(terms));
+    total =
+        total + positions * (coefficient.is_constant() ? coefficient : opaque(Atom::Kind::floordiv, coefficient, 1));
+  }
+  return total;
+}
+
 }  // namespace
 
 Range piece(const Sym& number, const Sym& size, const Sym& extent) {
@@ -151,10 +174,11 @@ int Loops::depth_of(const Term& term) const {
 
 // Sums and products start with what the outer loops know, so that those parts can be hoisted.
 Value Loops::lower(const Sym& expression, DType dtype) {
-  std::vector<Term> terms(expression.terms().begin(), expression.terms().end());
+  const Sym sum = for_gpu ? with_few_sizes(expression) : expression;
+  std::vector<Term> terms(sum.terms().begin(), sum.terms().end());
   std::ranges::stable_sort(terms, {}, [&](const Term& term) { return std::pair(varies(term), depth_of(term)); });
   std::optional<Value> total;
-  if (expression.constant() != 0 || terms.empty()) total = integer(expression.constant(), dtype);
+  if (sum.constant() != 0 || terms.empty()) total = integer(sum.constant(), dtype);
   for (Term& term : terms) {
     std::ranges::stable_sort(term.factors, {}, [&](const AtomPtr& atom) { return depth_of({1, {atom}}); });
     std::optional<Value> product;

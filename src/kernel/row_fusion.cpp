@@ -120,7 +120,7 @@ class Fuser {
       ++job.nodes;
       job.cost += node.traits().cost;
       job.has_statistic |= is_row_statistic(node);
-      job.can_fuse &= !node.is(Family::anchor) || is_row_statistic(node);
+      job.can_fuse &= (!node.is(Family::anchor) || is_row_statistic(node)) && !is_wide_concat(node);
       job.quantizes |= node.op == Prim::cast && is_float(node.operands[0]->type.dtype) &&
                        byte_size(node.type.dtype) == 1 && node.type.dtype != DType::boolean;
       job.concatenates |= node.op == Prim::concat && is_float(node.type.dtype);

@@ -67,7 +67,21 @@ Tensor concat(Tensors parts, int dim) {
   const Tensor first = parts.at(0);
   std::erase_if(parts, [&](const Tensor& part) { return part.size(dim) == 0; });
   if (parts.size() <= 1) return parts.empty() ? first : parts[0];
-  return call_primitive(Prim::concat, std::move(parts), {Sym(dim)});
+  // A part's position is the sum of all lengths before it. If each is a symbol of its own, the code for all those sums
+  // grows with the square of their number. Joining such parts in bunches first avoids that, for one more copy.
+  constexpr size_t bunch = 64;
+  constexpr size_t most_terms = 512;
+  std::vector<Term> terms;
+  for (const Tensor& part : parts) std::ranges::copy(part.size(dim).terms(), std::back_inserter(terms));
+  const Sym length(0, std::move(terms));
+  if (parts.size() <= bunch || length.terms().size() <= most_terms)
+    return call_primitive(Prim::concat, std::move(parts), {Sym(dim)});
+  Tensors bunches;
+  for (size_t start = 0; start < parts.size(); start += bunch) {
+    const std::span some = std::span(parts).subspan(start, std::min(bunch, parts.size() - start));
+    bunches.push_back(concat({some.begin(), some.end()}, dim));
+  }
+  return concat(std::move(bunches), dim);
 }
 
 Tensor pad(const Tensor& x, int dim, const Sym& before, const Sym& after, const Operand& value) {
