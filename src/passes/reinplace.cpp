@@ -1,15 +1,21 @@
 // The front end gives a mutated input's final contents as a pure value: a chain of scatters that starts at the input.
-// Each link of such a chain is a version of the input's storage, seen through some views.
+// Each link of such a chain is a version of the input's storage, seen through some views. A chain that starts at
+// another value needs one copy of that first, which is repaid if the chain is long.
 
 #include "passes/reinplace.h"
 
 #include <algorithm>
+#include <ranges>
+#include <unordered_set>
 #include <utility>
 
 #include "passes/regions.h"
 
 namespace fusee {
 namespace {
+
+/// Up to so many writes are left to be fused into one kernel, which chooses among them for each element.
+constexpr int64_t longest_fused_chain = 16;
 
 struct View {
   Prim op;
@@ -55,7 +61,9 @@ struct Link {
 using Chain = std::vector<Link>;
 
 /// The links from a start to `value`, where the start is the storage under `place`. Empty if there is no such chain.
-Chain trace_chain(Node* value, const Views& place, FunctionRef<bool(const Node&)> is_start) {
+/// Unless it `may_end_in_view`, the views along the way must cancel out.
+Chain trace_chain(Node* value, const Views& place, FunctionRef<bool(const Node&)> is_start,
+                  bool may_end_in_view = false) {
   std::vector<Node*> backwards;
   for (; !is_start(*value); value = value->operands[0]) {
     if (!is_scatter(*value) && value->op != Prim::reshape && value->op != Prim::permute) return {};
@@ -77,16 +85,18 @@ Chain trace_chain(Node* value, const Views& place, FunctionRef<bool(const Node&)
     }
     chain.push_back({node, joined(place, views), is_scatter(*node) && inner.empty()});
   }
-  return views.empty() ? chain : Chain();
+  return views.empty() || may_end_in_view ? chain : Chain();
 }
 
-/// How one input is written back.
+/// How one input is written back, or how a long chain writes its buffer.
 struct Plan {
   Chain chain;
   /// Whether each write happens where its link stood, rather than where the write-back did.
   bool hoisted = false;
   /// The newest version of the storage, while the graph is rebuilt.
   Node* storage = nullptr;
+  /// The buffer's, which is made at the first write.
+  Shape strides;
 };
 
 class Reinplacer {
@@ -100,8 +110,10 @@ class Reinplacer {
     for (Node* update : write_backs) plan_chain(update);
     for (Node* update : write_backs)
       if (!plans_.contains(update)) plan_whole(update);
-    rebuild();
-    return static_cast<int>(plans_.size());
+    for (const auto& node : std::views::reverse(graph_.nodes))
+      if (is_scatter(*node) && is_unclaimed(node.get())) plan_buffer(node.get());
+    if (!plans_.empty() || !buffers_.empty()) rebuild();
+    return static_cast<int>(plans_.size() + buffers_.size());
   }
 
  private:
@@ -153,6 +165,44 @@ class Reinplacer {
     links_[value] = {&(plans_[update] = {{}, true, input}), nullptr};
   }
 
+  bool is_unclaimed(const Node* node) const { return !links_.contains(node) && !considered_.contains(node); }
+
+  void plan_buffer(Node* end) {
+    const Node* start = nullptr;
+    for (const Node* node = end; is_unclaimed(node); node = node->operands[0]) {
+      if (is_scatter(*node)) {
+        considered_.insert(node);
+        start = node->operands[0];
+      } else if (node->op != Prim::reshape && node->op != Prim::permute) {
+        break;
+      }
+    }
+    Chain chain = trace_chain(end, {}, [&](const Node& node) { return &node == start; }, true);
+    if (std::ranges::count(chain, true, &Link::writes) <= longest_fused_chain) return;
+    // Until the first write, the links go on reading the start itself.
+    const Link origin = chain.front();
+    chain.erase(chain.begin(), std::ranges::find(chain, true, &Link::writes));
+    if (std::ranges::any_of(chain, [&](const Link& link) { return links_.contains(link.node); }) ||
+        !can_hoist(chain, nullptr))
+      return;
+    chain.insert(chain.begin(), origin);
+    Plan& plan = buffers_[end] = {std::move(chain), true, nullptr, contiguous_strides(origin.node->sizes())};
+    for (Link& link : plan.chain | std::views::drop(1)) links_[link.node] = {&plan, &link};
+    if (!plan.chain.back().views.empty()) return;
+    // An output that copies the final contents can be the buffer itself.
+    for (const Node* user : users_.at(end))
+      if (user->op == Prim::copy && users_.at(user).empty() && user->sizes() == origin.node->sizes()) {
+        plan.strides = user->shape(0);
+        outputs_[user] = &plan;
+        break;
+      }
+  }
+
+  Node* current(Node* value) const {
+    const auto found = moved_.find(value);
+    return found == moved_.end() ? value : found->second;
+  }
+
   Node* look(Node* storage, const Views& views) {
     for (const View& view : views) storage = graph_.add(view.op, {storage}, view.attributes);
     return storage;
@@ -161,6 +211,7 @@ class Reinplacer {
   /// `operands` are those of the link's scatter.
   void write(Plan& plan, const Link& link, std::vector<Node*> operands) {
     graph_.origin = link.node->origin;
+    if (plan.storage == nullptr) plan.storage = graph_.add(Prim::copy, {current(plan.chain[0].node)}, {plan.strides});
     Node* value = operands[1];
     Node* destination = look(plan.storage, link.views);
     if (link.node->op == Prim::slice_scatter) {
@@ -192,6 +243,7 @@ class Reinplacer {
         if (link.writes && !plan.hoisted) write(plan, link, deferred_.at(link.node));
       return plan.storage;
     }
+    if (const auto found = outputs_.find(node); found != outputs_.end()) return found->second->storage;
     const auto found = links_.find(node);
     const auto [plan, link] = found != links_.end() ? found->second : Role();
     if (link != nullptr && plan->hoisted) {
@@ -206,16 +258,14 @@ class Reinplacer {
 
   /// Links must leave the graph at once, since they read what is now overwritten. So this is no `rewrite`.
   void rebuild() {
-    std::unordered_map<const Node*, Node*> moved;
     const auto redirect = [&](std::vector<Node*>& values) {
-      for (Node*& value : values)
-        if (const auto found = moved.find(value); found != moved.end()) value = found->second;
+      for (Node*& value : values) value = current(value);
     };
     for (auto& owned : std::exchange(graph_.nodes, {})) {
       Node* node = owned.get();
       redirect(node->operands);
       graph_.origin = node->origin;
-      if (Node* holder = place(owned); holder != node) moved[node] = holder;
+      if (Node* holder = place(owned); holder != node) moved_[node] = holder;
     }
     redirect(graph_.outputs);
   }
@@ -231,7 +281,14 @@ class Reinplacer {
   std::unordered_map<const Node*, size_t> positions_;
   /// By write-back.
   std::unordered_map<const Node*, Plan> plans_;
+  /// By the end of the chain.
+  std::unordered_map<const Node*, Plan> buffers_;
+  /// The scatters of all chains that were considered for a buffer.
+  std::unordered_set<const Node*> considered_;
+  /// The copies for which buffers stand.
+  std::unordered_map<const Node*, const Plan*> outputs_;
   std::unordered_map<const Node*, Role> links_;
+  std::unordered_map<const Node*, Node*> moved_;
   std::unordered_map<const Node*, std::vector<Node*>> deferred_;
 };
 
@@ -246,7 +303,8 @@ int reinplace(Graph& graph) {
     // Hoisting lets the final contents stand for the storage, which holds only if no later update changes it.
     if (base->op == Prim::update) std::erase(write_backs, base);
   }
-  return write_backs.empty() ? 0 : Reinplacer(graph).run(write_backs);
+  const auto scatters = std::ranges::count_if(graph.nodes, [](const auto& node) { return is_scatter(*node); });
+  return write_backs.empty() && scatters <= longest_fused_chain ? 0 : Reinplacer(graph).run(write_backs);
 }
 
 }  // namespace fusee

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from agreement import EXACT, agree, agree_at_sizes, cpu_only, needs_fusee, traced
+from agreement import EXACT, agree, agree_at_sizes, counting, cpu_only, needs_fusee, traced
 from fake_cuda import Fakes
 
 from fusee import _native
@@ -51,6 +51,60 @@ def test_each_part_may_have_a_length_of_its_own(dim, count):
         agree(
             fn, [torch.randn(2 + i % longest, 3).movedim(0, dim).contiguous() for i in range(count)], run=run, **EXACT
         )
+
+
+def filled(out, x):
+    for i in range(20):
+        out[i] = x[i] + 1
+    return out
+
+
+def recurrent(x):
+    out = x.clone()
+    for i in range(1, 20):
+        out[:, i] += out[:, i - 1]
+    return out.t()
+
+
+def with_an_old_version(x):
+    out = x * 2
+    for i in range(40):
+        out[i % 20] += i
+        if i == 9:
+            old = out.clone()
+    return out + old
+
+
+def scattered(x):
+    out, rows = x.exp(), x[0].argsort()
+    for i in range(20):
+        out.index_add_(0, rows[i : i + 1], x[i : i + 1])
+    return out.sum(0), out
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: filled(torch.zeros(22, 20), x),
+        lambda x: (filled(x.t().clone(), x), x.t().clone()),
+        lambda x: filled(torch.zeros(20, 2, 20).transpose(1, 2)[..., 1], x) * 2,
+        lambda x: filled(x, x.flip(0)),
+        recurrent,
+        with_an_old_version,
+        scattered,
+    ],
+    ids=["zeros", "start_is_read", "through_views", "input", "recurrent", "old_version", "scatters"],
+)
+def test_long_chains_of_writes(fn):
+    agree(fn, torch.randn(20, 20))
+
+
+@needs_fusee
+@cpu_only
+def test_a_long_chain_of_writes_needs_no_copies():
+    with counting() as grown:
+        agree(lambda x: filled(filled(x.repeat(9, 1), x)[20:], x)._base, torch.randn(20, 50))
+    assert grown["arena_bytes"] < 180 * 50 * 4
 
 
 @needs_fusee
