@@ -23,13 +23,13 @@ PROGRAM = CACHE / "start"
 
 
 @contextlib.contextmanager
-def started(files: WorkloadFiles, threads: int) -> Iterator[tuple[float, int]]:
+def started(files: WorkloadFiles, threads: int, share: bool) -> Iterator[tuple[float, int]]:
     """The seconds from spawning the C program to its first result, less a steady call, and its process's id."""
     inputs = []
     for name, array in np.load(files.inputs).items():
         inputs.append(files.folder / f"{name}.raw")
         array.tofile(inputs[-1])
-    words: list[str | Path] = [PROGRAM, files.shipped, str(threads), *inputs]
+    words: list[str | Path] = [PROGRAM, files.shipped, str(threads), str(int(share)), *inputs]
     before = time.monotonic()
     with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert process.stdout
@@ -58,20 +58,22 @@ def measure(workload: str, threads: int, rounds: int) -> dict[str, Any]:
     race.prepare(files, "onnxruntime")
     starts = []
     for _ in range(1 + rounds):
-        with started(files, threads) as (seconds, _):
-            pass
-        starts.append(
-            {"c": seconds} | {name: start_in_python(files, name, threads) for name in ("fusee-file", "onnxruntime")}
-        )
+        in_c = {}
+        for name, share in (("c", False), ("c-shared", True)):
+            with started(files, threads, share) as (seconds, _):
+                in_c[name] = seconds
+        starts.append(in_c | {name: start_in_python(files, name, threads) for name in ("fusee-file", "onnxruntime")})
     del starts[0]  # It has warmed the page cache.
-    with started(files, threads) as (_, one), started(files, threads) as (_, other):
+    with started(files, threads, share=False) as (_, alone):
+        private = memory_of(alone)
+    with started(files, threads, share=True) as (_, one), started(files, threads, share=True) as (_, other):
         memory = [memory_of(one), memory_of(other)]
     pairs = zip(steady["fusee"].round_seconds, steady["fusee-file"].round_seconds, strict=True)
     return {
         "start_seconds": {name: statistics.median(each[name] for each in starts) for name in starts[0]},
         "start_ratio": statistics.median(each["onnxruntime"] / each["c"] for each in starts),
         "steady_speedup": statistics.median(compiled / shipped for compiled, shipped in pairs),
-        "bytes_of_one": memory[0]["Rss"],
+        "bytes_of_one": private["Rss"],
         "bytes_of_two": sum(each["Pss"] for each in memory),
     }
 
@@ -101,7 +103,16 @@ def main() -> None:
     )
     report = {name: measure(name, threads, arguments.rounds) for name in arguments.workload or WORKLOADS}
     print(f"\n{machine.processor_name()}, {threads} threads")
-    titles = ("start, ms: C", "Python", "ONNX Runtime", "its ratio to C", "steady gain", "MB: one", "two")
+    titles = (
+        "start, ms: C",
+        "C, shared",
+        "Python",
+        "ONNX Runtime",
+        "its ratio to C",
+        "steady gain",
+        "MB: one",
+        "two, shared",
+    )
     print(" " * 15 + "".join(f"{title:>16}" for title in titles))
     for name, found in report.items():
         starts = "".join(f"{1000 * seconds:>16.1f}" for seconds in found["start_seconds"].values())

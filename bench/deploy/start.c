@@ -1,5 +1,5 @@
-// `start MODEL THREADS INPUT...` reads each input's raw elements, and prints the clock at the first result and the
-// seconds of a steady call. Then it waits for the end of its standard input.
+// `start MODEL THREADS SHARE INPUT...` reads each input's raw elements, and prints the clock at the first result and
+// the seconds of a steady call. Then it waits for the end of its standard input.
 
 #include <fusee/fusee.h>
 #include <stdio.h>
@@ -30,15 +30,18 @@ static void* contents_of(const char* path) {
 }
 
 int main(int count, char** words) {
+  FuseeOptions* options;
   FuseeModel* model;
   FuseeSession* session;
-  check(fusee_model_load(words[1], NULL, &model));
+  check(fusee_options_create(&options));
+  check(fusee_options_set_share(options, atoi(words[3])));
+  check(fusee_model_load(words[1], options, &model));
   check(fusee_session_create(model, &session));
   check(fusee_session_set_threads(session, atoi(words[2])));
-  for (int i = 3; i < count; ++i) {
+  for (int i = 4; i < count; ++i) {
     const char* name;
     DLTensor input;
-    check(fusee_model_input(model, i - 3, &name, &input));
+    check(fusee_model_input(model, i - 4, &name, &input));
     input.data = contents_of(words[i]);
     check(fusee_session_set_input(session, name, &input));
   }
