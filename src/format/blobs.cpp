@@ -11,6 +11,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 
 #include "core/error.h"
 #include "runtime/pages.h"
@@ -40,24 +41,56 @@ struct Chunk {
   std::optional<uint64_t> hash;
 };
 
-void read_chunk(const OpenFile& file, Chunk& chunk, char* scratch) {
+/// Has the system map many pages at once, where each would otherwise fault by itself.
+void populate(std::string_view bytes, int advice) {
+  constexpr uintptr_t page = 4096;
+  const uintptr_t before = reinterpret_cast<uintptr_t>(bytes.data()) % page;
+  if (bytes.size() >= 32 * page) madvise(const_cast<char*>(bytes.data() - before), before + bytes.size(), advice);
+}
+
+/// The memory that blobs are copied into, by several threads. Huge pages usually fill 3 times as fast as small ones.
+/// But they are 6 times as slow if a hypervisor has taken the free ones back, and the system may also have to compact
+/// memory for them. So two slow faults close together turn the rest into small pages.
+class Destination {
+ public:
+  explicit Destination(size_t bytes) : pages_(bytes) {}
+
+  char* data() const { return reinterpret_cast<char*>(pages_.data()); }
+
+  void prepare(std::span<char> block) {
+    const auto start = std::chrono::steady_clock::now();
+    populate({block.data(), block.size()}, MADV_POPULATE_WRITE);
+    const size_t prepared = prepared_ += block.size();
+    if (std::chrono::steady_clock::now() - start < slow_fault || prepared + least_to_switch > pages_.size()) return;
+    if (prepared < wary_until_.exchange(prepared + run_bytes) && !has_small_pages_.exchange(true))
+      madvise(pages_.data(), pages_.size(), MADV_NOHUGEPAGE);
+  }
+
+ private:
+  /// Clearing a huge page takes about 0.1 ms, and getting as many small ones 0.6 ms.
+  static constexpr std::chrono::microseconds slow_fault{1500};
+  /// With less to go, small pages save at most a tenth of a second, and make every call a few percent slower.
+  static constexpr size_t least_to_switch = size_t{128} << 20;
+
+  Pages pages_;
+  /// Both count bytes.
+  std::atomic<size_t> prepared_ = 0;
+  std::atomic<size_t> wary_until_ = 0;
+  std::atomic<bool> has_small_pages_ = false;
+};
+
+/// `memory` holds the chunk's destination, if it has one.
+void read_chunk(const OpenFile& file, Chunk& chunk, Destination* memory, char* scratch) {
   XXH3_state_t state{};
   XXH3_64bits_reset_withSeed(&state, chunk.number);
   for (size_t done = 0; done < chunk.size; done += block_bytes) {
     const std::span block(chunk.destination != nullptr ? chunk.destination + done : scratch,
                           std::min(block_bytes, chunk.size - done));
+    if (memory != nullptr) memory->prepare(block);
     if (!file.read_at(chunk.file_offset + done, block)) return;
     XXH3_64bits_update(&state, block.data(), block.size());
   }
   chunk.hash = XXH3_64bits_digest(&state);
-}
-
-/// Has the system map many pages at once, where the first call would fault on every few.
-void map_in(std::string_view bytes) {
-  constexpr uintptr_t page = 4096;
-  const uintptr_t before = reinterpret_cast<uintptr_t>(bytes.data()) % page;
-  if (bytes.size() >= 32 * page)
-    madvise(const_cast<char*>(bytes.data() - before), before + bytes.size(), MADV_POPULATE_READ);
 }
 
 std::vector<std::span<Chunk>> runs_of(std::span<Chunk> chunks) {
@@ -71,8 +104,8 @@ std::vector<std::span<Chunk>> runs_of(std::span<Chunk> chunks) {
   return runs;
 }
 
-/// `mapping` is the file's, or empty.
-void read_chunks(const OpenFile& file, std::span<Chunk> chunks, std::string_view mapping) {
+/// `memory` may be null. `mapping` is the file's, or empty.
+void read_chunks(const OpenFile& file, std::span<Chunk> chunks, Destination* memory, std::string_view mapping) {
   const std::vector<std::span<Chunk>> runs = runs_of(chunks);
   const int threads = runs.size() > 1 ? usable_cores() : 1;
   const auto scratch = std::make_unique_for_overwrite<char[]>(threads * block_bytes);
@@ -80,8 +113,8 @@ void read_chunks(const OpenFile& file, std::span<Chunk> chunks, std::string_view
   const auto work = [&](int thread) {
     for (size_t run = next++; run < runs.size(); run = next++)
       for (Chunk& chunk : runs[run]) {
-        read_chunk(file, chunk, &scratch[thread * block_bytes]);
-        if (!mapping.empty()) map_in(mapping.substr(chunk.file_offset, chunk.size));
+        read_chunk(file, chunk, memory, &scratch[thread * block_bytes]);
+        if (!mapping.empty()) populate(mapping.substr(chunk.file_offset, chunk.size), MADV_POPULATE_READ);
       }
   };
   threads > 1 ? launch_on_own_threads(threads, work) : work(0);
@@ -106,12 +139,12 @@ Blobs read_blobs(const OpenFile& file, std::span<const Blob> table, const std::s
   }
 
   Blobs blobs;
+  std::shared_ptr<Destination> memory;
   char* destination = nullptr;
   std::string_view mapping;
   if (placement == Placement::copied) {
-    const auto pages = std::make_shared<Pages>(total + numbers.size() * blob_alignment);
-    blobs.memory = pages;
-    destination = reinterpret_cast<char*>(pages->data());
+    blobs.memory = memory = std::make_shared<Destination>(total + numbers.size() * blob_alignment);
+    destination = memory->data();
   } else if (placement == Placement::mapped) {
     const auto mapped = std::make_shared<MappedFile>(file);
     blobs.memory = mapped;
@@ -129,7 +162,7 @@ Blobs read_blobs(const OpenFile& file, std::span<const Blob> table, const std::s
     blobs.bytes[number] = {destination, blob.size};
     destination += padded(static_cast<int64_t>(blob.size), blob_alignment);
   }
-  read_chunks(file, chunks, mapping);
+  read_chunks(file, chunks, memory.get(), mapping);
 
   std::map<uint32_t, uint64_t> sums;
   for (const Chunk& chunk : chunks) {
