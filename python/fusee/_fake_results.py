@@ -3,7 +3,6 @@
 A model's layers repeat the same calls. Fake mode has a cache too, but building its keys takes most of a recording.
 """
 
-import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +14,10 @@ from torch.fx.experimental import _config as symbolic_config
 
 from fusee._attention import WHOLE_ATTENTION
 from fusee._eager_strides import with_eager_strides
+from fusee._oblivious_fakes import OBLIVIOUS_FAKES
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _META = torch.device("meta")
-# Where a bound may lie outside the tensor, older versions take the slice's size for one that depends on data.
-_SLICES_LOSE_SIZES = torch.__version__ < "2.16"
 
 
 @dataclass
@@ -49,10 +47,9 @@ class FakeResults:
         known = self._known.get(key)
         # Placing a view in its storage would ask whether it is empty.
         if known is None or (gives_view and symbolic_config.backed_size_oblivious):
-            if op is torch.ops.aten.slice.Tensor and _SLICES_LOSE_SIZES and symbolic_config.backed_size_oblivious:
-                _decide_bounds(*args, **kwargs)
+            run = OBLIVIOUS_FAKES.get(op, op) if symbolic_config.backed_size_oblivious else op
             # Only its parts show which of its kernels eager picks for attention, and so the result's strides.
-            run = op.decompose if op is WHOLE_ATTENTION else op
+            run = op.decompose if op is WHOLE_ATTENTION else run
             result = with_eager_strides(op, args, run(*args, **kwargs))
             fakes: Any = [result] if isinstance(result, torch.Tensor) else result
             if all(fake.constant is None and fake.layout == torch.strided for fake in fakes):
@@ -81,17 +78,6 @@ class FakeResults:
             if meta._has_symbolic_sizes_strides:
                 geometry.shared = meta
         return FakeTensor(self._mode, meta, geometry.device)
-
-
-def _decide_bounds(x: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> None:
-    """Each comparison that cannot be proved leaves a guard, from which PyTorch then knows the answer."""
-    size = x.shape[dim]
-
-    def place(bound: Any) -> Any:
-        return max(bound + size, 0) if bound < 0 else min(bound, size)
-
-    is_open = end is None or (isinstance(end, int) and end == sys.maxsize)
-    bool(place(0 if start is None else start) <= (size if is_open else place(end)))
 
 
 def _key(values: Any) -> tuple[Any, ...]:
