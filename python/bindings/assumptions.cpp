@@ -14,7 +14,7 @@ namespace {
 
 /// One node of the arguments, as `_arguments.py` describes it.
 struct Form {
-  enum class Kind : uint8_t { constant, integer, tensor, sequence, mapping, object };
+  enum class Kind : uint8_t { constant, integer, tensor, sequence, mapping, object, repeated, unread };
 
   explicit Form(nb::handle description)
       : kind(static_cast<Kind>(nb::cast<int>(description[0]))),
@@ -25,8 +25,8 @@ struct Form {
 
   Kind kind;
   nb::object type;
-  /// A constant itself, the keys of a mapping or an object, or a tensor's dtype, device, `requires_grad`, rank and
-  /// layout.
+  /// A constant itself; the keys of a mapping or an object; a tensor's dtype, device, `requires_grad`, rank and
+  /// layout; or the number of the object that is repeated.
   nb::object facts;
   std::vector<Form> children;
 };
@@ -45,18 +45,35 @@ nb::object call_method(nb::handle object, nb::handle name) {
   return nb::steal(result);
 }
 
+/// The object's `__dict__`, or None, without running any code of its class.
+nb::object attributes_of(nb::handle object) {
+  PyObject* dict = PyObject_GenericGetDict(object.ptr(), nullptr);
+  if (dict != nullptr) return nb::steal(dict);
+  PyErr_Clear();
+  return nb::none();
+}
+
 class Matcher {
  public:
   /// The numbers of a call are its dynamic integers, and its tensors' sizes and strides, in order. `places` says which
   /// of them gives each size of the trace, and `expected` what each must be then. No margin may be negative.
-  Matcher(nb::handle description, std::vector<size_t> places, Shape expected, Shape margins)
-      : form_(description), places_(std::move(places)), expected_(std::move(expected)), margins_(std::move(margins)) {}
+  /// No tensor may have an attribute of its own that is among `read_attributes`.
+  Matcher(nb::handle description, std::vector<size_t> places, Shape expected, Shape margins, nb::object read_attributes,
+          bool takes_weights)
+      : form_(description),
+        places_(std::move(places)),
+        expected_(std::move(expected)),
+        margins_(std::move(margins)),
+        read_attributes_(std::move(read_attributes)),
+        takes_weights_(takes_weights) {}
 
-  /// The sizes, the tensors and then `weights`, or None if the trace does not hold for these arguments.
-  nb::object match(nb::handle arguments, const nb::tuple& weights) const {
+  /// The sizes, the tensors and then `weights`, or None if the trace does not hold for these arguments. `held` are
+  /// all the tensors of the model's, which may be among the arguments only if the trace `takes_weights`.
+  nb::object match(nb::handle arguments, const nb::tuple& weights, const nb::tuple& held) const {
     Found found;
     found.numbers.reserve(expected_.size());
-    if (!visit(form_, arguments, found)) return nb::none();
+    found.objects.reserve(8);
+    if (!visit(form_, arguments, found) || !are_distinct(found.objects, held)) return nb::none();
     std::vector<int64_t> sizes(places_.size());
     std::ranges::transform(places_, sizes.begin(), [&](size_t place) { return found.numbers[place].value; });
     for (size_t i = 0; i < expected_.size(); ++i)
@@ -83,7 +100,26 @@ class Matcher {
   struct Found {
     std::vector<Number> numbers;
     std::vector<nb::handle> tensors;
+    /// The tensors and the containers that can change, each after its children.
+    std::vector<PyObject*> objects;
   };
+
+  /// Code may ask whether two things are the same object, and a write to one shows in the other.
+  bool are_distinct(std::vector<PyObject*>& objects, const nb::tuple& weights) const {
+    std::ranges::sort(objects);
+    const auto is_argument = [&](PyObject* weight) { return std::ranges::binary_search(objects, weight); };
+    return std::ranges::adjacent_find(objects) == objects.end() &&
+           (takes_weights_ ||
+            std::ranges::none_of(std::span(PySequence_Fast_ITEMS(weights.ptr()), weights.size()), is_argument));
+  }
+
+  bool has_read_attribute(nb::handle tensor) const {
+    const nb::object attributes = attributes_of(tensor);
+    PyObject* name = nullptr;
+    for (Py_ssize_t position = 0; PyDict_Next(attributes.ptr(), &position, &name, nullptr) != 0;)
+      if (PySet_Contains(read_attributes_.ptr(), name) == 1) return true;
+    return false;
+  }
 
   bool visit_tensor(const Form& form, nb::handle tensor, Found& found) const {
     const auto fact = [&](Py_ssize_t i) { return nb::handle(PyTuple_GET_ITEM(form.facts.ptr(), i)); };
@@ -91,7 +127,8 @@ class Matcher {
     const bool is_on_device = fact(1).is_none() ? nb::getattr(tensor, is_cpu_).is(nb::bool_(true))
                                                 : nb::getattr(tensor, device_).equal(fact(1));
     if (!is_on_device || !nb::getattr(tensor, dtype_).is(fact(0)) || !nb::getattr(tensor, requires_grad_).is(fact(2)) ||
-        !nb::getattr(tensor, layout_).is(fact(4)) || call_method(tensor, is_neg_).is(nb::bool_(true)))
+        !nb::getattr(tensor, layout_).is(fact(4)) || call_method(tensor, is_neg_).is(nb::bool_(true)) ||
+        has_read_attribute(tensor))
       return false;
     const nb::object sizes = nb::getattr(tensor, shape_);
     const Py_ssize_t rank = PyTuple_GET_SIZE(sizes.ptr());
@@ -118,7 +155,14 @@ class Matcher {
   }
 
   bool visit(const Form& form, nb::handle value, Found& found) const {
-    if (!value.type().is(form.type)) return false;
+    if (form.kind == Form::Kind::unread) return true;
+    if (form.kind == Form::Kind::repeated) return value.ptr() == found.objects.at(nb::cast<size_t>(form.facts));
+    if (!value.type().is(form.type) || !visit_contents(form, value, found)) return false;
+    if (form.kind >= Form::Kind::tensor && !PyTuple_Check(value.ptr())) found.objects.push_back(value.ptr());
+    return true;
+  }
+
+  bool visit_contents(const Form& form, nb::handle value, Found& found) const {
     switch (form.kind) {
       case Form::Kind::constant:
         return is_same_value(value, form.facts);
@@ -144,6 +188,8 @@ class Matcher {
   std::vector<size_t> places_;
   Shape expected_;
   Shape margins_;
+  nb::object read_attributes_;
+  bool takes_weights_;
   nb::object dtype_ = name("dtype"), is_cpu_ = name("is_cpu"), device_ = name("device"), layout_ = name("layout"),
              requires_grad_ = name("requires_grad"), is_neg_ = name("is_neg"), shape_ = name("shape"),
              stride_ = name("stride"), dict_ = name("__dict__");
@@ -176,30 +222,59 @@ class Versions {
   uint64_t* end_ = nullptr;
 };
 
+/// Where the dict itself stands for a value, any will do.
 bool has_items(PyObject* dict, PyObject* const* items, Py_ssize_t length) {
   if (PyDict_GET_SIZE(dict) != length) return false;
   PyObject* key = nullptr;
   PyObject* value = nullptr;
   for (Py_ssize_t i = 0, position = 0; i < length; ++i, items += 2)
-    if (PyDict_Next(dict, &position, &key, &value) == 0 || key != items[0] || value != items[1]) return false;
+    if (PyDict_Next(dict, &position, &key, &value) == 0 || key != items[0] || (value != items[1] && items[1] != dict))
+      return false;
   return true;
 }
 
-/// Each of the three is a flat list, which Python's collector can see into. `whole` has a dict or a list, its length,
-/// and then its items, those of a dict as keys and values in turn. `entries` has a dict, a key, and its value or else
-/// the dict again. `cells` has a cell and its value. `room` is None, or a bytearray of zeros to remember versions in.
-bool is_unchanged(const nb::list& whole, const nb::list& entries, const nb::list& cells, nb::handle room) {
+bool has_members(PyObject* container, std::span<PyObject*> members) {
+  const nb::object now = nb::steal(PyList_Check(container) ? Py_NewRef(container) : PySequence_List(container));
+  if (!now.is_valid()) throw nb::python_error();
+  return std::ranges::equal(members, std::span(PySequence_Fast_ITEMS(now.ptr()), PyList_GET_SIZE(now.ptr())));
+}
+
+bool has_identity(PyObject* object, PyObject* first, PyObject* second) {
+  const auto either = [](PyObject* value, PyObject* otherwise) { return value != nullptr ? value : otherwise; };
+  if (PyCell_Check(object)) return either(PyCell_GET(object), second) == first;
+  if (PyFunction_Check(object))
+    return PyFunction_GET_CODE(object) == first && either(PyFunction_GET_DEFAULTS(object), Py_None) == second;
+  if (PyType_Check(object)) return reinterpret_cast<PyTypeObject*>(object)->tp_mro == first;
+  return nb::handle(object).type().is(first) && (second == Py_None || attributes_of(object).is(second));
+}
+
+bool gives_again(nb::handle read, nb::handle old) {
+  const nb::object now = read();
+  PyObject* value = old.ptr();
+  const bool is_plain =
+      PyLong_CheckExact(value) || PyFloat_CheckExact(value) || PyUnicode_CheckExact(value) || PyBytes_CheckExact(value);
+  return is_plain ? is_same_value(now, old) : now.is(old);
+}
+
+/// Each of the four is a flat list, which Python's collector can see into.
+/// - `whole`: a container, its length, and then its members, those of a dict as keys and values in turn.
+/// - `entries`: a dict, a key, and its value or else the dict again.
+/// - `objects`: a cell, its value and what stands for none; a function, its code and its defaults; a class, its
+///   `__mro__` and None; or another object, its class and its dict.
+/// - `probes`: a function, and what it gave.
+/// `room` is None, or a bytearray of zeros to remember versions in.
+bool is_unchanged(const nb::list& whole, const nb::list& entries, const nb::list& objects, const nb::list& probes,
+                  nb::handle room) {
   const auto items_of = [](const nb::list& list) { return std::span(PySequence_Fast_ITEMS(list.ptr()), list.size()); };
   Versions versions(room);
   for (PyObject **next = items_of(whole).data(), **end = next + whole.size(); next != end;) {
     PyObject* container = *next++;
     const Py_ssize_t length = PyLong_AsSsize_t(*next++);
-    const bool is_list = PyList_Check(container);
-    if (is_list
-            ? PyList_GET_SIZE(container) != length || !std::equal(next, next + length, PySequence_Fast_ITEMS(container))
-            : !versions.holds(container, [&] { return has_items(container, next, length); }))
+    const bool is_dict = PyDict_Check(container);
+    if (is_dict ? !versions.holds(container, [&] { return has_items(container, next, length); })
+                : !has_members(container, std::span(next, length)))
       return false;
-    next += is_list ? length : 2 * length;
+    next += is_dict ? 2 * length : length;
   }
   for (auto next = items_of(entries).begin(); next != items_of(entries).end(); next += 3) {
     const auto has_entry = [&] {
@@ -208,8 +283,10 @@ bool is_unchanged(const nb::list& whole, const nb::list& entries, const nb::list
     };
     if (!versions.holds(next[0], has_entry)) return false;
   }
-  for (auto next = items_of(cells).begin(); next != items_of(cells).end(); next += 2)
-    if (PyCell_GET(next[0]) != next[1]) return false;
+  for (auto next = items_of(objects).begin(); next != items_of(objects).end(); next += 3)
+    if (!has_identity(next[0], next[1], next[2])) return false;
+  for (auto next = items_of(probes).begin(); next != items_of(probes).end(); next += 2)
+    if (!gives_again(next[0], next[1])) return false;
   return true;
 }
 
@@ -225,9 +302,10 @@ Shape margins_of(Recording& recording) {
 
 void bind_assumptions(nb::module_& module) {
   nb::class_<Matcher>(module, "Matcher")
-      .def(nb::init<nb::handle, std::vector<size_t>, Shape, Shape>())
+      .def(nb::init<nb::handle, std::vector<size_t>, Shape, Shape, nb::object, bool>())
       .def("match", &Matcher::match);
-  module.def("is_unchanged", is_unchanged, nb::arg(), nb::arg(), nb::arg(), nb::arg().none() = nb::none());
+  module.def("is_unchanged", is_unchanged, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  module.def("attributes_of", attributes_of, nb::arg().none());
   module.def("margins_of", margins_of);
 }
 

@@ -43,17 +43,16 @@ def __getattr__(name: str) -> Any:
 
 
 def compile(model_or_class: Any = None, /, dynamic_dims: dict[Any, Any] | None = None, **options: Any) -> Any:
-    """Compiles a module or a function, or decorates a module's class. It is traced once, at its first call.
+    """Compiles a module or a function, or decorates a module's class. It is traced at its first call.
 
-    Dimension 0 of each tensor argument may vary from call to call, unless `dynamic_dims` gives it others.
+    Dimension 0 of each tensor argument may vary, and so may any size that is seen to, unless `dynamic_dims` says which.
     """
     from fusee._compiled_module import compile_anything
     from fusee._options import parse_options
 
     if model_or_class is None:
         return lambda target: compile(target, dynamic_dims, **options)
-    parsed = parse_options(None, options).naming_weights_of(model_or_class)
-    return compile_anything(model_or_class, dynamic_dims, parsed)
+    return compile_anything(model_or_class, dynamic_dims, parse_options(None, options))
 
 
 def warm_up(compiled: Any, /, *args: Any, **kwargs: Any) -> None:

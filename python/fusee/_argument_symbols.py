@@ -34,6 +34,8 @@ class ArgumentSymbols:
         self._printer = _Printer()
         self._formulas: dict[sympy.Expr, Formula] = {}
         self.sizes: list[Any] = []
+        # What each is in this call.
+        self.values: list[int] = []
         # As `_native.Matcher` takes them.
         self.places: list[int] = []
         self.expected: list[Any] = []
@@ -102,19 +104,20 @@ class ArgumentSymbols:
                 raise ValueError(f"fusee: the size {label!r} is {known} in {other.name}, but {value} in {leaf.name}.")
             return size
         is_fixed = dim not in leaf.dynamic or value < (1 if self._ones is Ones.STAND_IN else 2)
-        size = value if is_fixed else self._symbol(max(value, 2), place, 2 if self._ones is Ones.APART else 1)
+        size = value if is_fixed else self._symbol(value, place, 2 if self._ones is Ones.APART else 1)
         if label is not None:
             self._labelled[label] = size, leaf, value
         return size
 
-    def _symbol(self, hint: int, place: int, lowest: int) -> Any:
-        source = ConstantSource(f"size{len(self.sizes)}")
+    def _symbol(self, value: int, place: int, lowest: int) -> Any:
+        hint, source = max(value, 2), ConstantSource(f"size{len(self.sizes)}")
         symbol = self._shape_env.create_unspecified_symbol(hint, source, DimDynamic.DYNAMIC)
         self._shape_env.constrain_symbol_range(symbol, lowest, int_oo)
         number = self._shape_env.create_symintnode(symbol, hint=hint)
         self._printer.names[symbol] = f"s[{len(self.sizes)}]"
         self._symbols.bind_integer(len(self.sizes), number)
         self.sizes.append(number)
+        self.values.append(value)
         self.places.append(place)
         return number
 

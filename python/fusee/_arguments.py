@@ -1,8 +1,9 @@
 """A call's arguments as a trace sees them: what is fixed, and which numbers may vary."""
 
+import copy
 import enum
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +31,13 @@ class Ones(enum.Enum):
     APART = enum.auto()
 
 
+class Varying(enum.Enum):
+    # Not even what the option names.
+    NONE = enum.auto()
+    # All but what the option fixes.
+    ALL = enum.auto()
+
+
 class DynamicDims:
     """The option of that name, and the names of the function's parameters, which it goes by."""
 
@@ -48,14 +56,36 @@ class DynamicDims:
             if not (name in names or type(name) is int or (takes_any and isinstance(name, str))):
                 raise ValueError(f"fusee: 'dynamic_dims' names {name!r}, but the arguments are {', '.join(names)}.")
         self.given: dict[Any, Dims] = {name: _parsed(name, dims) for name, dims in (given or {}).items()}
+        # What only a call can show to be a mistake, since the function takes any keyword or position.
+        self._undeclared = [x for x in self.given if x not in names and x not in range(len(self._positional))]
+        # For arguments that the option does not mention: the dimensions that vary beside the first, by the leaf's path.
+        self.varying: Mapping[Path, frozenset[int]] | Varying = {}
+
+    def with_varying(self, varying: "Mapping[Path, frozenset[int]] | Varying") -> "DynamicDims":
+        other = copy.copy(self)
+        other.varying = varying
+        return other
+
+    def refuse_unused(self, call: Call) -> None:
+        present = {*range(len(call[0])), *call[1]}
+        if unused := [name for name in self._undeclared if name not in present]:
+            names = ", ".join([*(self.name_of((0, i)) for i in range(len(call[0]))), *call[1]])
+            raise ValueError(f"fusee: 'dynamic_dims' names {unused[0]!r}, but the first call's arguments are {names}.")
 
     def of(self, path: Path) -> Dims | None:
         """None for an argument that the option does not mention."""
+        if self.varying is Varying.NONE:
+            return {}
         return self.given.get(path[1], self.given.get(self.name_of(path[:2]).partition("[")[0]))
+
+    def seen_to_vary(self, path: Path, rank: int) -> Iterable[int]:
+        return range(rank) if isinstance(self.varying, Varying) else self.varying.get(path, ())
 
     def name_of(self, path: Path) -> str:
         if len(path) < 2 or path[0] == 2:
-            return ("the number of arguments", "the keywords", "grad mode, autocast or the default dtype")[path[0]]
+            return ("the number of arguments", "the keywords", "grad mode, autocast or another of PyTorch's settings")[
+                path[0]
+            ]
         name = path[1]
         if path[0] == 0:
             known = len(self._positional)
@@ -93,17 +123,31 @@ class Arguments:
     def __init__(self, call: Call, dynamic_dims: DynamicDims) -> None:
         self._dims = dynamic_dims
         self.leaves: list[Leaf] = []
-        self.tree = tree_of(call, self._as_leaf)
+        self.varying = {} if isinstance(dynamic_dims.varying, Varying) else dict(dynamic_dims.varying)
+        self.tree = tree_of(call, self._as_leaf, leaves_unread=True)
         by_path = {leaf.path: leaf for leaf in self.leaves}
         # All that one trace takes to be fixed.
         self.description = {
             dynamic_dims.name_of(path): _describe(node, by_path.get(path)) for path, node in self.tree.walk() if path
         }
 
+    def unread(self) -> Iterator[tuple[str, type, str]]:
+        """Each attribute that the tree leaves out: where it is, its owner's class, and its name."""
+        for path, node in self.tree.walk():
+            for name, child in zip(node.facts, node.children, strict=True) if node.kind is Kind.OBJECT else ():
+                if child.kind is Kind.UNREAD:
+                    yield self._dims.name_of((*path, name)), node.type, name
+
+    def rebuilt(self) -> Call:
+        """The call as it was, in new containers."""
+        return self.tree.build(leaf.value for leaf in self.leaves)
+
     def _as_leaf(self, path: Path, value: Any) -> Tree | None:
         if len(path) < 2 or path[0] == 2:
             return None
         dims, name = self._dims.of(path), self._dims.name_of(path)
+        if type(value) is int and len(path) == 2 and dims is None:
+            dims = dict.fromkeys(self._dims.seen_to_vary(path, 1))
         if type(value) is int and dims and len(path) == 2:
             self.leaves.append(Leaf(path, name, value, {0: next(iter(dims.values()))}))
             return Tree(Kind.NUMBER, int)
@@ -114,7 +158,7 @@ class Arguments:
         rank = value.dim()
         if len(path) == 2 and not all(-rank <= dim < rank for dim in dims or ()):
             raise ValueError(f"fusee: 'dynamic_dims' gives {list(dims or ())} for {name}, which has {rank} dimensions.")
-        chosen = {0: None} if dims is None else dims
+        chosen = dict.fromkeys((0, *self._dims.seen_to_vary(path, rank))) if dims is None else dims
         dynamic = {dim % rank: label for dim, label in chosen.items() if -rank <= dim < rank}
         self.leaves.append(Leaf(path, name, value, dynamic, _explain_strides(value, bool(dynamic))))
         device = None if value.is_cpu else value.device
@@ -138,8 +182,12 @@ def _explain_strides(tensor: torch.Tensor, is_dynamic: bool) -> list[Any]:
 
 
 def _describe(node: Tree, leaf: Leaf | None) -> str:
+    if node.kind is Kind.REPEATED:
+        return f"the same object as another argument (number {node.facts})"
     if leaf is None:
         details = len(node.children) if node.kind is Kind.SEQUENCE else node.facts
+        if node.kind is Kind.CONSTANT and hasattr(details, "__qualname__"):
+            return f"{details.__module__}.{details.__qualname__}"
         return repr(details) if node.kind is Kind.CONSTANT else f"{node.type.__qualname__}({details})"
     if node.kind is Kind.NUMBER:
         return "any integer"

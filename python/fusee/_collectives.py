@@ -1,5 +1,6 @@
 """Records the operators of `torch.distributed`. Those that graphs lack are call-outs, which wait at once."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,8 +31,8 @@ def refuse_unless_functional(op: OpOverload) -> None:
         raise _native.Unsupported(f"{op.name()} would have to be waited for at once")
 
 
-def functional_form(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Makes a call such as `dist.all_reduce` of a functional collective and a copy, by the table that Dynamo uses."""
+def functional_form(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], Any]:
+    """A call such as `dist.all_reduce` as a functional collective and a copy, by the table that Dynamo uses."""
     from torch.distributed._functional_collectives import REDUCE_OP_TO_STR, traceable_collective_remaps
 
     given = inspect.signature(function).bind(*args, **kwargs).arguments
@@ -40,7 +41,7 @@ def functional_form(function: Callable[..., Any], args: Sequence[Any], kwargs: d
     if "op" in given:
         given["op"] = REDUCE_OP_TO_STR[given["op"]]
     given["group"] = given.get("group") or torch.distributed.group.WORLD
-    traceable_collective_remaps[function](**given)
+    return functools.partial(traceable_collective_remaps[function], **given)
 
 
 def record_collective(

@@ -71,7 +71,7 @@ def compile_anything(target: Any, dynamic_dims: Any, options: Options) -> Any:
     if isinstance(target, CompiledModule):
         target = target.module
     if isinstance(target, torch.nn.Module):
-        return CompiledModule(target, DynamicDims(target.forward, dynamic_dims), options)
+        return CompiledModule(target, DynamicDims(target.forward, dynamic_dims), options.naming_weights_of(target))
     if not callable(target):
         raise TypeError(f"fusee.compile takes a module, its class or a function, not a {type(target).__name__}.")
     if isinstance(target, types.FunctionType) and target.__code__.co_varnames[:1] == ("self",):
@@ -93,7 +93,8 @@ def _compile_method(method: Callable[..., Any], dynamic_dims: Any, options: Opti
     def traced_for(instance: Any) -> Traced:
         kept = Kept.by(instance)
         if method not in kept:
-            kept.setdefault(method, Traced(types.MethodType(method, instance), dims, options.for_another_model()))
+            own = options.for_another_model().naming_weights_of(instance)
+            kept.setdefault(method, Traced(types.MethodType(method, instance), dims, own))
         return kept[method]
 
     @functools.wraps(method)

@@ -16,6 +16,8 @@ from fusee._traced import Traced, as_call
 
 
 def compile_in_pieces(module: fx.GraphModule, options: Options) -> Callable[..., Any]:
+    # Dynamo's module would write its `forward` at the first call, which is an effect in Python.
+    module = fx.GraphModule(module, module.graph)
     graph = DynamoGraph(module)
     placeholders = module.graph.find_nodes(op="placeholder")
     dims = {position: _dynamic_dims(node.meta.get("example_value")) for position, node in enumerate(placeholders)}

@@ -12,9 +12,10 @@ import torch
 from fusee import _native
 from fusee._build import Build
 from fusee._options import Options
+from fusee._outcome import repeat_changes
 from fusee._piece import Formula, Piece, Ref
-from fusee._reading import Reading
-from fusee._trees import Kind, Tree
+from fusee._transcript import Listing
+from fusee._trees import Kind, Path, Tree
 
 
 @dataclass
@@ -54,14 +55,25 @@ class Plan:
     batch: Formula | int
     # The number of an argument's leaf, and its dimension, wherever that is the batch.
     batch_dims: list[tuple[int, int]]
-    # The paths of the weights in a snapshot, and what that has to say once `reading` has extended it.
+    # The paths of the weights in a snapshot.
     weights: list[str]
-    description: dict[str, str]
-    reading: Reading
+    # As `_native.Matcher` takes them.
+    takes_weights: bool
+    read_attributes: frozenset[str]
+    # What a witness has to do.
+    listing: Listing
+    # The dimensions that are dynamic because they were seen to vary.
+    varying: dict[Path, frozenset[int]]
     pieces: list[Built]
     steps: list[Step]
+    # As `Outcome` has them.
     results: Tree
+    changed: list[Path]
     outputs: list[Ref | Formula | int]
+
+    def matcher(self) -> Any:
+        facts = self.arguments, self.places, self.expected, self.margins, self.read_attributes, self.takes_weights
+        return _native.Matcher(*facts).match
 
 
 class LoadedPiece:
@@ -88,7 +100,7 @@ class LoadedPiece:
 class LoadedPlan:
     def __init__(self, plan: Plan, options: Options) -> None:
         self.plan = plan
-        self.match = _native.Matcher(plan.arguments, plan.places, plan.expected, plan.margins).match
+        self.match = plan.matcher()
         self.pieces = [LoadedPiece(built, options) for built in plan.pieces]
         self._capture_sizes = options.capture_sizes
         self._getters = [_getter(step.inputs) for step in plan.steps]
@@ -113,7 +125,13 @@ class LoadedPlan:
         outputs = self.whole.run(flat) if self._is_direct else None  # type: ignore[union-attr]
         if outputs is None:
             outputs = self._run_steps(flat)
-        return outputs[0] if self._returns_tensor else self.plan.results.build(iter(outputs), call)
+        if self._returns_tensor:
+            return outputs[0]
+        result = self.plan.results.build(iter(outputs), call)
+        if self.plan.changed:
+            result, *contents = result
+            repeat_changes(call, self.plan.changed, contents)
+        return result
 
     def _run_steps(self, flat: tuple[Any, ...]) -> list[Any]:
         plan, values = self.plan, list(flat)

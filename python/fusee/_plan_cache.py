@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import io
 import pickle
 import sys
@@ -15,18 +16,21 @@ from torch._ops import OpOverload
 from fusee import _native
 from fusee._arguments import Arguments, DynamicDims
 from fusee._build import HOST_VERSION
+from fusee._bytecode import digest_of_code
 from fusee._devices import open_device
 from fusee._options import Options
 from fusee._plan import Plan
-from fusee._reading import digest_of
-from fusee._snapshot import Snapshot
+from fusee._witness import Witness
 
-# One model and kind of call may have several plans, each for other sizes, source files or globals.
-_MOST_PLANS = 8
+# One model and kind of call may have several plans, each for other sizes.
+_MOST_PLANS = 16
 
 
 class PlanCache:
-    def __init__(self, snapshot: Snapshot, arguments: Arguments, dynamic_dims: DynamicDims, options: Options) -> None:
+    """`arguments` leave open each size that may turn out to vary."""
+
+    def __init__(self, witness: Witness, arguments: Arguments, dynamic_dims: DynamicDims, options: Options) -> None:
+        snapshot, reading = witness.snapshot, witness.reading
         tensors = [
             *snapshot.tensors.values(),
             *(x.value for x in arguments.leaves if isinstance(x.value, torch.Tensor)),
@@ -39,6 +43,8 @@ class PlanCache:
         self._fixed_key = [
             ("trace", repr(subject)),
             ("the model's configuration", ascii(description)),
+            ("the code that ran", repr(sorted(set(map(digest_of_code, reading.codes))))),
+            ("the source files", repr(sorted(filter(None, map(_digest_of, reading.files))))),
             ("the arguments", ascii((arguments.description, dynamic_dims.given))),
             ("the options", ascii(options)),
             ("PyTorch's version", HOST_VERSION + sys.version),
@@ -58,14 +64,9 @@ class PlanCache:
         self._stored = pickle.loads(entry) if entry else []
         for stored in self._stored:
             try:
-                plan = pickle.loads(stored)
+                yield pickle.loads(stored)
             except (AttributeError, ImportError) as error:
                 _native.log(f"cache miss for the trace: it names something that is gone: {error}")
-                continue
-            if edited := plan.reading.edited_file():
-                _native.log(f"cache miss for the trace: {edited} was edited")
-            else:
-                yield plan
 
     def store(self, plan: Plan) -> None:
         try:
@@ -105,7 +106,7 @@ def _settings() -> str:
         cuda.math_sdp_enabled(),
         cuda.cudnn_sdp_enabled(),
     )
-    return repr((attention, torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled, torch.get_default_device()))
+    return repr((attention, torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled))
 
 
 def _place_among_ranks() -> str:
@@ -118,4 +119,11 @@ def _place_among_ranks() -> str:
 
 @functools.cache
 def _own_files() -> str:
-    return repr([digest_of(str(file)) for file in sorted(Path(__file__).parent.glob("*.py"))])
+    return repr([_digest_of(str(file)) for file in sorted(Path(__file__).parent.glob("*.py"))])
+
+
+def _digest_of(file: str) -> str | None:
+    try:
+        return hashlib.sha256(Path(file).read_bytes()).hexdigest()
+    except OSError:  # Code that was typed, or generated.
+        return None

@@ -1,107 +1,67 @@
 """Makes a plan: traces a call, cuts it into pieces, and compiles each kind of piece once."""
 
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx.experimental import _config as symbolic_config
 
 from fusee import _native
 from fusee._argument_symbols import ArgumentSymbols
 from fusee._arguments import Arguments, Ones
-from fusee._dtensors import is_dtensor, refuse_split_heads
-from fusee._dynamo_graph import NeedsGradients
+from fusee._effects import Abandon
 from fusee._options import Options
+from fusee._outcome import Outcome
 from fusee._piece import Ref
 from fusee._piece_trace import PieceGraph, PieceTrace
 from fusee._plan import Built, Plan, Step
-from fusee._reading import Reading
-from fusee._snapshot import Snapshot, first_difference
+from fusee._rehearsal import Rehearsal
 from fusee._splitting import Cut, Splitter, Weight
 from fusee._symbols import NeedsExample
-from fusee._tracer import Tracer
-from fusee._trees import Kind, Path, Tree, follow, tree_of
+from fusee._tracer import Tracer, summary_of
+from fusee._transcript import Listing, Transcript, first_mismatch
+from fusee._witness import Witness
 
 
 class Planner:
-    """`plan` is the result. `unfound` are the weights that the snapshot does not lead to, under new names."""
+    """`plan` is the result. `unfound` are the weights that the snapshot does not lead to, under new names.
 
-    def __init__(self, function: Callable[..., Any], arguments: Arguments, options: Options, ones: Ones) -> None:
-        self._function, self._arguments, self._options = function, arguments, options
+    Raises Abandon unless the trace does what the witness did.
+    """
+
+    def __init__(self, witness: Witness, arguments: Arguments, options: Options, ones: Ones) -> None:
+        self._witness, self._arguments, self._options = witness, arguments, options
         self._symbols = symbols = ArgumentSymbols(arguments.leaves, ones)
         self._tracer = Tracer(symbols.mode)
-        self._snapshot = Snapshot(function)
-        self._reading = Reading()
-        self._outputs: list[Any] = []
         self.unfound: dict[str, torch.Tensor] = {}
         with symbolic_config.patch(backed_size_oblivious=ones is not Ones.APART):  # type: ignore[attr-defined]
             start = time.perf_counter()
-            results = self._trace()
+            outcome, listing = self._trace()
             _native.log(f"traced {len(self._tracer.calls)} calls in {1000 * (time.perf_counter() - start):.1f} ms")
-            self.plan = self._assemble(results)
+            if mismatch := first_mismatch(listing, witness.listing, symbols.values):
+                raise Abandon(f"its trace does not do what eager does: {mismatch}", is_about_sizes=True)
+            self.plan = self._assemble(outcome, listing)
 
-    def _trace(self) -> Tree:
-        call = self._arguments.tree.build(iter(self._symbols.examples))
-        before = self._leaves_of(call)
+    def _trace(self) -> tuple[Outcome, Listing]:
+        symbols, witness = self._symbols, self._witness
+        call = self._arguments.tree.build(iter(symbols.examples))
+        outcome, rehearsal = Outcome(call, self._arguments.tree), Rehearsal(witness, bool(symbols.sizes))
+        # The model may hold an argument too.
+        transcript = Transcript(symbols.examples, [leaf.value for leaf in self._arguments.leaves])
         try:
-            with self._tracer.tracing(), self._reading.following(self._snapshot):
-                result = self._function(*call[0], **call[1])
-        except (DataDependentOutputException, DynamicOutputShapeException) as error:
-            raise _native.Unsupported(f"{error.func.name()} gives a number or a size that depends on data") from error
-        except _native.Unsupported:
-            raise
-        except RuntimeError as error:
-            refuse_split_heads(getattr(self._function, "__self__", self._function), error)
-            raise
-        finally:
-            change = self._undo_changes()
-        if change or self._leaves_of(call) != before:
-            raise _native.Unsupported(
-                f"it has an effect in Python, which later calls would lack: {change or 'it changes an argument'}"
-            )
-        containers = {id(follow(call, path)): path for path, node in before[0].walk() if node.kind >= Kind.SEQUENCE}
+            with self._tracer.tracing(rehearsal, transcript):
+                result = witness.roots["model"](*call[0], **call[1])
+            outcome.finish(result)
+        except Abandon as stop:
+            raise rehearsal.stop or stop from stop.__cause__
+        except Exception as error:
+            raise rehearsal.abandon(f"it cannot be traced: {summary_of(error)}") from error
+        return outcome, transcript.finish(outcome, witness.snapshot.paths, symbols.formula)
 
-        def as_leaf(_: Path, value: Any) -> Tree | None:
-            if id(value) in containers and not isinstance(value, tuple):
-                return Tree(Kind.ARGUMENT, type(value), containers[id(value)])
-            if not isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
-                return None
-            if is_dtensor(value):
-                raise _native.Unsupported("it returns a DTensor")
-            self._outputs.append(self._tracer.faked(value))
-            return Tree(Kind.TENSOR if isinstance(value, torch.Tensor) else Kind.NUMBER, object)
-
-        results = tree_of(result, as_leaf)
-        if any(getattr(x, "grad_fn", None) is not None for x in [*self._outputs, *self._symbols.examples]):
-            raise NeedsGradients
-        return results
-
-    @staticmethod
-    def _leaves_of(call: Any) -> tuple[Tree, ...]:
-        def as_leaf(_: Path, value: Any) -> Tree | None:
-            return Tree(Kind.TENSOR, object, id(value)) if isinstance(value, torch.Tensor | torch.SymInt) else None
-
-        return (tree_of(call, as_leaf),)
-
-    def _undo_changes(self) -> str | None:
-        for memo, misses in self._snapshot.memos:
-            if memo.cache_info().misses != misses:  # It may hold a fake now.
-                memo.cache_clear()
-        if self._snapshot.is_unchanged():
-            return None
-        after = Snapshot(self._function)
-        self._reading.extend(after)
-        self._snapshot.restore()
-        replaced = (path for path, x in self._snapshot.tensors.items() if after.tensors.get(path) is not x)
-        return first_difference(self._snapshot.description, after.description) or next(
-            (f"{path} is replaced" for path in replaced), None
-        )
-
-    def _assemble(self, results: Tree) -> Plan:
+    def _assemble(self, outcome: Outcome, listing: Listing) -> Plan:
         symbols, options = self._symbols, self._options
         tensors = [x for x in symbols.examples if isinstance(x, torch.Tensor)]
+        results = [*map(self._tracer.faked, outcome.leaves)]
         weights = list(self._tracer.weights.values())
         paths = [self._path_of(real) for real, _ in weights]
         named = [
@@ -109,7 +69,7 @@ class Planner:
             for path, (real, fake) in zip(paths, weights, strict=True)
         ]
         splitter = Splitter(symbols, tensors, named)
-        cuts = splitter.split(self._tracer.calls, self._outputs, options.splitting_ops)
+        cuts = splitter.split(self._tracer.calls, results, options.splitting_ops)
         if unknown := [number for number in options.eager_pieces if number >= len(cuts)]:
             raise ValueError(f"fusee: 'eager_pieces' names {unknown}, but the pieces are 0 to {len(cuts) - 1}.")
         pieces: list[Built] = []
@@ -123,12 +83,13 @@ class Planner:
             steps.append(
                 Step(number, cut.inputs, None if pieces[number].builds else [*map(splitter.layout_of, cut.results)])
             )
-        outputs = [splitter.place_of(output) for output in self._outputs]
+        outputs = [splitter.place_of(output) for output in results]
         last_readers = {slot: step for step in steps for slot in step.inputs}
         for slot, step in last_readers.items():
             if slot >= len(symbols.sizes) + len(tensors) + len(weights) and Ref(slot) not in outputs:
                 step.expiring.append(slot)
         batch = symbols.formula(symbols.batch) if isinstance(symbols.batch, torch.SymInt) else symbols.batch or 1
+        held = self._witness.snapshot.paths.keys() | self._tracer.weights
         return Plan(
             arguments=self._arguments.tree,
             places=symbols.places,
@@ -137,17 +98,20 @@ class Planner:
             batch=batch,
             batch_dims=symbols.batch_dims(),
             weights=paths,
-            description=self._snapshot.description,
-            reading=self._reading,
+            takes_weights=any(id(leaf.value) in held for leaf in self._arguments.leaves),
+            read_attributes=self._witness.read_attributes,
+            listing=listing,
+            varying=self._arguments.varying,
             pieces=pieces,
             steps=steps,
-            results=results,
+            results=outcome.tree,
+            changed=outcome.changed,
             outputs=outputs,
         )
 
     def _path_of(self, weight: torch.Tensor) -> str:
-        path = self._snapshot.paths.get(id(weight), f"tensor {len(self.unfound)} of unknown origin")
-        if id(weight) not in self._snapshot.paths:
+        path = self._witness.snapshot.paths.get(id(weight), f"tensor {len(self.unfound)} of unknown origin")
+        if id(weight) not in self._witness.snapshot.paths:
             self.unfound[path] = weight
         return path
 
@@ -161,6 +125,12 @@ class Planner:
             return Built(cut.piece, problem="cannot compile a piece that addresses its arguments' storage")
         except _native.Unsupported as reason:
             return Built(cut.piece, problem=f"cannot compile this graph: {reason}")
+        except RuntimeError as error:
+            if not self._symbols.sizes:
+                raise
+            raise Abandon(
+                f"it cannot be compiled for sizes that vary: {summary_of(error)}", is_about_sizes=True
+            ) from error
         if trace.missing:
             built.problem = f"cannot compile {'; '.join(trace.missing.values())}"
         batch = self._symbols.batch

@@ -1,229 +1,388 @@
-"""All that a model's Python code can read besides its arguments: attributes, classes, closures and globals.
+"""The state that a model's code reads besides its arguments: attributes, classes, closures, globals and settings.
 
-A snapshot describes that state for the cache's key, finds the tensors in it, and can tell quickly that it still holds.
+A snapshot walks from the model along all that a `Reading` names. It describes each value for the cache's key, finds the
+tensors, and watches each place that could change. A value that it can neither see into nor trust is a refusal.
 """
 
+import builtins
 import collections
+import dataclasses
+import enum
 import functools
 import gc
-import hashlib
+import operator
+import os
 import sys
+import threading
 import types
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
-from torch.nn.modules import module as modules
 
-from fusee import _native
+from fusee import _purity
+from fusee._bytecode import REFLECTIVE_BUILTINS, Chain, digest_of_code
+from fusee._contents import PLAIN_VALUES, Parts, Unwatchable, digest, open_contents, open_trusted
 from fusee._dtensors import is_dtensor
-from fusee._trees import VALUES
+from fusee._frozen import ReleasedWeight
+from fusee._native import attributes_of
+from fusee._reading import Reading, kind_of
+from fusee._watch import ABSENT, Watch
 
-# Their code and state go with PyTorch's version and Python's, or have no bearing on a graph.
-_TRUSTED = frozenset({"torch", "fusee", "sympy", "mpmath", "numpy", *sys.stdlib_module_names})
-_TRANSPARENT = (types.SimpleNamespace, torch.nn.Module, collections.UserDict, collections.UserList)
-_UNREAD_BY_FORWARD = frozenset(vars(torch.nn.Module())) - {
-    *("training", "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
-}
 # Fusee keeps what it has compiled for a model under this name.
 OWN_ATTRIBUTE = "_fusee"
-# transformers keeps a hash of a generation config's other attributes, which is salted anew in each process.
-_SKIPPED = frozenset({OWN_ATTRIBUTE, "_original_object_hash"})
+# Caches of Python's, and a hash in transformers' generation configs that is salted anew in each process.
+_SKIPPED = frozenset({OWN_ATTRIBUTE, "_original_object_hash", "_abc_impl", "__slotnames__", "__warningregistry__"})
+_MEMBERS_OF_MODULES = ("_parameters", "_buffers", "_modules")
+_UNREAD_BY_FORWARD = frozenset(vars(torch.nn.Module())) - Reading().attributes
+_OF_EVERY_CLASS = frozenset({"__dict__", "__weakref__", "__doc__", "__module__", "__annotations__", "__orig_bases__"})
+_OF_EVERY_MODULE = frozenset(
+    {"__builtins__", "__loader__", "__spec__", "__doc__", "__cached__", "__file__", "__path__"}
+)
 _MOST_VALUES = 2_000_000
-_PLAIN_VALUES = frozenset(VALUES)
+_GETTING_ATTRIBUTES = (operator.attrgetter, operator.methodcaller)
+_BUILTINS = (
+    *(types.BuiltinFunctionType, types.MethodWrapperType),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
+)
+# An attribute that no code has named yet: its path, the dict that holds it, its name, and its place in the watch.
+Unread = tuple[str, dict[str, Any], str, int | None]
 
 
-def is_trusted(module_name: str | None) -> bool:
-    package = str(module_name).partition(".")[0]
-    return package in _TRUSTED or package.startswith("namedtuple_")
+class Setting(NamedTuple):
+    """A root that stands for what `read` gives: a number or a string."""
 
-
-@functools.lru_cache(maxsize=8192)
-def _digest_of(code: types.CodeType) -> str:
-    def text(constant: Any) -> str:
-        if isinstance(constant, types.CodeType):
-            return _digest_of(constant)
-        return repr(sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant)
-
-    constants = repr((code.co_names, [text(constant) for constant in code.co_consts]))
-    return hashlib.sha256(code.co_code + constants.encode(errors="backslashreplace")).hexdigest()[:16]
+    read: Callable[[], Any]
 
 
 class Snapshot:
-    def __init__(self, root: Any) -> None:
+    """The `add` methods follow a reading that is still growing."""
+
+    def __init__(self, roots: dict[str, Any], reading: Reading) -> None:
         self.description: dict[str, str] = {}
         self.tensors: dict[str, torch.Tensor] = {}
-        # Each DTensor, and its shard.
-        self.shards: list[tuple[Any, torch.Tensor]] = []
         self.paths: dict[int, str] = {}
-        # The lists that `_native.is_unchanged` takes.
-        self.watched: tuple[list[Any], list[Any], list[Any]] = ([], [], [])
-        # Functions that remember their results, and how many they had computed.
-        self.memos: list[tuple[Any, int]] = []
-        # False if it holds something that the description cannot tell from another of its kind.
-        self.is_described = True
+        self.watch = Watch()
+        # Why no trace can stand for code that reads this state.
+        self.refusal: str | None = None
+        # The `id` of the code of each function that it has found.
+        self.codes: set[int] = set()
+        # By the same: a library's cache of that function's results, and how often it had missed when last asked.
+        self._caches: dict[int, tuple[Any, int]] = {}
+        # Whether it has tensors that eager cannot compute with alone: shards, or weights that were released.
+        self.has_partial_weights = False
+        self.has_lazy_weights = False
+        self._reading = reading
         self._held: list[Any] = []
-        self._read: set[tuple[int, str]] = set()
-        self._add("model", root)
-        self._add("PyTorch's forward hooks", modules._global_forward_hooks)
-        self._add("PyTorch's forward pre-hooks", modules._global_forward_pre_hooks)
+        self._entries: set[tuple[int, Any]] = set()
+        self._c_bases: dict[type, type] = {}
+        self._unread_by_name: dict[str | tuple[str, str], list[Unread]] = collections.defaultdict(list)
+        self._unread_by_kind: dict[str, list[Unread]] = collections.defaultdict(list)
+        self._modules: list[tuple[str, dict[str, Any]]] = []
+        self._unrun: dict[types.CodeType, list[tuple[str, types.FunctionType]]] = collections.defaultdict(list)
+        self._walk([*roots.items(), ("torch.Tensor", torch.Tensor)])
+        for namespace, chain in reading.chains:
+            self.add_chain(namespace, chain)
+        for key in reading.variables:
+            self.add_variable(key)
+        for logger, level in reading.log_levels:
+            path = f"whether {logger.name} logs at the level {level}"
+            self._walk([(path, self.watch.probe(path, functools.partial(logger.isEnabledFor, level)))])
 
-    def add_globals(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
-        """`names` are those that some code mentions, and so also those that it may look up in a module."""
+    def add_attributes(self, names: Iterable[str]) -> None:
         for name in names:
-            if (id(namespace), name) in self._read:
-                continue
-            self._read.add((id(namespace), name))
-            if name in namespace and not name.startswith("__"):
-                self.watched[1].extend((namespace, name, namespace[name]))
-                self._add(f"{namespace.get('__name__')}.{name}", namespace[name])
+            self._walk(self._read(self._unread_by_name.pop(name, ())))
+            self._walk(
+                [part for path, items in self._modules if name in items for part in self._entry(path, items, name)]
+            )
 
-    def is_unchanged(self) -> bool:
-        return _native.is_unchanged(*self.watched)
+    def add_own_attributes(self, kinds_and_names: Iterable[tuple[str, str]]) -> None:
+        for key in kinds_and_names:
+            if key in self._unread_by_name:
+                self._walk(self._read(self._unread_by_name.pop(key)))
 
-    def restore(self) -> None:
-        whole, entries, cells = map(iter, self.watched)
-        for container in whole:
-            items = [next(whole) for _ in range(next(whole) * (1 if isinstance(container, list) else 2))]
-            if isinstance(container, list):
-                container[:] = items
-            elif not _native.is_unchanged([container, len(items) // 2, *items], [], []):
-                kind = collections.OrderedDict if isinstance(container, collections.OrderedDict) else dict
-                kind.clear(container)  # type: ignore[arg-type]
-                for key, value in zip(items[::2], items[1::2], strict=True):
-                    kind.__setitem__(container, key, value)  # type: ignore[arg-type]
-        for namespace, name, value in zip(entries, entries, entries, strict=True):
-            namespace[name] = value
-        for cell, value in zip(cells, cells, strict=True):
-            cell.cell_contents = value
+    def add_reflected(self, kind: str | None) -> None:
+        """None stands for all."""
+        for each in list(self._unread_by_kind) if kind is None else [kind]:
+            self._walk(self._read(self._unread_by_kind.pop(each, ())))
 
-    def _add(self, path: str, value: Any) -> None:
-        pending = [(path, value)]
+    def add_code(self, code: types.CodeType) -> None:
+        for path, function in self._unrun.pop(code, ()):
+            self._walk(self._closure(path, function))
+
+    def add_chain(self, namespace: dict[str, Any], chain: Chain) -> None:
+        """Of a module that it only passes through, nothing else counts."""
+        if namespace is not sys.modules and chain[0] not in namespace and chain[0] in vars(builtins):
+            self._walk(self._entry(str(namespace.get("__name__")), namespace, chain[0]))
+            if chain[0] in REFLECTIVE_BUILTINS:
+                return
+            namespace = vars(builtins)
+        for number, name in enumerate(chain, 1):
+            path = "sys.modules" if namespace is sys.modules else str(namespace.get("__name__"))
+            value = namespace.get(name)
+            parts = self._entry(
+                path, namespace, name, is_passed := type(value) is types.ModuleType and number < len(chain)
+            )
+            if not is_passed:
+                return self._walk(parts)
+            if parts:
+                self.description[parts[0][0]] = kind_of(value)
+            namespace = vars(value)
+
+    def add_variable(self, key: Any) -> None:
+        """Only a digest is described, since the environment holds secrets."""
+        values: Any = os.environ._data  # type: ignore[attr-defined]
+        if key is None:
+            self.watch.items("os.environ", values)
+        value = sorted(values.items()) if key is None else self.watch.entry("os.environ", values, key)
+        path = "os.environ" if key is None else f"os.environ[{os.fsdecode(key)!r}]"
+        self.description[path] = (
+            "not set" if value is ABSENT else f"text with the digest {digest(repr(value).encode())}"
+        )
+
+    def is_cache_miss(self, code: types.CodeType) -> bool:
+        """For a function that is being entered: whether a library's cache has called it, to keep the result."""
+        if id(code) not in self._caches:
+            return False
+        cache, before = self._caches[id(code)]
+        self._caches[id(code)] = cache, cache.cache_info().misses
+        return cache.cache_info().misses != before
+
+    def _refuse(self, reason: str) -> tuple[str, Parts]:
+        self.refusal = self.refusal or reason
+        return "unknown", []
+
+    def _walk(self, parts: Parts) -> None:
+        pending, description = parts[::-1], self.description
         while pending:
             path, value = pending.pop()
-            if type(value) in _PLAIN_VALUES or isinstance(value, VALUES):
-                self.description[path] = repr(value)
+            if path in description:
+                path = f"{path} #{len(description)}"
+            if type(value) in PLAIN_VALUES:
+                description[path] = repr(value)
             elif id(value) in self.paths and type(value) is not tuple:
-                self.description[path] = f"the same as {self.paths[id(value)]}"
+                description[path] = f"the same as {self.paths[id(value)]}"
             else:
                 self.paths[id(value)] = path
                 self._held.append(value)
-                self.description[path], parts = self._open(path, value)
+                try:
+                    description[path], parts = self._open(path, value)
+                except Unwatchable as reason:
+                    description[path], parts = self._refuse(str(reason))
+                except Exception as error:  # Its class is the user's, and may do anything.
+                    description[path], parts = self._refuse(f"it uses {path}, and looking into that raised {error!r}")
+                if len(description) + len(pending) + len(parts) > _MOST_VALUES:
+                    self._refuse(f"it can reach more than {_MOST_VALUES} Python values, such as {path}")
+                    return
                 pending += reversed(parts)
-            if len(self.description) > _MOST_VALUES:
-                raise _native.Unsupported(f"it can reach more than {_MOST_VALUES} Python values, such as {path}")
 
-    def _open(self, path: str, value: Any) -> tuple[str, list[tuple[str, Any]]]:
+    def _open(self, path: str, value: Any) -> tuple[str, Parts]:
         """What it is, and its parts."""
         kind = type(value)
-        if isinstance(value, torch.Tensor):
-            if is_dtensor(value):
-                return self._open_dtensor(path, value)
-            self.tensors[path] = value
-            strides = value.stride() if value.layout == torch.strided and not value.is_nested else value.layout
-            return f"{value.dtype}{list(value.shape)} {strides} on {value.device} {value.requires_grad}", []
-        if isinstance(value, dict):
-            self._watch(value)
-            parts = [(f"{path}[{_key_text(key)}]", item) for key, item in dict.items(value)]
-            return f"{kind.__name__}({', '.join(map(_key_text, dict.keys(value)))})", parts
-        if isinstance(value, list | tuple):
-            if isinstance(value, list):
-                self.watched[0].extend((value, len(value), *value))
-            return f"{kind.__name__} of {len(value)}", [(f"{path}[{i}]", item) for i, item in enumerate(value)]
-        if isinstance(value, set | frozenset):
-            return repr(sorted(map(_key_text, value))), []
-        if isinstance(value, type):
-            return f"class {value.__module__}.{value.__qualname__}", self._open_class(value)
         if kind is types.FunctionType:
             return self._open_function(path, value)
-        if kind is types.MethodType:
-            return "a method", [(path + ".__self__", value.__self__), (path + ".__func__", value.__func__)]
-        if isinstance(value, functools.partial):
-            return "a partial", [(f"{path}.{name}", getattr(value, name)) for name in ("func", "args", "keywords")]
-        if isinstance(value, types.ModuleType):
-            return f"module {value.__name__}", []
-        if kind is functools._lru_cache_wrapper:
-            self.memos.append((value, value.cache_info().misses))
-            return "a function with a cache", [(path + ".__wrapped__", value.__wrapped__)]
-        is_open = isinstance(value, _TRANSPARENT) or kind.__module__ == "argparse" or not is_trusted(kind.__module__)
-        if is_open and (type(getattr(value, "__dict__", None)) is dict or hasattr(kind, "__slots__")):
-            return kind.__qualname__, self._open_object(path, value)
-        if kind.__module__ == "numpy" and hasattr(value, "tobytes"):
-            return f"{value.dtype}{value.shape} {hashlib.sha256(value.tobytes()).hexdigest()}", []
-        if kind.__module__.startswith("torch.distributed") or hasattr(kind, "__members__"):
-            # A mesh, a group, a placement, or one of PyTorch's enumerations.
-            text = repr(getattr(value, "_dim_group_names", None) or getattr(value, "group_name", value))
-            self.is_described &= " at 0x" not in text
-            return f"{kind.__qualname__} {text}", []
-        if not is_trusted(kind.__module__):
-            self.is_described = False
-        is_named = kind.__module__.startswith("torch._ops") or kind is types.BuiltinFunctionType
-        return (
-            f"{kind.__qualname__} {getattr(value, '__module__', '')}.{value.__name__}"
-            if is_named
-            else kind.__qualname__,
-            [],
-        )
+        if issubclass(kind, type):
+            return self._open_class(value)
+        if issubclass(kind, torch.Tensor):
+            return self._open_tensor(path, value)
+        if issubclass(kind, types.ModuleType):
+            return self._open_module(value)
+        if issubclass(kind, _BUILTINS):
+            return self._open_builtin(path, value)
+        if kind is Setting:
+            return str(self.watch.probe(path, value.read)), []
+        if kind is dataclasses.Field:
+            return f"the field {value.name}", []
+        if value is os.environ:
+            return "os.environ", []
+        if _purity.is_trusted(kind.__module__) and not issubclass(kind, torch.nn.Module | dict | list | tuple):
+            return open_trusted(self.watch, path, value)
+        if issubclass(kind, torch.nn.Module) and any(base.__name__ == "ScriptModule" for base in kind.__mro__):
+            return self._refuse(f"it uses {path}, a ScriptModule whose state Python cannot see")
+        if issubclass(kind, enum.Enum):
+            return kind_of(value), [(f"{path}.{name}", getattr(value, name)) for name in ("name", "value", "__class__")]
+        base = self._c_base_of(kind)
+        if base is functools._lru_cache_wrapper and (inner := _installed_function(value.__wrapped__)):
+            # What a package has cached is taken to stay so. The user's cache is state like any other.
+            self._caches[id(inner.__code__)] = value, value.cache_info().misses
+            return f"a cache of {inner.__module__}.{inner.__qualname__}", []
+        if base in _GETTING_ATTRIBUTES:
+            self._reflect_on_all()
+        contents, parts = open_contents(self.watch, path, value, base)
+        if base is not kind or attributes_of(value) is not None:
+            parts += self._open_object(path, value)
+        return f"{kind.__qualname__}{contents}", parts
 
-    def _open_dtensor(self, path: str, tensor: Any) -> tuple[str, list[tuple[str, Any]]]:
-        self.shards.append((tensor, tensor._local_tensor))
-        parts = [(f"{path}.{name}", getattr(tensor, name)) for name in ("_local_tensor", "device_mesh")]
-        return f"DTensor{list(tensor.shape)} {tensor.placements}", parts
+    def _c_base_of(self, kind: type) -> type:
+        if kind not in self._c_bases:
+            self._c_bases[kind] = next(filter(_purity.is_written_in_c, kind.__mro__))
+        return self._c_bases[kind]
 
-    def _watch(self, items: dict[Any, Any]) -> None:
-        self.watched[0].extend((items, len(items)))
-        for pair in dict.items(items):
-            self.watched[0].extend(pair)
+    def _open_builtin(self, path: str, function: Any) -> tuple[str, Parts]:
+        owner = getattr(function, "__self__", None)
+        is_bound = owner is not None and not issubclass(type(owner), types.ModuleType)
+        name = f"{getattr(function, '__module__', None) or 'builtin'}.{function.__qualname__}"
+        if is_bound and type(owner).__name__ != "PyCapsule" and not type(owner).__name__.startswith("pybind11"):
+            return name, [(f"{path}.__self__", owner)]
+        if function.__name__ in REFLECTIVE_BUILTINS:
+            self._reflect_on_all()
+        if _purity.is_pure_builtin(function):
+            return name, []
+        if _purity.is_setting(function) and (setting := self._setting(path, function)) is not ABSENT:
+            return name, [(f"{path}()", setting)]
+        return self._refuse(f"it calls {path}, which is not known to be pure")
 
-    def _open_object(self, path: str, value: Any) -> list[tuple[str, Any]]:
-        attributes = getattr(value, "__dict__", {})
-        self._watch(attributes)
-        unread = _UNREAD_BY_FORWARD if isinstance(value, torch.nn.Module) else ()
-        parts = [(path + ".__class__", type(value))]
-        for name, item in attributes.items():
-            if name in ("_parameters", "_buffers", "_modules") and unread and type(item) is dict:
-                self._watch(item)
-                parts += [(f"{path}.{key}", member) for key, member in item.items()]
-            elif name not in unread and name not in _SKIPPED:
-                parts.append((f"{path}.{name}", item))
-        slots = [name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]
-        return parts + [(f"{path}.{name}", getattr(value, name, None)) for name in slots]
+    def _setting(self, path: str, read: Callable[[], Any]) -> Any:
+        try:
+            return self.watch.probe(path, read)
+        except (TypeError, RuntimeError):  # It takes arguments.
+            return ABSENT
 
-    def _open_class(self, kind: type) -> list[tuple[str, Any]]:
-        if is_trusted(kind.__module__):
-            return []
-        name = f"{kind.__module__}.{kind.__qualname__}"
-        parts: list[tuple[str, Any]] = [(f"{name}.__bases__", kind.__bases__)]
-        (attributes,) = gc.get_referents(vars(kind))  # The dict behind the read-only view.
-        for key, item in attributes.items():
-            function = item.fget if isinstance(item, property) else getattr(item, "__func__", item)
-            if isinstance(function, types.FunctionType) or not key.startswith("__"):
-                self.watched[1].extend((attributes, key, item))
-                parts.append((f"{name}.{key}", function))
+    def _reflect_on_all(self) -> None:
+        if not self._reading.reflects_on_all:
+            self._reading.reflects_on_all = True
+            self.add_reflected(None)
+
+    def _open_tensor(self, path: str, tensor: Any) -> tuple[str, Parts]:
+        if is_dtensor(tensor):
+            self.has_partial_weights = True
+            shard = self.watch.probe(path, functools.partial(getattr, tensor, "_local_tensor"))
+            parts = [(f"{path}._local_tensor", shard), (f"{path}.device_mesh", tensor.device_mesh)]
+            return f"DTensor{list(tensor.shape)} {tensor.placements}", parts
+        if torch.nn.parameter.is_lazy(tensor):
+            self.has_lazy_weights = True
+            self.watch.identity(path, tensor)
+            return "a lazy weight", []
+        self.tensors[path] = tensor
+        self.has_partial_weights |= type(tensor) is ReleasedWeight
+        with torch._C.DisableTorchFunction():
+            strides = tensor.stride() if tensor.layout == torch.strided and not tensor.is_nested else tensor.layout
+            sizes = None if tensor.is_nested else list(tensor.shape)
+            text = f"{tensor.dtype}{sizes} {strides} on {tensor.device} {tensor.requires_grad}"
+        if type(tensor) is ReleasedWeight:
+            return f"{text} {tensor._is_param}", []  # type: ignore[attr-defined]
+        parts = self._attributes(path, vars(tensor), kind_of(tensor), {"_is_param"})
+        return f"{text} {isinstance(tensor, torch.nn.Parameter)}", parts
+
+    def _attributes(self, path: str, items: dict[str, Any], kind: str, skipped: Any = ()) -> Parts:
+        """Those that the code may have read. The rest wait until it may."""
+        may_read, now = self._reading.may_read, []
+        for name, place in self.watch.keys(path, items):
+            if name not in _SKIPPED and name not in skipped:
+                unread = path, items, name, place
+                if may_read(kind, name) or _is_special(name, items):
+                    now.append(unread)
+                else:
+                    self._unread_by_name[name].append(unread)
+                    self._unread_by_name[kind, name].append(unread)
+                    self._unread_by_kind[kind].append(unread)
+        return self._read(now)
+
+    def _read(self, unread: Iterable[Unread]) -> Parts:
+        parts = []
+        for path, items, name, place in unread:
+            if place is None:
+                parts += self._entry(path, items, name)
+            elif (id(items), name) not in self._entries and (value := items.get(name, ABSENT)) is not ABSENT:
+                self._entries.add((id(items), name))
+                self.watch.value(place, value)
+                parts.append((f"{path}.{name}", value))
         return parts
 
-    def _open_function(self, path: str, function: types.FunctionType) -> tuple[str, list[tuple[str, Any]]]:
-        code = function.__code__
-        parts: list[tuple[str, Any]] = []
-        if not is_trusted(function.__globals__.get("__name__")):
-            parts += [
-                (path + ".__defaults__", function.__defaults__),
-                (path + ".__kwdefaults__", function.__kwdefaults__),
-            ]
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            try:
-                self.watched[2].extend((cell, cell.cell_contents))
-            except ValueError:  # It has not been assigned yet.
-                continue
-            parts.append((f"{path}.<{name}>", cell.cell_contents))
-        return f"function {function.__qualname__} {_digest_of(code)}", parts
+    def _entry(self, path: str, items: dict[str, Any], name: str, only_watch: bool = False) -> Parts:
+        """Nothing, if it has been met before."""
+        key = id(items), (name, only_watch)
+        if key in self._entries or name in _SKIPPED:
+            return []
+        self._entries.add(key)
+        return [(f"{path}.{name}", self.watch.entry(path, items, name))]
+
+    def _open_object(self, path: str, value: Any) -> Parts:
+        kind, attributes, parts = type(value), attributes_of(value), []
+        self.watch.identity(path, value)
+        if attributes is not None and issubclass(kind, torch.nn.Module):
+            members = [name for name in _MEMBERS_OF_MODULES if type(attributes.get(name)) is dict]
+            for name in members:
+                self.watch.items(path, attributes[name])
+                parts += [(f"{path}.{key}", member) for key, member in attributes[name].items()]
+                self.paths.setdefault(id(attributes[name]), f"{path}.{name}")
+            parts += self._attributes(path, attributes, kind_of(value), _UNREAD_BY_FORWARD)
+        elif attributes is not None:
+            parts += self._attributes(path, attributes, kind_of(value))
+        for base in kind.__mro__:
+            for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+                if type(slot) is types.MemberDescriptorType:
+                    read, store = functools.partial(_value_of_slot, slot, value), functools.partial(slot.__set__, value)
+                    parts.append((f"{path}.{name}", self.watch.probe(f"{path}.{name}", read, store)))
+        return [*parts, (f"{path}.__class__", kind)]
+
+    def _open_class(self, kind: type) -> tuple[str, Parts]:
+        name = kind_of(kind)
+        if self._c_base_of(kind) is kind:
+            if kind in _GETTING_ATTRIBUTES:
+                self._reflect_on_all()
+            is_known = _purity.is_pure_class(kind) or kind is threading.local
+            return (f"class {name}", []) if is_known else self._refuse(f"it uses {name}, which is not known to be pure")
+        if _purity.is_trusted(kind.__module__) and not issubclass(kind, torch.nn.Module):
+            return f"class {name}", []
+        self.watch.identity(name, kind)
+        (attributes,) = gc.get_referents(vars(kind))  # The dict behind the read-only view.
+        bases = [(f"base {i} of {name}", base) for i, base in enumerate((*kind.__bases__, type(kind)))]
+        return f"class {name}", self._attributes(name, attributes, name, _OF_EVERY_CLASS) + bases
+
+    def _open_module(self, module: types.ModuleType) -> tuple[str, Parts]:
+        """One that is passed around as a value, so that any attribute that the code names may be its own."""
+        kind, items, path = kind_of(module), vars(module), module.__name__
+        parts: Parts = [] if type(module) is types.ModuleType else [(f"{path}.__class__", type(module))]
+        if _purity.is_library(path):
+            # Its keys change with each import of a submodule. All that a computed name finds in PyTorch's is code.
+            self._modules.append((path, items))
+            names = sorted(self._reading.attributes.intersection(items))
+            if path.partition(".")[0] not in ("torch", "numpy", "math", "operator"):
+                self._unread_by_kind[kind] += [(path, items, name, None) for name in items if name[:2] != "__"]
+                if self._reading.reflects_on_all or kind in self._reading.reflected:
+                    parts += self._read(self._unread_by_kind.pop(kind))
+            return kind, parts + [part for name in names for part in self._entry(path, items, name)]
+        return kind, parts + self._attributes(path, items, kind, _OF_EVERY_MODULE)
+
+    def _open_function(self, path: str, function: types.FunctionType) -> tuple[str, Parts]:
+        code, module = function.__code__, function.__globals__.get("__name__")
+        text = f"function {module}.{function.__qualname__}"
+        if _purity.is_trusted(module):
+            # What it wraps may be the user's. The functions of C that it holds are its own business.
+            cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+            parts = [(f"{path}.<{name}>", self.watch.cell(path, cell)) for name, cell in cells]
+            return text, [(name, x) for name, x in parts if callable(x) and not isinstance(x, _BUILTINS)]
+        self.codes.add(id(code))
+        parts = self._attributes(path, vars(function), kind_of(function))
+        if code not in self._reading.codes:
+            self._unrun[code].append((path, function))
+            return text, parts
+        return f"{text} {digest_of_code(code)}", parts + self._closure(path, function)
+
+    def _closure(self, path: str, function: types.FunctionType) -> Parts:
+        self.watch.identity(path, function)
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        parts = [(f"{path}.<{name}>", self.watch.cell(f"{path}.<{name}>", cell)) for name, cell in cells]
+        defaults = [(f"{path}.{name}", getattr(function, name)) for name in ("__defaults__", "__kwdefaults__")]
+        return parts + [part for part in defaults if part[1] is not None]
 
 
-def _key_text(key: Any) -> str:
-    """Without addresses, which differ from process to process."""
-    if isinstance(key, tuple):
-        return f"({', '.join(map(_key_text, key))})"
-    return repr(key) if isinstance(key, (*VALUES, type)) else getattr(key, "__qualname__", type(key).__qualname__)
+def _is_special(name: Any, items: dict[str, Any]) -> bool:
+    """Whether Python may call it without the code naming it."""
+    return type(name) is not str or (name.startswith("__") and callable(items.get(name)))
+
+
+def _installed_function(value: Any) -> types.FunctionType | None:
+    is_installed = isinstance(value, types.FunctionType) and _purity.is_installed(value.__code__, value.__module__)
+    return value if is_installed else None
+
+
+def _value_of_slot(slot: Any, owner: Any) -> Any:
+    try:
+        return slot.__get__(owner)
+    except AttributeError:
+        return ABSENT
 
 
 def first_difference(before: dict[str, str], now: dict[str, str]) -> str | None:

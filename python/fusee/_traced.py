@@ -1,77 +1,47 @@
 """The callable behind `fusee.compile`: it finds the plan that holds for a call, or makes one."""
 
-import contextlib
-import dataclasses
 import sys
-import threading
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
 
 from fusee import _native
-from fusee._arguments import Arguments, Call, DynamicDims, Ones
+from fusee._arguments import Arguments, Call, DynamicDims
+from fusee._binding import Binding
+from fusee._context import INTERCEPTED, current_context
+from fusee._effects import Abandon
 from fusee._falling_back import fall_back
+from fusee._locks import new_lock
 from fusee._options import Options
 from fusee._plan import LoadedPlan, Plan
 from fusee._plan_cache import PlanCache
-from fusee._snapshot import Snapshot, first_difference
+from fusee._snapshot import first_difference
+from fusee._transcript import first_mismatch
+from fusee._under_dynamo import UnderDynamo
+from fusee._varying import VaryingSizes
+from fusee._witness import Witness, roots_of
 
 # An argument that is new at every call must not keep adding more.
 _MOST_TRACES = 64
+# How many runs in a row may set a lazy model up, before that counts as what it does at each call.
+_MOST_SETTING_UP = 2
+_NEEDS_GRADIENTS = "it needs gradients, and Fusee compiles only inference: call the model under torch.no_grad()"
 # Tracing changes settings of PyTorch's that all threads share.
-_TRACING = threading.RLock()
+_TRACING = new_lock()
 
 _is_compiling = torch.compiler.is_compiling
-_is_grad_enabled = torch.is_grad_enabled
-_is_autocasting = torch._C._is_any_autocast_enabled
-_default_dtype = torch.get_default_dtype
 _is_profiling = torch._C._autograd._profiler_enabled
 _is_unchanged = _native.is_unchanged
 
-
-def _autocast_state() -> tuple[Any, ...]:
-    return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda"))
+# A plan, and a call's values as that takes them.
+Found = tuple[LoadedPlan, tuple[Any, ...]]
 
 
 def as_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-    return args, kwargs, (_is_grad_enabled(), _is_autocasting() and _autocast_state(), _default_dtype())
-
-
-@dataclasses.dataclass(frozen=True)
-class Binding:
-    """A plan, and the model as it was when last looked at. `problem` says why the plan does not hold for that."""
-
-    loaded: LoadedPlan
-    arguments: dict[str, str]
-    unfound: dict[str, torch.Tensor]
-    watched: tuple[Any, ...] = ([], [], [])
-    weights: tuple[torch.Tensor, ...] = ()
-    # Notices a change of dtype, sizes or strides in place, and a DTensor's new shard.
-    has_layouts: Callable[..., bool] = lambda *_: False
-    problem: str | None = None
-
-    def renewed(self, function: Callable[..., Any]) -> "Binding":
-        plan, snapshot = self.loaded.plan, Snapshot(function)
-        plan.reading.extend(snapshot)
-        tensors = snapshot.tensors | self.unfound
-        weights = tuple(tensors[path] for path in plan.weights if path in tensors)
-        guards = TensorGuards(*weights, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        problem = (
-            None
-            if plan.description == snapshot.description
-            else first_difference(plan.description, snapshot.description)
-        )
-        watched = *snapshot.watched, bytearray(4 * sum(map(len, snapshot.watched)))
-        shards = snapshot.shards
-
-        def has_shards(*weights: torch.Tensor) -> bool:
-            return all(whole._local_tensor is shard for whole, shard in shards) and guards.check(*weights)
-
-        check = has_shards if shards else guards.check
-        return dataclasses.replace(self, watched=watched, weights=weights, has_layouts=check, problem=problem)
+    return args, kwargs, current_context()
 
 
 class Traced:
@@ -84,10 +54,13 @@ class Traced:
         self.function = function
         self.options = options
         self._dynamic_dims = dynamic_dims
+        self._sizes = VaryingSizes(dynamic_dims, serves_one)
         # Replaced as a whole, so that other threads can go through it meanwhile.
         self._bindings: tuple[Binding, ...] = ()
-        # What serves the calls that no trace can: those with grad mode on, and all.
-        self._with_gradients: Callable[..., Any] | None = None
+        self._runs_setting_up = 0
+        self._warned: set[str] = set()
+        # Whether calls in grad mode go to eager, and what serves the other calls that no trace can.
+        self._needs_gradients = False
         self._untraced: Callable[..., Any] | None = None
         options.packed_weights.users.add(self)
 
@@ -95,33 +68,40 @@ class Traced:
         """A copy traces anew, for its own copy of the model."""
         return Traced, (self.function, self._dynamic_dims, self.options, self._serves_one)
 
+    def for_function(self, function: Callable[..., Any]) -> "Traced":
+        """Another function of the same model and the same arguments."""
+        return Traced(function, self._dynamic_dims, self.options, self._serves_one)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _is_compiling():
             return self.function(*args, **kwargs)
-        call = args, kwargs, (_is_grad_enabled(), _is_autocasting() and _autocast_state(), _default_dtype())
+        call = args, kwargs, current_context()
         for binding in self._bindings:
             loaded = binding.loaded
-            flat = loaded.match(call, binding.weights)
+            flat = loaded.match(call, binding.weights, binding.tensors)
             if flat is not None and not binding.problem:
-                if not (_is_unchanged(*binding.watched) and binding.has_layouts(*binding.weights)):
+                if not (_is_unchanged(*binding.watched) and binding.has_layouts(*binding.tensors)):
                     break
                 if loaded.shortcut and not _is_profiling() and (results := loaded.shortcut(flat)):
                     return results[0]
                 return loaded.run(flat, call)
-        # Asking a compiled module for its truth would ask for its length.
-        other: Any = self._with_gradients if self._untraced is None and _is_grad_enabled() else self._untraced
-        try:
-            found = self.prepare(call) if other is None else self._find(call)
-        except _native.Unsupported as reason:
-            found, other = None, self._give_up(reason)
-        return found[0].run(found[1], call) if found else other(*args, **kwargs)
+        if found := self._find(call):
+            return found[0].run(found[1], call)
+        if other := self._other_for(call):
+            return other(*args, **kwargs)
+        with _TRACING:
+            answer = None if self._find(call) or self._other_for(call) else self._witness_call(call)
+        return answer[0] if answer else self(*args, **kwargs)
 
-    def prepare(self, call: Call) -> tuple[LoadedPlan, tuple[Any, ...]]:
-        """The plan for a call, and the call's values as that takes them."""
+    def prepare(self, call: Call) -> Found:
+        """Makes no call: its witness is a dry run. Raises Unsupported if no plan can serve."""
         if found := self._find(call):
             return found
         with _TRACING:
-            return self._find(call) or self._add_plan(call)
+            while not (found := self._find(call)):
+                arguments = self._admit(call)
+                self._add_plan(self._witness(call, arguments, is_dry=True), arguments)
+            return found
 
     def warm_up(self, *args: Any, **kwargs: Any) -> None:
         self.options.serving.clear()
@@ -138,141 +118,190 @@ class Traced:
         self.options.serving.set()
 
     def forget_weights(self) -> None:
-        self._bindings = tuple(Binding(old.loaded, old.arguments, old.unfound) for old in self._bindings)
+        self._bindings = tuple(old.without_weights() for old in self._bindings)
 
     def _resized(self, call: Call, loaded: LoadedPlan, size: int) -> Call:
         """The same call with another batch: every dynamic size that has to change with the first one does."""
-        arguments = Arguments(call, self._dynamic_dims)
+        arguments = Arguments(call, self._dynamic_dims.with_varying(loaded.plan.varying))
         leaves = [leaf.value for leaf in arguments.leaves]
         for number, dim in loaded.plan.batch_dims:
             old = leaves[number]
-            leaves[number] = (
-                size if isinstance(old, int) else old.new_empty([*old.shape[:dim], size, *old.shape[dim + 1 :]])
-            )
+            # The witness computes with these, so an index has to stay one.
+            rows = None if isinstance(old, int) else torch.arange(size, device=old.device) % old.shape[dim]
+            leaves[number] = size if rows is None else old.index_select(dim, rows).contiguous()
         return arguments.tree.build(iter(leaves))
 
-    def _find(self, call: Call) -> tuple[LoadedPlan, tuple[Any, ...]] | None:
+    def _find(self, call: Call) -> Found | None:
         for old in self._bindings:
-            if old.loaded.match(call, ()) is None:
+            if old.loaded.match(call, (), ()) is None:
                 continue
-            binding = old
-            if not (_is_unchanged(*old.watched) and old.has_layouts(*old.weights)):
-                binding = old.renewed(self.function)
+            binding = old if old.is_current() else old.renewed()
             if binding is not old or not binding.problem:
                 others = tuple(other for other in self._bindings if other is not old)
                 self._bindings = (*others, binding) if binding.problem else (binding, *others)
-            if not binding.problem:
-                return binding.loaded, binding.loaded.match(call, binding.weights)
+            if (
+                not binding.problem
+                and (flat := binding.loaded.match(call, binding.weights, binding.tensors)) is not None
+            ):
+                return binding.loaded, flat
         return None
 
-    def _why_none_holds(self, call: Call, arguments: Arguments) -> str:
+    def _other_for(self, call: Call) -> Callable[..., Any] | None:
+        if call[2][-1] is INTERCEPTED:
+            self._warn_once(f"cannot compile this call: {INTERCEPTED}")
+            return self._run_eagerly
+        return self._run_eagerly if self._untraced is None and self._needs_gradients and call[2][0] else self._untraced
+
+    def _witness_call(self, call: Call) -> tuple[Any] | None:
+        """Settles how such calls are served. Gives the result, unless the call is still to be made."""
+        witness = None
+        try:
+            arguments = self._admit(call)
+            witness = self._witness(call, arguments, is_dry=False)
+            if self._add_plan(witness, arguments) and witness.is_repeatable:
+                return None
+        except _native.Unsupported as reason:
+            self._give_up(str(reason), witness)
+        if witness is None or witness.is_dry:
+            return None
+        _native.count("fallback_calls" if self._other_for(call) else "witness_calls", 1)
+        return (witness.result,)
+
+    def _admit(self, call: Call) -> Arguments:
+        """Checks that this call may have another trace."""
+        if call[2][-1] is INTERCEPTED:
+            raise _native.Unsupported(INTERCEPTED)
+        arguments = Arguments(call, self._dynamic_dims)
+        if not self._bindings:
+            self._dynamic_dims.refuse_unused(call)
+            return arguments
+        reason = self._why_none_holds(call)
+        self.options.refuse_if_serving(reason)
+        if len(self._bindings) >= _MOST_TRACES:
+            raise _native.Unsupported(f"it has been traced {_MOST_TRACES} times, and now {reason}")
+        _native.log(f"tracing again, since {reason}")
+        return arguments
+
+    def _why_none_holds(self, call: Call) -> str:
         for binding in self._bindings:
-            if binding.loaded.match(call, ()) is not None:
-                return str(binding.problem)
-        if all(binding.arguments != arguments.description for binding in self._bindings):
-            known = (binding.arguments for binding in self._bindings)
-            nearest = min(known, key=lambda old: len(old.items() ^ arguments.description.items()))
-            return str(first_difference(nearest, arguments.description))
+            if binding.loaded.match(call, (), ()) is not None:
+                return binding.problem or "an argument is one of the model's own tensors"
+        pairs = [
+            (old.arguments, Arguments(call, self._dynamic_dims.with_varying(old.loaded.plan.varying)))
+            for old in self._bindings
+        ]
+        nearest, arguments = min(pairs, key=lambda pair: len(pair[0].items() ^ pair[1].description.items()))
+        if difference := first_difference(nearest, arguments.description):
+            return difference
         sizes = ", ".join(f"{leaf.name} {leaf.sizes}" for leaf in arguments.leaves if leaf.dynamic)
         return f"the model's code assumed of the sizes what does not hold for {sizes}"
 
-    def _add_plan(self, call: Call) -> tuple[LoadedPlan, tuple[Any, ...]]:
+    def _witness(self, call: Call, arguments: Arguments, is_dry: bool) -> Witness:
         start = time.perf_counter()
-        arguments = Arguments(call, self._dynamic_dims)
-        if self._bindings:
-            reason = self._why_none_holds(call, arguments)
-            self.options.refuse_if_serving(reason)
-            if len(self._bindings) >= _MOST_TRACES:
-                raise _native.Unsupported(f"it has been traced {_MOST_TRACES} times, and now {reason}")
-            _native.log(f"tracing again, since {reason}")
-        cache = self._open_cache(arguments)
-        found = self._load(cache, call, arguments) if cache else None
-        if found:
+        witness = Witness(roots_of(self.function, arguments, self.options.device), call, arguments, is_dry)
+        _native.log(f"witnessed the call in {1000 * (time.perf_counter() - start):.1f} ms")
+        if witness.has_live_dropout and "dropout" not in self._warned:
+            self._warned.add("dropout")
+            message = "fusee: dropout is live, so the results are random. For inference, call `model.eval()` first."
+            warnings.warn(message, UserWarning, stacklevel=1)
+        return witness
+
+    def _add_plan(self, witness: Witness, arguments: Arguments) -> bool:
+        """Returns False if the model is still setting itself up, so that the next run has to be witnessed too."""
+        self._runs_setting_up = self._runs_setting_up + 1 if witness.setting_up else 0
+        if 0 < self._runs_setting_up <= _MOST_SETTING_UP:
+            _native.log(f"no trace yet, since {witness.setting_up}")
+            return False
+        if reason := witness.refusal or witness.setting_up or (witness.needs_gradients and _NEEDS_GRADIENTS):
+            raise _native.Unsupported(reason)
+        start, call = time.perf_counter(), arguments.rebuilt()
+        opened = self._sizes.opened(call)
+        self._sizes.note(opened)
+        cache = self._open_cache(witness, opened)
+        if cache and (plan := _load(cache, witness, call)):
+            self._sizes.note(opened, plan.varying)
+            unfound: dict[str, torch.Tensor] = {}
             _native.log(f"loaded the trace in {1000 * (time.perf_counter() - start):.1f} ms")
-        is_first = all(binding.arguments != arguments.description for binding in self._bindings)
-        if not found and is_first and self._serves_one and _has_stand_ins(arguments):
-            # What fails only for the sizes that stand in for this call's is no fault. The rest fails again below.
-            with contextlib.suppress(Exception):
-                found = self._trace(cache, call, arguments, Ones.STAND_IN)
-        if not found and self._serves_one:
-            found = self._trace(cache, call, arguments, Ones.FIXED)
-        found = found or self._trace(cache, call, arguments, Ones.APART)
-        _native.count("compile_seconds", time.perf_counter() - start)
-        if not found:
-            raise _native.Unsupported("its trace does not hold for the very call that was traced")
-        for built in found[0].plan.pieces:
-            built.builds = dict.fromkeys(built.builds)  # type: ignore[assignment]  # The runners have the programs now.
-        return found
-
-    def _open_cache(self, arguments: Arguments) -> PlanCache | None:
-        if not self.options.cache or not _native.has_cache():
-            return None
-        snapshot = Snapshot(self.function)
-        extensions = sys.modules.get("fusee._extensions")
-        if extensions and extensions.Extensions.in_force:
-            _native.log("the trace is not cached: a fusee.Library may change it")
-        elif not snapshot.is_described:
-            _native.log("the trace is not cached: the model holds an object whose state Python cannot see")
         else:
-            return PlanCache(snapshot, arguments, self._dynamic_dims, self.options)
-        return None
-
-    def _load(self, cache: PlanCache, call: Call, arguments: Arguments) -> tuple[LoadedPlan, tuple[Any, ...]] | None:
-        for plan in cache.plans():
-            if _native.Matcher(plan.arguments, plan.places, plan.expected, plan.margins).match(call, ()) is None:
-                _native.log("cache miss for the trace: it does not hold for these sizes")
-                continue
-            binding = Binding(LoadedPlan(plan, self.options), arguments.description, {}).renewed(self.function)
-            if not binding.problem:
-                _native.count("cache_hits", 1)
-                return self._adopt(binding, call)
-            _native.log(f"cache miss for the trace: {binding.problem}")
-        _native.count("cache_misses", 1)
-        return None
-
-    def _trace(
-        self, cache: PlanCache | None, call: Call, arguments: Arguments, ones: Ones
-    ) -> tuple[LoadedPlan, tuple[Any, ...]] | None:
-        from fusee._planning import Planner
-
-        planner = Planner(self.function, arguments, self.options, ones)
-        plan: Plan = planner.plan
-        _native.count("graphs", 1)
-        if planner.unfound or plan.reading.unnamed:
-            _native.log("the trace is not cached: it reads a tensor or a namespace that another process could not find")
-        elif cache:
-            cache.store(plan)
-        binding = Binding(LoadedPlan(plan, self.options), arguments.description, planner.unfound)
-        return self._adopt(binding.renewed(self.function), call)
-
-    def _adopt(self, binding: Binding, call: Call) -> tuple[LoadedPlan, tuple[Any, ...]] | None:
-        plan = binding.loaded.plan
+            plan, unfound = self._trace(witness, call, opened)
+            _native.count("graphs", 1)
+            if unfound:
+                _native.log("the trace is not cached: it reads a tensor that another process could not find")
+            elif cache:
+                cache.store(plan)
         for built in plan.pieces:
             if built.problem:
                 fall_back(built.problem, self.options)
-        if binding.problem:
-            raise _native.Unsupported(f"it has an effect in Python, which later calls would lack: {binding.problem}")
+        described = Arguments(call, self._dynamic_dims.with_varying(plan.varying)).description
+        facts = described, witness.snapshot.description, witness.roots, witness.reading, unfound
+        self._bindings = (Binding(LoadedPlan(plan, self.options), *facts).renewed(witness.snapshot), *self._bindings)
+        for built in plan.pieces:
+            built.builds = dict.fromkeys(built.builds)  # type: ignore[assignment]  # The runners have the programs now.
         _native.count("pieces", len(plan.steps))
-        self._bindings = (binding, *self._bindings)
-        flat = binding.loaded.match(call, binding.weights)
-        return None if flat is None else (binding.loaded, flat)
+        _native.count("compile_seconds", time.perf_counter() - start)
+        return True
 
-    def _give_up(self, reason: Exception) -> Callable[..., Any]:
-        from fusee._dynamo_graph import NeedsGradients
+    def _open_cache(self, witness: Witness, opened: Arguments) -> PlanCache | None:
+        if not self.options.cache or not _native.has_cache():
+            return None
+        extensions = sys.modules.get("fusee._extensions")
+        if extensions and extensions.Extensions.in_force:
+            _native.log("the trace is not cached: a fusee.Library may change it")
+            return None
+        return PlanCache(witness, opened, self._dynamic_dims, self.options)
 
-        if isinstance(reason, NeedsGradients):
+    def _trace(self, witness: Witness, call: Call, opened: Arguments) -> tuple[Plan, dict[str, torch.Tensor]]:
+        from fusee._planning import Planner
+
+        known = {built.problem for binding in self._bindings for built in binding.loaded.plan.pieces}
+        stop = Abandon("", is_about_sizes=True)
+        for arguments, ones in self._sizes.ways(call, opened):
+            # What depends on data at one size does so at all, unless that data is itself made of a size.
+            if not stop.is_about_sizes and any(leaf.dynamic for leaf in arguments.leaves):
+                continue
+            try:
+                planner = Planner(witness, arguments, self.options, ones)
+                problems = {built.problem for built in planner.plan.pieces} - known - {None}
+                if planner.plan.matcher()(call, (), ()) is None:
+                    raise Abandon("its trace does not hold for the very call that was traced", is_about_sizes=True)
+                if arguments.varying and problems:
+                    raise Abandon(str(problems.pop()), is_about_sizes=True)
+                return planner.plan, planner.unfound
+            except Abandon as failure:
+                stop = failure
+                _native.log(f"a trace was abandoned, since {stop.reason}")
+                if stop.has_effect:
+                    break
+        raise _native.Unsupported(stop.reason) from stop.__cause__
+
+    def _give_up(self, reason: str, witness: Witness | None) -> None:
+        if reason == _NEEDS_GRADIENTS:
             fall_back(f"cannot compile this call: {reason}", self.options)
-            self._with_gradients = self._run_eagerly
-            return self._run_eagerly
-        self.options.refuse_if_serving(str(reason))
+            self._needs_gradients = True
+            return
+        self.options.refuse_if_serving(reason)
         fall_back(f"cannot trace this call once for all: {reason}", self.options, "under torch.compile")
-        self._untraced = torch.compile(self.function, backend="fusee", options=self.options.for_dynamo())
-        return self._untraced
+        self._untraced = UnderDynamo(self.function, self.options, witness.reading if witness else None)
+
+    def _warn_once(self, problem: str) -> None:
+        if problem not in self._warned:
+            fall_back(problem, self.options)
+            self._warned.add(problem)
 
     def _run_eagerly(self, *args: Any, **kwargs: Any) -> Any:
         _native.count("fallback_calls", 1)
         return self.function(*args, **kwargs)
 
 
-def _has_stand_ins(arguments: Arguments) -> bool:
-    return any(leaf.sizes[dim] == 1 for leaf in arguments.leaves for dim in leaf.dynamic)
+def _load(cache: PlanCache, witness: Witness, call: Call) -> Plan | None:
+    for plan in cache.plans():
+        flat = plan.matcher()(call, (), tuple(witness.snapshot.tensors.values()))
+        problem = (
+            "it does not hold for these sizes" if flat is None else first_mismatch(plan.listing, witness.listing, flat)
+        )
+        if not problem:
+            _native.count("cache_hits", 1)
+            return plan
+        _native.log(f"cache miss for the trace: {problem}")
+    _native.count("cache_misses", 1)
+    return None

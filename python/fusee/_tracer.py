@@ -5,13 +5,13 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -23,20 +23,18 @@ from fusee._dtensors import is_dtensor, is_for_dtensor, seeing_only_shards
 from fusee._equivalents import EQUIVALENTS, KEPT_WHOLE, call_whole
 from fusee._fake_results import FakeResults
 from fusee._frozen import ReleasedWeight
+from fusee._oblivious_fakes import as_rows
 from fusee._operators import describe
 from fusee._piece import OperatorCall, map_operands
+from fusee._rehearsal import Rehearsal
+from fusee._transcript import Transcript
+from fusee._witness import as_compiling
 
 aten = torch.ops.aten
 
 _NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 _TAKING_CONSTANTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, ReleasedWeight)
-# A fake would answer these, but not as the real tensor does at each call.
-_UNTRACEABLE = {
-    *(torch.Tensor.data_ptr, torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__),
-    *(torch.Tensor.untyped_storage, torch.Tensor.storage_offset, torch.Tensor.data.__set__),  # type: ignore[attr-defined]
-}
-_SEEKING_SYMBOLS = "torch.fx.experimental.symbolic_shapes"
 
 
 def fake_tensor(mode: FakeTensorMode, real: torch.Tensor, sizes: Sequence[Any], strides: Sequence[Any]) -> torch.Tensor:
@@ -62,13 +60,11 @@ class Tracer(TorchDispatchMode):
         return False
 
     @contextlib.contextmanager
-    def tracing(self) -> Iterator[None]:
-        grad_mode = torch.is_grad_enabled()
-        with torch.inference_mode(False), torch.set_grad_enabled(grad_mode), _as_compiling():
-            with self._mode, enable_python_dispatcher(), seeing_only_shards(self), _Functions(self):
+    def tracing(self, rehearsal: Rehearsal, transcript: Transcript) -> Iterator[None]:
+        grad_mode, functions = torch.is_grad_enabled(), _Functions(self, rehearsal, transcript)
+        with torch.inference_mode(False), torch.set_grad_enabled(grad_mode), as_compiling():
+            with self._mode, enable_python_dispatcher(), seeing_only_shards(self), functions, rehearsal.running():
                 yield
-            if torch.is_grad_enabled() != grad_mode:
-                raise _native.Unsupported("it leaves grad mode changed")
 
     def faked(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or isinstance(value, FakeTensor) or is_dtensor(value):
@@ -118,20 +114,37 @@ class Tracer(TorchDispatchMode):
 
 
 class _Functions(TorchFunctionMode):
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: Tracer, rehearsal: Rehearsal, transcript: Transcript) -> None:
         super().__init__()
-        self._tracer = tracer
+        self._tracer, self._rehearsal, self._transcript = tracer, rehearsal, transcript
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if func in _UNTRACEABLE and sys._getframe(1).f_globals.get("__name__") != _SEEKING_SYMBOLS:
-            raise _native.Unsupported(f"it reaches for a tensor's memory at {users_line()}")
+        rehearsal = self._rehearsal
+        if rehearsal.stop:
+            raise rehearsal.stop
+        try:
+            return self._transcript.call(func, args, kwargs or {}, lambda: self._call(func, args, kwargs))
+        except (DataDependentOutputException, DynamicOutputShapeException) as error:
+            reason = f"{error.func.name()} gives a number or a size that depends on data"
+            raise rehearsal.abandon(reason, is_about_sizes=False) from error
+        except _native.Unsupported as error:
+            raise rehearsal.abandon(str(error), is_about_sizes=False) from error
+        except Exception as error:
+            if rehearsal.passes_errors:
+                raise
+            raise rehearsal.abandon(f"it cannot be traced at {users_line()}: {summary_of(error)}") from error
+
+    def _call(self, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
         fakes, kwargs = map_operands(self._tracer.faked, (tuple(args), kwargs or {}))
         if getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
-            return functional_form(func, fakes, kwargs)
+            functional_form(func, fakes, kwargs)()
+            return None
         if is_for_dtensor(map(type, fakes)):
             return func(*fakes, **kwargs)
         if func in KEPT_WHOLE:
             return call_whole(func, *fakes, **kwargs)
+        if func is F.linear and fakes:
+            return func(as_rows(fakes[0]), *fakes[1:], **kwargs)
         if func is F.scaled_dot_product_attention:
             return whole_attention(*fakes, **kwargs)
         result = (dropout if func is F.dropout or func is torch.dropout else func)(*fakes, **kwargs)
@@ -146,8 +159,5 @@ def users_line() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def _as_compiling() -> Any:
-    """Libraries ask `torch.compiler.is_compiling` before they look at a tensor's values. Newer flags are per thread."""
-    if hasattr(torch.compiler, "_is_compiling_flag"):
-        return mock.patch.object(torch.compiler, "_is_compiling_flag", True)
-    return torch.compiler._compile_session_context()  # type: ignore[attr-defined]
+def summary_of(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

@@ -26,9 +26,9 @@ std::atomic<double>& counter(const std::string& name) {
 
 std::map<std::string, double> read_counters() {
   std::map<std::string, double> totals;
-  for (const char* name :
-       {"graphs", "stages", "kernels_compiled", "kernel_launches", "fallback_calls", "compile_seconds", "arena_bytes",
-        "captures", "replays", "pieces", "pieces_compiled", "cache_hits", "cache_misses", "packed_bytes"})
+  for (const char* name : {"graphs", "stages", "kernels_compiled", "kernel_launches", "fallback_calls",
+                           "compile_seconds", "arena_bytes", "captures", "replays", "pieces", "pieces_compiled",
+                           "cache_hits", "cache_misses", "packed_bytes", "witness_calls"})
     totals[name] = 0;
   // Two threads may have added the same name at once.
   for (const Entry* entry = newest.load(); entry != nullptr; entry = entry->next) totals[entry->name] += entry->total;

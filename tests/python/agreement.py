@@ -134,7 +134,18 @@ def assert_matches(got, want, name="result", within=None, **tolerance):
 
 
 def agree(fn, *args, run=None, **tolerance):
-    """Runs `fn` eagerly and compiled (or `run`), each on its own copy of `args`. Returns the compiled result."""
+    """Runs `fn` eagerly and compiled (or `run`), each on its own copy of `args`. Returns the compiled result.
+
+    Where `fusee.compile` answers with its witness, which is eager, both run again until compiled code does.
+    """
+    while True:
+        with counting() if BACKEND == "fusee" else contextlib.nullcontext({}) as grown:
+            result = _agree_once(fn, args, run, tolerance)
+        if not grown.get("witness_calls"):
+            return result
+
+
+def _agree_once(fn, args, run, tolerance):
     want_args, got_args = copy.deepcopy(args), copy.deepcopy(args)
     with torch.no_grad():
         want = labelled(fn(*want_args), want_args)

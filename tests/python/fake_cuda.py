@@ -9,11 +9,12 @@ import torch
 from torch._guards import TracingContext
 from torch._subclasses import FakeTensor, FakeTensorMode
 
-from fusee import _argument_symbols, _native, _tracer, _tracing
+from fusee import _argument_symbols, _native, _planning, _tracer, _tracing
 from fusee._arguments import Arguments, Ones
 from fusee._dynamo_graph import DynamoGraph
 from fusee._planning import Planner
 from fusee._traced import as_call
+from fusee._witness import Witness, roots_of
 
 
 @dataclass
@@ -77,6 +78,10 @@ def planned_for_cuda(traced, *args):
         mock.patch.object(_tracer, "fake_tensor", claiming_cuda),
         mock.patch.object(_argument_symbols, "fake_tensor", claiming_cuda),
         mock.patch.object(_tracing, "open_device", return_value=SimpleNamespace(target=_native.cuda_target(90))),
+        # The witness names another device than the trace.
+        mock.patch.object(_planning, "first_mismatch", return_value=None),
     ):
-        arguments = Arguments(as_call(args, {}), traced._dynamic_dims)
-        return Planner(traced.function, arguments, traced.options, Ones.APART).plan
+        call = as_call(args, {})
+        arguments = Arguments(call, traced._dynamic_dims)
+        witness = Witness(roots_of(traced.function, arguments, None), call, arguments, is_dry=True)
+        return Planner(witness, arguments, traced.options, Ones.APART).plan

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import transformers as hf
-from agreement import MODEL_BOUND, agree, compiled, tensors
+from agreement import MODEL_BOUND, agree, compiled, counting, needs_fusee, tensors, traced
 from test_models import LANGUAGE, VOCABULARY, scrambled
 from torch import nn
 from torch.utils._pytree import tree_map_only
@@ -186,3 +186,43 @@ def check_bf16(model, inputs):
 def test_architecture(name, check, size):
     build, inputs = ARCHITECTURES[name]
     check(scrambled(build()), inputs(size))
+
+
+def resized(inputs, batch, length):
+    """Each side of an image is a multiple of 32, since MobileNet's padding has a branch for each remainder."""
+    sides = {
+        "input_features": (10, 40),
+        "input_values": (400 + 13 * length,),
+        "pixel_values": (3, 32 * length, 32 * length + 32),
+        "sample": (4, 2 * length, 2 * length + 4),
+        "timestep": (),
+        "encoder_hidden_states": (length, 12),
+        "decoder_input_ids": (length + 1,),
+    }
+
+    def like(name, x):
+        size = batch, *sides.get(name, (length + 3,))
+        return torch.randn(size) if x.is_floating_point() else torch.randint(3, 40, size)
+
+    resized = {name: like(name, x) if torch.is_tensor(x) else x for name, x in inputs.items()}
+    if "attention_mask" in resized:
+        resized["attention_mask"].fill_(1)[0, -2:] = 0
+    return resized
+
+
+QUICK = ("bert", "llama", "mixtral", "t5", "convnext", "lstm-tagger")
+
+
+@needs_fusee
+@torch.no_grad()
+@pytest.mark.parametrize("name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in ARCHITECTURES])
+def test_five_batches_and_lengths_from_two_traces(name, log):
+    build, inputs = ARCHITECTURES[name]
+    model = scrambled(build())
+    run = traced(model)
+    with counting() as grown:
+        for size in ((2, 2), (3, 4), (1, 3), (4, 5), (2, 6)):
+            agree(results(model), resized(inputs(0), *size), run=results(run), within=MODEL_BOUND)
+    assert log().count("fusee: traced ") <= 2
+    # A recurrent layer is unrolled, so each length gets a graph of its own from the same trace.
+    assert grown["graphs"] <= (5 if name == "lstm-tagger" else 2)

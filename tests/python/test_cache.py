@@ -15,6 +15,7 @@ from agreement import MODEL_BOUND, agree, compiled, counting, cpu_only, traced, 
 
 import fusee
 from fusee import _native
+from fusee._reading import Reading
 from fusee._snapshot import Snapshot
 
 pytestmark = [whole_build, pytest.mark.usefixtures("no_grad")]
@@ -179,5 +180,5 @@ def test_a_generation_config_is_described_alike_in_every_process():
         config = hf.GenerationConfig.from_model_config(hf.LlamaConfig())
         assert isinstance(config._original_object_hash, int)
         config._original_object_hash = salted
-        descriptions.append(Snapshot(config).description)
+        descriptions.append(Snapshot({"config": config}, Reading(reflects_on_all=True)).description)
     assert descriptions[0] == descriptions[1]

@@ -8,7 +8,7 @@ import time
 
 import pytest
 import torch
-from agreement import compiled, cpu_only, needs_fusee, whole_build
+from agreement import compiled, cpu_only, needs_fusee, traced, whole_build
 from shipping import shipped
 from torch import nn
 
@@ -59,18 +59,22 @@ def repeating(work):
 
 
 @torch.no_grad()
-def compiles_and_runs():
+def compiles_and_runs(compiler):
     model, x = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64)), torch.randn(20, 64)
-    run = compiled(model, fullgraph=False, options={"freeze": True})
+    run = (
+        traced(model, freeze=True) if compiler is traced else compiled(model, fullgraph=False, options={"freeze": True})
+    )
     return torch.allclose(run(x), model(x), atol=1e-4)
 
 
-def test_a_child_compiles_while_its_parent_does():
-    compiled(torch.neg)  # It imports modules, and Python leaves one locked in a child that is forked during its import.
-    with repeating(compiles_and_runs):
+@pytest.mark.parametrize("compiler", [compiled, traced])
+def test_a_child_compiles_while_its_parent_does(compiler):
+    # A module that another thread is importing stays locked in the child, as it does in any program.
+    assert compiles_and_runs(compiler)
+    with repeating(lambda: compiles_and_runs(compiler)):
         for pause in (0.01, 0.03, 0.07, 0.13):
             time.sleep(pause)
-            assert holds_in_child(compiles_and_runs)
+            assert holds_in_child(lambda: compiles_and_runs(compiler))
 
 
 class Counting(nn.Module):
@@ -106,3 +110,19 @@ def test_a_lock_whose_holder_waits_for_the_fork_is_free_in_the_child(monkeypatch
         is_free = holds_in_child(lambda: lock.acquire(blocking=False))
         has_forked.set()
     assert is_free
+
+
+def test_a_child_compiles_while_its_parent_waits_inside_a_model(monkeypatch):
+    monkeypatch.setattr(_locks, "_PATIENCE_SECONDS", 0.05)
+    is_running, has_forked = threading.Event(), threading.Event()
+    waiting = traced(lambda x: (is_running.set(), has_forked.wait(), x)[2])
+
+    def call():
+        with pytest.raises(RuntimeError, match="cannot trace"):
+            [waiting(torch.ones(2)) for _ in range(3)]
+
+    with repeating(call):
+        is_running.wait()
+        can_compile = holds_in_child(lambda: compiles_and_runs(traced))
+        has_forked.set()
+    assert can_compile

@@ -5,6 +5,7 @@ import concurrent.futures
 import copy
 import dataclasses
 import types
+import warnings
 
 import pytest
 import torch
@@ -81,7 +82,7 @@ def test_other_arguments_trace_again_and_the_log_says_why(log):
 def test_dtypes_fixed_sizes_and_signed_zeros():
     fn = lambda x, divisor: x.sum(1) / divisor
     calls = [(torch.ones(3, 4), 0.0), (torch.ones(3, 4), -0.0), (torch.ones(3, 5), 0.0), (torch.ones(3, 4).int(), 0.0)]
-    assert traces(fn, traced(fn), *calls, *calls) == 4
+    assert traces(fn, traced(fn, {"x": 0}), *calls, *calls) == 4
 
 
 def test_a_branch_on_a_size_holds_for_its_range():
@@ -212,7 +213,7 @@ class Counting(torch.nn.Module):
 def test_what_one_trace_cannot_stand_for_goes_to_dynamo(make, reason):
     model, twin = make(), make()
     with pytest.raises(RuntimeError, match=reason):
-        traced(model)(torch.ones(2))
+        traced(make())(torch.ones(2))
     run = traced(model, fallback=True)
     with pytest.warns(UserWarning, match="under torch.compile"):
         for x in (torch.ones(2), -torch.ones(2), torch.ones(2)):
@@ -264,3 +265,33 @@ def test_hooks_on_the_compiled_module_run():
         torch.testing.assert_close(compiled(x), model(x * 2))
     with compiled.register_forward_hook(lambda _, args, result: -result):
         torch.testing.assert_close(compiled(x), -model(x))
+
+
+def test_sizes_and_integers_that_vary_become_dynamic():
+    fn = lambda x, start: x[:, start:].sum(1)
+    calls = [(torch.randn(batch, length), 1) for batch, length in ((2, 5), (3, 6), (1, 9), (4, 4))]
+    run = traced(fn)
+    assert traces(fn, run, *calls) == 2
+    assert traces(fn, run, *((torch.randn(2, 9), start) for start in range(2, 7))) == 1
+    assert traces(fn, traced(fn, {"x": 0}), *calls) == 4
+
+
+@pytest.mark.parametrize("dims", [{"mask": 1}, {3: 0}])
+def test_a_name_in_dynamic_dims_that_the_call_lacks(dims):
+    with pytest.raises(ValueError, match="but the first call's arguments are args.0., masks"):
+        traced(lambda *args, **kwargs: args[0] + 1, dims)(torch.ones(2), masks=torch.ones(2, 2))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: torch.nn.Dropout(0.1), lambda: torch.nn.TransformerEncoderLayer(8, 2, 8)],
+    ids=["dropout", "transformer"],
+)
+def test_live_dropout_warns_once(make):
+    for model, count in ((make(), 1), (make().eval(), 0)):
+        run = traced(model)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for width in (2, 3):
+                run(torch.randn(4, width, 8))
+        assert sum("dropout is live" in str(warning.message) for warning in caught) == count

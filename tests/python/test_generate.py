@@ -374,10 +374,8 @@ def test_transformers_loop_over_a_compiled_forward(compiler, cache):
     model, tokens = load("llama"), prompts(2, 5)
     settings = {"max_new_tokens": 12, "cache_implementation": cache, "disable_compile": True, "eos_token_id": None}
     want = model.generate(tokens, **settings)
-    # Both caches change in Python, which only Dynamo follows.
-    model.forward = traced(model.forward, fallback=True) if compiler is traced else compiled(model.forward)
-    warns = pytest.warns(UserWarning, match="under torch.compile") if compiler is traced else contextlib.nullcontext()
-    with counting() as grown, warns:
+    model.forward = compiler(model.forward)
+    with counting() as grown, torch.no_grad():
         assert model.generate(tokens, **settings).tolist() == want.tolist()
     assert 0 < grown["graphs"] <= 3 and grown["kernel_launches"] > 12 * 10 and grown["fallback_calls"] == 0
 

@@ -36,6 +36,8 @@ def launches(fn, arguments, device, dynamic_dims=None, **options):
     run = fusee.compile(fn, dims, device=device, fallback=False, **options)
     theirs, ours = copy.deepcopy(arguments), copy.deepcopy(arguments)
     with torch.no_grad(), counting() as grown:
+        # Otherwise eager would answer a first call that writes.
+        fusee.warm_up(run, *ours)
         results = run(*ours), fn(*theirs)
     for got, want in zip(tensors((results[0], ours)), tensors((results[1], theirs)), strict=True):
         if want.element_size() == 1:
@@ -115,9 +117,11 @@ def test_the_last_write_to_a_slot_wins(device):
 
 def test_a_bad_slot_raises(device):
     arguments = cases.cache_arguments(1, 3, 4, 2, 32, 8)
+    run = fusee.compile(cases.norm_rotate_and_cache(llama_norm), device=device, fallback=False)
+    torch.no_grad()(run)(*arguments)
     arguments[4][1] = 8
     with torch.no_grad(), pytest.raises(IndexError):
-        fusee.compile(cases.norm_rotate_and_cache(llama_norm), device=device, fallback=False)(*arguments)
+        run(*arguments)
         fusee.synchronize()
 
 

@@ -97,7 +97,9 @@ def test_a_piece_in_eager_finds_a_wrong_one():
     x = torch.randn(3, 16)
     with fusee.Library("test_pieces_fault") as library:
         library.kernel(torch.ops.aten.abs, {"cpu": "CPU", "cuda": "CUDA", "opencl": "OpenCL"}[DEVICE], lambda x: x * x)
-        assert not torch.allclose(traced(copy.deepcopy(twin), **SPLIT)(x), copy.deepcopy(twin)(x), atol=1e-3)
+        wrong = traced(copy.deepcopy(twin), **SPLIT)
+        fusee.warm_up(wrong, x)
+        assert not torch.allclose(wrong(x), copy.deepcopy(twin)(x), atol=1e-3)
         assert serve(twin, run, 3)["pieces_compiled"] == 2
 
 
@@ -133,5 +135,7 @@ def test_a_fake_kernel_that_promises_another_shape_is_named():
         return x[1:].clone()
 
     shorten.register_fake(torch.empty_like)
+    run = traced(lambda x: shorten(x + 1) * 2, splitting_ops=[shorten])
+    fusee.warm_up(run, torch.ones(3))
     with pytest.raises(RuntimeError, match=r"shorten gave a torch.float32 tensor of shape \[2\]"):
-        traced(lambda x: shorten(x + 1) * 2, splitting_ops=[shorten])(torch.ones(3))
+        run(torch.ones(3))

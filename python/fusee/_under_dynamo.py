@@ -1,0 +1,46 @@
+"""Serves the calls that no trace of Fusee's own can stand for: through Dynamo, and where that cannot, in eager."""
+
+import builtins
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fusee import _native
+from fusee._falling_back import fall_back
+from fusee._options import Options
+from fusee._reading import Reading
+from fusee._snapshot import Snapshot
+
+
+class UnderDynamo:
+    """`reading` is that of the refused call, if it was witnessed."""
+
+    def __init__(self, function: Callable[..., Any], options: Options, reading: Reading | None) -> None:
+        self._function, self._options = function, options
+        self._compiled: Any = torch.compile(function, backend="fusee", options=options.for_dynamo())
+        # Dynamo takes the environment, and much of Python's and PyTorch's own code, to be constant.
+        reading = reading or Reading()
+        chains = [(names, chain) for names, chain in reading.chains if _leads_into_library(names, chain[0])]
+        self._unguarded = Snapshot({}, Reading(reading.attributes, chains=chains, variables=reading.variables)).watch
+        self._watched = self._unguarded.as_arguments()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._compiled is not None and not _native.is_unchanged(*self._watched):
+            self._compiled = None
+            path = next((change.path for change in self._unguarded.changes()), "a library")
+            fall_back(f"torch.compile cannot see that {path} has changed", self._options)
+        if (compiled := self._compiled) is None:
+            _native.count("fallback_calls", 1)
+            return self._function(*args, **kwargs)
+        # A frame that Dynamo fails on then runs in eager.
+        with torch._dynamo.config.patch(suppress_errors=True):
+            return compiled(*args, **kwargs)
+
+
+def _leads_into_library(namespace: dict[str, Any], name: str) -> bool:
+    value = namespace.get(name)
+    if isinstance(value, types.ModuleType):
+        return value.__name__.partition(".")[0] == "torch"
+    return name not in namespace and name in vars(builtins)
