@@ -13,6 +13,7 @@ from fusee._arguments import DynamicDims
 from fusee._options import Options
 from fusee._snapshot import OWN_ATTRIBUTE
 from fusee._traced import Traced
+from fusee._twin import twin_of
 
 
 class Kept(dict[Any, Any]):
@@ -50,7 +51,35 @@ class CompiledModule(torch.nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         module = self.__dict__.get("_modules", {}).get("module")
-        return module if name == "module" and module is not None else getattr(module, name)
+        if name == "module" and module is not None:
+            return module
+        found = getattr(module, name)
+        is_own_method = type(found) is types.MethodType and found.__self__ is module
+        return self._with_compiled_forward(found) if is_own_method else found
+
+    def _with_compiled_forward(self, method: types.MethodType) -> Callable[..., Any]:
+        kept, module = Kept.by(self), self.module
+        if "twin" not in kept or type(module) not in type(kept["twin"]).__bases__:
+            kept["twin"] = twin_of(module, self, self._forward_alone)
+        twin = kept["twin"]
+
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = method.__func__(twin, *args, **kwargs)
+            return self if result is twin else result
+
+        return call
+
+    def _forward_alone(self, *args: Any, **kwargs: Any) -> Any:
+        """What `module.forward(...)` does, which leaves out the module's hooks and its own `__call__`."""
+        module, traced = self.module, self.__dict__["forward"]
+        has_hooks = module._forward_hooks or module._forward_pre_hooks or _GLOBAL_HOOKS or _GLOBAL_PRE_HOOKS
+        if has_hooks or type(module).__call__ is not torch.nn.Module.__call__:
+            kept = Kept.by(self)
+            if "forward" not in kept:
+                kept["forward"] = traced.for_function(lambda *args, **kwargs: module.forward(*args, **kwargs))
+            traced = kept["forward"]
+        return traced(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__ or "module" not in self.__dict__.get("_modules", ()):

@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import copy
 import dataclasses
+import inspect
 import types
 import warnings
 
@@ -280,6 +281,37 @@ def test_sizes_and_integers_that_vary_become_dynamic():
 def test_a_name_in_dynamic_dims_that_the_call_lacks(dims):
     with pytest.raises(ValueError, match="but the first call's arguments are args.0., masks"):
         traced(lambda *args, **kwargs: args[0] + 1, dims)(torch.ones(2), masks=torch.ones(2, 2))
+
+
+class Encoder(torch.nn.Linear):
+    subclasses = 0
+
+    def __init_subclass__(cls):
+        Encoder.subclasses += 1
+
+    def encode(self, x):
+        self.last_method = type(self).__name__, self.__class__, list(inspect.signature(self.forward).parameters)
+        return self(x)
+
+    def predict(self, x):
+        return self.forward(x) + super().forward(x)
+
+    def itself(self):
+        return self
+
+
+def test_other_methods_use_the_compiled_forward():
+    model, (x,) = Encoder(8, 8), rows(3)[0]
+    run = traced(model)
+    for hook in (None, lambda *call: -call[-1]):
+        if hook:
+            model.register_forward_hook(hook)
+        for name in ("encode", "predict"):
+            with counting() as grown:
+                agree(getattr(model, name), x, run=getattr(run, name), within=MODEL_BOUND)
+            assert grown["kernel_launches"] > 0
+    assert model.last_method == ("Encoder", Encoder, ["input"]) and run.itself() is run and not Encoder.subclasses
+    torch.testing.assert_close(copy.deepcopy(run).encode(x), model(x))
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,12 @@
 import pytest
 import torch
 import transformers as hf
-from agreement import MODEL_BOUND, agree, assert_matches, compiled, counting, cpu_only, needs_fusee
+from agreement import MODEL_BOUND, agree, assert_matches, compiled, counting, cpu_only, needs_fusee, traced
 from test_models import MINILM, TRANSFORMERS, outputs, scrambled
 
 pytestmark = [needs_fusee, cpu_only]
 
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SENTENCES = ["A compiler should give the same answer.", "This film was a waste of an evening.", "Lovely!"]
 
 
@@ -41,9 +42,7 @@ def test_sentence_transformers():
 
 @pytest.mark.slow
 def test_a_transformers_pipeline():
-    pipe = hf.pipeline(
-        "text-classification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english", device="cpu"
-    )
+    pipe = hf.pipeline("text-classification", SENTIMENT, device="cpu")
     want = pipe(SENTENCES)
     pipe.model.forward = torch.compile(pipe.model.forward, backend="fusee")
     got = counted(lambda: pipe(SENTENCES), 3 * 38)
@@ -62,11 +61,58 @@ def test_timm():
     assert_matches(counted(lambda: model(x), 21), want, within=MODEL_BOUND)
 
 
-def test_a_merged_adapter_takes_effect_on_the_next_call():
+def sentence_transformer():
+    from sentence_transformers import SentenceTransformer
+
+    return SentenceTransformer(MINILM, device="cpu"), lambda model, texts: model.encode(texts, convert_to_tensor=True)
+
+
+def cross_encoder():
+    from sentence_transformers import CrossEncoder
+
+    model = CrossEncoder("cross-encoder/ms-marco-MiniLM-L6-v2", device="cpu")
+    return model, lambda model, texts: model.predict([("What is it?", text) for text in texts], convert_to_tensor=True)
+
+
+def image_classifier():
+    import timm
+
+    def classify(model, texts):
+        side = 64 + len(texts[-1])
+        return model(torch.linspace(-9, 9, len(texts) * 3 * side * side).sin().view(-1, 3, side, side))
+
+    return timm.create_model("resnet18.a1_in1k", pretrained=True).eval(), classify
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("load", [sentence_transformer, cross_encoder, image_classifier])
+@torch.no_grad()
+def test_five_batches_and_lengths_from_two_traces(load):
+    model, use = load()
+    batches = [[" ".join(SENTENCES[:1] * length)] * count for count, length in ((2, 1), (3, 2), (1, 4), (5, 3), (4, 5))]
+    run = traced(model)
+    with counting() as grown:
+        for batch in batches:
+            use(run, batch)
+            assert_matches(counted(lambda batch=batch: use(run, batch), 21), use(model, batch), within=MODEL_BOUND)
+    assert grown["graphs"] <= 2
+
+
+@pytest.mark.slow
+def test_a_transformers_pipeline_without_dynamo():
+    pipe = hf.pipeline("text-classification", SENTIMENT, device="cpu")
+    want = [answer["score"] for answer in pipe(SENTENCES)]
+    pipe.model.forward = traced(pipe.model.forward)
+    assert [x["score"] for x in counted(lambda: pipe(SENTENCES), 3 * 38)] == pytest.approx(want, abs=MODEL_BOUND)
+
+
+@pytest.mark.parametrize("compiler", [compiled, traced])
+@torch.no_grad()
+def test_a_merged_adapter_takes_effect_on_the_next_call(compiler):
     import peft
 
     model, inputs = TRANSFORMERS["bert"]()
-    run = outputs(compiled(scrambled(model)))
+    run = outputs(compiler(scrambled(model)))
     before = agree(outputs(model), inputs, run=run, within=MODEL_BOUND)["last_hidden_state"]
     adapter = peft.LoraConfig(r=4, target_modules=["query", "value"], init_lora_weights=False)
     assert peft.get_peft_model(model, adapter).merge_and_unload() is model
