@@ -93,6 +93,11 @@ class CompiledModule(torch.nn.Module):
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.load_state_dict(*args, **kwargs)
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """A parent goes on to load `module` from this dict, which is its own copy, under that name."""
+        own = {key.removeprefix(prefix): state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
+        state_dict.update({f"{prefix}module.{key}": value for key, value in own.items()})
+
 
 def compile_anything(target: Any, dynamic_dims: Any, options: Options) -> Any:
     if isinstance(target, type):

@@ -314,6 +314,19 @@ def test_other_methods_use_the_compiled_forward():
     torch.testing.assert_close(copy.deepcopy(run).encode(x), model(x))
 
 
+def test_a_parent_saves_and_loads_as_if_nothing_were_compiled():
+    def parent(wrap):
+        inner = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8))
+        return torch.nn.Sequential(wrap(inner), torch.nn.Linear(8, 2)).eval()
+
+    plain, first, second, (x,) = parent(lambda x: x), parent(traced), parent(traced), rows(3)[0]
+    saved = plain.state_dict()
+    first.load_state_dict(saved)
+    second.load_state_dict(first.state_dict())
+    assert list(saved) == list(plain.state_dict()) == list(second.state_dict())
+    torch.testing.assert_close(second(x), plain(x))
+
+
 @pytest.mark.parametrize(
     "make",
     [lambda: torch.nn.Dropout(0.1), lambda: torch.nn.TransformerEncoderLayer(8, 2, 8)],
