@@ -1,11 +1,11 @@
-// What stands in for Dynamo's guards under `fusee.compile`: the checks of a call's arguments, and of the model's state.
+// What stands in for Dynamo's guards under `fusee.compile`: the check of a call's arguments.
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <bit>
 
 #include "bindings.h"
 #include "dispatch/recording.h"
+#include "watching.h"
 
 namespace nb = nanobind;
 
@@ -31,26 +31,10 @@ struct Form {
   std::vector<Form> children;
 };
 
-bool is_same_value(nb::handle a, nb::handle b) {
-  if (a.is(b)) return true;
-  if (!a.type().is(b.type())) return false;
-  if (PyFloat_Check(a.ptr()))
-    return std::bit_cast<uint64_t>(PyFloat_AsDouble(a.ptr())) == std::bit_cast<uint64_t>(PyFloat_AsDouble(b.ptr()));
-  return a.equal(b);
-}
-
 nb::object call_method(nb::handle object, nb::handle name) {
   PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
   if (result == nullptr) throw nb::python_error();
   return nb::steal(result);
-}
-
-/// The object's `__dict__`, or None, without running any code of its class.
-nb::object attributes_of(nb::handle object) {
-  PyObject* dict = PyObject_GenericGetDict(object.ptr(), nullptr);
-  if (dict != nullptr) return nb::steal(dict);
-  PyErr_Clear();
-  return nb::none();
 }
 
 class Matcher {
@@ -195,101 +179,6 @@ class Matcher {
              stride_ = name("stride"), dict_ = name("__dict__");
 };
 
-/// Before Python 3.12 each change gives a dict a new version, so one that was compared need not be compared again.
-class Versions {
- public:
-  explicit Versions(nb::handle bytes) {
-    if (bytes.is_none()) return;
-    next_ = reinterpret_cast<uint64_t*>(PyByteArray_AS_STRING(bytes.ptr()));
-    end_ = next_ + PyByteArray_GET_SIZE(bytes.ptr()) / sizeof(uint64_t);
-  }
-
-  template <class Compare>
-  bool holds([[maybe_unused]] PyObject* dict, Compare compare) {
-#if PY_VERSION_HEX < 0x030C0000
-    if (next_ != end_) {
-      const uint64_t version = reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
-      if (*next_ != version && !compare()) return false;
-      *next_++ = version;
-      return true;
-    }
-#endif
-    return compare();
-  }
-
- private:
-  uint64_t* next_ = nullptr;
-  uint64_t* end_ = nullptr;
-};
-
-/// Where the dict itself stands for a value, any will do.
-bool has_items(PyObject* dict, PyObject* const* items, Py_ssize_t length) {
-  if (PyDict_GET_SIZE(dict) != length) return false;
-  PyObject* key = nullptr;
-  PyObject* value = nullptr;
-  for (Py_ssize_t i = 0, position = 0; i < length; ++i, items += 2)
-    if (PyDict_Next(dict, &position, &key, &value) == 0 || key != items[0] || (value != items[1] && items[1] != dict))
-      return false;
-  return true;
-}
-
-bool has_members(PyObject* container, std::span<PyObject*> members) {
-  const nb::object now = nb::steal(PyList_Check(container) ? Py_NewRef(container) : PySequence_List(container));
-  if (!now.is_valid()) throw nb::python_error();
-  return std::ranges::equal(members, std::span(PySequence_Fast_ITEMS(now.ptr()), PyList_GET_SIZE(now.ptr())));
-}
-
-bool has_identity(PyObject* object, PyObject* first, PyObject* second) {
-  const auto either = [](PyObject* value, PyObject* otherwise) { return value != nullptr ? value : otherwise; };
-  if (PyCell_Check(object)) return either(PyCell_GET(object), second) == first;
-  if (PyFunction_Check(object))
-    return PyFunction_GET_CODE(object) == first && either(PyFunction_GET_DEFAULTS(object), Py_None) == second;
-  if (PyType_Check(object)) return reinterpret_cast<PyTypeObject*>(object)->tp_mro == first;
-  return nb::handle(object).type().is(first) && (second == Py_None || attributes_of(object).is(second));
-}
-
-bool gives_again(nb::handle read, nb::handle old) {
-  const nb::object now = read();
-  PyObject* value = old.ptr();
-  const bool is_plain =
-      PyLong_CheckExact(value) || PyFloat_CheckExact(value) || PyUnicode_CheckExact(value) || PyBytes_CheckExact(value);
-  return is_plain ? is_same_value(now, old) : now.is(old);
-}
-
-/// Each of the four is a flat list, which Python's collector can see into.
-/// - `whole`: a container, its length, and then its members, those of a dict as keys and values in turn.
-/// - `entries`: a dict, a key, and its value or else the dict again.
-/// - `objects`: a cell, its value and what stands for none; a function, its code and its defaults; a class, its
-///   `__mro__` and None; or another object, its class and its dict.
-/// - `probes`: a function, and what it gave.
-/// `room` is None, or a bytearray of zeros to remember versions in.
-bool is_unchanged(const nb::list& whole, const nb::list& entries, const nb::list& objects, const nb::list& probes,
-                  nb::handle room) {
-  const auto items_of = [](const nb::list& list) { return std::span(PySequence_Fast_ITEMS(list.ptr()), list.size()); };
-  Versions versions(room);
-  for (PyObject **next = items_of(whole).data(), **end = next + whole.size(); next != end;) {
-    PyObject* container = *next++;
-    const Py_ssize_t length = PyLong_AsSsize_t(*next++);
-    const bool is_dict = PyDict_Check(container);
-    if (is_dict ? !versions.holds(container, [&] { return has_items(container, next, length); })
-                : !has_members(container, std::span(next, length)))
-      return false;
-    next += is_dict ? 2 * length : length;
-  }
-  for (auto next = items_of(entries).begin(); next != items_of(entries).end(); next += 3) {
-    const auto has_entry = [&] {
-      PyObject* value = PyDict_GetItem(next[0], next[1]);
-      return (value != nullptr ? value : next[0]) == next[2];
-    };
-    if (!versions.holds(next[0], has_entry)) return false;
-  }
-  for (auto next = items_of(objects).begin(); next != items_of(objects).end(); next += 3)
-    if (!has_identity(next[0], next[1], next[2])) return false;
-  for (auto next = items_of(probes).begin(); next != items_of(probes).end(); next += 2)
-    if (!gives_again(next[0], next[1])) return false;
-  return true;
-}
-
 /// Integers that are negative exactly where a recording's guards are broken.
 Shape margins_of(Recording& recording) {
   Shape margins;
@@ -304,8 +193,6 @@ void bind_assumptions(nb::module_& module) {
   nb::class_<Matcher>(module, "Matcher")
       .def(nb::init<nb::handle, std::vector<size_t>, Shape, Shape, nb::object, bool>())
       .def("match", &Matcher::match);
-  module.def("is_unchanged", is_unchanged, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
-  module.def("attributes_of", attributes_of, nb::arg().none());
   module.def("margins_of", margins_of);
 }
 

@@ -39,6 +39,7 @@ NB_MODULE(_native, module) {
   bind_recording(module);
   bind_compiling(module);
   bind_assumptions(module);
+  bind_watching(module);
   bind_decoding(module);
   bind_library(module);
   bind_rewrites(module);

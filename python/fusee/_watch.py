@@ -87,8 +87,7 @@ class Watch:
 
     def as_arguments(self) -> tuple[Any, ...]:
         """For `_native.is_unchanged`. Nothing may be added afterwards."""
-        room = bytearray(4 * (len(self._whole) + len(self._entries)))
-        return self._whole, self._entries, self._objects, self._probes, room
+        return self._whole, self._entries, self._objects, self._probes, _native.Fingerprint()
 
     def changes(self) -> list[Change]:
         if _native.is_unchanged(self._whole, self._entries, self._objects, self._probes, None):

@@ -1,0 +1,14 @@
+// Looks at Python objects without running the code of their classes.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace fusee {
+
+/// Whether two constants are of one type and equal. Floats have to have the same bits.
+bool is_same_value(nanobind::handle a, nanobind::handle b);
+
+/// The object's `__dict__`, or None.
+nanobind::object attributes_of(nanobind::handle object);
+
+}  // namespace fusee
