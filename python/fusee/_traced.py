@@ -281,7 +281,7 @@ class Traced:
             return
         self.options.refuse_if_serving(reason)
         fall_back(f"cannot trace this call once for all: {reason}", self.options, "under torch.compile")
-        self._untraced = UnderDynamo(self.function, self.options, witness.reading if witness else None)
+        self._untraced = UnderDynamo(self.function, self.options, witness)
 
     def _warn_once(self, problem: str) -> None:
         if problem not in self._warned:

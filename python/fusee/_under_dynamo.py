@@ -12,18 +12,24 @@ from fusee._falling_back import fall_back
 from fusee._options import Options
 from fusee._reading import Reading
 from fusee._snapshot import Snapshot
+from fusee._witness import Witness
+
+# Older versions also miss changes to closures and defaults, and give a bounded deque more items than it holds.
+_GUARDS_THE_MODEL = torch.__version__ >= "2.16"
 
 
 class UnderDynamo:
-    """`reading` is that of the refused call, if it was witnessed."""
+    """`witness` is that of the refused call, if it had one."""
 
-    def __init__(self, function: Callable[..., Any], options: Options, reading: Reading | None) -> None:
+    def __init__(self, function: Callable[..., Any], options: Options, witness: Witness | None) -> None:
         self._function, self._options = function, options
         self._compiled: Any = torch.compile(function, backend="fusee", options=options.for_dynamo())
-        # Dynamo takes the environment, and much of Python's and PyTorch's own code, to be constant.
-        reading = reading or Reading()
-        chains = [(names, chain) for names, chain in reading.chains if _leads_into_library(names, chain[0])]
-        self._unguarded = Snapshot({}, Reading(reading.attributes, chains=chains, variables=reading.variables)).watch
+        roots, reading = (witness.roots, witness.reading) if witness else ({}, Reading())
+        if _GUARDS_THE_MODEL:
+            # Dynamo takes the environment, and much of Python's and PyTorch's own code, to be constant.
+            chains = [(names, chain) for names, chain in reading.chains if _leads_into_library(names, chain[0])]
+            roots, reading = {}, Reading(reading.attributes, chains=chains, variables=reading.variables)
+        self._unguarded = Snapshot(roots, reading).watch
         self._watched = self._unguarded.as_arguments()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
