@@ -117,7 +117,7 @@ class Settings:
         if stops or any(hasattr(each, "eos_token_id") for each in criteria):
             decoder.padding = next(iter(self._tokens("pad_token_id") + stops), None)
         decoder.sequences = prompts.tolist()
-        decoder.starts = mask.int().argmax(1).tolist()
+        decoder.starts = mask.int().argmax(1).tolist() if _penalty_skips_padding() else [0] * len(mask)
         return decoder
 
     def _tokens(self, name: str) -> list[int]:
@@ -165,3 +165,10 @@ class Settings:
                 raise ValueError(f"fusee.generate: {name} cannot be {values[name]!r}.")
         sampling = {name: values[name] for name in checks}
         return _native.Sampling(**(sampling if samples else sampling | {"temperature": 0.0, "top_k": 0}))
+
+
+def _penalty_skips_padding() -> bool:
+    """In older versions of transformers the processor takes one length for all rows, and `generate` passes none."""
+    from transformers import RepetitionPenaltyLogitsProcessor
+
+    return "Tensor" in str(RepetitionPenaltyLogitsProcessor.__init__.__annotations__.get("prompt_ignore_length"))
