@@ -19,6 +19,7 @@ _WITHOUT_DISPATCH = (torch.Tensor.__torch_dispatch__, ReleasedWeight.__torch_dis
 # With the positions of their matrices. They take nearly all of a large model's time.
 _PRODUCTS = {aten.mm.default: 0, aten.bmm.default: 0, aten.addmm.default: 1, aten.linear.default: 0}
 _MOST_MULTIPLICATIONS = 1 << 22
+_MOST_ELEMENTS = 1 << 22
 
 
 class Abandon(BaseException):
@@ -31,7 +32,7 @@ class Abandon(BaseException):
 class Effects(TorchDispatchMode):
     """A dry run gives real tensors, but writes to none that existed before, and calls no collective or user's operator.
 
-    What those would have given is zeros, and so are large products that depend on the arguments.
+    It has placeholders for what those would give, and for large computations that depend on the arguments.
     """
 
     def __init__(self, is_dry: bool, arguments: Iterable[Any], unfollowed: Callable[[], Any]) -> None:
@@ -89,7 +90,8 @@ class Effects(TorchDispatchMode):
 
     def _run_dry(self, func: OpOverload, args: Any, kwargs: Any, targets: list[torch.Tensor], has_effect: bool) -> Any:
         about, operands = describe(func), tensors_in([*args, *kwargs.values()])
-        is_unreliable = any(_storage(x) in self._unreliable for x in operands)
+        counts = [x.numel() for x in operands if _storage(x) in self._unreliable]
+        is_unreliable, is_large = bool(counts), max(counts, default=0) > _MOST_ELEMENTS
         if is_unreliable and (about.is_query or torch.Tag.dynamic_output_shape in func.tags and about.native is None):
             raise Abandon(f"{func.name()} gives a number or a size that depends on data")
         lacks_values = any(type(x) is ReleasedWeight or (x.is_meta and "device" in kwargs) for x in operands)
@@ -98,21 +100,35 @@ class Effects(TorchDispatchMode):
                 self._has_unreliable_write |= is_unreliable
                 self._writes.append(lambda: func(*args, **kwargs))
             with self._unfollowed():
-                result = _zeros_for(func, args, kwargs, operands)
+                result = _results_for(func, args, kwargs, operands)
         elif is_unreliable and (sizes := _sizes_of_large_product(func, args)):
-            result = operands[0].new_zeros(sizes)
+            result = _placeholder(operands[0].new_empty(sizes))
+        elif is_large and not about.gives_view and not about.changes_view:
+            result = _results_for(func, args, kwargs, operands)
         else:
-            result = func(*args, **kwargs)
-            storages = set(map(_storage, tensors_in(result)))
-            if not about.gives_view and not about.written:
-                self._new |= storages
-                self._unreliable -= storages  # An address may be used again.
-            if is_unreliable:
-                self._unreliable |= storages
-            return result
+            try:
+                return self._compute(func, args, kwargs, is_unreliable)
+            except (IndexError, RuntimeError) as error:
+                # The values may be at fault, as a bad index is. A fault in the sizes recurs without them.
+                if not is_unreliable:
+                    raise
+                try:
+                    result = _results_for(func, args, kwargs, operands)
+                except Abandon:
+                    raise error from None
         made = [x for x in tensors_in(result) if not any(x is operand for operand in operands)]
         self._new.update(map(_storage, made))
         self.note_held_back([*made, *targets])
+        return result
+
+    def _compute(self, func: OpOverload, args: Any, kwargs: Any, is_unreliable: bool) -> Any:
+        about, result = describe(func), func(*args, **kwargs)
+        storages = set(map(_storage, tensors_in(result)))
+        if not about.gives_view and not about.written:
+            self._new |= storages
+            self._unreliable -= storages  # An address may be used again.
+        if is_unreliable:
+            self._unreliable |= storages
         return result
 
 
@@ -139,7 +155,12 @@ def _sizes_of_large_product(func: OpOverload, args: Sequence[Any]) -> tuple[int,
     return sizes if math.prod(sizes) * left.shape[-1] > _MOST_MULTIPLICATIONS else None
 
 
-def _zeros_for(func: OpOverload, args: Any, kwargs: Any, operands: list[torch.Tensor]) -> Any:
+def _placeholder(empty: torch.Tensor) -> torch.Tensor:
+    """No operator reads a large one whole, so its pages need not be touched."""
+    return empty if empty.is_floating_point() and empty.numel() > _MOST_ELEMENTS else empty.zero_()
+
+
+def _results_for(func: OpOverload, args: Any, kwargs: Any, operands: list[torch.Tensor]) -> Any:
     """Results of the right sizes, without running the operator."""
     returns = func._schema.returns
     if not returns:
@@ -163,7 +184,7 @@ def _zeros_for(func: OpOverload, args: Any, kwargs: Any, operands: list[torch.Te
             return torch.Tensor._make_wrapper_subclass(
                 ReleasedWeight, x.shape, x.stride(), dtype=x.dtype, device=device
             )
-        return torch.zeros_like(x, device=device)
+        return _placeholder(torch.empty_like(x, device=device))
 
     metas = map_operands(on_meta, (tuple(args), kwargs | ({"device": "meta"} if kwargs.get("device") else {})))
     try:

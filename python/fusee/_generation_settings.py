@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria
+from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria, RepetitionPenaltyLogitsProcessor
 
 from fusee import _native
 
@@ -169,6 +169,4 @@ class Settings:
 
 def _penalty_skips_padding() -> bool:
     """In older versions of transformers the processor takes one length for all rows, and `generate` passes none."""
-    from transformers import RepetitionPenaltyLogitsProcessor
-
     return "Tensor" in str(RepetitionPenaltyLogitsProcessor.__init__.__annotations__.get("prompt_ignore_length"))

@@ -265,6 +265,15 @@ def test_a_warm_up_leaves_tensors_and_random_numbers_alone():
     torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before)
 
 
+@not_on_cuda("a bad index ends the context")
+def test_a_warm_up_minds_the_sizes_but_not_the_values():
+    model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 2))
+    fusee.warm_up(run := traced(model), torch.full((3,), 99))
+    assert agrees(model, run, [torch.arange(4)])["graphs"] == 0
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        fusee.warm_up(traced(model[1]), torch.ones(3, 5))
+
+
 def test_random_numbers_and_running_statistics_advance_once_a_call():
     def results(wrap):
         torch.manual_seed(0)
