@@ -43,17 +43,17 @@ class Matcher {
   /// of them gives each size of the trace, and `expected` what each must be then. No margin may be negative.
   /// No tensor may have an attribute of its own that is among `read_attributes`.
   Matcher(nb::handle description, std::vector<size_t> places, Shape expected, Shape margins, nb::object read_attributes,
-          bool takes_weights)
+          bool takes_held)
       : form_(description),
         places_(std::move(places)),
         expected_(std::move(expected)),
         margins_(std::move(margins)),
         read_attributes_(std::move(read_attributes)),
-        takes_weights_(takes_weights) {}
+        takes_held_(takes_held) {}
 
-  /// The sizes, the tensors and then `weights`, or None if the trace does not hold for these arguments. `held` are
-  /// all the tensors of the model's, which may be among the arguments only if the trace `takes_weights`.
-  nb::object match(nb::handle arguments, const nb::tuple& weights, const nb::tuple& held) const {
+  /// The sizes, the tensors and then `weights`, or None if the trace does not hold for these arguments. The keys of
+  /// `held` are the ids of the model's objects, which may be among the arguments only if the trace `takes_held`.
+  nb::object match(nb::handle arguments, const nb::tuple& weights, const nb::dict& held) const {
     Found found;
     found.numbers.reserve(expected_.size());
     found.objects.reserve(8);
@@ -89,12 +89,11 @@ class Matcher {
   };
 
   /// Code may ask whether two things are the same object, and a write to one shows in the other.
-  bool are_distinct(std::vector<PyObject*>& objects, const nb::tuple& weights) const {
+  bool are_distinct(std::vector<PyObject*>& objects, const nb::dict& held) const {
     std::ranges::sort(objects);
-    const auto is_argument = [&](PyObject* weight) { return std::ranges::binary_search(objects, weight); };
+    const auto is_held = [&](PyObject* object) { return held.contains(nb::steal(PyLong_FromVoidPtr(object))); };
     return std::ranges::adjacent_find(objects) == objects.end() &&
-           (takes_weights_ ||
-            std::ranges::none_of(std::span(PySequence_Fast_ITEMS(weights.ptr()), weights.size()), is_argument));
+           (takes_held_ || std::ranges::none_of(objects, is_held));
   }
 
   bool has_read_attribute(nb::handle tensor) const {
@@ -128,14 +127,15 @@ class Matcher {
   }
 
   bool visit_items(const Form& form, nb::handle items, Found& found) const {
-    if (PyDict_GET_SIZE(items.ptr()) != std::ssize(form.children)) return false;
+    if (PyDict_GET_SIZE(items.ptr()) != PyTuple_GET_SIZE(form.facts.ptr())) return false;
     Py_ssize_t i = 0;
     for (const auto [key, value] : nb::borrow<nb::dict>(items)) {
       if (!is_same_value(key, PyTuple_GET_ITEM(form.facts.ptr(), i)) || !visit(form.children[i], value, found))
         return false;
       ++i;
     }
-    return true;
+    // A last child that has no key is the dict's own `__dict__`.
+    return i == std::ssize(form.children) || visit(form.children.back(), attributes_of(items), found);
   }
 
   bool visit(const Form& form, nb::handle value, Found& found) const {
@@ -173,7 +173,7 @@ class Matcher {
   Shape expected_;
   Shape margins_;
   nb::object read_attributes_;
-  bool takes_weights_;
+  bool takes_held_;
   nb::object dtype_ = name("dtype"), is_cpu_ = name("is_cpu"), device_ = name("device"), layout_ = name("layout"),
              requires_grad_ = name("requires_grad"), is_neg_ = name("is_neg"), shape_ = name("shape"),
              stride_ = name("stride"), dict_ = name("__dict__");

@@ -146,10 +146,8 @@ class Arguments:
         if len(path) < 2 or path[0] == 2:
             return None
         dims, name = self._dims.of(path), self._dims.name_of(path)
-        if type(value) is int and len(path) == 2 and dims is None:
-            dims = dict.fromkeys(self._dims.seen_to_vary(path, 1))
-        if type(value) is int and dims and len(path) == 2:
-            self.leaves.append(Leaf(path, name, value, {0: next(iter(dims.values()))}))
+        if type(value) is int and (self._dims.seen_to_vary(path, 1) if dims is None else dims and len(path) == 2):
+            self.leaves.append(Leaf(path, name, value, {0: next(iter((dims or {0: None}).values()))}))
             return Tree(Kind.NUMBER, int)
         if not isinstance(value, torch.Tensor):
             return None

@@ -29,6 +29,9 @@ class Binding:
     weights: tuple[torch.Tensor, ...] = ()
     # All that the code can reach, since it may ask for the sizes or the dtype of one that it does not compute with.
     tensors: tuple[torch.Tensor, ...] = ()
+    # As a snapshot has them. The objects are kept so that no other takes one's `id`.
+    paths: dict[int, str] = dataclasses.field(default_factory=dict)
+    objects: list[Any] = dataclasses.field(default_factory=list)
     # Notices a change of dtype, sizes or strides in place.
     has_layouts: Callable[..., bool] = lambda *_: False
 
@@ -39,6 +42,7 @@ class Binding:
         snapshot = snapshot or Snapshot(self.roots, self.reading)
         found = snapshot.tensors | self.unfound
         tensors = tuple(x for x in found.values() if x.layout == torch.strided and not x.is_nested)
+        self.loaded.find_returned(snapshot)
         is_same = self.description == snapshot.description
         return dataclasses.replace(
             self,
@@ -46,6 +50,8 @@ class Binding:
             watched=snapshot.watch.as_arguments(),
             weights=tuple(found[path] for path in self.loaded.plan.weights if path in found),
             tensors=tensors,
+            paths=snapshot.paths,
+            objects=snapshot.objects,
             has_layouts=TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check,
         )
 

@@ -36,6 +36,8 @@ class Line:
     # Whether it reaches attributes by names that it computes, and then the globals that it may be looking into.
     is_reflective: bool = False
     operands: list[Chain] = field(default_factory=list)
+    # Whether it may do so again with what that gives, as in `getattr(getattr(x, a), b)` or `"{0.a.b}".format(x)`.
+    reflects_twice: bool = False
     # For `variable = int(...)` and `variable = len(...)`: the variable, and the offsets that the call takes up.
     conversion: tuple[str, range] | None = None
 
@@ -70,7 +72,9 @@ def _lines_of(code: types.CodeType, _: int) -> dict[int, Line]:
                 _note_attribute(line, name, is_own)
             else:
                 line.globals.append(chain)
-                line.is_reflective |= variable in REFLECTIVE_BUILTINS
+                if variable in REFLECTIVE_BUILTINS:
+                    line.is_reflective = True
+                    line.reflects_twice |= steps[at + 1].argval in tuple(REFLECTIVE_BUILTINS)
         elif step.opname in _NAMING_ATTRIBUTE:
             _note_attribute(line, step.argval, is_method and _is_self(steps[at - 1]) and not step.is_jump_target)
         elif step.opname == "IMPORT_NAME":
@@ -105,6 +109,7 @@ def _instructions(code: types.CodeType) -> tuple[list[int], list[dis.Instruction
 def _note_attribute(line: Line, name: str, is_own: bool) -> None:
     (line.own_attributes if is_own else line.attributes).add(name)
     line.is_reflective |= name in _REFLECTIVE_ATTRIBUTES
+    line.reflects_twice |= name.startswith("format") and name in _REFLECTIVE_ATTRIBUTES
 
 
 def _is_self(step: dis.Instruction) -> bool:
@@ -167,6 +172,11 @@ def _constant_name(steps: Sequence[dis.Instruction], at: int) -> str | None:
     third_ends = _after_operand(steps, second + 1)
     call, count = (steps[second + 1], 2) if third_ends is None else (steps[third_ends], 3)
     return steps[second].argval if call.opname in ("CALL", "CALL_FUNCTION") and call.arg == count else None
+
+
+def has_except_clause(code: types.CodeType) -> bool:
+    """Some `with` and `finally` blocks count too."""
+    return dis.opmap["POP_EXCEPT"] in code.co_code[::2]
 
 
 @functools.lru_cache(maxsize=8192)

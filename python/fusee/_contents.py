@@ -6,6 +6,7 @@ import contextvars
 import functools
 import gc
 import hashlib
+import logging
 import operator
 import re
 import sys
@@ -50,8 +51,6 @@ def open_contents(watch: Watch, path: str, value: Any, base: Any) -> tuple[str, 
     """Of the part of an object that is written in C."""
     if base in (object, types.SimpleNamespace, *_DESCRIPTORS) or base.__name__ == "PyCapsule":
         return "", []
-    if base.__name__ == "ScriptFunction":
-        return f" {value.code}", []
     if issubclass(base, dict):
         return _open_dict(watch, path, value, base)
     if issubclass(base, list | tuple | collections.deque):
@@ -75,7 +74,7 @@ def open_contents(watch: Watch, path: str, value: Any, base: Any) -> tuple[str, 
     if base is weakref.ref:
         return "", [(f"{path}()", watch.probe(path, value))]
     if base is contextvars.ContextVar:
-        return "", [(f"{path}.get()", watch.probe(path, functools.partial(_value_of_variable, value)))]
+        return "", [(f"{path}.get()", watch.probe(path, functools.partial(_value_of_variable, value), value.set))]
     if base is threading.local:
         return "", [(f"vars({path})", watch.probe(path, functools.partial(vars, value)))]
     raise Unwatchable(f"it uses {path}, a {kind_of(value)} whose state Python cannot see")
@@ -93,7 +92,11 @@ def open_trusted(watch: Watch, path: str, value: Any) -> tuple[str, Parts]:
         return _open_memory(watch, path, value, layout)
     if package in ("numpy", "sympy", "mpmath") and not kind.__name__.endswith(_CONSTANTS_OF_NUMPY):
         raise Unwatchable(f"it uses {path}, a {name} whose state is not watched")
-    if kind.__module__.startswith("torch.distributed"):
+    if kind.__name__ == "ScriptFunction":
+        text = str(value.inlined_graph)
+    elif isinstance(value, logging.Logger):
+        text = f"{value.name} {watch.probe(path, value.getEffectiveLevel)}"
+    elif kind.__module__.startswith("torch.distributed"):
         # A mesh, a group or a placement.
         text = repr(getattr(value, "_dim_group_names", None) or getattr(value, "group_name", value))
     elif kind.__module__.startswith("fusee"):
@@ -101,7 +104,7 @@ def open_trusted(watch: Watch, path: str, value: Any) -> tuple[str, Parts]:
     elif kind.__module__.startswith("torch.amp"):
         text = repr([getattr(value, each, None) for each in ("device", "fast_dtype", "_enabled")])
     else:
-        text = getattr(value, "name", "") if kind.__module__ == "logging" else repr(value)
+        text = repr(value)
     return f"{name} {re.sub(' at 0x[0-9a-f]+', '', text)}", []
 
 
@@ -112,7 +115,7 @@ def _open_dict(watch: Watch, path: str, items: Any, base: Any) -> tuple[str, Par
     parts = [(f"{path}[{text}]", item) for text, (_, item) in zip(texts, pairs, strict=True)]
     parts += [(f"key {i} of {path}", key) for i, (key, _) in enumerate(pairs) if type(key) not in PLAIN_VALUES]
     if base is collections.defaultdict:
-        parts.append((f"{path}.default_factory", items.default_factory))
+        parts.append((f"{path}.default_factory", watch.probe(path, lambda: items.default_factory)))
     return f"({', '.join(texts)})", parts
 
 
@@ -127,6 +130,7 @@ def _open_cached_function(watch: Watch, path: str, function: Any) -> tuple[str, 
     held = [x for x in gc.get_referents(function) if x is not attributes_of(function)]
     count = watch.probe(path, lambda: function.cache_info().currsize or None)
     watch.probe(path, lambda: function.cache_info().misses or None)
+    watch.probe(path, lambda: str([*map(id, gc.get_referents(function))]) if count else None)
     # A bounded cache keeps its keys and results in links, which its dict cannot show.
     results = [x for x in held if type(x) is not dict] if function.cache_info().maxsize else held
     return f" with {count} results", [(f"part {i} of {path}", x) for i, x in enumerate(results)]

@@ -40,6 +40,9 @@ class Effects(TorchDispatchMode):
         # Whether running the call again would do something twice, or in a dry run, whether anything was held back.
         self.has_any = False
         self.has_drawn = False
+        self.refusal: str | None = None
+        # The storages that belong to arrays. A trace holds a copy of such a one.
+        self._borrowed: set[int] = set()
         self.is_dry = is_dry
         self._unfollowed = unfollowed
         self._new: set[int] = set()
@@ -56,6 +59,9 @@ class Effects(TorchDispatchMode):
         self.has_any = True
         self._unreliable.update(map(_storage, results))
 
+    def is_placeholder(self, operands: Sequence[Any]) -> bool:
+        return self.has_any and any(_storage(x) in self._unreliable for x in tensors_in(operands))
+
     def make_real(self, kept: Iterable[torch.Tensor]) -> bool:
         """After a dry run that set the model up. Returns whether it is now as a real run would have left it."""
         if self.has_any and (self._has_unreliable_write or any(_storage(x) in self._unreliable for x in kept)):
@@ -70,12 +76,16 @@ class Effects(TorchDispatchMode):
             self.has_any = True
             return func(*args, **kwargs)
         about = describe(func)
-        if about.is_query and func is not aten._local_scalar_dense.default:
+        if about.is_query:
             return func(*args, **kwargs)
         if any(kind.__torch_dispatch__ not in _WITHOUT_DISPATCH for kind in types):
             return NotImplemented
         self.has_drawn |= torch.Tag.nondeterministic_seeded in func.tags
         targets = [] if about.changes_view else _targets(func, about.written, args, kwargs)
+        if func is aten.lift_fresh.default and not args[0].untyped_storage().resizable():
+            self._borrowed.add(_storage(args[0]))
+        if targets and any(_storage(x) in self._borrowed and not x.untyped_storage().resizable() for x in targets):
+            self.refusal = "it writes to an array through a tensor"
         has_effect = about.is_custom or any(_storage(x) not in self._new for x in targets)
         if self.is_dry:
             return self._run_dry(func, args, kwargs, targets, has_effect)
@@ -92,8 +102,6 @@ class Effects(TorchDispatchMode):
         about, operands = describe(func), tensors_in([*args, *kwargs.values()])
         counts = [x.numel() for x in operands if _storage(x) in self._unreliable]
         is_unreliable, is_large = bool(counts), max(counts, default=0) > _MOST_ELEMENTS
-        if is_unreliable and (about.is_query or torch.Tag.dynamic_output_shape in func.tags and about.native is None):
-            raise Abandon(f"{func.name()} gives a number or a size that depends on data")
         lacks_values = any(type(x) is ReleasedWeight or (x.is_meta and "device" in kwargs) for x in operands)
         if has_effect or lacks_values:
             if targets and not about.is_custom:

@@ -2,11 +2,15 @@
 
 import collections
 import contextlib
+import contextvars
+import functools
 import gc
 import importlib.util
 import os
 import sys
+import threading
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,10 +31,11 @@ _ENVIRONMENT = type(os.environ)
 _NOTICED = frozenset({"callHandlers", "isEnabledFor", "import_module", "_find_and_load"})
 # PyTorch calls these again from inside a function mode.
 _OPERATORS = ("torch.nn.", "torch.functional")
+_METHODS_OF_C = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _LISTS_OF_MODULES = torch.nn.ModuleList | torch.nn.ModuleDict | torch.nn.Sequential
 _OF_THE_OBJECT_ITSELF = ("__dict__", "__class__", "__getattribute__", "__getattr__", "__setattr__", "__reduce_ex__")
 # How far a reflective line is taken to reach into containers, as in `getattr(self.blocks[0][1], name)`.
-_DEEPEST = 3
+_DEEPEST = 4
 
 
 @contextlib.contextmanager
@@ -203,12 +208,13 @@ class Follower:
             )
 
     def _note_chain(self, namespace: dict[str, Any], chain: Chain) -> None:
-        if namespace is sys.modules and chain[0] not in namespace:
-            self._awaited.append(chain)
-        elif (id(namespace), chain) not in self._chains:
+        if (id(namespace), chain) not in self._chains:
             self._chains.add((id(namespace), chain))
             self.reading.chains.append((namespace, chain))
-            self.snapshot.add_chain(namespace, chain)
+            if namespace is sys.modules and chain[0] not in namespace:
+                self._awaited.append(chain)
+            else:
+                self.snapshot.add_chain(namespace, chain)
 
     def _note_attributes(self, names: set[str]) -> None:
         if new := names - self.reading.attributes:
@@ -232,7 +238,10 @@ class Follower:
     def _note_awaited(self, _: Any) -> None:
         awaited, self._awaited = self._awaited, []
         for chain in awaited:
-            self._note_chain(sys.modules, chain)
+            if chain[0] in sys.modules:
+                self.snapshot.add_chain(sys.modules, chain)
+            else:
+                self._awaited.append(chain)
 
     def _reflect(self, frame: Frame, line: Line) -> None:
         """The line computes the name of an attribute, so all attributes of whatever it has at hand count."""
@@ -244,18 +253,21 @@ class Follower:
         for namespace, (first, *rest) in chains:
             value = namespace.get(first)
             for name in rest:
-                if name in _OF_THE_OBJECT_ITSELF:
+                found = None if name in _OF_THE_OBJECT_ITSELF else _attribute(value, name)
+                # A method of C may give anything that its object holds, and no event shows what.
+                if found is None or isinstance(found, _METHODS_OF_C):
                     break
-                value = _attribute(value, name)
+                value = found
             self._open(value, line, 0)
 
     def _open(self, value: Any, line: Line, depth: int) -> None:
         kind = type(value)
         if kind in _WITHOUT_ATTRIBUTES or depth > _DEEPEST:
             return
-        if issubclass(kind, list | tuple | set | frozenset | collections.deque | dict | _LISTS_OF_MODULES):
-            items = attributes_of(value).get("_modules", ()) if issubclass(kind, _LISTS_OF_MODULES) else value
-            for item in list(dict.values(items) if isinstance(items, dict) else items):
+        for item in _items_of(value):
+            self._open(item, line, depth + 1)
+        if not issubclass(kind, type | types.ModuleType) and line.reflects_twice:
+            for item in list((attributes_of(value) or {}).values()):
                 self._open(item, line, depth + 1)
         for name in line.attributes if depth else ():
             self._open(_attribute(value, name), line, depth + 1)
@@ -267,6 +279,25 @@ class Follower:
                 if name not in self.reading.reflected:
                     self.reading.reflected.add(name)
                     self.snapshot.add_reflected(name)
+
+
+def _items_of(value: Any) -> list[Any]:
+    """What C can take out of an object."""
+    kind = type(value)
+    if issubclass(kind, _LISTS_OF_MODULES):
+        return list(attributes_of(value).get("_modules", {}).values())
+    if issubclass(kind, dict):
+        return list(dict.values(value))
+    if issubclass(kind, list | tuple | set | frozenset | collections.deque):
+        return list(value)
+    if issubclass(kind, weakref.ref):
+        return [weakref.ref.__call__(value)]
+    if kind is contextvars.ContextVar:
+        with contextlib.suppress(LookupError):
+            return [value.get()]
+    if issubclass(kind, threading.local):
+        return list(vars(value).values())
+    return gc.get_referents(value) if kind in (types.MappingProxyType, functools._lru_cache_wrapper) else []
 
 
 def _attribute(value: Any, name: str) -> Any:

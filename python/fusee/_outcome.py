@@ -10,6 +10,9 @@ from fusee import _native
 from fusee._dtensors import is_dtensor
 from fusee._trees import Kind, Path, Tree, follow, tree_of
 
+# Where the model's objects follow a call's three parts, for the paths of a result.
+HELD = 3
+
 
 class Outcome:
     """Make it before the call, and `finish` it afterwards."""
@@ -22,8 +25,14 @@ class Outcome:
         # The tensors and symbolic numbers in `tree`.
         self.leaves: list[Any] = []
 
-    def finish(self, result: Any) -> None:
-        """`tree` is then that of the result, or if containers changed, of it and of their new contents."""
+    def containers(self) -> list[Any]:
+        return [container for _, container in self._containers]
+
+    def finish(self, result: Any, held: dict[int, str]) -> None:
+        """`tree` is then that of the result, or if containers changed, of it and of their new contents.
+
+        `held` are a snapshot's paths. What the model holds is returned itself, and not as a copy.
+        """
         contents = []
         for (path, container), before in zip(self._containers, self._before, strict=True):
             now = _members(container)
@@ -37,6 +46,8 @@ class Outcome:
         def as_leaf(_: Path, value: Any) -> Tree | None:
             if id(value) in paths:
                 return Tree(Kind.ARGUMENT, type(value), paths[id(value)])
+            if id(value) in held and not isinstance(value, torch.Tensor | tuple):
+                return Tree(Kind.ARGUMENT, type(value), (HELD, held[id(value)]))
             if not isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
                 return None
             if is_dtensor(value):

@@ -12,8 +12,9 @@ import torch
 from fusee import _native
 from fusee._build import Build
 from fusee._options import Options
-from fusee._outcome import repeat_changes
+from fusee._outcome import HELD, repeat_changes
 from fusee._piece import Formula, Piece, Ref
+from fusee._snapshot import Snapshot
 from fusee._transcript import Listing
 from fusee._trees import Kind, Path, Tree
 
@@ -58,8 +59,10 @@ class Plan:
     # The paths of the weights in a snapshot.
     weights: list[str]
     # As `_native.Matcher` takes them.
-    takes_weights: bool
+    takes_held: bool
     read_attributes: frozenset[str]
+    # Whether the code has an `except` clause, and a call that fails may be made again.
+    may_catch: bool
     # What a witness has to do.
     listing: Listing
     # The dimensions that are dynamic because they were seen to vary.
@@ -72,7 +75,7 @@ class Plan:
     outputs: list[Ref | Formula | int]
 
     def matcher(self) -> Any:
-        facts = self.arguments, self.places, self.expected, self.margins, self.read_attributes, self.takes_weights
+        facts = self.arguments, self.places, self.expected, self.margins, self.read_attributes, self.takes_held
         return _native.Matcher(*facts).match
 
 
@@ -102,6 +105,9 @@ class LoadedPlan:
         self.plan = plan
         self.match = plan.matcher()
         self.pieces = [LoadedPiece(built, options) for built in plan.pieces]
+        references = [node.facts for _, node in plan.results.walk() if node.kind is Kind.ARGUMENT]
+        # The model's own objects among the results, by their paths.
+        self._returned: dict[str, Any] = {path[1]: None for path in references if path[0] == HELD}
         self._capture_sizes = options.capture_sizes
         self._getters = [_getter(step.inputs) for step in plan.steps]
         self._returns_tensor = plan.results.kind is Kind.TENSOR
@@ -113,6 +119,11 @@ class LoadedPlan:
         self._is_direct = self.whole and len(self.pieces[0].variants) == 1 and not options.capture_sizes
         # Gives a list of the one result, if a call needs no more of Python than that.
         self.shortcut = self.whole.shortcut if self.whole and self._is_direct and self._returns_tensor else None
+
+    def find_returned(self, snapshot: Snapshot) -> None:
+        for value in snapshot.objects if self._returned else ():
+            if (path := snapshot.paths[id(value)]) in self._returned:
+                self._returned[path] = value
 
     def pack(self, flat: tuple[Any, ...]) -> None:
         """Does now what the first call would do with frozen weights."""
@@ -127,7 +138,7 @@ class LoadedPlan:
             outputs = self._run_steps(flat)
         if self._returns_tensor:
             return outputs[0]
-        result = self.plan.results.build(iter(outputs), call)
+        result = self.plan.results.build(iter(outputs), (*call, self._returned))
         if self.plan.changed:
             result, *contents = result
             repeat_changes(call, self.plan.changed, contents)

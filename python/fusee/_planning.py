@@ -51,7 +51,7 @@ class Planner:
         try:
             with self._tracer.tracing(rehearsal, transcript):
                 result = witness.roots["model"](*call[0], **call[1])
-            outcome.finish(result)
+            outcome.finish(result, witness.snapshot.paths)
         except Abandon as stop:
             raise rehearsal.stop or stop from stop.__cause__
         except Exception as error:
@@ -89,7 +89,6 @@ class Planner:
             if slot >= len(symbols.sizes) + len(tensors) + len(weights) and Ref(slot) not in outputs:
                 step.expiring.append(slot)
         batch = symbols.formula(symbols.batch) if isinstance(symbols.batch, torch.SymInt) else symbols.batch or 1
-        held = self._witness.snapshot.paths.keys() | self._tracer.weights
         return Plan(
             arguments=self._arguments.tree,
             places=symbols.places,
@@ -98,8 +97,9 @@ class Planner:
             batch=batch,
             batch_dims=symbols.batch_dims(),
             weights=paths,
-            takes_weights=any(id(leaf.value) in held for leaf in self._arguments.leaves),
+            takes_held=self._witness.takes_held,
             read_attributes=self._witness.read_attributes,
+            may_catch=self._witness.may_catch,
             listing=listing,
             varying=self._arguments.varying,
             pieces=pieces,

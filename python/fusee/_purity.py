@@ -14,10 +14,10 @@ _TRUSTED = (
     *("torch.compiler", "torch.cpu.amp", "torch.cuda.amp", "torch.distributed", "torch.fx", "torch.jit"),
     *("torch.library", "torch.nn.attention", "torch.overrides", "torch.profiler", "torch.torch_version"),
     *("torch.utils._contextlib", "torch.utils._cxx_pytree", "torch.utils._device", "torch.utils._python_dispatch"),
-    *("torch.utils._pytree", "torch.utils._sympy"),
+    *("torch.utils._pytree", "torch.utils._sympy", "torch.utils.checkpoint"),
 )
 _EXCEPTED = (
-    *("numpy.random", "numpy.lib._npyio_impl", "numpy.lib.npyio"),
+    *("numpy.random", "numpy.lib._npyio_impl", "numpy.lib.npyio", "importlib.resources"),
     *("torch.nn.attention.flex_attention", "fusee._decoding_step"),
     *(f"torch.distributed.{name}" for name in ("_composable", "algorithms", "checkpoint", "fsdp", "pipelining", "rpc")),
 )
@@ -42,7 +42,7 @@ _PURE_C_MODULES = (
     *("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special", "torch._C._sparse"),
 )
 _IMPURE_C_NAMES = frozenset(
-    {"open", "print", "input", "breakpoint", "eval", "exec", "globals", "locals", "__import__", "fromfile", "tofile"}
+    {"open", "print", "input", "breakpoint", "eval", "exec", "globals", "__import__", "fromfile", "tofile"}
     | {"from_file", "memmap", "datetime64"}
 )
 # PyTorch's functions that are no operators, and yet read nothing that could differ between a trace and its calls.
@@ -116,4 +116,6 @@ def is_setting(function: Any) -> bool:
 
 
 def _is_pure_c(module: str, name: str) -> bool:
+    if module == "sys":
+        return name in ("exc_info", "exception", "intern")
     return _is_within(module, _PURE_C_MODULES) and not _is_within(module, _EXCEPTED) and name not in _IMPURE_C_NAMES

@@ -18,6 +18,9 @@ from fusee._transcript import SYMBOLIC
 from fusee._witness import Witness
 
 _NUMBERS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_CALCULATIONS = [
+    f"__{side}{name}__" for name in ("mul", "pow", "lshift", "truediv", "floordiv", "mod") for side in ("", "r")
+]
 
 
 class Rehearsal:
@@ -77,7 +80,7 @@ class Rehearsal:
 
     @contextlib.contextmanager
     def _sizes_as_numbers(self) -> Iterator[None]:
-        """To the model's own code a size is an `int`. As text or as a key, it is fixed at its value.
+        """To the model's own code a size is an `int`, and a comparison a `bool`. Text and keys fix a size at its value.
 
         `int` and `len` must give a real `int`, which fixes the size too, unless that goes straight into a variable.
         """
@@ -85,6 +88,25 @@ class Rehearsal:
         def method(name: str, number: type, original: Any) -> Callable[..., Any]:
             def call(size: Any, *args: Any) -> Any:
                 return getattr(number(size), name)(*args) if self._is_asked_by_model() else original(size, *args)
+
+            return call
+
+        def comparing(original: Any) -> Callable[..., Any]:
+            def call(size: Any, other: Any) -> Any:
+                answer = original(size, other)
+                return bool(answer) if type(answer) is torch.SymBool and self._is_asked_by_model() else answer
+
+            return call
+
+        def calculating(name: str, original: Any) -> Callable[..., Any]:
+            def call(size: Any, other: Any) -> Any:
+                if isinstance(other, (int, float, *SYMBOLIC)) and self._is_asked_by_model():
+                    if not _stays_in_range(name, other):
+                        return getattr(int(size), name)(other if type(other) in (int, float) else int(other))
+                    divisor = size if name.startswith("__r") else other
+                    if name.endswith(("div__", "mod__")) and divisor == 0:
+                        raise ZeroDivisionError
+                return original(size, other)
 
             return call
 
@@ -107,10 +129,16 @@ class Rehearsal:
                 # Assigning to `__class__` would change the class's own class.
                 (members,) = gc.get_referents(vars(kind))
                 members["__class__"] = class_of(number)
+                for name in ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__") if number is not bool else ():
+                    stack.enter_context(mock.patch.object(kind, name, comparing(getattr(kind, name))))
                 # These patches also make Python look the class's members up again, before and after.
                 for name in ("__repr__", "__format__", "__hash__"):
                     stack.enter_context(mock.patch.object(kind, name, method(name, number, getattr(kind, name))))
                 stack.callback(members.pop, "__class__")
+            for name in _CALCULATIONS:
+                stack.enter_context(
+                    mock.patch.object(torch.SymInt, name, calculating(name, getattr(torch.SymInt, name)))
+                )
             for name in ("__int__", "__index__"):
                 stack.enter_context(mock.patch.object(torch.SymInt, name, converting(getattr(torch.SymInt, name))))
             yield
@@ -118,9 +146,18 @@ class Rehearsal:
     def _remove_fakes(self) -> None:
         """The real run stored what was there already, such as its argument, and this one has stored the fake of it."""
         for change in self._witness.snapshot.watch.changes():
-            if change.store and isinstance(change.new, (torch._subclasses.FakeTensor, *SYMBOLIC)):
+            stored = change.new if isinstance(change.new, set) else [change.new]
+            if change.store and any(isinstance(x, (torch._subclasses.FakeTensor, *SYMBOLIC)) for x in stored):
                 change.store(change.old)
             self.stop = Abandon(change.as_reason(), has_effect=True)
+
+
+def _stays_in_range(name: str, other: Any) -> bool:
+    """Python's integers have no limit, but compiled code has 64 bits for a size, and so a hash of one would wrap."""
+    if type(other) is not int:
+        return type(other) is not torch.SymInt or not name.endswith(("pow__", "shift__"))
+    most = {"__mul__": 1 << 32, "__rmul__": 1 << 32, "__pow__": 3, "__lshift__": 32, "__rpow__": 1, "__rlshift__": 0}
+    return abs(other) <= most.get(name, abs(other))
 
 
 def _may_ask_type_of_size(frame: types.FrameType) -> bool:

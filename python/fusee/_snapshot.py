@@ -39,6 +39,7 @@ _OF_EVERY_CLASS = frozenset({"__dict__", "__weakref__", "__doc__", "__module__",
 _OF_EVERY_MODULE = frozenset(
     {"__builtins__", "__loader__", "__spec__", "__doc__", "__cached__", "__file__", "__path__"}
 )
+_ABOUT_RANKS = ("is_initialized", "get_rank", "get_world_size")
 _MOST_VALUES = 2_000_000
 _GETTING_ATTRIBUTES = (operator.attrgetter, operator.methodcaller)
 _BUILTINS = (
@@ -61,6 +62,8 @@ class Snapshot:
     def __init__(self, roots: dict[str, Any], reading: Reading) -> None:
         self.description: dict[str, str] = {}
         self.tensors: dict[str, torch.Tensor] = {}
+        # All but the plain values, and their paths by their `id`.
+        self.objects: list[Any] = []
         self.paths: dict[int, str] = {}
         self.watch = Watch()
         # Why no trace can stand for code that reads this state.
@@ -73,7 +76,6 @@ class Snapshot:
         self.has_partial_weights = False
         self.has_lazy_weights = False
         self._reading = reading
-        self._held: list[Any] = []
         self._entries: set[tuple[int, Any]] = set()
         self._c_bases: dict[type, type] = {}
         self._unread_by_name: dict[str | tuple[str, str], list[Unread]] = collections.defaultdict(list)
@@ -85,6 +87,8 @@ class Snapshot:
             self.add_chain(namespace, chain)
         for key in reading.variables:
             self.add_variable(key)
+        if not reading.attributes.isdisjoint(_ABOUT_RANKS):
+            self._walk([("this process's rank", Setting(_place_among_ranks))])
         for logger, level in reading.log_levels:
             path = f"whether {logger.name} logs at the level {level}"
             self._walk([(path, self.watch.probe(path, functools.partial(logger.isEnabledFor, level)))])
@@ -164,7 +168,7 @@ class Snapshot:
                 description[path] = f"the same as {self.paths[id(value)]}"
             else:
                 self.paths[id(value)] = path
-                self._held.append(value)
+                self.objects.append(value)
                 try:
                     description[path], parts = self._open(path, value)
                 except Unwatchable as reason:
@@ -200,7 +204,8 @@ class Snapshot:
         if issubclass(kind, torch.nn.Module) and any(base.__name__ == "ScriptModule" for base in kind.__mro__):
             return self._refuse(f"it uses {path}, a ScriptModule whose state Python cannot see")
         if issubclass(kind, enum.Enum):
-            return kind_of(value), [(f"{path}.{name}", getattr(value, name)) for name in ("name", "value", "__class__")]
+            parts = [(f"{path}.{name}", getattr(value, name)) for name in ("name", "value")]
+            return kind_of(value), parts + self._open_object(path, value)
         base = self._c_base_of(kind)
         if base is functools._lru_cache_wrapper and (inner := _installed_function(value.__wrapped__)):
             # What a package has cached is taken to stay so. The user's cache is state like any other.
@@ -364,6 +369,8 @@ class Snapshot:
         self.watch.identity(path, function)
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         parts = [(f"{path}.<{name}>", self.watch.cell(f"{path}.<{name}>", cell)) for name, cell in cells]
+        if function.__code__.co_kwonlyargcount:
+            self.watch.probe(path, functools.partial(getattr, function, "__kwdefaults__"))
         defaults = [(f"{path}.{name}", getattr(function, name)) for name in ("__defaults__", "__kwdefaults__")]
         return parts + [part for part in defaults if part[1] is not None]
 
@@ -371,6 +378,13 @@ class Snapshot:
 def _is_special(name: Any, items: dict[str, Any]) -> bool:
     """Whether Python may call it without the code naming it."""
     return type(name) is not str or (name.startswith("__") and callable(items.get(name)))
+
+
+def _place_among_ranks() -> str:
+    ranks = torch.distributed
+    return (
+        f"{ranks.get_rank()} of {ranks.get_world_size()}" if ranks.is_available() and ranks.is_initialized() else "none"
+    )
 
 
 def _installed_function(value: Any) -> types.FunctionType | None:

@@ -20,7 +20,7 @@ from fusee._plan import LoadedPlan, Plan
 from fusee._plan_cache import PlanCache
 from fusee._snapshot import first_difference
 from fusee._transcript import first_mismatch
-from fusee._under_dynamo import UnderDynamo
+from fusee._under_dynamo import UnderDynamo, is_beyond_dynamo
 from fusee._varying import VaryingSizes
 from fusee._witness import Witness, roots_of
 
@@ -31,6 +31,8 @@ _MOST_SETTING_UP = 2
 _NEEDS_GRADIENTS = "it needs gradients, and Fusee compiles only inference: call the model under torch.no_grad()"
 # Tracing changes settings of PyTorch's that all threads share.
 _TRACING = new_lock()
+# How often a call that waits for it checks whether the model that is being witnessed may be waiting for this call.
+_PATIENCE_SECONDS = 0.05
 
 _is_compiling = torch.compiler.is_compiling
 _is_profiling = torch._C._autograd._profiler_enabled
@@ -78,19 +80,30 @@ class Traced:
         call = args, kwargs, current_context()
         for binding in self._bindings:
             loaded = binding.loaded
-            flat = loaded.match(call, binding.weights, binding.tensors)
+            flat = loaded.match(call, binding.weights, binding.paths)
             if flat is not None and not binding.problem:
                 if not (_is_unchanged(*binding.watched) and binding.has_layouts(*binding.tensors)):
                     break
-                if loaded.shortcut and not _is_profiling() and (results := loaded.shortcut(flat)):
-                    return results[0]
-                return loaded.run(flat, call)
+                try:
+                    if loaded.shortcut and not _is_profiling() and (results := loaded.shortcut(flat)):
+                        return results[0]
+                    return loaded.run(flat, call)
+                except (IndexError, RuntimeError) as error:
+                    return self._let_model_catch(error, loaded, call)
         if found := self._find(call):
-            return found[0].run(found[1], call)
+            try:
+                return found[0].run(found[1], call)
+            except (IndexError, RuntimeError) as error:
+                return self._let_model_catch(error, found[0], call)
         if other := self._other_for(call):
             return other(*args, **kwargs)
-        with _TRACING:
+        while not _TRACING.acquire(timeout=_PATIENCE_SECONDS):
+            if (running := Witness.running) and running.may_block:
+                return self._run_eagerly(*args, **kwargs)
+        try:
             answer = None if self._find(call) or self._other_for(call) else self._witness_call(call)
+        finally:
+            _TRACING.release()
         return answer[0] if answer else self(*args, **kwargs)
 
     def prepare(self, call: Call) -> Found:
@@ -133,18 +146,26 @@ class Traced:
 
     def _find(self, call: Call) -> Found | None:
         for old in self._bindings:
-            if old.loaded.match(call, (), ()) is None:
+            if old.loaded.match(call, (), {}) is None:
                 continue
             binding = old if old.is_current() else old.renewed()
             if binding is not old or not binding.problem:
                 others = tuple(other for other in self._bindings if other is not old)
                 self._bindings = (*others, binding) if binding.problem else (binding, *others)
-            if (
-                not binding.problem
-                and (flat := binding.loaded.match(call, binding.weights, binding.tensors)) is not None
-            ):
+            if not binding.problem and (flat := binding.loaded.match(call, binding.weights, binding.paths)) is not None:
                 return binding.loaded, flat
         return None
+
+    def _let_model_catch(self, error: Exception, loaded: LoadedPlan, call: Call) -> Any:
+        """An error that depends on data may be one that the model's own code catches, as it then does in eager."""
+        if not loaded.plan.may_catch:
+            raise error
+        try:
+            result = self._run_eagerly(*call[0], **call[1])
+        except (IndexError, RuntimeError):
+            raise error from None
+        self._warn_once(f"the model catches an operator's {type(error).__name__}, which compiled code cannot")
+        return result
 
     def _other_for(self, call: Call) -> Callable[..., Any] | None:
         if call[2][-1] is INTERCEPTED:
@@ -184,8 +205,8 @@ class Traced:
 
     def _why_none_holds(self, call: Call) -> str:
         for binding in self._bindings:
-            if binding.loaded.match(call, (), ()) is not None:
-                return binding.problem or "an argument is one of the model's own tensors"
+            if binding.loaded.match(call, (), {}) is not None:
+                return binding.problem or "an argument is one of the model's own objects"
         pairs = [
             (old.arguments, Arguments(call, self._dynamic_dims.with_varying(old.loaded.plan.varying)))
             for old in self._bindings
@@ -198,7 +219,9 @@ class Traced:
 
     def _witness(self, call: Call, arguments: Arguments, is_dry: bool) -> Witness:
         start = time.perf_counter()
-        witness = Witness(roots_of(self.function, arguments, self.options.device), call, arguments, is_dry)
+        witness = Witness(
+            roots_of(self.function, arguments, self.options.device), call, arguments, is_dry, bool(self._bindings)
+        )
         _native.log(f"witnessed the call in {1000 * (time.perf_counter() - start):.1f} ms")
         if witness.has_live_dropout and "dropout" not in self._warned:
             self._warned.add("dropout")
@@ -262,7 +285,7 @@ class Traced:
             try:
                 planner = Planner(witness, arguments, self.options, ones)
                 problems = {built.problem for built in planner.plan.pieces} - known - {None}
-                if planner.plan.matcher()(call, (), ()) is None:
+                if planner.plan.matcher()(call, (), {}) is None:
                     raise Abandon("its trace does not hold for the very call that was traced", is_about_sizes=True)
                 if arguments.varying and problems:
                     raise Abandon(str(problems.pop()), is_about_sizes=True)
@@ -280,8 +303,13 @@ class Traced:
             self._needs_gradients = True
             return
         self.options.refuse_if_serving(reason)
-        fall_back(f"cannot trace this call once for all: {reason}", self.options, "under torch.compile")
-        self._untraced = UnderDynamo(self.function, self.options, witness)
+        problem = f"cannot trace this call once for all: {reason}"
+        if witness and is_beyond_dynamo(witness):
+            fall_back(problem, self.options)
+            self._untraced = self._run_eagerly
+        else:
+            fall_back(problem, self.options, "under torch.compile")
+            self._untraced = UnderDynamo(self.function, self.options, witness)
 
     def _warn_once(self, problem: str) -> None:
         if problem not in self._warned:
@@ -295,7 +323,7 @@ class Traced:
 
 def _load(cache: PlanCache, witness: Witness, call: Call) -> Plan | None:
     for plan in cache.plans():
-        flat = plan.matcher()(call, (), tuple(witness.snapshot.tensors.values()))
+        flat = plan.matcher()(call, (), witness.snapshot.paths)
         problem = (
             "it does not hold for these sizes" if flat is None else first_mismatch(plan.listing, witness.listing, flat)
         )

@@ -135,7 +135,9 @@ class _Functions(TorchFunctionMode):
             raise rehearsal.abandon(f"it cannot be traced at {users_line()}: {summary_of(error)}") from error
 
     def _call(self, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        fakes, kwargs = map_operands(self._tracer.faked, (tuple(args), kwargs or {}))
+        # `x.new(size)` tells a `Size` from the tuple that this would make of it.
+        fakes: Any = tuple(x if type(x) is torch.Size else map_operands(self._tracer.faked, x) for x in args)
+        kwargs = map_operands(self._tracer.faked, kwargs or {})
         if getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
             functional_form(func, fakes, kwargs)()
             return None

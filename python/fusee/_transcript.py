@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from fusee import _purity
 from fusee._outcome import Outcome
@@ -36,15 +37,19 @@ _QUERIES = frozenset(
         "is_maia",
         "__hash__",
     }
-    | {"result_type", "_has_symbolic_sizes_strides", "dim_order", "names", "has_names", "__dir__"}
+    | {"result_type", "_has_symbolic_sizes_strides", "dim_order", "is_leaf", "names", "has_names", "__dir__"}
 )
 # These fail on a fake, unless it is a constant.
-_READING_VALUES = frozenset(
+READING_VALUES = frozenset(
     {"item", "tolist", "__bool__", "__int__", "__float__", "__complex__", "__index__", "__contains__"}
     | {"is_nonzero", "equal", "allclose", "__iter__", "__format__"}
 )
 # A fake would answer these, but not as the real tensor does at each call.
-_UNTRACEABLE = frozenset({"grad", "_grad", "_base", "data.__set__", "numpy", "__array__", "__dlpack__", "__deepcopy__"})
+_UNTRACEABLE = frozenset(
+    {"grad", "_grad", "_base", "data.__set__", "numpy", "__array__", "__dlpack__", "__deepcopy__", "requires_grad_"}
+)
+# Any other function that gives nothing, such as `backward`, is there for an effect that no operator shows.
+_GIVING_NOTHING = ("__setitem__", "_assert", "_foreach_", "_functional_assert")
 # Frames of these lie between a caller and the mode.
 _PASSING_ON = frozenset(
     {"torch.overrides", "torch._tensor", "torch._ops", "torch.utils._device", "torch._library.custom_ops"}
@@ -94,11 +99,14 @@ class Transcript:
             self._listing.calls.append([*tokens, "raises"])
             raise
         tensors = tensors_in(result)
-        is_value = name in _READING_VALUES and (name != "__format__" or args[0].dim() == 0)
+        is_value = name in READING_VALUES and (name != "__format__" or args[0].dim() == 0)
         is_about_tensor = any(type(token) is tuple for token in tokens)
-        is_known = tensors or result is None or is_value or not is_about_tensor or name in _QUERIES or result == ()
-        if name in _UNTRACEABLE or not is_known and result is not NotImplemented:
-            self.refusal = self.refusal or f"it asks a tensor for its {name}, which no trace can follow"
+        is_operator = str(getattr(function, "__module__", "")).startswith(("torch._ops", "torch.distributed"))
+        is_known = tensors or is_value or not is_about_tensor or name in _QUERIES or _is_empty(result)
+        if name in _UNTRACEABLE or not (
+            is_known or result is None and (is_operator or name.startswith(_GIVING_NOTHING))
+        ):
+            self.refusal = self.refusal or f"it uses a tensor's {name}, which no trace can follow"
         for tensor in tensors:
             known = self._known(tensor)
             if known is not None:
@@ -109,7 +117,9 @@ class Transcript:
         if is_value and name != "__iter__":
             self._add(tokens, (result,))
         with torch._C.DisableTorchFunction():
-            self._listing.calls.append([*tokens, "gives", *(str(x.dtype) for x in tensors)])
+            for tensor in tensors:
+                tokens += ("gives", str(tensor.dtype), *(() if tensor.is_nested or is_lazy(tensor) else tensor.shape))
+        self._listing.calls.append(tokens)
         return result
 
     def finish(self, outcome: Outcome, paths: dict[int, str], formula: Callable[[Any], Any] | None = None) -> Listing:
@@ -192,6 +202,10 @@ def first_mismatch(traced: Listing, real: Listing, sizes: Sequence[int]) -> str 
         if ours != theirs and (len(ours) != len(theirs) or not all(map(agree, ours, theirs))):
             return f"call {number} is {_spelled(ours, sizes)} in the trace, but {_spelled(theirs, sizes)} in eager"
     return None if traced.origins == real.origins else "the trace reads other weights than eager does"
+
+
+def _is_empty(result: Any) -> bool:
+    return result is NotImplemented or (isinstance(result, tuple | list) and not result)
 
 
 def _spelled(call: list[Any], sizes: Sequence[int]) -> str:

@@ -13,6 +13,8 @@ from fusee import _native
 
 Path = tuple[Any, ...]
 
+# In a path, the way to a dict's own `__dict__`.
+ATTRIBUTES = ...
 # Far beyond real use; an object that holds itself gets there at once.
 _DEEPEST = 100
 VALUES = (
@@ -48,8 +50,14 @@ class Tree(NamedTuple):
     def walk(self, path: Path = ()) -> Iterator[tuple[Path, "Tree"]]:
         yield path, self
         keys = range(len(self.children)) if self.kind is Kind.SEQUENCE else self.facts
+        keys = (*keys, ATTRIBUTES) if self.has_attributes else keys
         for child, key in zip(self.children, keys if self.children else (), strict=True):
             yield from child.walk((*path, key))
+
+    @property
+    def has_attributes(self) -> bool:
+        """A dataclass that is also a dict, as transformers' outputs are, has its `__dict__` as a last child."""
+        return self.kind is Kind.MAPPING and len(self.children) > len(self.facts)
 
     @property
     def has_identity(self) -> bool:
@@ -75,11 +83,21 @@ class Tree(NamedTuple):
         return value
 
     def _joined(self, children: list[Any]) -> Any:
+        """Runs no code of the class's, which has had its effect on the children already."""
+        kind: Any = self.type
         if self.kind is Kind.SEQUENCE:
-            return getattr(self.type, "_make", self.type)(children)
-        items = dict(zip(self.facts, children, strict=True))
+            is_written_in_c = getattr(kind.__new__, "__self__", None) is kind
+            return kind(children) if is_written_in_c else tuple.__new__(kind, children)
+        items = dict(zip(self.facts, children, strict=False))
+        if self.has_attributes:
+            base: Any = collections.OrderedDict if issubclass(kind, collections.OrderedDict) else dict
+            record = base.__new__(kind)
+            for key, item in items.items():
+                base.__setitem__(record, key, item)
+            object.__setattr__(record, "__dict__", children[-1])
+            return record
         if self.kind is Kind.MAPPING:
-            return self.type(**items) if dataclasses.is_dataclass(self.type) else self.type(items)
+            return kind(items)
         made: Any = types.SimpleNamespace() if self.type is types.SimpleNamespace else object.__new__(self.type)
         made.__dict__.update(items)
         return made
@@ -87,7 +105,10 @@ class Tree(NamedTuple):
 
 def follow(value: Any, path: Path) -> Any:
     for key in path:
-        value = value[key] if isinstance(value, tuple | list | dict) else value.__dict__[key]
+        if key is ATTRIBUTES:
+            value = value.__dict__
+        else:
+            value = value[key] if isinstance(value, tuple | list | dict) else value.__dict__[key]
     return value
 
 
@@ -122,18 +143,30 @@ def _has_tree(value: Any) -> bool:
 
 def _node_for(path: Path, value: Any, visit: Callable[..., Tree]) -> Tree:
     kind = type(value)
-    if isinstance(value, (*VALUES, type)) or (kind is types.FunctionType and not value.__closure__):
+    if _is_constant(value):
         return Tree(Kind.CONSTANT, kind, value)
     if len(path) > _DEEPEST:
         raise _native.Unsupported(f"its arguments or results are nested more than {_DEEPEST} deep, or hold themselves")
-    if isinstance(value, tuple) or kind is list:
+    if (isinstance(value, tuple) and not getattr(value, "__dict__", None)) or kind is list:
         return Tree(Kind.SEQUENCE, kind, None, tuple(visit((*path, i), x) for i, x in enumerate(value)))
-    is_mapping = kind in (dict, collections.OrderedDict) or (isinstance(value, dict) and dataclasses.is_dataclass(kind))
-    if not is_mapping and not _is_plain_object(value):
+    is_record = isinstance(value, dict) and dataclasses.is_dataclass(kind)
+    is_mapping = is_record or kind in (dict, collections.OrderedDict)
+    # A finalizer would run for each copy that tracing makes.
+    if not (is_mapping or _is_plain_object(value)) or hasattr(kind, "__del__"):
         raise _native.Unsupported(f"it takes or returns a {kind.__name__}")
     items = value if is_mapping else value.__dict__
-    children = tuple(visit((*path, key), item, not is_mapping) for key, item in items.items())
-    return Tree(Kind.MAPPING if is_mapping else Kind.OBJECT, kind, tuple(items), children)
+    if not all(_is_constant(part) for key in items for part in (key if type(key) is tuple else [key])):
+        raise _native.Unsupported("it takes or returns a dict whose keys are objects")
+    children = [visit((*path, key), item, not is_mapping) for key, item in items.items()]
+    children += [visit((*path, ATTRIBUTES), value.__dict__)] if is_record else []
+    return Tree(Kind.MAPPING if is_mapping else Kind.OBJECT, kind, tuple(items), tuple(children))
+
+
+def _is_constant(value: Any) -> bool:
+    """A snapshot watches the state of those that have any: classes, functions and the members of enumerations."""
+    if isinstance(value, type | enum.Enum) or (type(value) is types.FunctionType and not value.__closure__):
+        return True
+    return isinstance(value, VALUES) and not hasattr(value, "__dict__")
 
 
 def _is_plain_object(value: Any) -> bool:

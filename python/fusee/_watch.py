@@ -114,7 +114,7 @@ class Watch:
                 same_length = isinstance(container, list | collections.deque) and len(container) == length
                 pairs = zip(old, list(container), strict=False) if same_length else ()
                 changes = [_change_of_item(path, container, i, a, b) for i, (a, b) in enumerate(pairs) if a is not b]
-            yield from changes or [Change(path, old, container)]
+            yield from changes or [Change(path, old, container, _refilling(container))]
 
     def _changes_in_places(self) -> Iterator[Change]:
         entries, objects, probes = iter(self._entries), iter(self._objects), iter(self._probes)
@@ -137,6 +137,14 @@ class Watch:
 def _change_of_item(path: str, container: Any, key: Any, old: Any, new: Any) -> Change:
     name = f"{path}.{key}" if isinstance(key, str) and key.isidentifier() else f"an item of {path}"
     return Change(name, old, new, lambda value: container.__setitem__(key, value))
+
+
+def _refilling(container: Any) -> Callable[[Any], None] | None:
+    def refill(members: list[Any]) -> None:
+        container.clear()
+        container.update(members)
+
+    return refill if isinstance(container, set) else None
 
 
 def _contents_of(cell: types.CellType) -> Any:

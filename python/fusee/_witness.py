@@ -1,6 +1,7 @@
 """Runs a call for real, and notes what it reads, calls and changes. No trace is used unless it does the same."""
 
 import contextlib
+import enum
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from fusee import _native
 from fusee._arguments import Arguments, Call
+from fusee._bytecode import has_except_clause
 from fusee._collectives import functional_form
 from fusee._context import current_context
 from fusee._dtensors import refuse_split_heads, seeing_only_shards
@@ -24,7 +26,7 @@ from fusee._piece import tensors_in
 from fusee._purity import is_library
 from fusee._reading import kind_of
 from fusee._snapshot import Setting, Snapshot
-from fusee._transcript import Transcript
+from fusee._transcript import READING_VALUES, Transcript
 from fusee._trees import Kind
 from fusee._watch import Change
 
@@ -53,7 +55,10 @@ _DROPPING: dict[Any, Callable[..., bool]] = {
 def roots_of(function: Callable[..., Any], arguments: Arguments, device: str | None) -> dict[str, Any]:
     """Where a snapshot starts. The code of the arguments' classes is state like the model's."""
     nodes = [node for _, node in arguments.tree.walk()]
-    kinds = [x.facts if x.kind is Kind.CONSTANT and callable(x.facts) else x.type for x in nodes]
+    kinds = [
+        x.facts if x.kind is Kind.CONSTANT and (callable(x.facts) or isinstance(x.facts, enum.Enum)) else x.type
+        for x in nodes
+    ]
     may_use_cuda = torch.cuda.is_initialized() or str(device).startswith("cuda")
     return {
         "model": function,
@@ -87,14 +92,20 @@ class Witness:
     If it has neither a `refusal` nor `setting_up`, a trace can be checked against `listing`, and holds for `snapshot`.
     """
 
-    def __init__(self, roots: dict[str, Any], call: Call, arguments: Arguments, is_dry: bool) -> None:
-        self.roots = roots
+    # Their callers take a lock, so there is one at most.
+    running: "Witness | None" = None
+
+    def __init__(
+        self, roots: dict[str, Any], call: Call, arguments: Arguments, is_dry: bool, has_settled: bool = False
+    ) -> None:
+        """If the model `has_settled` before, any change may be a rare one, as when it grows a table."""
+        self.roots, self._has_settled = roots, has_settled
         self.refusal: str | None = None
         self.needs_gradients = False
         self.result: Any = None
         self._stack = contextlib.ExitStack()
         self._follower = follower = Follower(roots, self._leave)
-        self.reading, self.lines = follower.reading, follower.lines
+        self.reading, self.lines, self.objects = follower.reading, follower.lines, follower.snapshot.objects
         is_dry = is_dry or follower.snapshot.has_partial_weights
         leaves = [leaf.value for leaf in arguments.leaves]
         self._effects = Effects(is_dry, leaves, follower.unfollowed)
@@ -103,7 +114,11 @@ class Witness:
         outcome, layouts = Outcome(call, arguments.tree), _layouts(leaves)
         generators = {x: x.get_state() for x in (torch.default_generator, *torch.cuda.default_generators)}
 
-        self._run(roots["model"], call)
+        Witness.running = self
+        try:
+            self._run(roots["model"], call)
+        finally:
+            Witness.running = None
 
         self.is_dry = self._effects.is_dry
         self.has_live_dropout, self.has_raised = functions.has_live_dropout, functions.transcript.has_raised
@@ -114,13 +129,23 @@ class Witness:
             generator.set_state(generators[generator])
         if current_context() != call[2] or _layouts(leaves) != layouts:
             self._refuse("it changes one of PyTorch's settings, or the sizes of an argument")
-        self._refuse(follower.refusal or functions.transcript.refusal or follower.snapshot.refusal)
+        self._refuse(
+            follower.refusal or functions.transcript.refusal or self._effects.refusal or follower.snapshot.refusal
+        )
         if not self.setting_up and not self.refusal:
             self._conclude(outcome, arguments)
         if self.is_dry and not is_dry and outcome.changed:
             raise _spoilt("an argument")
+        has_effects = self._effects.has_any or drawn or outcome.changed
+        own = (code for code in self.reading.codes if code.co_filename in self.reading.files)
+        self.may_catch = not has_effects and any(map(has_except_clause, own))
         # Whether compiled code may still answer this call.
-        self.is_repeatable = self.is_dry or not (self._effects.has_any or drawn or outcome.changed)
+        self.is_repeatable = self.is_dry or not has_effects
+
+    @property
+    def may_block(self) -> bool:
+        """For other threads: whether the run has met something unknown, such as a lock, and so may wait for them."""
+        return bool(self._follower.refusal or self._follower.snapshot.refusal)
 
     def _refuse(self, reason: str | None) -> None:
         self.refusal = self.refusal or reason
@@ -150,8 +175,9 @@ class Witness:
         changes = before.watch.changes()
         if not changes:
             return "it fills a cache" if self._functions.has_filled_cache else None
-        lasting = [] if before.has_lazy_weights else [change for change in changes if not change.is_initialisation]
-        first = (lasting or changes)[0]
+        may_settle = self._has_settled or before.has_lazy_weights or any(x.is_initialisation for x in changes)
+        lasting = [] if may_settle else changes
+        first = changes[0]
         if self.is_dry and (self._effects.has_any or lasting):
             kept = [x for x in Snapshot(self.roots, self.reading).tensors.values() if id(x) not in before.paths]
             if lasting or not self._effects.make_real(kept):
@@ -170,9 +196,13 @@ class Witness:
             ):
                 self._refuse(Change(f"the layout of {path}", tensor, tensor).as_reason())
         try:
-            outcome.finish(self.result)
+            outcome.finish(self.result, after.paths)
         except _native.Unsupported as reason:
             return self._refuse(str(reason))
+        self.takes_held = any(id(x) in after.paths for x in [*leaves, *outcome.containers()])
+        for tensor in tensors_in(outcome.leaves):
+            if vars(tensor) and id(tensor) not in after.paths and not any(tensor is x for x in leaves):
+                self._refuse(f"it gives a result the attribute {min(vars(tensor))}")
         self.read_attributes = frozenset(self.reading.attributes)
         for leaf in arguments.leaves:
             own = getattr(leaf.value, "__dict__", {}).keys()
@@ -195,6 +225,12 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         run = functools.partial(func, *args, **kwargs)
+        if (
+            self._effects.is_dry
+            and getattr(func, "__name__", "") in READING_VALUES - {"__iter__"}
+            and self._effects.is_placeholder(args)
+        ):
+            raise Abandon(f"a tensor's {func.__name__} gives a number that depends on data")
         self.has_filled_cache |= self._follower.is_filling_cache
         if func in _DROPPING:
             self.has_live_dropout |= _DROPPING[func](*args, **kwargs)

@@ -58,6 +58,23 @@ def computed_name():
     return lambda: getattr(owner, f"field_{number}"), lambda value: setattr(owner, "field_7", value)
 
 
+def computed_twice():
+    owner, names = type("Outer", (), {})(), ["inner", "field"]
+    owner.inner = type("Inner", (), {})()
+    return lambda: getattr(getattr(owner, names[0]), names[1]), lambda value: setattr(owner.inner, "field", value)
+
+
+def computed_behind_a_variable():
+    variable, owner, name = contextvars.ContextVar("owner"), type("Hidden", (), {})(), "field"
+    variable.set(owner)
+    return lambda: getattr(variable.get(), name), lambda value: setattr(owner, name, value)
+
+
+def keyword_default():
+    read = lambda *, value: value
+    return read, lambda value: setattr(read, "__kwdefaults__", {"value": value})
+
+
 def instance_dict():
     owner = type("Plain", (), {})()
     return lambda: sum(vars(owner).values(), ())[0], lambda value: setattr(owner, "unnamed", (value,))
@@ -218,7 +235,7 @@ def memory_view():
 HOLDING_ANYTHING = [
     *(plain_object, slots, frozen_dataclass, class_attribute, computed_name, instance_dict, module_attribute),
     *(imported_inside, global_variable, closure, default_argument, function_attribute, patched_method, partial),
-    behind_a_decorator,
+    *(behind_a_decorator, computed_twice, computed_behind_a_variable, keyword_default),
     *(dictionary, chain_map, deque, thread_local, context_variable, weak_reference, tensor_attribute, cached_function),
 ]
 HOLDING_NUMBERS = [a_set, numpy_array, typed_array, byte_array, environment, a_slice, enumeration, order_of_keys]

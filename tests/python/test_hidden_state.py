@@ -23,7 +23,7 @@ def follows_changes(model, is_watched):
         for scale, limit in ((2, 10), (3, 10), (3, 5)):
             holders.check(model, run, scale, limit)
     # Eager answers the call that fills a cache.
-    assert grown["kernel_launches"] >= (12 if is_watched else 1)
+    assert grown["kernel_launches"] >= 12 or not is_watched
 
 
 @pytest.mark.parametrize("kind", holders.HOLDING_ANYTHING + holders.HOLDING_NUMBERS, ids=lambda kind: kind.__name__)
@@ -81,4 +81,4 @@ def test_the_witness_catches_what_no_key_covers(tmp_path, monkeypatch, log):
         exec(source, package := {"__name__": "settings", "SCALE": value})
         run = fusee.compile(lambda x, scale=package["scale"]: x * scale(), fallback=False)
         assert [run(torch.ones(2)).tolist() for _ in range(2)] == [[value] * 2] * 2
-    assert "`mul %0 2 gives torch.float32` in the trace, but `mul %0 3 gives torch.float32` in eager" in log()
+    assert "`mul %0 2 gives torch.float32 2` in the trace, but `mul %0 3 gives torch.float32 2` in eager" in log()

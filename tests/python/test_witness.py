@@ -2,7 +2,9 @@
 
 import builtins
 import collections
+import concurrent.futures
 import copy
+import dataclasses
 import datetime
 import functools
 import logging
@@ -13,6 +15,7 @@ import random
 import signal
 import threading
 import time
+import warnings
 
 import numpy as np
 import pytest
@@ -58,7 +61,7 @@ def goes_to_dynamo(make, reason):
         for x in rows(3, 3, 3):
             run(x)
     twin, run = make(), traced(make(), fallback=True)
-    with pytest.warns(UserWarning, match="under torch.compile"):
+    with pytest.warns(UserWarning, match="cannot trace this call"):
         agrees(twin, run)
     return run
 
@@ -102,6 +105,7 @@ REFUSED = {
     "a gradient": (lambda _, x: x * (x.grad is None), "grad"),
     "the class of a tensor": (lambda _, x: x * (2 if type(x) is torch.Tensor else 3), "does not do what eager does"),
     "a polynomial": (lambda _, x, f=np.poly1d([1, 2]): x * float(f(1)), "poly1d"),  # noqa: B008
+    "shuffling": (lambda _, x: (random.seed(0), x[random.sample(range(3), 3)])[1], "Random"),
     "vmap": (lambda _, x: torch.vmap(torch.sum)(x), "vmap"),
     "cond": (lambda _, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "cond"),
 }
@@ -267,7 +271,7 @@ def test_a_warm_up_leaves_tensors_and_random_numbers_alone():
 
 @not_on_cuda("a bad index ends the context")
 def test_a_warm_up_minds_the_sizes_but_not_the_values():
-    model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 2))
+    model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 2), Net(lambda _, x: F.one_hot(x.argmax(1), 2)))
     fusee.warm_up(run := traced(model), torch.full((3,), 99))
     assert agrees(model, run, [torch.arange(4)])["graphs"] == 0
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
@@ -300,6 +304,9 @@ SIZES = {
     "a key": (lambda x: x * {3: 2.0, 12: 4.0}.get(x.shape[0], 1.0), 4),
     "a member": (lambda x: x * (x.shape[:1] in {(5,)}), 4),
     "math": (lambda x: x * math.log(x.shape[0]), 4),
+    "a comparison": (lambda x: x * (3 if (x.shape[0] > 4) is True else 1), 2),
+    "a hash": (lambda x: x * (x.shape[0] * 6364136223846793005 % 1000), 4),
+    "new": (lambda x: x.new(x.size()).fill_(1) + x, 1),
     "len and int": (stored_size, 1),
     "all but two": (lambda x: x[: x.shape[0] - 2] * 2, 1),
     "the last two": (lambda x: x[x.shape[0] - 2 :] + x[1 - x.shape[0] : 3], 1),
@@ -321,6 +328,94 @@ def test_an_error_that_the_model_catches():
             return x * 3
 
     agrees(function, traced(function), rows(3, 4, 5, 6, 3))
+
+
+def test_a_division_by_a_size_that_is_zero():
+    run = traced(lambda x: x * (1 / (x.shape[0] - 5)))
+    run(*rows(3))
+    with pytest.raises(ZeroDivisionError):
+        run(*rows(5))
+
+
+@not_on_cuda("a bad index is reported at the next call")
+@pytest.mark.parametrize("indices", [(1, 9, 2), (9, 1, 9)])
+def test_an_error_of_the_data_that_the_model_catches(indices):
+    table = nn.Embedding(5, 4)
+
+    def function(x):
+        try:
+            return table(x)
+        except IndexError:
+            return table(x % 5)
+
+    with pytest.warns(UserWarning, match="runs in PyTorch"):
+        agrees(function, traced(function, fallback=True), [torch.tensor([index, 0]) for index in indices])
+
+
+def test_backward_happens_at_each_call():
+    def saliency(x):
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            x.square().sum().backward()
+        return x.grad
+
+    goes_to_dynamo(lambda: saliency, "no trace can follow")
+
+
+def test_a_hook_that_is_added_under_dynamo():
+    layer = nn.ReLU()
+    run = goes_to_dynamo(lambda: Net(lambda self, x: self.layer(x) if x.sum() > -99 else x, layer=layer), "on data")
+    layer.register_forward_hook(lambda *call: -call[-1])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        agrees(run.module, run)
+
+
+def test_the_models_own_objects_are_returned_and_recognised():
+    default = [1]
+    model = Net(
+        lambda self, x, given: (x * (1 + (given is self.default)), self.notes), default=default, notes=Net(None)
+    )
+    run, (x,) = traced(model, fallback=True), rows(3)
+    assert all(run(x, [1])[1] is model.notes for _ in range(2))
+    model.notes = Net(None)
+    assert run(x, [1])[1] is model.notes
+    with pytest.warns(UserWarning, match="does not do what eager does"):
+        assert torch.equal(run(x, default)[0], x * 2)
+
+
+def test_results_are_rebuilt_without_running_their_code():
+    @dataclasses.dataclass
+    class Output(collections.OrderedDict):
+        logits: torch.Tensor = None
+
+        def __post_init__(self):
+            self["doubled"] = self.logits = self.logits * 2
+
+    Pair = type("Pair", (tuple,), {"__new__": lambda kind, x: tuple.__new__(kind, (x, -x))})
+    run, (x,) = traced(lambda x: (Output(x), Pair(x + 1))), rows(3)
+    for output, pair in (run(x), run(x)):
+        assert torch.equal(output.logits, x * 2) and output["doubled"] is output.logits
+        assert type(pair) is Pair and torch.equal(pair[1], -(x + 1))
+
+
+def test_a_table_that_grows_now_and_then():
+    def function(self, x):
+        if x.shape[0] > self.length:
+            self.length, self.table = x.shape[0] * 2, torch.arange(x.shape[0] * 2.0)[:, None]
+        return x + self.table[: x.shape[0]]
+
+    make = lambda: Net(function, length=0, table=None)
+    assert agrees(make(), traced(make()), rows(3, 4, 9, 12, 40, 5))["kernel_launches"] == 6
+
+
+@not_on_cuda("the default device belongs to a thread")
+def test_a_model_may_wait_for_a_thread_that_calls_another():
+    member, (x,) = traced(torch.sin), rows(3)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, pytest.warns(UserWarning, match="cannot trace"):
+        ensemble = traced(lambda x: pool.submit(member, x).result(60) * 2, fallback=True)
+        for _ in range(3):
+            torch.testing.assert_close(ensemble(x), x.sin() * 2)
 
 
 PATCHES = {
