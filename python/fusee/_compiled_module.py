@@ -1,6 +1,7 @@
 """`fusee.compile` of a module, a class or a function."""
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +12,9 @@ from torch.nn.modules.module import _global_forward_pre_hooks as _GLOBAL_PRE_HOO
 
 from fusee._arguments import DynamicDims
 from fusee._options import Options
+from fusee._routing import Router
 from fusee._snapshot import OWN_ATTRIBUTE
 from fusee._traced import Traced
-from fusee._twin import twin_of
 
 
 class Kept(dict[Any, Any]):
@@ -38,7 +39,9 @@ class CompiledModule(torch.nn.Module):
 
     def __init__(self, module: torch.nn.Module, dynamic_dims: DynamicDims, options: Options) -> None:
         super().__init__()
-        self.__dict__.update(training=module.training, forward=Traced(module, dynamic_dims, options))
+        traced = Traced(module, dynamic_dims, options)
+        self.__dict__.update(forward=traced, _traced=traced)
+        del self.__dict__["training"]
         self._modules["module"] = module
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -58,28 +61,31 @@ class CompiledModule(torch.nn.Module):
         return self._with_compiled_forward(found) if is_own_method else found
 
     def _with_compiled_forward(self, method: types.MethodType) -> Callable[..., Any]:
-        kept, module = Kept.by(self), self.module
-        if "twin" not in kept or type(module) not in type(kept["twin"]).__bases__:
-            kept["twin"] = twin_of(module, self, self._forward_alone)
-        twin = kept["twin"]
-
         @functools.wraps(method)
         def call(*args: Any, **kwargs: Any) -> Any:
-            result = method.__func__(twin, *args, **kwargs)
-            return self if result is twin else result
+            kept, module = Kept.by(self), self.module
+            # PEFT's wrapper leaves generating to the model inside it, and never calls its own `forward` for that.
+            is_delegated = method.__name__ == "generate" and hasattr(type(module), "get_base_model")
+            routed = module.get_base_model() if is_delegated else module
+            if id(routed) not in kept or not kept[id(routed)].serves(routed):
+                kept[id(routed)] = Router(routed, self.__dict__["_traced"].for_function)
+            with kept[id(routed)].installed():
+                result = method(*args, **kwargs)
+            return self if result is module else result
 
         return call
 
-    def _forward_alone(self, *args: Any, **kwargs: Any) -> Any:
-        """What `module.forward(...)` does, which leaves out the module's hooks and its own `__call__`."""
-        module, traced = self.module, self.__dict__["forward"]
-        has_hooks = module._forward_hooks or module._forward_pre_hooks or _GLOBAL_HOOKS or _GLOBAL_PRE_HOOKS
-        if has_hooks or type(module).__call__ is not torch.nn.Module.__call__:
-            kept = Kept.by(self)
-            if "forward" not in kept:
-                kept["forward"] = traced.for_function(lambda *args, **kwargs: module.forward(*args, **kwargs))
-            traced = kept["forward"]
-        return traced(*args, **kwargs)
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name) if name in self.__dict__ else delattr(self.module, name)
+
+    def __bool__(self) -> bool:
+        return bool(self.module)
+
+    def __len__(self) -> int:
+        return len(self.module)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.module[key]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__ or "module" not in self.__dict__.get("_modules", ()):
@@ -99,6 +105,22 @@ class CompiledModule(torch.nn.Module):
         state_dict.update({f"{prefix}module.{key}": value for key, value in own.items()})
 
 
+def _passed_on(name: str) -> Callable[..., Any]:
+    def method(self: CompiledModule, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self.module, name)(*args, **kwargs)
+        return self if result is self.module else result
+
+    return functools.wraps(getattr(torch.nn.Module, name))(method)
+
+
+# These change the model, and its class may have its own.
+for _name in (
+    *("train", "eval", "to", "cpu", "cuda", "half", "float", "double", "bfloat16"),
+    *("add_module", "register_module", "register_buffer", "register_parameter"),
+):
+    setattr(CompiledModule, _name, _passed_on(_name))
+
+
 def compile_anything(target: Any, dynamic_dims: Any, options: Options) -> Any:
     if isinstance(target, type):
         return _compile_class(target, dynamic_dims, options)
@@ -108,7 +130,7 @@ def compile_anything(target: Any, dynamic_dims: Any, options: Options) -> Any:
         return CompiledModule(target, DynamicDims(target.forward, dynamic_dims), options.naming_weights_of(target))
     if not callable(target):
         raise TypeError(f"fusee.compile takes a module, its class or a function, not a {type(target).__name__}.")
-    if isinstance(target, types.FunctionType) and target.__code__.co_varnames[:1] == ("self",):
+    if isinstance(target, types.FunctionType) and list(inspect.signature(target).parameters)[:1] == ["self"]:
         return _compile_method(target, dynamic_dims, options)
     return functools.update_wrapper(Traced(target, DynamicDims(target, dynamic_dims), options), target, updated=())
 

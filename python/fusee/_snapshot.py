@@ -27,6 +27,7 @@ from fusee._dtensors import is_dtensor
 from fusee._frozen import ReleasedWeight
 from fusee._native import attributes_of
 from fusee._reading import Reading, kind_of
+from fusee._routing import Router
 from fusee._watch import ABSENT, Watch
 
 # Fusee keeps what it has compiled for a model under this name.
@@ -273,7 +274,7 @@ class Snapshot:
         """Those that the code may have read. The rest wait until it may."""
         may_read, now = self._reading.may_read, []
         for name, place in self.watch.keys(path, items):
-            if name not in _SKIPPED and name not in skipped:
+            if name not in _SKIPPED and name not in skipped and not _is_plain_router(name, items):
                 unread = path, items, name, place
                 if may_read(kind, name) or _is_special(name, items):
                     now.append(unread)
@@ -378,6 +379,11 @@ class Snapshot:
 def _is_special(name: Any, items: dict[str, Any]) -> bool:
     """Whether Python may call it without the code naming it."""
     return type(name) is not str or (name.startswith("__") and callable(items.get(name)))
+
+
+def _is_plain_router(name: Any, items: dict[str, Any]) -> bool:
+    """One that stands for the class's own `forward` is as good as absent."""
+    return name == "forward" and type(router := items.get(name)) is Router and router.stands_for_class
 
 
 def _place_among_ranks() -> str:

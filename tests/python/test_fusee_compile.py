@@ -275,6 +275,8 @@ def test_sizes_and_integers_that_vary_become_dynamic():
     assert traces(fn, run, *calls) == 2
     assert traces(fn, run, *((torch.randn(2, 9), start) for start in range(2, 7))) == 1
     assert traces(fn, traced(fn, {"x": 0}), *calls) == 4
+    nested = lambda x, state: x * state["count"]
+    assert traces(nested, traced(nested), *((torch.ones(2), {"count": count}) for count in range(2, 7))) == 2
 
 
 @pytest.mark.parametrize("dims", [{"mask": 1}, {3: 0}])
@@ -284,14 +286,14 @@ def test_a_name_in_dynamic_dims_that_the_call_lacks(dims):
 
 
 class Encoder(torch.nn.Linear):
-    subclasses = 0
-
-    def __init_subclass__(cls):
-        Encoder.subclasses += 1
-
     def encode(self, x):
-        self.last_method = type(self).__name__, self.__class__, list(inspect.signature(self.forward).parameters)
+        vars(self).pop("seen", None)
+        self.seen = self, list(inspect.signature(self.forward).parameters), copy.deepcopy(self)
         return self(x)
+
+    def eval(self):
+        self.mode = "its own"
+        return super().eval()
 
     def predict(self, x):
         return self.forward(x) + super().forward(x)
@@ -310,7 +312,10 @@ def test_other_methods_use_the_compiled_forward():
             with counting() as grown:
                 agree(getattr(model, name), x, run=getattr(run, name), within=MODEL_BOUND)
             assert grown["kernel_launches"] > 0
-    assert model.last_method == ("Encoder", Encoder, ["input"]) and run.itself() is run and not Encoder.subclasses
+    itself, parameters, copied = vars(model).pop("seen")
+    assert itself is model and parameters == ["input"] and run.itself() is run
+    assert "forward" not in vars(model) and copied.forward.__self__ is copied
+    assert run.eval() is run and model.mode == "its own" and not run.training
     torch.testing.assert_close(copy.deepcopy(run).encode(x), model(x))
 
 

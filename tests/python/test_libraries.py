@@ -118,3 +118,24 @@ def test_a_merged_adapter_takes_effect_on_the_next_call(compiler):
     assert peft.get_peft_model(model, adapter).merge_and_unload() is model
     after = counted(lambda: agree(outputs(model), inputs, run=run, within=MODEL_BOUND), 13)["last_hidden_state"]
     assert (after - before).abs().max() > 0.1
+
+
+@torch.no_grad()
+def test_generate_with_an_adapter_and_hidden_states_without_dynamo():
+    import peft
+
+    config = hf.MistralConfig(
+        vocab_size=50,
+        hidden_size=16,
+        intermediate_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+    )
+    adapter = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    model = peft.get_peft_model(scrambled(hf.MistralForCausalLM(config)), adapter).eval()
+    settings = {"input_ids": torch.tensor([[3, 4, 5]]), "max_new_tokens": 12, "eos_token_id": None}
+    with counting() as grown:
+        got = traced(model).generate(**settings, output_hidden_states=True, return_dict_in_generate=True)
+    assert torch.equal(got.sequences, model.generate(**settings))
+    assert grown["graphs"] <= 3 and grown["kernel_launches"] > 50
