@@ -2,6 +2,8 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <array>
+#include <memory_resource>
 
 #include "bindings.h"
 #include "dispatch/recording.h"
@@ -54,11 +56,14 @@ class Matcher {
   /// The sizes, the tensors and then `weights`, or None if the trace does not hold for these arguments. The keys of
   /// `held` are the ids of the model's objects, which may be among the arguments only if the trace `takes_held`.
   nb::object match(nb::handle arguments, const nb::tuple& weights, const nb::dict& held) const {
-    Found found;
+    // Most calls then need no allocation.
+    std::array<std::byte, 2048> room;
+    std::pmr::monotonic_buffer_resource memory(room.data(), room.size());
+    Found found(&memory);
     found.numbers.reserve(expected_.size());
     found.objects.reserve(8);
     if (!visit(form_, arguments, found) || !are_distinct(found.objects, held)) return nb::none();
-    std::vector<int64_t> sizes(places_.size());
+    std::pmr::vector<int64_t> sizes(places_.size(), &memory);
     std::ranges::transform(places_, sizes.begin(), [&](size_t place) { return found.numbers[place].value; });
     for (size_t i = 0; i < expected_.size(); ++i)
       if (found.numbers[i].matters && found.numbers[i].value != expected_[i].evaluate(sizes)) return nb::none();
@@ -82,14 +87,16 @@ class Matcher {
   };
 
   struct Found {
-    std::vector<Number> numbers;
-    std::vector<nb::handle> tensors;
+    explicit Found(std::pmr::memory_resource* memory) : numbers(memory), tensors(memory), objects(memory) {}
+
+    std::pmr::vector<Number> numbers;
+    std::pmr::vector<nb::handle> tensors;
     /// The tensors and the containers that can change, each after its children.
-    std::vector<PyObject*> objects;
+    std::pmr::vector<PyObject*> objects;
   };
 
   /// Code may ask whether two things are the same object, and a write to one shows in the other.
-  bool are_distinct(std::vector<PyObject*>& objects, const nb::dict& held) const {
+  bool are_distinct(std::span<PyObject*> objects, const nb::dict& held) const {
     std::ranges::sort(objects);
     const auto is_held = [&](PyObject* object) { return held.contains(nb::steal(PyLong_FromVoidPtr(object))); };
     return std::ranges::adjacent_find(objects) == objects.end() &&
