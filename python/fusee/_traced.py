@@ -22,7 +22,7 @@ from fusee._snapshot import first_difference
 from fusee._transcript import first_mismatch
 from fusee._under_dynamo import UnderDynamo, is_beyond_dynamo
 from fusee._varying import VaryingSizes
-from fusee._witness import Witness, roots_of
+from fusee._witness import ChangedInDryRun, Witness, roots_of
 
 # An argument that is new at every call must not keep adding more.
 _MOST_TRACES = 64
@@ -126,6 +126,8 @@ class Traced:
             try:
                 other, values = self.prepare(self._resized(call, loaded, size))
                 other.pack(values)
+            except ChangedInDryRun:
+                raise
             except (RuntimeError, IndexError, ValueError, AssertionError) as error:
                 _native.log(f"no trace for the size {size}: {error}")
         self.options.serving.set()
@@ -235,6 +237,8 @@ class Traced:
         if 0 < self._runs_setting_up <= _MOST_SETTING_UP:
             _native.log(f"no trace yet, since {witness.setting_up}")
             return False
+        if witness.setting_up and witness.is_dry:
+            raise ChangedInDryRun("its state again and again")
         if reason := witness.refusal or witness.setting_up or (witness.needs_gradients and _NEEDS_GRADIENTS):
             raise _native.Unsupported(reason)
         start, call = time.perf_counter(), arguments.rebuilt()

@@ -86,6 +86,16 @@ def as_compiling() -> Iterator[None]:
         compiler._is_compiling_flag = old
 
 
+class ChangedInDryRun(RuntimeError):
+    def __str__(self) -> str:
+        return (
+            f"fusee: the model has changed {self.args[0]} in a run that computes no results, so its state may be wrong "
+            "now. Such a run is made by `warm_up`, and for a model with collectives or released weights. If the model "
+            "only sets itself up at its first call, make that call before. If it changes its state at each call, use "
+            "torch.compile."
+        )
+
+
 class Witness:
     """One run. If it `is_dry`, as `Effects` explains, `result` means nothing, and the arguments stay as they are.
 
@@ -135,7 +145,7 @@ class Witness:
         if not self.setting_up and not self.refusal:
             self._conclude(outcome, arguments)
         if self.is_dry and not is_dry and outcome.changed:
-            raise _spoilt("an argument")
+            raise ChangedInDryRun("an argument")
         has_effects = self._effects.has_any or drawn or outcome.changed
         own = (code for code in self.reading.codes if code.co_filename in self.reading.files)
         self.may_catch = not has_effects and any(map(has_except_clause, own))
@@ -181,7 +191,7 @@ class Witness:
         if self.is_dry and (self._effects.has_any or lasting):
             kept = [x for x in Snapshot(self.roots, self.reading).tensors.values() if id(x) not in before.paths]
             if lasting or not self._effects.make_real(kept):
-                raise _spoilt(first.path)
+                raise ChangedInDryRun(first.path)
         self._refuse(first.as_reason() if lasting else None)
         return None if lasting else first.as_reason()
 
@@ -254,11 +264,3 @@ class _Functions(TorchFunctionMode):
 
 def _layouts(leaves: list[Any]) -> list[Any]:
     return [(x.shape, x.stride(), x.requires_grad) for x in tensors_in(leaves)]
-
-
-def _spoilt(what: str) -> RuntimeError:
-    return RuntimeError(
-        f"fusee: the model has changed {what} in a run that computes no results, so its state may be wrong now. "
-        "Such a run is made by `warm_up`, and for a model with collectives or released weights. If the model only sets "
-        "itself up at its first call, make that call before. If it changes its state at each call, use torch.compile."
-    )

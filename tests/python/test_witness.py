@@ -278,6 +278,17 @@ def test_a_warm_up_minds_the_sizes_but_not_the_values():
         fusee.warm_up(traced(model[1]), torch.ones(3, 5))
 
 
+@pytest.mark.parametrize("size", [3, 1], ids=["the given size", "a size that it adds"])
+def test_a_warm_up_that_has_changed_the_model_says_so(size):
+    def function(self, x):
+        if x.shape[0] == size:
+            self.steps += 1
+        return x * 2
+
+    with pytest.raises(RuntimeError, match="its state may be wrong now"):
+        fusee.warm_up(traced(Net(function, steps=0)), *rows(3))
+
+
 def test_random_numbers_and_running_statistics_advance_once_a_call():
     def results(wrap):
         torch.manual_seed(0)
