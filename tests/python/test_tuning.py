@@ -12,6 +12,7 @@ import pytest
 import torch
 from agreement import DEVICE, OPERATOR_BOUND, agree, compiled, counting, cpu_only, traced, whole_build
 from shipping import COMMAND, QUICK, command, saved
+from test_interrupts import handling
 from torch import nn
 
 import fusee
@@ -150,7 +151,8 @@ def test_a_wrong_budget(seconds):
 
 def test_ctrl_c_keeps_what_was_found_and_ends_the_worker(folder, monkeypatch):
     monkeypatch.setattr("fusee._tuning._show", lambda line: os.kill(os.getpid(), signal.SIGINT))
-    with pytest.raises(KeyboardInterrupt):
+    # A shell's background job starts with this signal ignored.
+    with handling(signal.SIGINT, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
         run(*layers(3), traced, mode="max-autotune", tuning_seconds=3)
     assert len(results(folder)[1]["kernels"]) == 1
     assert not any(b"serve_trials" in line and f"\nPPid:\t{os.getpid()}\n" in status for line, status in processes())
