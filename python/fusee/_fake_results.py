@@ -11,12 +11,12 @@ import torch
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental import _config as symbolic_config
+from torch.types import py_sym_types
 
 from fusee._attention import WHOLE_ATTENTION
 from fusee._eager_strides import with_eager_strides
 from fusee._oblivious_fakes import OBLIVIOUS_FAKES
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _META = torch.device("meta")
 
 
@@ -92,4 +92,4 @@ def _key_of_one(value: Any) -> tuple[Any, ...]:
     if isinstance(value, list | tuple):
         return _key(value)
     # With the type, since 1, 1.0 and True are equal but promote differently.
-    return type(value), value.node.expr if isinstance(value, _SYMBOLIC) else value
+    return type(value), value.node.expr if isinstance(value, py_sym_types) else value

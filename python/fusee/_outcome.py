@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.types import py_sym_types
 
 from fusee import _native
 from fusee._dtensors import is_dtensor
@@ -48,7 +49,7 @@ class Outcome:
                 return Tree(Kind.ARGUMENT, type(value), paths[id(value)])
             if id(value) in held and not isinstance(value, torch.Tensor | tuple):
                 return Tree(Kind.ARGUMENT, type(value), (HELD, held[id(value)]))
-            if not isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
+            if not isinstance(value, (torch.Tensor, *py_sym_types)):
                 return None
             if is_dtensor(value):
                 raise _native.Unsupported("it returns a DTensor")

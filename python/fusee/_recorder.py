@@ -9,6 +9,7 @@ import torch
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch.types import py_sym_types
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -30,7 +31,6 @@ from fusee._values import Values, example_sizes, is_expanded
 
 aten = torch.ops.aten
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _DEVICE = torch.ops.prim.device.default
 _META = torch.device("meta")
 _AS_STRIDED = (aten.as_strided.default, aten.as_strided_.default)
@@ -173,7 +173,7 @@ class Recorder(TorchDispatchMode):
 
     def _answer(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
-        if isinstance(result, _SYMBOLIC) and torch.Tag.data_dependent_output in func.tags:
+        if isinstance(result, py_sym_types) and torch.Tag.data_dependent_output in func.tags:
             raise DataDependentOutputException(func)
         return result
 
@@ -274,7 +274,7 @@ class Recorder(TorchDispatchMode):
             return self.symbols.integer(value)
         if isinstance(value, torch.SymFloat) and not fixes_floats:
             return self.symbols.real(value)
-        if isinstance(value, _SYMBOLIC):
+        if isinstance(value, py_sym_types):
             return self.symbols.fix(value)
         if isinstance(value, torch.dtype):
             return native_dtype(value)
@@ -301,7 +301,7 @@ class Recorder(TorchDispatchMode):
                 return Slot(len(integers) - 1, is_integer=True)
             if isinstance(value, list | tuple):
                 return [slotted(item) for item in value]
-            return self.symbols.fix(value) if isinstance(value, _SYMBOLIC) else value
+            return self.symbols.fix(value) if isinstance(value, py_sym_types) else value
 
         template = slotted(args), {name: slotted(value) for name, value in kwargs.items()}
         for target in written:

@@ -9,12 +9,12 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.types import py_sym_types
 
 from fusee import _purity
 from fusee._bytecode import lines_of
 from fusee._effects import Abandon
 from fusee._following import is_signal_handler, tracing_calls
-from fusee._transcript import SYMBOLIC
 from fusee._witness import Witness
 
 _NUMBERS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -100,7 +100,7 @@ class Rehearsal:
 
         def calculating(name: str, original: Any) -> Callable[..., Any]:
             def call(size: Any, other: Any) -> Any:
-                if isinstance(other, (int, float, *SYMBOLIC)) and self._is_asked_by_model():
+                if isinstance(other, (int, float, *py_sym_types)) and self._is_asked_by_model():
                     if not _stays_in_range(name, other):
                         return getattr(int(size), name)(other if type(other) in (int, float) else int(other))
                     divisor = size if name.startswith("__r") else other
@@ -147,7 +147,7 @@ class Rehearsal:
         """The real run stored what was there already, such as its argument, and this one has stored the fake of it."""
         for change in self._witness.snapshot.watch.changes():
             stored = change.new if isinstance(change.new, set) else [change.new]
-            if change.store and any(isinstance(x, (torch._subclasses.FakeTensor, *SYMBOLIC)) for x in stored):
+            if change.store and any(isinstance(x, (torch._subclasses.FakeTensor, *py_sym_types)) for x in stored):
                 change.store(change.old)
             self.stop = Abandon(change.as_reason(), has_effect=True)
 
@@ -166,4 +166,4 @@ def _may_ask_type_of_size(frame: types.FrameType) -> bool:
     if line is None or not any(chain[0] == "type" for chain in line.globals):
         return False
     names_size = not line.attributes.isdisjoint(("shape", "size", "numel"))
-    return names_size or any(type(frame.f_locals.get(chain[0])) in SYMBOLIC for chain in line.locals)
+    return names_size or any(type(frame.f_locals.get(chain[0])) in py_sym_types for chain in line.locals)

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.types import py_sym_types
 
 from fusee import _native
 from fusee._argument_symbols import ArgumentSymbols
 from fusee._piece import Formula, OperatorCall, Piece, Ref, map_operands, tensors_in
 from fusee._weight_names import WeightLabel
-
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @dataclass
@@ -99,7 +98,7 @@ class Splitter:
         places = {id(value): place for place, value in enumerate(examples)}
 
         def named(operand: Any) -> Any:
-            if isinstance(operand, _SYMBOLIC):
+            if isinstance(operand, py_sym_types):
                 return self._symbols.formula(operand)
             return Ref(places[id(operand)]) if isinstance(operand, torch._subclasses.FakeTensor) else operand
 

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import sympy
 import torch
+from torch.types import py_sym_types
 
 from fusee import _native
 
@@ -43,7 +44,7 @@ class NeedsExample(Exception):
 
 def example_of(number: Any) -> Any:
     """The value of a number in the traced example. Asking adds no guard."""
-    return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) else number
+    return number.node.hint if isinstance(number, py_sym_types) else number
 
 
 class Symbols:

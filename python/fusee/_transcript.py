@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
+from torch.types import py_sym_types
 
 from fusee import _purity
 from fusee._outcome import Outcome
 from fusee._piece import Formula, tensors_in
 from fusee._trees import VALUES, Kind
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # A call's arguments, and the watch on its weights, cover what these ask about a tensor.
 _QUERIES = frozenset(
     {"dim", "ndim", "ndimension", "size", "shape", "stride", "numel", "nelement", "__len__", "element_size", "itemsize"}
@@ -134,7 +134,7 @@ class Transcript:
         listing.calls.append(tokens)
         listing.origins = {number: paths[id(x)] for number, x in self._others.items() if id(x) in paths}
         for call in listing.calls if formula else ():
-            call[:] = [formula(x) if type(x) in SYMBOLIC else x for x in call]  # type: ignore[misc]
+            call[:] = [formula(x) if type(x) in py_sym_types else x for x in call]  # type: ignore[misc]
         return listing
 
     def _known(self, tensor: torch.Tensor) -> int | None:
@@ -150,7 +150,7 @@ class Transcript:
     def _add(self, tokens: list[Any], operands: Iterable[Any]) -> None:
         for operand in operands:
             kind = type(operand)
-            if kind is int or kind in SYMBOLIC:
+            if kind is int or kind in py_sym_types:
                 tokens.append(operand)
             elif issubclass(kind, torch.Tensor):
                 number = self._known(operand)
