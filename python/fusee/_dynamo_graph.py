@@ -11,13 +11,9 @@ from torch._ops import HigherOrderOperator
 from fusee import _native
 from fusee._data_dependent import NeedsStages
 from fusee._dynamo_weights import label_of
+from fusee._falling_back import NeedsGradients
 from fusee._origins import line_of
 from fusee._weight_names import WeightLabel
-
-
-class NeedsGradients(_native.Unsupported):
-    def __init__(self) -> None:
-        super().__init__("it needs gradients, and Fusee compiles only inference: call the model under torch.no_grad()")
 
 
 class DynamoGraph:

@@ -2,8 +2,14 @@
 
 import warnings
 
+from fusee import _native
 from fusee._options import Options
 from fusee._watching import watcher
+
+
+class NeedsGradients(_native.Unsupported):
+    def __init__(self) -> None:
+        super().__init__("it needs gradients, and Fusee compiles only inference: call the model under torch.no_grad()")
 
 
 def fall_back(problem: str, options: Options, where: str = "in PyTorch") -> None:

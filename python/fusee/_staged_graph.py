@@ -15,8 +15,7 @@ from torch._ops import HigherOrderOperator
 from fusee import _native
 from fusee._bodies import BODIES
 from fusee._data_dependent import Question
-from fusee._dynamo_graph import NeedsGradients
-from fusee._falling_back import fall_back
+from fusee._falling_back import NeedsGradients, fall_back
 from fusee._node_order import NodeOrder, example_value
 from fusee._options import Options
 from fusee._origins import line_of

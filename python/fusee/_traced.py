@@ -13,7 +13,7 @@ from fusee._arguments import Arguments, Call, DynamicDims
 from fusee._binding import Binding
 from fusee._context import INTERCEPTED, current_context
 from fusee._effects import Abandon
-from fusee._falling_back import fall_back
+from fusee._falling_back import NeedsGradients, fall_back
 from fusee._locks import new_lock
 from fusee._options import Options
 from fusee._plan import LoadedPlan, Plan
@@ -28,7 +28,6 @@ from fusee._witness import ChangedInDryRun, Witness, roots_of
 _MOST_TRACES = 64
 # How many runs in a row may set a lazy model up, before that counts as what it does at each call.
 _MOST_SETTING_UP = 2
-_NEEDS_GRADIENTS = "it needs gradients, and Fusee compiles only inference: call the model under torch.no_grad()"
 # Tracing changes settings of PyTorch's that all threads share.
 _TRACING = new_lock()
 # How often a call that waits for it checks whether the model that is being witnessed may be waiting for this call.
@@ -184,7 +183,7 @@ class Traced:
             if self._add_plan(witness, arguments) and witness.is_repeatable:
                 return None
         except _native.Unsupported as reason:
-            self._give_up(str(reason), witness)
+            self._give_up(reason, witness)
         if witness is None or witness.is_dry:
             return None
         _native.count("fallback_calls" if self._other_for(call) else "witness_calls", 1)
@@ -239,8 +238,10 @@ class Traced:
             return False
         if witness.setting_up and witness.is_dry:
             raise ChangedInDryRun("its state again and again")
-        if reason := witness.refusal or witness.setting_up or (witness.needs_gradients and _NEEDS_GRADIENTS):
+        if reason := witness.refusal or witness.setting_up:
             raise _native.Unsupported(reason)
+        if witness.needs_gradients:
+            raise NeedsGradients
         start, call = time.perf_counter(), arguments.rebuilt()
         opened = self._sizes.opened(call)
         self._sizes.note(opened)
@@ -301,12 +302,12 @@ class Traced:
                     break
         raise _native.Unsupported(stop.reason) from stop.__cause__
 
-    def _give_up(self, reason: str, witness: Witness | None) -> None:
-        if reason == _NEEDS_GRADIENTS:
+    def _give_up(self, reason: _native.Unsupported, witness: Witness | None) -> None:
+        if isinstance(reason, NeedsGradients):
             fall_back(f"cannot compile this call: {reason}", self.options)
             self._needs_gradients = True
             return
-        self.options.refuse_if_serving(reason)
+        self.options.refuse_if_serving(str(reason))
         problem = f"cannot trace this call once for all: {reason}"
         if witness and is_beyond_dynamo(witness):
             fall_back(problem, self.options)

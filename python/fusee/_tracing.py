@@ -21,8 +21,9 @@ from fusee._devices import common_device, open_device
 from fusee._dropout import dropout
 from fusee._dtensors import seeing_only_shards
 from fusee._dtypes import checked_dtype
-from fusee._dynamo_graph import DynamoGraph, NeedsGradients
+from fusee._dynamo_graph import DynamoGraph
 from fusee._equivalents import KEPT_WHOLE, call_whole
+from fusee._falling_back import NeedsGradients
 from fusee._gpu_switches import gpu_switches
 from fusee._operators import describe
 from fusee._options import Options
