@@ -81,7 +81,7 @@ class Effects(TorchDispatchMode):
         if any(kind.__torch_dispatch__ not in _WITHOUT_DISPATCH for kind in types):
             return NotImplemented
         self.has_drawn |= torch.Tag.nondeterministic_seeded in func.tags
-        targets = [] if about.changes_view else _targets(func, about.written, args, kwargs)
+        targets = [] if about.changes_view else _targets(func, args, kwargs)
         if func is aten.lift_fresh.default and not args[0].untyped_storage().resizable():
             self._borrowed.add(_storage(args[0]))
         if targets and any(_storage(x) in self._borrowed and not x.untyped_storage().resizable() for x in targets):
@@ -144,9 +144,9 @@ def _storage(tensor: torch.Tensor) -> int:
     return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else id(tensor)  # type: ignore[attr-defined]
 
 
-def _targets(func: OpOverload, written: Iterable[tuple[str, int]], args: Any, kwargs: Any) -> list[torch.Tensor]:
-    if written:
-        return tensors_in([args[position] if position < len(args) else kwargs.get(name) for name, position in written])
+def _targets(func: OpOverload, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    if (about := describe(func)).written:
+        return about.written_tensors(args, kwargs)
     if "batch_norm" not in func._opname and "instance_norm" not in func._opname:
         return []
     # Their schemas do not say that they write the running statistics.

@@ -1,6 +1,7 @@
 """What the recorder needs to know about one of PyTorch's operators, worked out once from its schema."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch._ops import OpOverload
 
 from fusee import _native
+from fusee._piece import tensors_in
 
 aten = torch.ops.aten
 
@@ -41,6 +43,9 @@ class Description:
     belongs_in_pytorch: bool
     # A user's kernel, which a call-out runs in its place.
     stand_in: Any = None
+
+    def written_tensors(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        return tensors_in([args[place] if place < len(args) else kwargs.get(name) for name, place in self.written])
 
 
 @functools.cache

@@ -214,8 +214,7 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _written(self, about: Description, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-        arguments = [args[position] if position < len(args) else kwargs.get(name) for name, position in about.written]
-        targets = [target for target in tree_leaves(arguments) if target is not None]
+        targets = about.written_tensors(args, kwargs)
         for target in targets:
             self.answers.note_write(target)
             if self.values[target].example_sizes != example_sizes(target):
