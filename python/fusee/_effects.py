@@ -93,10 +93,7 @@ class Effects(TorchDispatchMode):
         if about.is_custom:  # Its Python runs again at each call.
             with self._unfollowed():
                 return func(*args, **kwargs)
-        result = func(*args, **kwargs)
-        if not about.gives_view and not about.written:
-            self._new.update(map(_storage, tensors_in(result)))
-        return result
+        return self._compute(func, args, kwargs, is_unreliable=False)
 
     def _run_dry(self, func: OpOverload, args: Any, kwargs: Any, targets: list[torch.Tensor], has_effect: bool) -> Any:
         about, operands = describe(func), tensors_in([*args, *kwargs.values()])
@@ -184,7 +181,7 @@ def _results_for(func: OpOverload, args: Any, kwargs: Any, operands: list[torch.
         originals[id(meta)] = x
         return meta
 
-    def as_zeros(x: Any) -> Any:
+    def as_placeholder(x: Any) -> Any:
         if not isinstance(x, torch.Tensor) or id(x) in originals:
             return originals.get(id(x), x)
         device = kwargs.get("device") or (operands[0].device if operands and x.is_meta else x.device)
@@ -199,4 +196,4 @@ def _results_for(func: OpOverload, args: Any, kwargs: Any, operands: list[torch.
         result = func(*metas[0], **metas[1])
     except RuntimeError as error:
         raise Abandon(f"the sizes that {func.name()} gives cannot be known without running it: {error}") from error
-    return map_operands(as_zeros, result)
+    return map_operands(as_placeholder, result)
