@@ -49,6 +49,19 @@ whole_build = pytest.mark.skipif(
 cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="is about the CPU's kernels or threads")
 
 
+class Net(torch.nn.Module):
+    """Its `forward` is `function`, which is given the module too."""
+
+    def __init__(self, function, **attributes):
+        super().__init__()
+        self.function = function
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, *args):
+        return self.function(self, *args)
+
+
 def not_on_cuda(reason):
     return pytest.mark.skipif(DEVICE == "cuda", reason=reason)
 

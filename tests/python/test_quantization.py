@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from agreement import OPERATOR_BOUND, compiled, counting, cpu_only, needs_fusee, traced, whole_build
+from agreement import OPERATOR_BOUND, Net, compiled, counting, cpu_only, needs_fusee, traced, whole_build
 from shipping import command, inspected, saved, shipped
 from test_frozen_weights import SETS, error
 from test_models import LANGUAGE, scrambled
@@ -19,17 +19,6 @@ pytestmark = [needs_fusee, cpu_only, pytest.mark.usefixtures("no_grad")]
 WIDTH = 64
 CHOICE = "exact (feeds a choice)"
 WAYS = ["torch.compile", "fusee.compile", *(pytest.param(name, marks=whole_build) for name in ("export", "build"))]
-
-
-class Model(nn.Module):
-    def __init__(self, function, **members):
-        super().__init__()
-        self.function = function
-        for name, member in members.items():
-            setattr(self, name, member)
-
-    def forward(self, x):
-        return self.function(self, x)
 
 
 def layer(outputs=WIDTH):
@@ -78,7 +67,7 @@ def one_of_each():
             "ordinary": self.block[1](x),
         }
 
-    return Model(
+    return Net(
         forward,
         filters=nn.Buffer(torch.rand(WIDTH, 40)),
         plain=torch.rand(WIDTH, 40),
@@ -108,7 +97,7 @@ def test_exact_weights_keep_exact_activations(form, place, monkeypatch):
     if place != "opencl":
         monkeypatch.setenv("FUSEE_CPU", place)
     weight = torch.randn(WIDTH, 40)
-    model = Model(forward, wide=nn.Buffer(weight), narrow=nn.Buffer(weight.bfloat16()), ordinary=layer())
+    model = Net(forward, wide=nn.Buffer(weight), narrow=nn.Buffer(weight.bfloat16()), ordinary=layer())
     run = traced(model, quantize=form, device="opencl" if place == "opencl" else "cpu")
     assert rounded(run, model, rows()) == {"f32": False, "bf16": False, "ordinary": True}
 
@@ -117,7 +106,7 @@ def test_exact_weights_keep_exact_activations(form, place, monkeypatch):
     "depth, columns, is_rounded", [(31, 512, False), (32, 31, False), (32, 32, True), (1024, 1, True)]
 )
 def test_small_matrices(depth, columns, is_rounded):
-    model = Model(lambda self, x: {"y": self.layer(x)}, layer=nn.Linear(depth, columns))
+    model = Net(lambda self, x: {"y": self.layer(x)}, layer=nn.Linear(depth, columns))
     assert rounded(traced(model, quantize="int8"), model, torch.randn(20, depth)) == {"y": is_rounded}
 
 
@@ -125,7 +114,7 @@ def test_a_convolution_with_a_buffer_for_its_filters():
     def forward(self, x):
         return {"fixed": F.conv1d(x, self.basis), "learned": self.convolution(x)}
 
-    model = Model(forward, basis=nn.Buffer(torch.randn(40, 32, 3)), convolution=nn.Conv1d(32, 40, 3))
+    model = Net(forward, basis=nn.Buffer(torch.randn(40, 32, 3)), convolution=nn.Conv1d(32, 40, 3))
     assert rounded(traced(model, quantize="int8"), model, torch.randn(2, 32, 20)) == {"fixed": False, "learned": True}
 
 
@@ -166,7 +155,7 @@ def test_what_counts_as_a_choice(name):
         scores = self.layer(x)
         return {"scores": scores, "result": (CHOICES | NEAR_MISSES)[name](scores, x)}
 
-    model = Model(forward, layer=layer())
+    model = Net(forward, layer=layer())
     assert rounded(traced(model, quantize="int8"), model, rows())["scores"] == (name in NEAR_MISSES)
 
 
@@ -177,7 +166,7 @@ def test_layers_further_back_are_rounded():
         stream = stream + self.down(self.up(stream).relu())
         return self.router(features).argmax(-1), F.layer_norm(stream, [WIDTH]).argmax(-1)
 
-    model = Model(forward, **{name: layer() for name in ("first", "second", "up", "down", "router")})
+    model = Net(forward, **{name: layer() for name in ("first", "second", "up", "down", "router")})
     found = outcomes(model, rows())
     assert len(found) == 5 and {name for name in found if found[name] != "int8"} == {"down.weight", "router.weight"}
 
@@ -193,7 +182,7 @@ def test_wide_layers_before_choices_stay_exact_too():
         latents = self.encoder(x).topk(WIDTH).values
         return self.head(x), nearest, self.decoder(latents)
 
-    model = Model(forward, head=layer(512), codes=layer(512), encoder=layer(512), decoder=layer())
+    model = Net(forward, head=layer(512), codes=layer(512), encoder=layer(512), decoder=layer())
     expected = {"head.weight": "int6", "codes.weight": CHOICE, "encoder.weight": CHOICE, "decoder.weight": "int4"}
     assert outcomes(model, rows(), quantize="int4") == expected
 
@@ -209,7 +198,7 @@ def test_a_mixture_of_experts_keeps_only_its_routers():
 
 
 def tied():
-    model = Model(lambda self, x: {"head": self.head(x), "other": self.other(x)}, table=layer(), head=layer())
+    model = Net(lambda self, x: {"head": self.head(x), "other": self.other(x)}, table=layer(), head=layer())
     model.head.weight, model.other = model.table.weight, layer()
     return model
 
@@ -242,7 +231,7 @@ def test_a_pattern_reaches_a_layer_whose_graph_others_share():
     def forward(self, x):
         return {f"{number}.{part}": y for number, block in enumerate(self.blocks) for part, y in enumerate(block(x))}
 
-    model = Model(forward, blocks=nn.ModuleList(Model(broken, kept=layer(), other=layer()) for _ in range(2)))
+    model = Net(forward, blocks=nn.ModuleList(Net(broken, kept=layer(), other=layer()) for _ in range(2)))
     run = compiled(model, fullgraph=False, options={"quantize": "int8", "keep_exact": ["blocks.1.kept.weight"]})
     found = rounded(run, model, rows())
     assert not found["1.0"] and found["0.1"] and found["1.1"]
@@ -252,7 +241,7 @@ def test_a_pattern_reaches_a_piece_that_others_share():
     def forward(self, x):
         return {str(number): each(x).cumsum(1) for number, each in enumerate(self.layers)} | {"last": self.last(x)}
 
-    model = Model(forward, layers=nn.ModuleList([layer(), layer()]), last=layer(40))
+    model = Net(forward, layers=nn.ModuleList([layer(), layer()]), last=layer(40))
     run = traced(model, quantize="int8", keep_exact=["layers.1.weight"], splitting_ops=["aten::cumsum"])
     found = rounded(run, model, rows())
     assert not found["1"] and found["last"]
@@ -263,7 +252,7 @@ def test_a_pattern_reaches_stages_and_bodies():
         inner = torch.cond(x.square().sum() > 0, lambda x: (self.a(x), self.b(x)), lambda x: (x + 1, x + 2), (x,))
         return {"a": inner[0], "b": inner[1], "c": self.c(x), "d": self.d(x)}
 
-    model = Model(forward, **{name: layer() for name in "abcd"})
+    model = Net(forward, **{name: layer() for name in "abcd"})
     run = compiled(model, options={"quantize": "int8", "keep_exact": ["[ad].weight"]})
     assert rounded(run, model, rows()) == {"a": False, "b": True, "c": True, "d": False}
 

@@ -21,7 +21,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import MODEL_BOUND, agree, counting, needs_fusee, not_on_cuda, traced
+from agreement import MODEL_BOUND, Net, agree, counting, needs_fusee, not_on_cuda, traced
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -29,17 +29,6 @@ import fusee
 
 pytestmark = [needs_fusee, pytest.mark.usefixtures("no_grad")]
 GAIN = 2
-
-
-class Net(nn.Module):
-    def __init__(self, function, **attributes):
-        super().__init__()
-        self.function = function
-        for name, value in attributes.items():
-            setattr(self, name, value)
-
-    def forward(self, *args):
-        return self.function(self, *args)
 
 
 def rows(*counts):
