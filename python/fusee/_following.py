@@ -28,7 +28,9 @@ Tracing = Callable[[Frame, str, Any], Any]
 _WITHOUT_ATTRIBUTES = frozenset({type(None), bool, int, float, str, bytes, types.BuiltinFunctionType})
 _ENVIRONMENT = type(os.environ)
 # The trusted functions that the follower has to know of.
-_NOTICED = frozenset({"callHandlers", "isEnabledFor", "import_module", "_find_and_load"})
+_NOTICED = frozenset(
+    {"callHandlers", "isEnabledFor", "import_module", "_find_and_load", "__instancecheck__", "__subclasscheck__"}
+)
 # PyTorch calls these again from inside a function mode.
 _OPERATORS = ("torch.nn.", "torch.functional")
 _METHODS_OF_C = (types.MethodDescriptorType, types.WrapperDescriptorType)
@@ -135,11 +137,27 @@ class Follower:
         if module == "logging" and name == "callHandlers":
             self.refusal = self.refusal or "it writes to a log"
         elif module == "logging" and name == "isEnabledFor":
-            if (level := (frame.f_locals["self"], frame.f_locals["level"])) not in self.reading.log_levels:
-                self.reading.log_levels.append(level)
+            logger, level = frame.f_locals["self"], frame.f_locals["level"]
+            self.reading.questions[logger.isEnabledFor, level] = f"whether {logger.name} logs at the level {level}"
+        elif module == "abc":
+            return self._enter_abstract_check(frame)
         elif not str(module).startswith(("importlib", "_frozen_importlib")):
             return None
         return self._pass_over(frame, self._note_module if name == "import_module" else self._note_awaited)
+
+    def _enter_abstract_check(self, frame: Frame) -> Tracing | None:
+        """A later `register` can turn a no into a yes."""
+        caller, variables = frame.f_back, frame.f_locals
+        if not caller or not caller.f_trace or _purity.is_library(caller.f_globals.get("__name__")):
+            return None
+        base, kind = variables["cls"], variables["subclass"] if "subclass" in variables else type(variables["instance"])
+
+        def until_return(_: Frame, event: str, answer: Any) -> Any:
+            if event == "return" and answer is False:
+                self.reading.questions[issubclass, kind, base] = f"whether {kind_of(kind)} is a {kind_of(base)}"
+            return until_return
+
+        return until_return
 
     def _pass_over(self, frame: Frame, on_return: Callable[[Any], None] | None = None) -> Tracing:
         def until_return(_: Frame, event: str, result: Any) -> Any:

@@ -26,8 +26,8 @@ class Reading:
     chains: list[tuple[dict[str, Any], Chain]] = field(default_factory=list)
     # The keys of `os.environ`, encoded, or None for all.
     variables: list[Any] = field(default_factory=list)
-    # Each logger and level at which it has tried to log.
-    log_levels: list[tuple[Any, int]] = field(default_factory=list)
+    # What it has asked of trusted code, whose answer may change: each function with its arguments, and that in words.
+    questions: dict[tuple[Any, ...], str] = field(default_factory=dict)
     # The source files that ran, other than Python's and PyTorch's.
     files: set[str] = field(default_factory=set)
 

@@ -35,7 +35,10 @@ OWN_ATTRIBUTE = "_fusee"
 # Caches of Python's, and a hash in transformers' generation configs that is salted anew in each process.
 _SKIPPED = frozenset({OWN_ATTRIBUTE, "_original_object_hash", "_abc_impl", "__slotnames__", "__warningregistry__"})
 _MEMBERS_OF_MODULES = ("_parameters", "_buffers", "_modules")
-_UNREAD_BY_FORWARD = frozenset(vars(torch.nn.Module())) - Reading().attributes
+_READ_FOR_STATE_DICT = frozenset({"_non_persistent_buffers_set", "_state_dict_hooks", "_state_dict_pre_hooks"})
+_UNREAD_BY_FORWARD = frozenset(vars(torch.nn.Module())) - Reading().attributes - _READ_FOR_STATE_DICT
+# A class holds these outside its dict.
+_NAMES_OF_CLASSES = ("__name__", "__qualname__")
 _OF_EVERY_CLASS = frozenset({"__dict__", "__weakref__", "__doc__", "__module__", "__annotations__", "__orig_bases__"})
 _OF_EVERY_MODULE = frozenset(
     {"__builtins__", "__loader__", "__spec__", "__doc__", "__cached__", "__file__", "__path__"}
@@ -90,9 +93,10 @@ class Snapshot:
             self.add_variable(key)
         if not reading.attributes.isdisjoint(_ABOUT_RANKS):
             self._walk([("this process's rank", Setting(_place_among_ranks))])
-        for logger, level in reading.log_levels:
-            path = f"whether {logger.name} logs at the level {level}"
-            self._walk([(path, self.watch.probe(path, functools.partial(logger.isEnabledFor, level)))])
+        if "__subclasses__" in reading.attributes:
+            self._refuse("it asks for the subclasses of a class, which cannot be watched")
+        for (ask, *arguments), path in reading.questions.items():
+            self._walk([(path, self.watch.probe(path, functools.partial(ask, *arguments)))])
 
     def add_attributes(self, names: Iterable[str]) -> None:
         for name in names:
@@ -334,7 +338,11 @@ class Snapshot:
         self.watch.identity(name, kind)
         (attributes,) = gc.get_referents(vars(kind))  # The dict behind the read-only view.
         bases = [(f"base {i} of {name}", base) for i, base in enumerate((*kind.__bases__, type(kind)))]
-        return f"class {name}", self._attributes(name, attributes, name, _OF_EVERY_CLASS) + bases
+        parts = self._attributes(name, attributes, name, _OF_EVERY_CLASS) + bases
+        for each in () if _purity.is_library(kind.__module__) else _NAMES_OF_CLASSES:
+            if each in self._reading.attributes:
+                parts.append((f"{name}.{each}", Setting(functools.partial(getattr, kind, each))))
+        return f"class {name}", parts
 
     def _open_module(self, module: types.ModuleType) -> tuple[str, Parts]:
         """One that is passed around as a value, so that any attribute that the code names may be its own."""

@@ -19,7 +19,7 @@ from fusee._witness import Witness
 
 # Older versions also miss changes to closures and defaults, and give a bounded deque more items than it holds.
 _GUARDS_THE_MODEL = torch.__version__ >= "2.16"
-_NAMES_BEYOND_DYNAMO = frozenset({"environ", "getenv", "random"})
+_NAMES_BEYOND_DYNAMO = frozenset({"environ", "getenv", "random", "__subclasses__"})
 
 
 class UnderDynamo:
@@ -55,8 +55,8 @@ class UnderDynamo:
 def is_beyond_dynamo(witness: Witness) -> bool:
     """Whether Dynamo too would differ from eager.
 
-    It draws other random numbers than Python and NumPy, reads the environment only once, bypasses caches, and lets no
-    `except` clause catch a kernel's error.
+    It draws other random numbers than Python and NumPy, reads the environment and a class's subclasses only once,
+    bypasses caches, and lets no `except` clause catch a kernel's error.
     """
     reading = witness.reading
     own = (code for code in reading.codes if code.co_filename in reading.files and not is_installed(code, None))

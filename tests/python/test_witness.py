@@ -1,5 +1,6 @@
 """What `fusee.compile` learns from running a call for real: effects, impure calls, and code that tells fakes apart."""
 
+import abc
 import builtins
 import collections
 import concurrent.futures
@@ -451,6 +452,43 @@ def test_patches_that_dynamo_would_miss(name, monkeypatch):
     PATCHES[name](monkeypatch)
     with pytest.warns(UserWarning, match="torch.compile cannot see"):
         agrees(run.function, run)
+
+
+@pytest.mark.parametrize("check", [isinstance, lambda value, base: issubclass(type(value), base)])
+def test_a_class_that_is_registered_later(check):
+    base, value = abc.ABCMeta("Base", (), {}), type("Plain", (), {})()
+    model = Net(lambda _, x: x * 2 if check(value, base) else x + 1)
+    run = traced(model)
+    agrees(model, run)
+    base.register(type(value))
+    assert agrees(model, run)["graphs"] == 1
+
+
+@pytest.mark.parametrize("name", ["__name__", "__qualname__"])
+def test_a_class_that_is_renamed(name):
+    kind = type("Short", (), {})
+    model = Net(lambda _, x: x * len(kind.__name__) + len(kind.__qualname__))
+    run = traced(model)
+    agrees(model, run)
+    setattr(kind, name, "MuchLonger")
+    assert agrees(model, run)["graphs"] == 1
+
+
+def test_a_subclass_that_is_added():
+    base = type("Base", (), {})
+    kinds = [type("First", (base,), {})]
+    run = goes_to_dynamo(lambda: lambda x: x * len(base.__subclasses__()), "subclasses")
+    kinds.append(type("Second", (base,), {}))
+    agrees(run.function, run)
+
+
+def test_a_buffer_that_leaves_the_state_dict():
+    model = Net(lambda self, x: x * (2 + len(self.state_dict())))
+    model.register_buffer("table", torch.ones(1))
+    run = traced(model)
+    agrees(model, run)
+    model.register_buffer("table", model.table, persistent=False)
+    assert agrees(model, run)["graphs"] == 1
 
 
 def test_a_distribution_is_watched():
