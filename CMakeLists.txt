@@ -57,10 +57,14 @@ set(common_headers algorithm array atomic cmath functional map memory mutex opti
 list(TRANSFORM common_headers REPLACE ".+" "<\\0>")
 
 # One target per folder. Each sees only its own headers and those of the layers that it names, so a wrong dependency
-# fails to build.
+# fails to build. `parts_of_<name>` lists the subfolders that belong to it.
 function(fusee_layer folder)
   string(REPLACE "/" "_" name ${folder})
   file(GLOB sources CONFIGURE_DEPENDS src/${folder}/*.cpp)
+  foreach(part ${parts_of_${name}})
+    file(GLOB more CONFIGURE_DEPENDS src/${folder}/${part}/*.cpp)
+    list(APPEND sources ${more})
+  endforeach()
   add_library(fusee_${name} STATIC ${sources})
   set(headers ${PROJECT_BINARY_DIR}/layers/${name})
   cmake_path(GET folder PARENT_PATH parent)
@@ -110,10 +114,13 @@ fusee_layer(graph fusee_core)
 fusee_layer(dispatch fusee_graph)
 fusee_layer(ops fusee_dispatch)
 fusee_layer(passes fusee_ops)
-fusee_layer(kernel fusee_graph)
-fusee_layer(kernel/simt fusee_kernel)
-fusee_layer(backend/cpu fusee_kernel fusee_runtime)
-fusee_layer(backend/gpu fusee_kernel_simt fusee_runtime)
+fusee_layer(kernel/ir fusee_graph)
+fusee_layer(kernel/fusion fusee_kernel_ir)
+set(parts_of_kernel_cpu gemm attention)
+fusee_layer(kernel/cpu fusee_kernel_fusion)
+fusee_layer(kernel/gpu fusee_kernel_fusion)
+fusee_layer(backend/cpu fusee_kernel_cpu fusee_runtime)
+fusee_layer(backend/gpu fusee_kernel_gpu fusee_runtime)
 fusee_layer(compile fusee_passes fusee_backend_cpu fusee_backend_gpu)
 
 if(FUSEE_LLVM)

@@ -6,7 +6,7 @@
 
 #include "backend/cpu/codegen.h"
 #include "core/log.h"
-#include "kernel/builder.h"
+#include "kernel/ir/builder.h"
 #include "runtime/loader.h"
 
 namespace fusee {

@@ -6,8 +6,8 @@
 #include "compile/steps.h"
 #include "core/counters.h"
 #include "core/log.h"
-#include "kernel/fusion.h"
-#include "kernel/generate.h"
+#include "kernel/cpu/generate.h"
+#include "kernel/fusion/fusion.h"
 
 namespace fusee {
 

@@ -7,9 +7,9 @@
 #include "compile/merge_launches.h"
 #include "compile/steps.h"
 #include "core/counters.h"
-#include "kernel/fusion.h"
-#include "kernel/simt/side_by_side.h"
-#include "kernel/simt/templates.h"
+#include "kernel/fusion/fusion.h"
+#include "kernel/gpu/side_by_side.h"
+#include "kernel/gpu/templates.h"
 
 namespace fusee {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "compile/planning.h"
 #include "graph/graph.h"
-#include "kernel/simt/block.h"
+#include "kernel/gpu/block.h"
 #include "runtime/program.h"
 
 namespace fusee {

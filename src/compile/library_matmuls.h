@@ -2,8 +2,8 @@
 
 #include "compile/matmul_forms.h"
 #include "compile/steps.h"
-#include "kernel/group.h"
-#include "kernel/target.h"
+#include "kernel/fusion/group.h"
+#include "kernel/ir/target.h"
 
 namespace fusee {
 

@@ -4,7 +4,7 @@
 #include <array>
 #include <limits>
 
-#include "kernel/placement.h"
+#include "kernel/fusion/placement.h"
 
 namespace fusee {
 namespace {

@@ -7,8 +7,8 @@
 #include "core/interrupts.h"
 #include "graph/collective.h"
 #include "graph/text.h"
-#include "kernel/fusion.h"
-#include "kernel/placement.h"
+#include "kernel/fusion/fusion.h"
+#include "kernel/fusion/placement.h"
 
 namespace fusee {
 namespace {

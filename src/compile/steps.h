@@ -4,8 +4,8 @@
 
 #include "compile/planning.h"
 #include "graph/graph.h"
-#include "kernel/group.h"
-#include "kernel/row_fusion.h"
+#include "kernel/fusion/group.h"
+#include "kernel/fusion/row_fusion.h"
 #include "runtime/program.h"
 
 namespace fusee {

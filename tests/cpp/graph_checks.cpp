@@ -10,7 +10,7 @@
 #include "compile/cpu_key.h"
 #include "core/error.h"
 #include "graph/text.h"
-#include "kernel/placement.h"
+#include "kernel/fusion/placement.h"
 #include "passes/elements.h"
 #include "passes/remove_dead_code.h"
 

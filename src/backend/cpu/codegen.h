@@ -3,7 +3,7 @@
 #include <span>
 
 #include "backend/cpu/targets.h"
-#include "kernel/ir.h"
+#include "kernel/ir/ir.h"
 #include "runtime/program.h"
 
 namespace fusee::cpu {

@@ -2,7 +2,7 @@
 
 #include <llvm-c/Types.h>
 
-#include "kernel/ir.h"
+#include "kernel/ir/ir.h"
 
 namespace fusee::cpu {
 

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "kernel/target.h"
+#include "kernel/ir/target.h"
 
 namespace fusee::cpu {
 

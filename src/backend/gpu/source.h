@@ -3,7 +3,7 @@
 #include <string>
 
 #include "backend/gpu/dialects.h"
-#include "kernel/simt/block.h"
+#include "kernel/gpu/block.h"
 
 namespace fusee::gpu {
 

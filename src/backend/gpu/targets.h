@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backend/gpu/dialects.h"
-#include "kernel/target.h"
+#include "kernel/ir/target.h"
 
 namespace fusee {
 struct DeviceProperties;

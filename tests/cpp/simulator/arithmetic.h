@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "kernel/ir.h"
+#include "kernel/ir/ir.h"
 
 namespace fusee::simulator {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernel/simt/block.h"
+#include "kernel/gpu/block.h"
 #include "memory.h"
 
 namespace fusee::simulator {

@@ -5,7 +5,7 @@
 #include <map>
 
 #include "core/error.h"
-#include "kernel/placement.h"
+#include "kernel/fusion/placement.h"
 #include "launch.h"
 #include "library_matmul.h"
 

@@ -1,7 +1,7 @@
 #include "warp.h"
 
 #include "core/error.h"
-#include "kernel/target.h"
+#include "kernel/ir/target.h"
 
 namespace fusee::simulator {
 namespace {

@@ -1,0 +1,223 @@
+// A task is one panel of one head's queries. The lanes run along the queries, so keys and values are the broadcast
+// operands of both products, read where they lie, and the softmax needs no work across lanes.
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/error.h"
+#include "kernel/cpu/gemm/panels.h"
+#include "kernel/cpu/templates.h"
+#include "kernel/ir/math.h"
+
+namespace fusee::kernel {
+namespace {
+
+/// The scores of this many tiles of keys are held at a time. They fit in level 1 beside the queries.
+constexpr int64_t usual_key_tiles = 22;
+
+class Attention {
+ public:
+  explicit Attention(Emitter& out)
+      : out_(out),
+        anchor_(*out.group.anchor),
+        dtype_(anchor_.type.dtype),
+        lanes_(out.target.lanes(dtype_)),
+        width_(panel_width(out.target, dtype_)),
+        key_block_(tile_rows * out.group.knobs.pick("key_tiles", usual_key_tiles, {8, 11, 16, 33, 44})),
+        mask_(anchor_.operands.size() == 4 ? anchor_.operands[3] : nullptr) {}
+
+  void emit() {
+    Shape grid(anchor_.sizes().begin(), anchor_.sizes().end() - 1);
+    const Sym query_count = std::exchange(grid.back(), ceil_div(grid.back(), width_));
+    Index batch = out_.task_in(grid);
+    queries_ = piece(batch.back(), width_, query_count);
+    const Sym next_task = offset_of(batch, contiguous_strides(grid)) + 1;
+    batch.pop_back();
+    const Slab query{anchor_.operands[0], batch, true};
+    key_ = {anchor_.operands[1], batch, false};
+    value_ = {anchor_.operands[2], batch, true};
+
+    const Sym features = round_up(value_.rows(), tile_rows);
+    query_panel_ = out_.scratch(dtype_, panel_size(out_, query, dtype_));
+    scores_ = out_.scratch(dtype_, key_block_ * width_);
+    weighted_ = out_.scratch(dtype_, features * width_);
+    highest_ = out_.scratch(dtype_, width_);
+    total_ = out_.scratch(dtype_, width_);
+
+    pack_panels(out_, query, queries_, query_panel_, width_);
+    for_each_query([&](const Sym&, const Sym& column) {
+      out_.write_padded(highest_, column, number(-INFINITY));
+      out_.write_padded(total_, column, number(0));
+    });
+    lookahead_ = plan_lookahead(grid, next_task);
+    const Sym key_count = keys_in_reach();
+    out_.loop(whole(max(ceil_div(key_count, key_block_), 1)), [&](const Sym& block) {
+      const Range keys{block * key_block_, min((block + 1) * key_block_, key_count), key_.rows()};
+      multiply(key_, keys, whole(key_.columns()), query_panel_, scores_, 0);
+      for_each_query([&](const Sym& position, const Sym& column) { weigh(keys, block, position, column); });
+      multiply(value_, whole(value_.rows()), keys, scores_, weighted_, block);
+    });
+    for_each_query([&](const Sym&, const Sym& column) {
+      const Value total = out_.read(total_, column);
+      const Value inverse = number(1) / total;
+      rescale(column, anchor_.flag(2) ? select(equal(total, number(0)), number(0), inverse) : inverse);
+    });
+    store_block(out_, {&anchor_, batch, true}, whole(value_.rows()), queries_, {weighted_, 0, width_}, value_.rows());
+  }
+
+ private:
+  Value number(double value) const { return out_.number(value, dtype_); }
+
+  /// Gives each vector of queries as positions in the sequence and as columns of the panel.
+  void for_each_query(FunctionRef<void(const Sym&, const Sym&)> body) {
+    out_.vector_loop(queries_, lanes_, [&](const Sym& position) { body(position, position - queries_.begin); });
+  }
+
+  /// Fetches this task's result, and what the next task begins with.
+  Value plan_lookahead(const Shape& grid, const Sym& next_task) {
+    const int64_t features = key_.columns().hint();
+    const int64_t keys = std::min<int64_t>(key_.rows().hint(), 2 * key_block_);
+    Lookahead lookahead(out_, (2 * width_ + 2 * keys) * features * byte_size(dtype_) / Lookahead::segment_bytes,
+                        2 * keys * features / tile_rows);
+    fetch_for_store(out_, lookahead, {&anchor_, key_.batch, true}, whole(value_.rows()), queries_);
+    if (out_.task_count() == 1) return lookahead.state();
+    out_.branch(out_.is_less(next_task, out_.task_count()), [&] {
+      Index batch = out_.place_in(grid, out_.value_of(next_task));
+      const Sym panel = batch.back();
+      batch.pop_back();
+      fetch_columns(out_, lookahead, {anchor_.operands[0], batch, true}, piece(panel, width_, queries_.extent));
+      out_.branch(out_.is_less(panel, 1), [&] {
+        for (const Node* operand : {key_.node, value_.node})
+          fetch_columns(out_, lookahead, {operand, batch, true}, {0, min(key_.rows(), 2 * key_block_), key_.rows()});
+      });
+    });
+    return lookahead.state();
+  }
+
+  Value mask_at(const Sym& query, const Sym& key) {
+    return out_.evaluate(mask_, Slab{mask_, key_.batch}.index(query, key));
+  }
+
+  /// Keys after the last that any of these queries may see are skipped.
+  Sym keys_in_reach() {
+    Sym limit = anchor_.flag(1) ? min(queries_.end, key_.rows()) : key_.rows();
+    const bool is_boolean = mask_ != nullptr && mask_->type.dtype == DType::boolean;
+    if (mask_ == nullptr || (is_boolean && anchor_.real(3) != -INFINITY)) return limit;
+    const Variable reach(out_.integer(0));
+    out_.loop(whole(limit), [&](const Sym& from_end) {
+      out_.branch(equal(reach.get(), out_.integer(0)), [&] {
+        const Sym key = out_.bind(out_.value_of(limit - 1 - from_end), key_.rows());
+        for_each_query([&](const Sym& query, const Sym&) {
+          const Value entry = mask_at(query, key);
+          const Value visible = is_boolean ? entry : !equal(cast(entry, dtype_), number(-INFINITY));
+          reach.set(select(any(out_.if_active(visible, visible.like(0))), out_.value_of(key + 1), reach.get()));
+        });
+      });
+    });
+    return out_.bind(reach.get(), key_.rows() + 1);
+  }
+
+  /// Part of the keys or of the values: where it lies, or else widened into scratch.
+  StridedMatrix block_of(const Slab& slab, const Range& rows, const Range& columns) {
+    const auto source = in_memory(out_, slab, rows.begin, columns.begin);
+    require(source.has_value(), "attention's keys or values are not in memory");
+    const Matrix& narrow = source->matrix;
+    if (narrow.buffer.dtype == dtype_) return *source;
+    const bool along_rows = narrow.stride == 1;
+    const auto most = [&](bool of_rows) {
+      return of_rows != slab.transposed ? Sym(key_block_) : slab.node->sizes().back();
+    };
+    const Sym stride = round_up(most(along_rows), lanes_) + lanes_;
+    const Buffer wide = out_.scratch(dtype_, most(!along_rows) * stride);
+    const Sym line_step = along_rows ? source->column_stride : narrow.stride;
+    const Sym step = along_rows ? narrow.stride : source->column_stride;
+    out_.loop({0, (along_rows ? columns : rows).size(), most(!along_rows)}, [&](const Sym& line) {
+      out_.vector_loop({0, (along_rows ? rows : columns).size(), stride}, lanes_, [&](const Sym& position) {
+        const Value element = out_.read(narrow.buffer, narrow.offset + line * line_step + position * step);
+        out_.write_padded(wide, line * stride + position, cast(element, dtype_));
+      });
+    });
+    return {{wide, 0, along_rows ? 1 : stride}, along_rows ? stride : 1};
+  }
+
+  void multiply(const Slab& slab, const Range& rows, const Range& depth, const Buffer& panel, const Buffer& result,
+                const Sym& continues) {
+    const StridedMatrix source = block_of(slab, rows, depth);
+    const Matrix& block = source.matrix;
+    out_.loop({0, ceil_div(rows.size(), tile_rows), ceil_div(slab.rows(), tile_rows)}, [&](const Sym& tile) {
+      const TileProduct product{
+          .broadcast = {block.buffer, block.offset + tile * tile_rows * block.stride, block.stride},
+          .depth_stride = source.column_stride,
+          .panel = {panel, 0, width_},
+          .result = {result, tile * tile_rows * width_, width_},
+          .rows = rows.size() - tile * tile_rows,
+          .depth = depth.size(),
+          .continues = continues,
+          .lookahead = lookahead_};
+      multiply_panel(out_, product, queries_.size(), tile_shapes(out_.target, dtype_, slab.rows(), queries_.extent));
+    });
+  }
+
+  Value masked_score(Value product, const Sym& query, const Sym& key) {
+    Value score = product * anchor_.real(0);
+    if (mask_ != nullptr) {
+      const Value entry = mask_at(query, key);
+      score =
+          entry.dtype() == DType::boolean ? select(entry, score, number(anchor_.real(3))) : score + cast(entry, dtype_);
+    }
+    return anchor_.flag(1) ? select(out_.is_less(query, key), number(-INFINITY), score) : score;
+  }
+
+  /// One step of the online softmax: turns scores into weights, and brings earlier sums to the new maximum.
+  void weigh(const Range& keys, const Sym& block, const Sym& query, const Sym& column) {
+    const auto place = [&](const Sym& key) { return (key - keys.begin) * width_ + column; };
+    const Value earlier = splat(out_.read(highest_, column), out_.lanes());
+    const Variable highest(earlier);
+    out_.loop(keys, [&](const Sym& key) {
+      const Value score = masked_score(out_.read(scores_, place(key)), query, key);
+      out_.write_padded(scores_, place(key), score);
+      highest.set(larger(highest.get(), score));
+    });
+    const Value shift = select(equal(highest.get(), number(-INFINITY)), number(0), highest.get());
+    const Value decay = exp_of_negative(earlier - shift);
+    const Variable total(out_.read(total_, column) * decay);
+    out_.loop(keys, [&](const Sym& key) {
+      const Value weight = exp_of_negative(out_.read(scores_, place(key)) - shift);
+      out_.write_padded(scores_, place(key), weight);
+      total.set(total.get() + weight);
+    });
+    out_.write_padded(highest_, column, highest.get());
+    out_.write_padded(total_, column, total.get());
+    if (block != 0) out_.branch(out_.is_less(0, block), [&] { rescale(column, decay); });
+  }
+
+  void rescale(const Sym& column, Value factor) {
+    out_.loop(whole(value_.rows()), [&](const Sym& feature) {
+      out_.write_padded(weighted_, feature * width_ + column, out_.read(weighted_, feature * width_ + column) * factor);
+    });
+  }
+
+  Emitter& out_;
+  const Node& anchor_;
+  const DType dtype_;
+  const int lanes_;
+  const int width_;
+  const int64_t key_block_;
+  const Node* mask_;
+  Slab key_;
+  Slab value_;
+  Range queries_;
+  Value lookahead_;
+  // In scratch, each with a column per query.
+  Buffer query_panel_;
+  Buffer scores_;
+  Buffer weighted_;
+  Buffer highest_;
+  Buffer total_;
+};
+
+}  // namespace
+
+void emit_attention(Emitter& out) { Attention(out).emit(); }
+
+}  // namespace fusee::kernel

@@ -1,0 +1,187 @@
+// A task is a block of the image's tiles times one panel of filters, and the lanes run along channels and filters. Each
+// thread transforms the block's pixels once, into a layer of cells for each point.
+#include "graph/winograd.h"
+
+#include <cmath>
+
+#include "kernel/cpu/gemm/packed_rows.h"
+#include "kernel/cpu/templates.h"
+
+namespace fusee::kernel {
+namespace {
+
+using Line = std::vector<Value>;
+
+constexpr int group = WeightFormat::group;
+
+/// The polynomial whose roots are the points of all pairs but `skipped`, with `pixels[first + k]` for x to the k.
+Value vanishing(const std::vector<double>& points, size_t skipped, const Line& pixels, size_t first) {
+  std::vector<double> factors{1};
+  for (size_t pair = 0; pair < points.size(); ++pair) {
+    if (pair == skipped) continue;
+    factors.insert(factors.begin(), 0);
+    for (size_t k = 0; k + 1 < factors.size(); ++k) factors[k] -= points[pair] * points[pair] * factors[k + 1];
+  }
+  Value sum = pixels[first + 2 * (factors.size() - 1)];
+  for (size_t k = 0; k + 1 < factors.size(); ++k) sum = fma(pixels[first + 2 * k], sum.like(factors[k]), sum);
+  return sum;
+}
+
+Line from_pixels(const std::vector<double>& points, const Line& pixels) {
+  Line line{vanishing(points, points.size(), pixels, 0)};
+  for (size_t pair = 0; pair < points.size(); ++pair) {
+    const Value odd = vanishing(points, pair, pixels, 1);
+    const Value even = vanishing(points, pair, pixels, 2);
+    for (const double point : {points[pair], -points[pair]}) line.push_back(fma(odd, odd.like(point), even));
+  }
+  line.push_back(vanishing(points, points.size(), pixels, 1));
+  return line;
+}
+
+Line to_pixels(const std::vector<double>& points, const Line& products) {
+  const size_t side = products.size() - 2;
+  Line pixels;
+  for (size_t power = 0; power < side; ++power) {
+    Mask sum = power == 0 ? Mask(products[0]) : power + 1 == side ? Mask(products.back()) : std::nullopt;
+    for (size_t pair = 0; pair < points.size(); ++pair) {
+      const Value both =
+          arithmetic(power % 2 == 0 ? Prim::add : Prim::sub, products[2 * pair + 1], products[2 * pair + 2]);
+      const Value factor = both.like(std::pow(points[pair], power));
+      sum = sum ? fma(both, factor, *sum) : both * factor;
+    }
+    pixels.push_back(*sum);
+  }
+  return pixels;
+}
+
+class Winograd {
+ public:
+  explicit Winograd(Emitter& out)
+      : out_(out),
+        anchor_(*out.group.anchor),
+        image_(anchor_.operands[0]),
+        side_(anchor_.dim(0)),
+        span_(side_ + 2),
+        points_(winograd_points(side_)),
+        grid_{anchor_.sizes()[0], ceil_div(anchor_.sizes()[2], side_), ceil_div(anchor_.sizes()[3], side_)},
+        cells_(out, {weight_format("f32"), out.target, product(grid_), out.group.knobs}, product(grid_),
+               image_->sizes()[1], out.group.knobs, span_ * span_),
+        width_(cells_.tiles.width) {
+    require(anchor_.operands[1]->sizes()[2] == width_, "the weights were packed for another processor");
+  }
+
+  void emit() {
+    const Index task = out_.task_in({cells_.block_count(), ceil_div(anchor_.sizes()[1], width_)});
+    const Range tiles = cells_.block(task[0]);
+    halfway_ = out_.scratch(DType::f32, span_ * span_ * (cells_.groups + 1) * group);
+    products_ = out_.scratch(DType::f32, cells_.most_rows() * tile_stride());
+    out_.once_per(task[0], [&] {
+      cells_.for_each_row(tiles,
+                          [&](const Sym& number, const Sym& tile) { transform_pixels(number, corner_of(tile)); });
+    });
+    out_.loop(whole(span_ * span_), [&](const Sym& point) {
+      const Buffer all = out_.buffer_of(anchor_.operands[1]);
+      const Sym first = (task[1] * span_ * span_ + point) * cells_.groups * group * width_;
+      const PackedPanel panel{out_.address(all, first), all.base};
+      const StoredPanel source{cells_.tiles.format, all.base, first * byte_size(all.dtype), panel};
+      cells_.for_each_tile(tiles, [&](const Sym& number, const Range& some) {
+        const Matrix result{products_, (some.begin - tiles.begin) * tile_stride() + point * width_, tile_stride()};
+        cells_.multiply(tiles, number, panel, source, result, point);
+      });
+    });
+    out_.loop(tiles, [&](const Sym& tile) { store_tile(tile - tiles.begin, corner_of(tile), task[1]); });
+  }
+
+ private:
+  /// One vector more, so that the tiles' products do not compete for the same sets of a cache.
+  int64_t tile_stride() const { return span_ * span_ * width_ + out_.target.lanes(); }
+
+  /// The image, and the first row and column.
+  Index corner_of(const Sym& tile) {
+    Index corner = unflatten(tile, grid_);
+    for (size_t dim = 0; dim < corner.size(); ++dim)
+      corner[dim] = out_.bind(out_.value_of(corner[dim]), grid_[dim]) * (dim == 0 ? 1 : side_);
+    return corner;
+  }
+
+  /// Beyond the image the last pixels repeat. No result that is stored depends on them.
+  Sym within(const Sym& position, int dim) {
+    const Sym& size = image_->sizes()[dim];
+    return out_.bind(out_.value_of(min(position, size - 1)), size);
+  }
+
+  Line load_line(const Buffer& buffer, const Sym& first, const Sym& stride, int lanes) {
+    Line line;
+    for (int i = 0; i < span_; ++i) line.push_back(load(out_.address(buffer, first + i * stride), {DType::f32, lanes}));
+    return line;
+  }
+
+  void transform_pixels(const Sym& number, const Index& corner) {
+    const int64_t pixel = (cells_.groups + 1) * group;
+    std::vector<Sym> rows;
+    for (int i = 0; i < span_; ++i) rows.push_back(within(corner[1] + i, 2));
+    out_.loop(whole(span_), [&](const Sym& j) {
+      const Sym column = within(corner[2] + j, 3);
+      out_.loop(whole(cells_.groups), [&](const Sym& part) {
+        const Value first = out_.address(halfway_, j * pixel + part * group);
+        out_.one_vector(part, whole(image_->sizes()[1]), group, [&](const Sym& channel) {
+          Line line;
+          for (const Sym& row : rows) {
+            const Value x = out_.evaluate(image_, {corner[0], channel, row, column});
+            line.push_back(splat(out_.if_active(x, x.like(0)), group));
+          }
+          line = from_pixels(points_, line);
+          for (int i = 0; i < span_; ++i) store(advance(first, i * span_ * pixel * byte_size(DType::f32)), line[i]);
+        });
+      });
+    });
+    out_.loop(whole(span_), [&](const Sym& i) {
+      out_.loop(whole(cells_.groups), [&](const Sym& part) {
+        const Line line = from_pixels(points_, load_line(halfway_, i * span_ * pixel + part * group, pixel, group));
+        for (int j = 0; j < span_; ++j) store(cells_.cell(number, part, i * span_ + j), line[j]);
+      });
+    });
+  }
+
+  /// Both passes work in place.
+  void store_tile(const Sym& number, const Index& corner, const Sym& panel) {
+    const Sym start = number * tile_stride();
+    const auto transform = [&](const Sym& first, int64_t stride) {
+      const Line line = to_pixels(points_, load_line(products_, first, stride, width_));
+      for (int i = 0; i < side_; ++i) store(out_.address(products_, first + i * stride), line[i]);
+    };
+    out_.loop(whole(span_), [&](const Sym& j) { transform(start + j * width_, span_ * width_); });
+    const Shape& sizes = anchor_.sizes();
+    const Range filters = piece(panel, width_, sizes[1]);
+    out_.loop({corner[1], min(corner[1] + side_, sizes[2]), sizes[2]}, [&](const Sym& row) {
+      const Sym first = start + (row - corner[1]) * span_ * width_;
+      transform(first, width_);
+      out_.loop({corner[2], min(corner[2] + side_, sizes[3]), sizes[3]}, [&](const Sym& column) {
+        out_.vector_loop(filters, out_.target.lanes(), [&](const Sym& filter) {
+          out_.store_anchor({corner[0], filter, row, column},
+                            out_.read(products_, first + (column - corner[2]) * width_ + filter - filters.begin));
+        });
+      });
+    });
+  }
+
+  Emitter& out_;
+  const Node& anchor_;
+  const Node* image_;
+  const int side_;
+  const int span_;
+  const std::vector<double> points_;
+  /// The images, and their tiles down and across.
+  const Shape grid_;
+  PackedRows cells_;
+  const int width_;
+  /// A tile's pixels after the first of the two transforms.
+  Buffer halfway_;
+  Buffer products_;
+};
+
+}  // namespace
+
+void emit_winograd(Emitter& out) { Winograd(out).emit(); }
+
+}  // namespace fusee::kernel

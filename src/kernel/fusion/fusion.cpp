@@ -1,0 +1,260 @@
+#include "kernel/fusion/fusion.h"
+
+#include <algorithm>
+#include <map>
+#include <ranges>
+#include <set>
+
+#include "kernel/fusion/placement.h"
+
+namespace fusee::kernel {
+namespace {
+
+/// These bound a kernel's code, and so the time to compile it.
+constexpr int longest_epilogue = 64;
+constexpr int largest_group = 256;
+constexpr int dearest_index_math = 32;
+constexpr size_t widest_inlined_concat = 32;
+/// Fewer take longer to compile, and more take longer to search.
+constexpr size_t parts_per_kernel = 8;
+/// Each element passes through the branches or masks of a kernel's concats and slice_scatters.
+constexpr size_t most_choices = 32;
+
+bool only_renames(const Node& node) { return node.op == Prim::reshape || node.op == Prim::permute; }
+
+bool widens(const Node& node) {
+  return node.op == Prim::cast && byte_size(node.type.dtype) > byte_size(node.operands[0]->type.dtype);
+}
+
+/// Only the templates that work in blocks can turn their results on the way out.
+bool can_store_as(const Node& anchor, const Node& node) {
+  if (node.op != Prim::copy) return false;
+  const bool has_blocks = anchor.op == Prim::matmul || anchor.op == Prim::attention;
+  return has_blocks || anchor.op == Prim::reduce || node.innermost_dim() == node.operands[0]->innermost_dim();
+}
+
+/// How the kernels that take a node in would come to evaluate it.
+struct Demand {
+  const Node* kernel = nullptr;
+  /// The last node on the way that changed the index. Through the same one, all readers want the same element.
+  const Node* route = nullptr;
+  bool repeats = false;
+  /// It is the same for a whole row of an epilogue, as batch norm's factors are, and so is computed once per row.
+  bool per_row = false;
+};
+
+class Planner {
+ public:
+  Planner(const Graph& graph, bool for_gpu, std::unordered_set<const Node*> required)
+      : graph_(graph), for_gpu_(for_gpu), users_(users_of(graph)), stored_(std::move(required)) {
+    for (const auto& node : graph.nodes) {
+      if (node->op == Prim::wait) waits_.insert(positions_.size());
+      positions_.emplace(node.get(), positions_.size());
+    }
+  }
+
+  std::unordered_set<const Node*> plan() {
+    for (const auto& node : graph_.nodes) store_what_it_requires(*node);
+    // Later anchors choose first: what joins two of them can only follow the second.
+    for (const auto& node : std::views::reverse(graph_.nodes))
+      if (node->is(Family::anchor)) stored_.insert(claim_epilogue(*node));
+    for (const auto& node : graph_.nodes) note_index_math(*node);
+    for (const auto& node : std::views::reverse(graph_.nodes)) store_or_inline(*node);
+    return std::move(stored_);
+  }
+
+ private:
+  void store_what_it_requires(const Node& node) {
+    if (node.is(Family::storage) || node.op == Prim::input || node.op == Prim::constant || may_fault(node))
+      stored_.insert(&node);
+    // A copy that alone reads it is its storage.
+    if (is_wide_concat(node) && (users_.at(&node).size() != 1 || users_.at(&node)[0]->op != Prim::copy))
+      stored_.insert(&node);
+    // A GPU brings its operands into shared memory, through any view.
+    if (node.op == Prim::matmul && !for_gpu_) store_as_matrix(node.operands[broadcast_operand(node)]);
+    if (node.op == Prim::attention && !for_gpu_)
+      for (int keys_or_values : {1, 2}) store_as_matrix(node.operands[keys_or_values]);
+    if (node.op == Prim::update) store_readers(*node.operands[0], node);
+  }
+
+  void store_as_matrix(const Node* operand) {
+    stored_.insert(viewed(operand));
+    if (!matrix_strides(operand)) stored_.insert(operand);
+  }
+
+  static bool is_destination(const Node* node, const Node& update) {
+    for (const Node* link = update.operands[1]; link != update.operands[0]; link = link->operands[0])
+      if (link == node) return true;
+    return false;
+  }
+
+  /// Whether an update's value reads only the very element that it replaces, as in `x += 1`.
+  bool works_in_place(const Node& reader, const Node& update) const {
+    const Node* base = update.operands[0];
+    const Node* destination = update.operands[1];
+    for (const Node* link = destination; link != base; link = link->operands[0])
+      if (!only_renames(*link) && link->op != Prim::slice) return false;
+    return &reader == update.operands[2] && reader.is(Family::elementwise) && users_.at(&reader).size() == 1 &&
+           std::ranges::all_of(reader.operands,
+                               [&](const Node* operand) { return operand == destination || viewed(operand) != base; });
+  }
+
+  /// What reads the old contents must be computed where it stands, and not inside a kernel that runs later.
+  void store_readers(const Node& old, const Node& update) {
+    if (&old == update.operands[2] && old.is(Family::view)) stored_.insert(&old);
+    for (const Node* user : users_.at(&old)) {
+      if (user == &update) continue;
+      if (user->is(Family::view)) {
+        store_readers(*user, update);
+      } else if (!works_in_place(*user, update) && !(is_destination(user, update) && users_.at(user).size() == 1)) {
+        stored_.insert(user);
+      }
+    }
+  }
+
+  /// Follows an anchor's users to the last node that every path from it passes through, element for element.
+  const Node* claim_epilogue(const Node& anchor) {
+    std::map<size_t, const Node*> frontier{{positions_.at(&anchor), &anchor}};
+    std::vector<const Node*> taken;
+    size_t kept = 1;
+    // A kernel runs where its last node stands, and an anchor before a wait is there to fill the time.
+    const auto wait = waits_.upper_bound(positions_.at(&anchor));
+    const size_t end = wait == waits_.end() ? positions_.size() : *wait;
+    while (!frontier.empty() && frontier.begin()->first < end && std::ssize(taken) < longest_epilogue) {
+      const Node* node = frontier.extract(frontier.begin()).mapped();
+      const bool alone = frontier.empty();
+      const bool fits = node->is(Family::elementwise) ? !may_fault(*node)
+                                                      : alone && (only_renames(*node) || can_store_as(anchor, *node));
+      if (node != &anchor && (!fits || anchored_.contains(node))) break;
+      taken.push_back(node);
+      // The readers can widen a value, which is then stored in fewer bytes.
+      if (alone && !only_renames(*node) && (!widens(*node) || stored_.contains(node))) kept = taken.size();
+      if (stored_.contains(node)) break;
+      for (const Node* user : users_.at(node)) frontier.emplace(positions_.at(user), user);
+    }
+    taken.resize(kept);
+    anchored_.insert(taken.begin(), taken.end());
+    if (anchor.op == Prim::matmul) after_matmul_.insert(taken.back());
+    return taken.back();
+  }
+
+  /// Values that follow from positions alone are quicker to compute again than to load.
+  void note_index_math(const Node& node) {
+    if (stored_.contains(&node) || anchored_.contains(&node)) return;
+    int cost = node.traits().cost;
+    for (const Node* operand : node.operands) {
+      const auto found = index_math_cost_.find(operand);
+      if (found == index_math_cost_.end()) return;
+      cost += found->second;
+    }
+    if (cost <= dearest_index_math) index_math_cost_[&node] = cost;
+  }
+
+  bool is_free_to_repeat(const Node& node) const {
+    if (index_math_cost_.contains(&node)) return true;
+    return widens(node) || node.op == Prim::dequantize ||
+           (node.op == Prim::slice_scatter && node.operands[0]->op == Prim::full);
+  }
+
+  static bool rereads(const Node& node, size_t operand) {
+    if (node.op == Prim::attention) return operand != 0;
+    // Each thread lays out the activations by itself. For one row, that is quicker than a kernel of their own.
+    if (node.op == Prim::packed_matmul) return node.sizes()[0] != 1;
+    if (node.op == Prim::expand) return node.sizes() != node.operands[0]->sizes();
+    return node.op == Prim::matmul || node.op == Prim::winograd || node.op == Prim::window ||
+           (node.op == Prim::gather && operand == 0);
+  }
+
+  /// Whether an `expand` repeats one value along each row of a matmul's epilogue.
+  bool repeats_along_rows(const Node& node, const Demand& demand) const {
+    if (node.op != Prim::expand || demand.route != nullptr || !after_matmul_.contains(demand.kernel)) return false;
+    // A GPU works these out while it waits for the kernel before, which is quicker than a launch of their own.
+    if (for_gpu_) return node.sizes() == demand.kernel->sizes();
+    const int dim = demand.kernel->innermost_dim();
+    return dim >= 0 && node.sizes() == demand.kernel->sizes() && node.operands[0]->sizes()[dim] == 1;
+  }
+
+  bool must_store(const Node& node, const Demand& demand) {
+    if (anchored_.contains(&node) || node.is(Family::source) || node.is(Family::view) || is_update_destination(node))
+      return false;
+    if (is_wide_concat(node)) return false;
+    if (++group_sizes_[demand.kernel] > largest_group) return true;
+    if (node.op == Prim::concat || node.op == Prim::slice_scatter)
+      if ((choices_[demand.kernel] += node.operands.size() - 1) > most_choices) return true;
+    if (demand.per_row && (node.is(Family::assembly) || node.traits().cost > traits_of(Prim::div).cost)) return true;
+    return demand.repeats && !is_free_to_repeat(node);
+  }
+
+  void store_or_inline(const Node& node) {
+    Demand demand = demands_[&node];
+    if (demand.kernel == nullptr && !stored_.contains(&node)) return;
+    if (stored_.contains(&node) || must_store(node, demand)) {
+      stored_.insert(&node);
+      demand = {.kernel = &node};
+    }
+    const bool starts_row = repeats_along_rows(node, demand);
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      Demand passed = demand;
+      // The first part of a run stands for the run's kernel. A part that comes again would be computed again.
+      if (is_wide_concat(node))
+        passed = {.kernel = node.operands[i - i % parts_per_kernel], .repeats = demands_.contains(node.operands[i])};
+      if (!node.is(Family::elementwise) && node.op != Prim::copy) passed.route = &node;
+      passed.repeats |= rereads(node, i) && !starts_row;
+      passed.per_row |= starts_row;
+      const auto [entry, is_first] = demands_.try_emplace(node.operands[i], passed);
+      Demand& merged = entry->second;
+      const bool same_element = merged.route == passed.route || (merged.per_row && passed.per_row);
+      merged.repeats |= passed.repeats || (!is_first && (merged.kernel != passed.kernel || !same_element));
+    }
+  }
+
+  bool is_update_destination(const Node& node) const {
+    const Node* kernel = demands_.at(&node).kernel;
+    return kernel != nullptr && kernel->op == Prim::update && is_destination(&node, *kernel);
+  }
+
+  const Graph& graph_;
+  const bool for_gpu_;
+  const Users users_;
+  std::unordered_map<const Node*, size_t> positions_;
+  std::set<size_t> waits_;
+  std::unordered_set<const Node*> stored_;
+  /// Anchors and their epilogues.
+  std::unordered_set<const Node*> anchored_;
+  /// The nodes in which matmuls' epilogues end.
+  std::unordered_set<const Node*> after_matmul_;
+  std::unordered_map<const Node*, int> index_math_cost_;
+  std::unordered_map<const Node*, Demand> demands_;
+  std::unordered_map<const Node*, int> group_sizes_;
+  std::unordered_map<const Node*, size_t> choices_;
+};
+
+}  // namespace
+
+bool is_wide_concat(const Node& node) {
+  if (node.op != Prim::concat || node.operands.size() <= parts_per_kernel) return false;
+  return std::max(node.operands.size(), node.sizes()[node.dim(0)].terms().size()) > widest_inlined_concat;
+}
+
+std::vector<std::span<Node* const>> parts_by_kernel(const Node& concat) {
+  const std::span<Node* const> parts = concat.operands;
+  std::vector<std::span<Node* const>> runs;
+  for (size_t first = 0; first < parts.size(); first += parts_per_kernel)
+    runs.push_back(parts.subspan(first, std::min(parts_per_kernel, parts.size() - first)));
+  return runs;
+}
+
+bool may_fault(const Node& node) {
+  if (node.op == Prim::check_index) return true;
+  if ((node.op != Prim::div && node.op != Prim::rem) || is_float(node.type.dtype)) return false;
+  const double divisor = node.operands[1]->number().value_or(0);
+  return divisor == 0 || divisor < static_cast<double>(lowest_integer(node.type.dtype)) ||
+         divisor > static_cast<double>(highest_integer(node.type.dtype));
+}
+
+std::unordered_set<const Node*> choose_stored(const Graph& graph, const Target& target,
+                                              std::unordered_set<const Node*> required) {
+  return Planner(graph, target.gpu.has_value(), std::move(required)).plan();
+}
+
+}  // namespace fusee::kernel

@@ -1,0 +1,65 @@
+#include "kernel/fusion/row_space.h"
+
+#include <cmath>
+
+namespace fusee::kernel {
+
+RowSpace::RowSpace(const Group& group, const Target& target)
+    : anchor(*group.anchor),
+      operand(anchor.operands[0]),
+      sizes(operand->sizes()),
+      dims(anchor.dims(0)),
+      dtype(operand->type.dtype),
+      length(product(pick(sizes, dims))) {
+  const Probe probe(group, target, sizes, [&](Evaluator& trial, Index index) {
+    trial.evaluate(operand, index);
+    if (anchor.type.dtype == DType::i64) trial.value_of(position_in_row(index));
+    if (anchor.op == Prim::reduce)
+      for (int dim : dims) index[dim] = 0;
+    trial.store_anchor(index, trial.number(0, anchor.type.dtype));
+  });
+  Dims inside;
+  Dims outside;
+  for (int dim : anchor.memory_order()) {
+    (contains(dims, dim) ? inside : outside).push_back(dim);
+    if (sizes[dim] != 1) lies_along_rows = contains(dims, dim);
+  }
+  within = probe.nest(inside);
+  across = probe.nest(outside);
+}
+
+Index RowSpace::index_at(const Sym& row, const Sym& position) const {
+  Index index(sizes.size());
+  across.place(unflatten(row, across.extents), sizes, index);
+  within.place(unflatten(position, within.extents), sizes, index);
+  return index;
+}
+
+Sym RowSpace::position_in_row(const Index& index) const {
+  return offset_of(pick(index, dims), contiguous_strides(pick(sizes, dims)));
+}
+
+Value extreme_of(Builder& out, DType dtype, bool highest) {
+  if (is_float(dtype)) return out.number(highest ? INFINITY : -INFINITY, dtype);
+  return out.integer(highest ? highest_integer(dtype) : lowest_integer(dtype), dtype);
+}
+
+Value beats(bool for_maximum, Value x, Value at, Value best, Value best_at) {
+  const Value ties = equal(x, best) | (is_nan(x) & is_nan(best));
+  return (for_maximum ? best < x : x < best) | (is_nan(x) & !is_nan(best)) | (ties & (at < best_at));
+}
+
+DType sort_key_type(DType dtype) { return byte_size(dtype) == 8 ? DType::i64 : DType::i32; }
+
+Value sort_key(Value x, bool descending) {
+  const DType type = sort_key_type(x.dtype());
+  Value key = is_float(x.dtype()) ? bitcast(x, type) : cast(x, type);
+  if (is_float(x.dtype())) {
+    const Value highest = extreme_of(*x.builder, type, true);
+    const Value magnitude = key & highest;
+    key = select(is_nan(x), highest, select(key < key.like(0), arithmetic(Prim::neg, magnitude), magnitude));
+  }
+  return descending ? key ^ key.like(-1) : key;
+}
+
+}  // namespace fusee::kernel

@@ -1,0 +1,44 @@
+#include "kernel/fusion/store_order.h"
+
+#include "kernel/fusion/placement.h"
+
+namespace fusee::kernel {
+
+const Node& destination_of(const Group& group) {
+  return group.root().op == Prim::update ? *group.root().operands[1] : group.root();
+}
+
+bool may_collide(const Group& group) {
+  if (group.root().op != Prim::update) return false;
+  for (const Node* link = &destination_of(group); link->op != Prim::input; link = link->operands[0])
+    if (link->op == Prim::gather || link->op == Prim::expand || link->op == Prim::window) return true;
+  return false;
+}
+
+Dims order_in_memory(const Node& destination) {
+  if (destination.op == Prim::copy) return dims_by_stride(strides_of(destination));
+  const Index origin(destination.rank());
+  Shape strides;
+  for (int dim = 0; dim < destination.rank(); ++dim) {
+    Index neighbour = origin;
+    neighbour[dim] = 1;
+    strides.push_back(std::abs((locate(&destination, neighbour).offset - locate(&destination, origin).offset).hint()));
+  }
+  return dims_by_stride(strides);
+}
+
+std::optional<size_t> loop_to_turn(const Evaluator& out, const Nest& nest, int64_t shortest) {
+  const Node& root = out.group.root();
+  const auto is_long = [&](size_t level) { return !proves_at_most(nest.extents[level], shortest - 1); };
+  if (root.op != Prim::copy || nest.loops.size() < 2 || !is_long(nest.loops.size() - 1)) return std::nullopt;
+  const Probe reads(out, root.sizes(),
+                    [&](Evaluator& trial, const Index& index) { trial.evaluate(root.operands[0], index); });
+  if (reads.is_contiguous_along(nest.loops.back().back())) return std::nullopt;
+  for (size_t level = nest.loops.size() - 1; level-- > 0;)
+    if (is_long(level) && reads.is_contiguous_along(nest.loops[level].back()) &&
+        reads.depends_on(nest.loops[level].back()))
+      return level;
+  return std::nullopt;
+}
+
+}  // namespace fusee::kernel

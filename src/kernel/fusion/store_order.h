@@ -1,0 +1,22 @@
+#pragma once
+
+#include "kernel/fusion/probe.h"
+
+// The order in which a group without an anchor stores its elements.
+
+namespace fusee::kernel {
+
+/// The `copy` that a group ends in, or the places that its `update` writes to.
+const Node& destination_of(const Group& group);
+
+/// Whether two elements may go to one place.
+bool may_collide(const Group& group);
+
+/// A destination's dimensions, from the outermost in memory to the innermost.
+Dims order_in_memory(const Node& destination);
+
+/// The loop along which a copy's operand is contiguous, if that is not the innermost one, along which it is written.
+/// Loops that are known to be shorter than `shortest` do not count.
+std::optional<size_t> loop_to_turn(const Evaluator& out, const Nest& nest, int64_t shortest);
+
+}  // namespace fusee::kernel

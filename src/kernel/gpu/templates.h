@@ -1,0 +1,23 @@
+#pragma once
+
+#include "kernel/gpu/block.h"
+
+namespace fusee::kernel::simt {
+
+/// The launches that compute a group, in order. Most groups need one.
+using Kernels = std::vector<Kernel>;
+
+Kernels generate(const Group& group, const Target& target);
+
+/// Elementwise, index and update work without an anchor.
+Kernels generate_elementwise(const Group& group, const Target& target);
+/// Reductions, norms and softmax.
+Kernels generate_rows(const Group& group, const Target& target);
+/// A fused group: see `row_parts.h`.
+Kernels generate_fused_rows(const Group& group, const Target& target);
+Kernels generate_scan(const Group& group, const Target& target);
+Kernels generate_sort(const Group& group, const Target& target);
+Kernels generate_matmul(const Group& group, const Target& target);
+Kernels generate_attention(const Group& group, const Target& target);
+
+}  // namespace fusee::kernel::simt

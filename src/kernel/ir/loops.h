@@ -1,0 +1,135 @@
+#pragma once
+
+#include "core/launch_integer.h"
+#include "kernel/ir/builder.h"
+#include "kernel/ir/target.h"
+
+namespace fusee::kernel {
+
+struct Buffer {
+  Value base;
+  DType dtype = DType::f32;
+  bool never_changes = false;
+};
+
+/// Part of a dimension: the positions from `begin` up to `end`, all of which are below `extent`.
+struct Range {
+  Sym begin;
+  Sym end;
+  Sym extent;
+
+  Sym size() const { return end - begin; }
+};
+
+inline Range whole(const Sym& extent) { return {0, extent, extent}; }
+/// The `number`-th piece of length `size`; the last may be shorter.
+Range piece(const Sym& number, const Sym& size, const Sym& extent);
+
+/// A builder whose loop counters are symbols, so that offsets are simplified before they become instructions.
+/// Inside a vector loop the counter stands for all lanes, and each access becomes a broadcast, a plain vector access or
+/// a gather, as its offset requires.
+class Loops : public Builder {
+ public:
+  using Body = FunctionRef<void(const Sym&)>;
+
+  Loops(std::string name, const Target& target) : Builder(std::move(name), target.gpu.has_value()), target(target) {}
+
+  const Target& target;
+
+  /// A symbol for a value that lies in [0, extent).
+  Sym bind(Value value, const Sym& extent);
+  /// The value of an expression, as i64.
+  Value value_of(const Sym& expression);
+  /// The same for a position, a count or an offset within the kernel's tensors, which may need only 32 bits.
+  Value position_of(const Sym& expression);
+  DType position_type() const { return position_type_; }
+  /// Whether `a < b`, lane by lane.
+  Value is_less(const Sym& a, const Sym& b);
+
+  void loop(const Range& range, Body body);
+  /// `range.begin` is a multiple of `lanes`.
+  void vector_loop(const Range& range, int lanes, Body body);
+  /// Only the `number`-th vector of a dimension. Lanes from `range.end` on are inactive.
+  void one_vector(const Sym& number, const Range& range, int lanes, Body body);
+  /// Runs `body` with only those lanes active for which `condition` holds.
+  void with_lanes(Value condition, FunctionRef<void()> body);
+
+  int lanes() const { return lanes_.count; }
+  const Mask& mask() const { return lanes_.mask; }
+  Value if_active(Value active, Value inactive) const { return mask() ? select(*mask(), active, inactive) : active; }
+
+  Value address(const Buffer& buffer, const Sym& offset);
+  Value read(const Buffer& buffer, const Sym& offset);
+  void write(const Buffer& buffer, const Sym& offset, Value value);
+  /// Starts to bring the first lane's line into level 1.
+  void fetch(const Buffer& buffer, const Sym& offset) { prefetch(access(buffer, offset).pointer, 1); }
+  /// Writes the inactive lanes too, as zeros.
+  void write_padded(const Buffer& buffer, const Sym& offset, Value value);
+  /// Adds to memory. Lanes, and a GPU's threads, may have the same offset.
+  void accumulate(const Buffer& buffer, const Sym& offset, Value value);
+
+  /// Runs `body` without its writes, and passes `note` the address of each access that depends on `symbol`.
+  void only_note_addresses(const Sym& symbol, FunctionRef<void(Value)> note, FunctionRef<void()> body);
+
+  /// Every offset, value and comparison that was asked for so far.
+  const std::vector<Sym>& expressions() const { return expressions_; }
+
+ protected:
+  DType position_type_ = DType::i64;
+  /// What a GPU kernel asks of the host, as its integer parameters.
+  std::vector<LaunchInteger> launch_integers_;
+  /// On a CPU: the call's sizes by id, and memory that is always safe to read.
+  std::vector<Value> sizes_;
+  Value readable_;
+
+ private:
+  struct Binding {
+    Value value;
+    int depth = 0;
+  };
+
+  struct Lanes {
+    int count = 1;
+    /// The counter that the body sees, and the same in terms of the vector's number and `lane`.
+    Sym counter;
+    Sym expansion;
+    Sym lane;
+    Mask mask;
+    bool may_be_empty = false;
+  };
+
+  /// Each lane lies `by_lane` elements from `pointer`.
+  struct Access {
+    Value pointer;
+    Sym by_lane;
+    int alignment = 1;
+  };
+
+  struct Noting {
+    Sym symbol;
+    FunctionRef<void(Value)> note;
+  };
+
+  void enter_vector(const Sym& number, const Range& range, int lanes, bool masked, Body body);
+  Sym by_lane(const Sym& expression);
+  bool varies(const Atom& atom) const;
+  bool varies(const Term& term) const;
+  bool varies(const Sym& expression) const;
+  int depth_of(const Term& term) const;
+  Value lower(const Sym& expression, DType dtype);
+  Value lower(const Atom& atom, DType dtype);
+  Value lower_narrowest(const Sym& expression);
+  Value launch_integer(const LaunchInteger& wanted, DType dtype);
+  Value divide(Value a, const Sym& divisor, bool may_be_negative);
+  Access access(const Buffer& buffer, const Sym& offset);
+  bool is_contiguous(const Access& place) const { return lanes() == 1 || place.by_lane == lanes_.lane; }
+  std::optional<Value> read_in_runs(const Buffer& buffer, const Access& place);
+
+  std::vector<Binding> bindings_;
+  int depth_ = 0;
+  Lanes lanes_;
+  std::optional<Noting> noting_;
+  std::vector<Sym> expressions_;
+};
+
+}  // namespace fusee::kernel

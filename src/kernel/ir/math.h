@@ -1,0 +1,20 @@
+#pragma once
+
+#include <span>
+
+#include "graph/graph.h"
+#include "kernel/ir/builder.h"
+
+namespace fusee::kernel {
+
+/// An elementwise primitive applied to values. It never traps: faults are checked apart.
+Value apply_elementwise(const Node& node, std::span<const Value> operands);
+
+/// NaN wins.
+Value maximum(Value a, Value b);
+Value minimum(Value a, Value b);
+
+/// exp(x) for x <= 0, as softmax needs it. In f32, results too small to be normal numbers become 0.
+Value exp_of_negative(Value x);
+
+}  // namespace fusee::kernel
