@@ -12,7 +12,7 @@
 #include "format/encoding.h"
 #include "graph/specialize.h"
 #include "graph/text.h"
-#include "passes/name_patterns.h"
+#include "passes/freeze/name_patterns.h"
 #ifndef FUSEE_WITHOUT_FILES
 #include "tune/tune.h"
 #endif

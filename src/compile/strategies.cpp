@@ -4,12 +4,12 @@
 
 #include "graph/specialize.h"
 #include "passes/collective_fusion.h"
-#include "passes/lower_repack.h"
-#include "passes/merge_duplicates.h"
+#include "passes/lower/lower_repack.h"
 #include "passes/overlap_collectives.h"
-#include "passes/remove_dead_code.h"
-#include "passes/remove_noops.h"
 #include "passes/sequence_parallel.h"
+#include "passes/simplify/merge_duplicates.h"
+#include "passes/simplify/remove_dead_code.h"
+#include "passes/simplify/remove_noops.h"
 
 namespace fusee {
 namespace {

@@ -11,7 +11,7 @@
 #include "package/target_names.h"
 #include "package/variants.h"
 #include "package/weights.h"
-#include "passes/name_patterns.h"
+#include "passes/freeze/name_patterns.h"
 #include "runtime/device.h"
 
 namespace fusee {

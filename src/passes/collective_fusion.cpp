@@ -8,7 +8,7 @@
 #include <unordered_set>
 
 #include "graph/rewrite.h"
-#include "passes/rows.h"
+#include "passes/analysis/rows.h"
 
 namespace fusee {
 namespace {

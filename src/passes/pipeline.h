@@ -5,7 +5,7 @@
 
 #include "graph/graph.h"
 #include "graph/sites.h"
-#include "passes/freeze_weights.h"
+#include "passes/freeze/freeze_weights.h"
 
 namespace fusee {
 

@@ -14,7 +14,7 @@
 #include "ops/arithmetic.h"
 #include "ops/primitives.h"
 #include "ops/shapes.h"
-#include "passes/rows.h"
+#include "passes/analysis/rows.h"
 
 namespace fusee {
 namespace {

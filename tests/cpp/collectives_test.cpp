@@ -6,11 +6,11 @@
 #include "graph/text.h"
 #include "graph_checks.h"
 #include "passes/collective_fusion.h"
-#include "passes/merge_duplicates.h"
 #include "passes/overlap_collectives.h"
-#include "passes/remove_dead_code.h"
-#include "passes/remove_noops.h"
 #include "passes/sequence_parallel.h"
+#include "passes/simplify/merge_duplicates.h"
+#include "passes/simplify/remove_dead_code.h"
+#include "passes/simplify/remove_noops.h"
 
 namespace fusee {
 namespace {

@@ -11,8 +11,8 @@
 #include "core/error.h"
 #include "graph/text.h"
 #include "kernel/fusion/placement.h"
-#include "passes/elements.h"
-#include "passes/remove_dead_code.h"
+#include "passes/analysis/elements.h"
+#include "passes/simplify/remove_dead_code.h"
 
 namespace fusee {
 namespace {

@@ -6,7 +6,7 @@
 #include "dispatch/recording.h"
 #include "graph/text.h"
 #include "ops/operators.h"
-#include "passes/remove_dead_code.h"
+#include "passes/simplify/remove_dead_code.h"
 
 namespace fusee {
 namespace {

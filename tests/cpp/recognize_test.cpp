@@ -1,10 +1,10 @@
 #include <gtest/gtest.h>
 
 #include "graph_checks.h"
-#include "passes/recognize_attention.h"
-#include "passes/recognize_gelu.h"
-#include "passes/recognize_layer_norm.h"
-#include "passes/recognize_rms_norm.h"
+#include "passes/recognize/recognize_attention.h"
+#include "passes/recognize/recognize_gelu.h"
+#include "passes/recognize/recognize_layer_norm.h"
+#include "passes/recognize/recognize_rms_norm.h"
 
 namespace fusee {
 namespace {

@@ -1,4 +1,4 @@
-#include "passes/reinplace.h"
+#include "passes/simplify/reinplace.h"
 
 #include <gtest/gtest.h>
 

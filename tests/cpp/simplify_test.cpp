@@ -4,11 +4,11 @@
 
 #include "graph/text.h"
 #include "graph_checks.h"
-#include "passes/elements.h"
-#include "passes/fold_constants.h"
-#include "passes/merge_duplicates.h"
-#include "passes/remove_dead_code.h"
-#include "passes/remove_noops.h"
+#include "passes/analysis/elements.h"
+#include "passes/simplify/fold_constants.h"
+#include "passes/simplify/merge_duplicates.h"
+#include "passes/simplify/remove_dead_code.h"
+#include "passes/simplify/remove_noops.h"
 
 namespace fusee {
 namespace {

@@ -7,8 +7,8 @@
 
 #include "graph/text.h"
 #include "graph_checks.h"
-#include "passes/order_additions.h"
-#include "passes/remove_dead_code.h"
+#include "passes/lower/order_additions.h"
+#include "passes/simplify/remove_dead_code.h"
 #include "simulation_checks.h"
 
 namespace fusee {

@@ -7,8 +7,8 @@
 #include "compile/merge_launches.h"
 #include "graph/text.h"
 #include "graph_checks.h"
-#include "passes/narrow_products.h"
-#include "passes/remove_dead_code.h"
+#include "passes/simplify/narrow_products.h"
+#include "passes/simplify/remove_dead_code.h"
 #include "simulation_checks.h"
 
 namespace fusee {

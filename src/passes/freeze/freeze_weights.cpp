@@ -1,0 +1,204 @@
+#include "passes/freeze/freeze_weights.h"
+
+#include <algorithm>
+#include <map>
+
+#include "core/counters.h"
+#include "dispatch/trace.h"
+#include "graph/resemblance.h"
+#include "graph/rewrite.h"
+#include "ops/arithmetic.h"
+#include "ops/shapes.h"
+#include "passes/freeze/frozen_inputs.h"
+#include "passes/freeze/packed_weights.h"
+#include "passes/freeze/weight_formats.h"
+#include "passes/simplify/remove_dead_code.h"
+
+namespace fusee {
+namespace {
+
+/// What a batched matmul repeats for each of its batch, if that is one matrix or row.
+const Node* repeated(const Node* node, int rank) {
+  const auto keeps_last = [&](const Node& source) {
+    return source.rank() >= rank &&
+           std::equal(source.sizes().end() - rank, source.sizes().end(), node->sizes().end() - rank);
+  };
+  while (node->rank() > rank && (node->op == Prim::expand || node->op == Prim::reshape) &&
+         keeps_last(*node->operands[0]))
+    node = node->operands[0];
+  return node->rank() == rank ? node : nullptr;
+}
+
+struct Projection {
+  Node* matmul = nullptr;
+  /// [depth, columns].
+  const Node* weights = nullptr;
+  /// The last node that the merged matmul stands for, and the row that is added on the way there.
+  Node* end = matmul;
+  const Node* bias = nullptr;
+};
+
+/// Projections of the same activations that become one matmul.
+struct Bundle {
+  std::vector<Projection> members;
+  /// It may be null on a GPU, where weights without scales are a plain matrix.
+  const WeightFormat* format = nullptr;
+  Tensors packed;
+  Tensors bias;
+};
+
+class Freezer {
+ public:
+  Freezer(Graph& graph, const Freezing& freezing, std::vector<WeightNote>& notes)
+      : graph_(graph), freezing_(freezing), notes_(notes), users_(users_of(graph)), frozen_(graph, freezing.inputs) {}
+
+  int run(bool merges) {
+    find_bundles(merges);
+    int count = 0;
+    for (Bundle& bundle : bundles_) {
+      if (bundle.members.size() > 1) take_in_users(bundle.members);
+      pack(bundle);
+      count += static_cast<int>(bundle.members.size());
+      counter("rewrites.merge_projections") += static_cast<double>(bundle.members.size() - 1);
+    }
+    const TraceScope trace(graph_);
+    rewrite_many(graph_, [&](Node& node, Replacements& replacements) { replace(node, replacements); });
+    remove_dead_code(graph_);
+    frozen_.empty_unread_sources();
+    return count;
+  }
+
+ private:
+  /// The format that keeps a projection's results as they are, or null if there is none.
+  static const WeightFormat* exact_format(const Projection& projection) {
+    const DType dtype = projection.weights->type.dtype;
+    // Beside packed bf16, some processors would round wider activations to bf16.
+    const bool has_one =
+        dtype == DType::f32 || (dtype == DType::bf16 && projection.matmul->operands[0]->type.dtype == dtype);
+    return has_one ? &weight_format(name_of(dtype)) : nullptr;
+  }
+
+  void find_bundles(bool merges) {
+    const WeightFormats formats(graph_, freezing_, frozen_);
+    std::map<std::tuple<const Node*, const WeightFormat*, DType>, size_t> numbers;
+    for (const auto& node : graph_.nodes) {
+      if (node->op != Prim::matmul || !frozen_.holds(repeated(node->operands[1], 2))) continue;
+      const Projection projection{node.get(), repeated(node->operands[1], 2)};
+      const WeightNote note = formats.choose(*node, *projection.weights);
+      if (!freezing_.format.empty() && std::ranges::count(notes_, note) == 0) notes_.push_back(note);
+      const WeightFormat* format = note.format.empty() ? exact_format(projection) : &weight_format(note.format);
+      if (format == nullptr && freezing_.lanes != 0) continue;
+      const auto key = std::tuple(merges ? node->operands[0] : node.get(), format, projection.weights->type.dtype);
+      const size_t number = numbers.try_emplace(key, bundles_.size()).first->second;
+      if (number == bundles_.size()) bundles_.push_back({.format = format});
+      bundles_[number].members.push_back(projection);
+    }
+    // A GPU reads a lone matrix well where it lies.
+    std::erase_if(bundles_, [&](const Bundle& bundle) {
+      const bool shrinks =
+          bundle.format != nullptr && bundle.format->bits < 8 * byte_size(bundle.members[0].weights->type.dtype);
+      return freezing_.lanes == 0 && bundle.members.size() == 1 && !shrinks;
+    });
+  }
+
+  /// A bias and a rounding that follow every member follow the merged matmul instead, as its epilogue.
+  void take_in_users(std::vector<Projection>& members) const {
+    const auto only_user = [&](const Projection& member) {
+      return users_.at(member.end).size() == 1 ? users_.at(member.end)[0] : nullptr;
+    };
+    const auto bias_of = [&](const Projection& member) -> const Node* {
+      const Node* add = only_user(member);
+      if (add == nullptr || add->op != Prim::add) return nullptr;
+      const Node* row = repeated(add->operands[add->operands[0] == member.end ? 1 : 0], 1);
+      return frozen_.holds(row) ? row : nullptr;
+    };
+    if (std::ranges::all_of(members, bias_of))
+      for (Projection& member : members)
+        std::tie(member.bias, member.end) = std::pair(bias_of(member), only_user(member));
+    const auto rounds_alike = [&](const Projection& member) {
+      const Node* user = only_user(member);
+      return user != nullptr && user->op == Prim::cast && user->type.dtype == only_user(members[0])->type.dtype;
+    };
+    if (std::ranges::all_of(members, rounds_alike))
+      for (Projection& member : members) member.end = only_user(member);
+  }
+
+  bool is_plain(const Bundle& bundle) const {
+    return freezing_.lanes == 0 && (bundle.format == nullptr || !bundle.format->has_scales());
+  }
+
+  void pack(Bundle& bundle) {
+    std::vector<const Node*> matrices;
+    std::vector<const Node*> rows;
+    for (const Projection& member : bundle.members) {
+      matrices.push_back(member.weights);
+      if (member.bias != nullptr) rows.push_back(member.bias);
+    }
+    bundle.packed = frozen_.add_packing(matrices, [&](Tensors parts) -> Tensors {
+      for (Tensor& part : parts) part = transpose(part, 0, 1);
+      const Tensor matrix = concat(parts, 0);
+      if (!is_plain(bundle))
+        return pack_weights(matrix, *bundle.format, freezing_.lanes == 0 ? 1 : bundle.format->width(freezing_.lanes));
+      return {bundle.format != nullptr && bundle.format->name == "bf16" ? cast(matrix, DType::bf16) : matrix};
+    });
+    if (!rows.empty())
+      bundle.bias = frozen_.add_packing(rows, [](const Tensors& parts) { return Tensors{concat(parts, 0)}; });
+    by_first_member_[bundle.members[0].matmul] = &bundle;
+    const Node* weights = bundle.members[0].weights;
+    if (bundle.members.size() == 1 && weights->op == Prim::permute && weights->dims(0) == Dims{1, 0})
+      by_table_[weights->operands[0]] = &bundle;
+  }
+
+  /// [columns, depth].
+  Tensor matrix_of(const Bundle& bundle, const Type& type) const {
+    return is_plain(bundle) ? cast(bundle.packed[0], type.dtype) : unpack_weights(bundle.packed, *bundle.format, type);
+  }
+
+  void replace(Node& node, Replacements& replacements) {
+    // An embedding that shares its weights with the last layer reads them packed, so that nothing needs the originals.
+    if (node.op == Prim::gather && by_table_.contains(node.operands[0]))
+      replacements[&node] =
+          graph_.replay(node, matrix_of(*by_table_.at(node.operands[0]), node.operands[0]->type).node);
+    if (!by_first_member_.contains(&node)) return;
+
+    const Bundle& bundle = *by_first_member_.at(&node);
+    Sym columns = 0;
+    for (const Projection& member : bundle.members) columns = columns + member.weights->sizes()[1];
+    const Shape& sizes = node.operands[0]->sizes();
+    std::vector<Node*> operands{
+        graph_.reshape(node.operands[0], {product(std::span(sizes).first(sizes.size() - 1)), sizes.back()})};
+    if (freezing_.lanes == 0) {
+      operands.push_back(
+          transpose(matrix_of(bundle, {node.operands[1]->type.dtype, {columns, sizes.back()}}), 0, 1).node);
+    } else {
+      for (const Tensor& part : bundle.packed) operands.push_back(part.node);
+    }
+    Tensor merged = traced_tensor(
+        freezing_.lanes == 0 ? graph_.add(Prim::matmul, operands)
+                             : graph_.add(Prim::packed_matmul, operands, {std::string(bundle.format->name), columns}));
+    if (!bundle.bias.empty()) merged = merged + bundle.bias[0];
+    merged = cast(merged, bundle.members[0].end->type.dtype);
+    Sym start = 0;
+    for (const Projection& member : bundle.members) {
+      replacements[member.end] = reshape(slice(merged, 1, start, member.weights->sizes()[1]), member.end->sizes()).node;
+      start = start + member.weights->sizes()[1];
+    }
+  }
+
+  Graph& graph_;
+  const Freezing& freezing_;
+  std::vector<WeightNote>& notes_;
+  const Users users_;
+  FrozenInputs frozen_;
+  std::vector<Bundle> bundles_;
+  std::unordered_map<const Node*, const Bundle*> by_first_member_;
+  std::unordered_map<const Node*, const Bundle*> by_table_;
+};
+
+}  // namespace
+
+int freeze_weights(Graph& graph, const Freezing& freezing, bool merges, std::vector<WeightNote>& notes) {
+  return Freezer(graph, freezing, notes).run(merges);
+}
+
+}  // namespace fusee

@@ -1,0 +1,56 @@
+#include "passes/freeze/weight_formats.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "graph/resemblance.h"
+#include "graph/weight_format.h"
+#include "passes/analysis/discrete_choices.h"
+
+namespace fusee {
+namespace {
+
+/// A matrix with fewer elements takes less than 4 KiB, so rounding it gains nothing.
+constexpr int64_t fewest_elements = 1024;
+/// A last layer with so many more columns than depth gets 6 bits in place of 4. At 4 bits, a vocabulary's layer alone
+/// would double what quantising adds to the perplexity.
+constexpr int64_t wide_ratio = 4;
+
+}  // namespace
+
+WeightFormats::WeightFormats(const Graph& graph, const Freezing& freezing, const FrozenInputs& frozen)
+    : freezing_(freezing), frozen_(frozen) {
+  if (freezing.format.empty()) return;
+  for (const auto& node : std::views::reverse(graph.nodes))
+    if (node->op == Prim::matmul || node->op == Prim::attention || feeds_product_.contains(node.get()))
+      feeds_product_.insert(node->operands.begin(), node->operands.end());
+  feeds_choice_ = layers_before_choices(graph, [&](const Node& node) {
+    return node.op == Prim::matmul &&
+           std::ranges::any_of(node.operands, [&](const Node* factor) { return frozen.is_source_of(factor); });
+  });
+}
+
+WeightNote WeightFormats::choose(const Node& matmul, const Node& weights) const {
+  const size_t input = frozen_.position_of(underlying(&weights));
+  if (freezing_.format.empty()) return {.input = input};
+  if (std::string reason = reason_to_keep(matmul, weights, input); !reason.empty())
+    return {.input = input, .reason = std::move(reason)};
+  const Shape& sizes = weights.sizes();
+  const bool is_wide_head = !feeds_product_.contains(&matmul) && sizes[1].constant() > wide_ratio * sizes[0].constant();
+  return {.input = input, .format = freezing_.format == "int4" && is_wide_head ? "int6" : freezing_.format};
+}
+
+std::string WeightFormats::reason_to_keep(const Node& matmul, const Node& weights, size_t input) const {
+  if (std::ranges::count(freezing_.kept_exact, input) > 0) return "keep_exact";
+  if (std::ranges::count(freezing_.non_parameters, input) > 0) return "not a parameter";
+  // A sum of less than a group of products averages out no errors. Such a matrix is often a table of frequencies.
+  if (weights.sizes()[0].constant() < WeightFormat::group || product(weights.sizes()).constant() < fewest_elements)
+    return "small";
+  if (feeds_choice_.contains(&matmul)) return "feeds a choice";
+  // A GPU reads f16 as well as it would bf16.
+  const DType dtype = weights.type.dtype;
+  const bool is_narrow = dtype == DType::bf16 || (dtype == DType::f16 && freezing_.lanes == 0);
+  return freezing_.format == "bf16" && is_narrow ? "16 bits already" : "";
+}
+
+}  // namespace fusee

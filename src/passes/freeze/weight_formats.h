@@ -1,0 +1,27 @@
+#pragma once
+
+#include <unordered_set>
+
+#include "passes/freeze/freeze_weights.h"
+#include "passes/freeze/frozen_inputs.h"
+
+namespace fusee {
+
+/// Decides which of a graph's weights `quantize` may round, and to which format. docs/quantization.md has the rules.
+class WeightFormats {
+ public:
+  WeightFormats(const Graph& graph, const Freezing& freezing, const FrozenInputs& frozen);
+
+  /// For a matmul whose right operand repeats `weights`, a frozen matrix [depth, columns].
+  WeightNote choose(const Node& matmul, const Node& weights) const;
+
+ private:
+  std::string reason_to_keep(const Node& matmul, const Node& weights, size_t input) const;
+
+  const Freezing& freezing_;
+  const FrozenInputs& frozen_;
+  std::unordered_set<const Node*> feeds_product_;
+  std::unordered_set<const Node*> feeds_choice_;
+};
+
+}  // namespace fusee

@@ -1,0 +1,243 @@
+// A matmul reads its weights in place, so its lanes run along the tokens or pixels, and its result has those innermost.
+// That order flows forwards through everything that follows. Values that are broadcast into a computation, such as
+// masks and rotary tables, then take the order of their readers.
+
+#include "passes/lower/choose_layouts.h"
+
+#include <algorithm>
+#include <ranges>
+#include <unordered_set>
+
+#include "graph/rewrite.h"
+#include "passes/lower/lower_convolution.h"
+#include "passes/simplify/remove_dead_code.h"
+
+namespace fusee {
+namespace {
+
+/// Rows shorter than this are not worth padding.
+constexpr int64_t shortest_padded_row = 16;
+constexpr int64_t shortest_turned_row = 8;
+
+/// How much it costs to go against a value's order: a matmul's result counts most, and then the number of elements.
+using Weight = std::pair<bool, int64_t>;
+
+void move_outermost(Layout& layout, int dim) {
+  const auto found = std::ranges::find(layout.order, dim);
+  if (layout.order.end() - found <= layout.padded_dims) --layout.padded_dims;
+  std::rotate(layout.order.begin(), found, found + 1);
+}
+
+Layout renumbered(Layout layout, const Dims& numbers) {
+  for (int& dim : layout.order) dim = numbers[dim];
+  return layout;
+}
+
+/// Each group of dimensions goes where its innermost source was.
+Layout reshaped(const Layout& layout, const Shape& from, const Shape& to) {
+  const Dims positions = inverse_permutation(layout.order);
+  Dims rank(to.size(), -1);
+  for (const ReshapeGroup& group : reshape_groups(from, to))
+    for (int dim : group.to)
+      for (int source : group.from) rank[dim] = std::max(rank[dim], positions[source]);
+  Layout result{all_dims(static_cast<int>(to.size()))};
+  std::ranges::stable_sort(result.order, {}, [&](int dim) { return rank[dim]; });
+  result.padded_dims = static_cast<int>(
+      std::ranges::count_if(rank, [&](int position) { return position >= std::ssize(from) - layout.padded_dims; }));
+  return result;
+}
+
+class LayoutChooser {
+ public:
+  LayoutChooser(const Graph& graph, bool for_gpu) : for_gpu_(for_gpu) {
+    for (const auto& node : std::views::reverse(graph.nodes)) {
+      const bool passes_on = node->is(Family::elementwise) || node->op == Prim::reshape || node->op == Prim::permute;
+      if (node->op != Prim::copy && (!passes_on || read_later_.contains(node.get())))
+        read_later_.insert(node->operands.begin(), node->operands.end());
+    }
+  }
+
+  void flow_forwards(Node& node) {
+    weights_[&node] = node.operands.empty() ? Weight{} : weights_[node.operands[0]];
+    node.layout = layout_from_operands(node);
+  }
+
+  /// A large operand that lies the other way is turned once, in blocks, instead of being gathered element by element.
+  Node* with_operands_turned(Graph& graph, const Node& node) {
+    if (node.op == Prim::winograd) return reading_channels_last(graph, node);
+    // An epilogue that ends in a copy runs in that copy's order, whatever its own.
+    if (!read_later_.contains(&node) && weights_[&node].first) return nullptr;
+    const int dim = node.innermost_dim();
+    if (!node.is(Family::elementwise) || dim < 0 || node.sizes()[dim].hint() < shortest_turned_row) return nullptr;
+    std::vector<Node*> operands = node.operands;
+    for (Node*& operand : operands) {
+      const int own = operand->innermost_dim();
+      if (own == dim || own < 0 || operand->sizes()[own].hint() < shortest_turned_row ||
+          byte_size(operand->type.dtype) < 4 || weights_[operand].second < product(node.sizes()).hint())
+        continue;
+      const Dims& order = node.layout.order;
+      operand = graph.add(Prim::copy, {operand},
+                          {pick(contiguous_strides(pick(node.sizes(), order)), inverse_permutation(order))});
+      flow_forwards(*operand);
+    }
+    if (operands == node.operands) return nullptr;
+    Node* turned = graph.add(node.op, operands, node.attributes);
+    turned->layout = node.layout;
+    weights_[turned] = weights_[&node];
+    return turned;
+  }
+
+  void flow_backwards(Node& node) {
+    const auto wish = wishes_.find(&node);
+    const bool yields =
+        wish != wishes_.end() && (node.is(Family::view) || node.is(Family::elementwise) || node.is(Family::assembly));
+    if (yields) node.layout = {wish->second};
+    if (node.op == Prim::attention && node.operands.size() == 4 && !for_gpu_)
+      wishes_.try_emplace(node.operands[3], with_last_two_swapped(node.rank()));
+    for (const Node* operand : node.operands) {
+      if (!yields && !(node.is(Family::elementwise) && viewed_through_expand(operand))) continue;
+      if (node.op == Prim::reshape) {
+        wishes_.try_emplace(operand, reshaped(node.layout, node.sizes(), operand->sizes()).order);
+      } else if (node.op == Prim::permute) {
+        wishes_.try_emplace(operand, renumbered(node.layout, node.dims(0)).order);
+      } else if (operand->rank() == node.rank() && !(node.op == Prim::gather && operand == node.operands[0])) {
+        wishes_.try_emplace(operand, node.layout.order);
+      }
+    }
+  }
+
+ private:
+  Node* reading_channels_last(Graph& graph, const Node& node) {
+    const size_t known = graph.nodes.size();
+    Node* image = with_channels_last(graph, node.operands[0]);
+    if (image == node.operands[0]) return nullptr;
+    Node* turned = graph.add(node.op, {image, node.operands[1]}, node.attributes);
+    for (const auto& added : graph.nodes | std::views::drop(known)) flow_forwards(*added);
+    return turned;
+  }
+
+  static Dims with_last_two_swapped(int rank) {
+    Dims order = all_dims(rank);
+    std::swap(order[rank - 2], order[rank - 1]);
+    return order;
+  }
+
+  bool viewed_through_expand(const Node* node) { return node->op == Prim::expand && !weights_[node].first; }
+
+  static bool reads_well_along(const Node* operand, int dim) {
+    for (const Node* link = operand; link->is(Family::view); link = link->operands[0])
+      if (link->op == Prim::window) return false;
+    return operand->innermost_dim() == dim;
+  }
+
+  /// The broadcast operand should be contiguous along k. If both are, it is the weight, or the one with many more rows.
+  static bool broadcasts_right_operand(const Node& matmul) {
+    const Node* left = matmul.operands[0];
+    const Node* right = matmul.operands[1];
+    const int last = matmul.rank() - 1;
+    if (!reads_well_along(right, last - 1)) return false;
+    if (!reads_well_along(left, last)) return true;
+    const int64_t rows = matmul.sizes()[last - 1].hint();
+    const int64_t columns = matmul.sizes()[last].hint();
+    if (std::min(rows, columns) < 8) return rows < columns;
+    return viewed(right)->op == Prim::input || viewed(left)->op != Prim::input;
+  }
+
+  Layout matmul_layout(const Node& matmul) {
+    weights_[&matmul] = {true, product(matmul.sizes()).hint()};
+    if (for_gpu_) return {all_dims(matmul.rank())};
+    Layout layout{broadcasts_right_operand(matmul) ? with_last_two_swapped(matmul.rank()) : all_dims(matmul.rank())};
+    const Sym& row = matmul.sizes()[layout.order.back()];
+    layout.padded_dims = proves_at_most(row, shortest_padded_row) ? 0 : 1;
+    return layout;
+  }
+
+  Layout view_layout(const Node& view) {
+    const Node& source = *view.operands[0];
+    Layout layout = source.layout;
+    if (view.op == Prim::reshape) return reshaped(layout, source.sizes(), view.sizes());
+    if (view.op == Prim::permute) return renumbered(layout, inverse_permutation(view.dims(0)));
+    if (view.op == Prim::window) layout.order.insert(layout.order.begin(), source.rank());
+    if (view.op == Prim::expand)
+      for (int dim = view.rank(); dim-- > 0;)
+        if (view.sizes()[dim] != source.sizes()[dim]) move_outermost(layout, dim);
+    if (view.op == Prim::expand && view.sizes() != source.sizes()) weights_[&view].first = false;
+    return layout;
+  }
+
+  Layout layout_from_operands(const Node& node) {
+    if (node.op == Prim::input || node.op == Prim::result || node.op == Prim::copy) {
+      weights_[&node] = {false, product(node.sizes()).hint()};
+      return {dims_by_stride(node.shape(node.op == Prim::copy ? 0 : 2))};
+    }
+    const bool is_fetched = node.op == Prim::gather || node.op == Prim::collective;
+    if (is_fetched) weights_[&node] = {false, product(node.sizes()).hint()};
+    if (node.is(Family::source) || is_fetched || node.op == Prim::call_out) return {all_dims(node.rank())};
+    if (node.is(Family::view)) return view_layout(node);
+    if (node.op == Prim::matmul) return matmul_layout(node);
+    if (node.op == Prim::packed_matmul) {
+      weights_[&node] = {true, product(node.sizes()).hint()};
+      return {all_dims(node.rank())};
+    }
+    if (node.op == Prim::winograd || (node.op == Prim::convolution && !is_depthwise(node))) {
+      weights_[&node] = {true, product(node.sizes()).hint()};
+      return {channels_last(node.rank())};
+    }
+
+    const Node* leader = node.operands[0];
+    if (node.is(Family::elementwise) || node.is(Family::assembly))
+      leader = *std::ranges::max_element(node.operands, {}, [&](const Node* operand) { return weights_[operand]; });
+    weights_[&node] = weights_[leader];
+    Layout layout = leader->layout;
+    // A reduction that shortens the rows leaves nothing worth padding.
+    if (node.op == Prim::reduce) {
+      weights_[&node] = {false, product(node.sizes()).hint()};
+      const Dims row(layout.order.end() - layout.padded_dims, layout.order.end());
+      if (proves_at_most(product(pick(node.sizes(), row)), shortest_padded_row)) layout.padded_dims = 0;
+    }
+    return layout;
+  }
+
+  const bool for_gpu_;
+  std::unordered_map<const Node*, Weight> weights_;
+  std::unordered_map<const Node*, Dims> wishes_;
+  /// Nodes that lead to something other than a copy.
+  std::unordered_set<const Node*> read_later_;
+};
+
+int count_reordered(const Graph& graph) {
+  return static_cast<int>(std::ranges::count_if(graph.nodes, [](const auto& node) {
+    return node->is(Family::anchor) && !std::ranges::is_sorted(node->layout.order);
+  }));
+}
+
+}  // namespace
+
+int choose_layouts(Graph& graph) {
+  LayoutChooser chooser(graph, false);
+  rewrite(graph, [&](Node& node) {
+    chooser.flow_forwards(node);
+    return chooser.with_operands_turned(graph, node);
+  });
+  remove_dead_code(graph);
+  for (const auto& node : std::views::reverse(graph.nodes)) chooser.flow_backwards(*node);
+  return count_reordered(graph);
+}
+
+void predict_layouts(Graph& graph, FunctionRef<bool(const Node&)> has_channels_last) {
+  LayoutChooser chooser(graph, true);
+  for (const auto& node : graph.nodes) {
+    chooser.flow_forwards(*node);
+    if (node->op == Prim::convolution && !is_depthwise(*node) && !has_channels_last(*node))
+      node->layout = {all_dims(node->rank())};
+  }
+}
+
+int choose_gpu_layouts(Graph& graph) {
+  LayoutChooser chooser(graph, true);
+  for (const auto& node : graph.nodes) chooser.flow_forwards(*node);
+  for (const auto& node : std::views::reverse(graph.nodes)) chooser.flow_backwards(*node);
+  return count_reordered(graph);
+}
+
+}  // namespace fusee
