@@ -19,7 +19,7 @@ double bytes_of(const Type& type, std::span<const int64_t> sizes) {
 Sym flops_of(const Node& node) {
   if (node.op == Prim::matmul) return 2 * product(node.sizes()) * node.operands[0]->sizes().back();
   if (node.op != Prim::attention) return 0;
-  return (node.flag(1) ? 2 : 4) * product(node.sizes()) * node.operands[1]->sizes()[node.rank() - 2];
+  return (node.is_causal() ? 2 : 4) * product(node.sizes()) * node.operands[1]->sizes()[node.rank() - 2];
 }
 
 /// Operands count as they are stored: before they were widened, and without repeats.

@@ -155,7 +155,7 @@ class Follower {
         index_ = reshape_index(index_, node_->sizes(), user.sizes());
         return true;
       case Prim::permute:
-        index_ = pick(index_, user.dims(0));
+        index_ = pick(index_, user.dims());
         return true;
       case Prim::cast:
         is_rounded_ |= is_half(user.type.dtype);
@@ -168,7 +168,7 @@ class Follower {
         // It gives the same before a rounding as after it.
         return other_operand(user)->number() == 0.0 && activate(Activation::relu);
       case Prim::gelu:
-        return user.flag(0) && narrow_ == DType::f32 && activate(Activation::tanh_gelu);
+        return user.uses_tanh() && narrow_ == DType::f32 && activate(Activation::tanh_gelu);
       default:
         return false;
     }

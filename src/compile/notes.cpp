@@ -33,7 +33,7 @@ double flops_of(const Node& anchor) {
   if (anchor.op == Prim::reduce && anchor.operands[0]->op == Prim::mul) return 2 * elements_of(*anchor.operands[0]);
   if (anchor.op != Prim::attention) return 0;
   const double keys = size(1, 2);
-  const double keys_per_query = anchor.flag(1) ? (std::min(keys, size(0, 2)) + 1) / 2 : keys;
+  const double keys_per_query = anchor.is_causal() ? (std::min(keys, size(0, 2)) + 1) / 2 : keys;
   return 2 * keys_per_query * (elements_of(*anchor.operands[0]) + elements_of(anchor));
 }
 
@@ -48,8 +48,8 @@ class Walk {
     visit_operands(root, written);
     note.operation = main_->is(Family::view) ? "copy" : main_->traits().name;
     note.sizes = example_sizes(updates && main_ == &root ? *root.operands[1] : *main_);
-    if (main_->op == Prim::reduce) note.operation = main_->text(1);
-    if (main_->op == Prim::libm) note.operation = main_->text(0);
+    if (main_->op == Prim::reduce) note.operation = main_->kind();
+    if (main_->op == Prim::libm) note.operation = main_->function();
     note.dtype = root.type.dtype;
     note.flops = flops_of(*main_);
     note.computes_in_f64 = main_->type.dtype == DType::f64;
@@ -99,7 +99,7 @@ Note note_for(const Node& root, const std::unordered_set<const Node*>& stored) {
   Note note = Walk(root, stored).note;
   if (root.op != Prim::call_out) return note;
   // A negative id is a user's own kernel, which runs without the host.
-  return {.operation = root.text(1), .origins = std::move(note.origins), .call_out = std::max(root.dim(0), -1)};
+  return {.operation = root.name(), .origins = std::move(note.origins), .call_out = std::max(root.call_id(), -1)};
 }
 
 Note note_for(const std::vector<const Node*>& roots, const std::unordered_set<const Node*>& stored) {

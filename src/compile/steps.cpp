@@ -127,10 +127,10 @@ void StepPlanner::add(const Node& node, FunctionRef<void(Work)> compute) {
     add_input(node, written_.contains(&node));
   } else if (node.op == Prim::constant) {
     buffers_[&node] = {Space::constant, static_cast<int>(program.constants.size())};
-    const auto bytes = std::as_bytes(std::span(node.text(2)));
+    const auto bytes = std::as_bytes(std::span(node.bytes()));
     program.constants.emplace_back(bytes.begin(), bytes.end());
   } else if (node.op == Prim::call_out) {
-    CallOutStep step{.id = node.dim(0), .integers = node.shape(2)};
+    CallOutStep step{.id = node.call_id(), .integers = node.integers()};
     for (const Node* operand : node.operands) step.operands.push_back(view_of(operand));
     call_steps_[&node] = program.steps.size();
     program.steps.emplace_back(std::move(step));
@@ -162,9 +162,9 @@ void StepPlanner::add_parts(const Node& root, const Node& concat, FunctionRef<vo
   Sym start = 0;
   for (const std::span<Node* const> parts : kernel::parts_by_kernel(concat)) {
     poll_interrupts();
-    Work work{&root, kernel::extract_parts(graph_, root, parts, concat.dim(0), start, stored_)};
+    Work work{&root, kernel::extract_parts(graph_, root, parts, concat.dim(), start, stored_)};
     const Graph& own = work.group.graph;
-    const Sym length = work.group.root().operands[1]->sizes()[concat.dim(0)];
+    const Sym length = work.group.root().operands[1]->sizes()[concat.dim()];
     if (length == 0) continue;
     start = start + length;
     work.text = to_text(own);

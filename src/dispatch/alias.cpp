@@ -25,8 +25,8 @@ Node* invert(Graph& graph, const Node& step, Node* value) {
     return graph.add(step.op, {value}, {dtype});
   }
   if (step.op == Prim::reshape) return graph.reshape(value, step.operands[0]->sizes());
-  if (step.op == Prim::permute) return graph.permute(value, inverse_permutation(step.dims(0)));
-  return graph.add(Prim::slice_scatter, {step.operands[0], value}, {step.sym(0), step.sym(1), step.sym(3)});
+  if (step.op == Prim::permute) return graph.permute(value, inverse_permutation(step.dims()));
+  return graph.add(Prim::slice_scatter, {step.operands[0], value}, {step.dim(), step.start(), step.step()});
 }
 
 /// Works for any steps: applied to the root's positions, they tell where each element of `value` belongs.

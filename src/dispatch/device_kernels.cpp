@@ -166,7 +166,7 @@ std::vector<Node*> trace_linked_kernel(LinkedKernel kernel, const std::string& n
                                        const Shape& integers, const std::vector<Type>& results) {
   Graph& graph = traced_graph();
   for (Node*& operand : operands)
-    if (operand->op != Prim::input || operand->shape(2) != contiguous_strides(operand->sizes()))
+    if (operand->op != Prim::input || operand->strides() != contiguous_strides(operand->sizes()))
       operand = graph.copy(operand);
   graph.linked_kernels.push_back(std::make_shared<const LinkedKernel>(std::move(kernel)));
   Node* call = graph.add(Prim::call_out, std::move(operands), {Sym(-std::ssize(graph.linked_kernels)), name, integers});

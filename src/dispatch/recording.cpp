@@ -76,7 +76,7 @@ bool Recording::is_written(size_t input) const { return inputs_.at(input).tensor
 
 bool Recording::has_distinct_elements(size_t input) {
   const Node& node = *inputs_.at(input).node;
-  const Shape& strides = node.shape(2);
+  const Shape& strides = node.strides();
   const Dims outermost_first = dims_by_stride(strides);
   if (product(node.sizes()) == 0) return true;
   Sym extent = 1;

@@ -11,7 +11,7 @@ const Node& start_of(const Node& node) { return node.op == Prim::wait ? *node.op
 
 Collective collective_of(const Node& node) {
   const Node& start = start_of(node);
-  return {start.text(0), start.text(1), {start.text(2), start.dim(3), start.dim(4)}, start.shape(5)};
+  return {start.kind(), start.how(), {start.group_name(), start.group_rank(), start.group_size()}, start.counts()};
 }
 
 Node* add_collective(Graph& graph, Node* value, const Collective& collective) {

@@ -24,9 +24,16 @@ bool writes_into_base(const Node& update) {
 
 }  // namespace
 
-Dims Node::dims(size_t i) const {
+const Attribute& Node::attribute(const AttributePositions& positions, std::string_view name) const {
+  const int8_t position = positions[static_cast<size_t>(op)];
+  require(position >= 0, "the primitive {} has no attribute '{}'", traits().name, name);
+  return attributes[position];
+}
+
+Dims Node::dims() const {
   Dims result;
-  for (const Sym& dim : shape(i)) result.push_back(static_cast<int>(dim.constant()));
+  for (const Sym& dim : std::get<Shape>(attribute(positions_of("dims"), "dims")))
+    result.push_back(static_cast<int>(dim.constant()));
   return result;
 }
 
@@ -38,8 +45,9 @@ int Node::innermost_dim() const {
 
 std::optional<double> Node::number() const {
   if (op != Prim::full) return std::nullopt;
-  if (const auto* value = std::get_if<double>(&attributes[2])) return *value;
-  if (sym(2).is_constant()) return static_cast<double>(sym(2).constant());
+  if (const auto* real = std::get_if<double>(&value())) return *real;
+  if (const Sym& integer = std::get<Sym>(value()); integer.is_constant())
+    return static_cast<double>(integer.constant());
   return std::nullopt;
 }
 
@@ -101,16 +109,16 @@ Index source_index(const Node& view, const Index& index) {
     case Prim::reshape:
       return reshape_index(index, view.sizes(), source_sizes);
     case Prim::permute:
-      return pick(index, inverse_permutation(view.dims(0)));
+      return pick(index, inverse_permutation(view.dims()));
     case Prim::expand:
       for (size_t dim = 0; dim < source.size(); ++dim)
         if (source_sizes[dim] == 1) source[dim] = 0;
       return source;
     case Prim::slice:
-      source[view.dim(0)] = view.sym(1) + index[view.dim(0)] * view.sym(3);
+      source[view.dim()] = view.start() + index[view.dim()] * view.step();
       return source;
     case Prim::window:
-      source[view.dim(0)] = index[view.dim(0)] * view.sym(2) + index.back() * view.sym(4);
+      source[view.dim()] = index[view.dim()] * view.step() + index.back() * view.dilation();
       source.pop_back();
       return source;
     default:
@@ -139,7 +147,7 @@ void verify(const Graph& graph) {
     }
     if (node->op == Prim::collective) {
       const Node* sent = node->operands[0];
-      require(sent->op == Prim::copy && sent->shape(0) == contiguous_strides(sent->sizes()),
+      require(sent->op == Prim::copy && sent->strides() == contiguous_strides(sent->sizes()),
               "%{} does not send a row-major copy", position);
     }
     if (node->op == Prim::collective || node->op == Prim::wait) overwritten.insert(node->operands[0]);

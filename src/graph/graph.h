@@ -4,19 +4,15 @@
 #include <optional>
 #include <string>
 #include <unordered_map>
-#include <variant>
 #include <vector>
 
 #include "core/packing.h"
 #include "core/shape.h"
-#include "graph/primitive.h"
+#include "graph/attributes.h"
 
 namespace fusee {
 
 struct LinkedKernel;
-
-using Attribute = std::variant<bool, Sym, double, std::string, DType, Shape>;
-using Attributes = std::vector<Attribute>;
 
 /// How a value should lie in memory, if it is stored.
 struct Layout {
@@ -41,13 +37,18 @@ struct Node {
   const Shape& sizes() const { return type.sizes; }
   int rank() const { return type.rank(); }
 
-  bool flag(size_t i) const { return std::get<bool>(attributes[i]); }
-  const Sym& sym(size_t i) const { return std::get<Sym>(attributes[i]); }
-  int dim(size_t i) const { return static_cast<int>(sym(i).constant()); }
-  double real(size_t i) const { return std::get<double>(attributes[i]); }
-  const std::string& text(size_t i) const { return std::get<std::string>(attributes[i]); }
-  const Shape& shape(size_t i) const { return std::get<Shape>(attributes[i]); }
-  Dims dims(size_t i) const;
+  // Each of these throws if the primitive has no such attribute.
+#define FUSEE_ACCESSOR(accessor, Held, name) \
+  const Held& accessor() const { return std::get<Held>(attribute(positions_of(name), name)); }
+  FUSEE_ATTRIBUTES(FUSEE_ACCESSOR)
+#undef FUSEE_ACCESSOR
+#define FUSEE_ACCESSOR(accessor, name) \
+  int accessor() const { return static_cast<int>(std::get<Sym>(attribute(positions_of(name), name)).constant()); }
+  FUSEE_INTEGER_ATTRIBUTES(FUSEE_ACCESSOR)
+#undef FUSEE_ACCESSOR
+  Dims dims() const;
+  /// What a `full` node holds: a double, or a Sym.
+  const Attribute& value() const { return attribute(positions_of("value"), "value"); }
 
   /// The layout's order, or row-major if it has none.
   Dims memory_order() const { return layout.order.empty() ? all_dims(rank()) : layout.order; }
@@ -55,6 +56,9 @@ struct Node {
   int innermost_dim() const;
   /// The value of a `full` node, unless it is symbolic.
   std::optional<double> number() const;
+
+ private:
+  const Attribute& attribute(const AttributePositions& positions, std::string_view name) const;
 };
 
 /// Typed SSA over tensors. Nodes are in the order in which they run.
@@ -66,7 +70,7 @@ struct Graph {
   std::vector<Node*> outputs;
   /// What the call-outs with the ids -1, -2, ... run.
   std::vector<std::shared_ptr<const LinkedKernel>> linked_kernels;
-  /// What these give are the last inputs, in order.
+  /// Recipes for packed weights. Their results follow the caller's inputs, in this order.
   std::vector<Packing> packings;
   /// Given to the nodes that are added.
   std::shared_ptr<const std::string> origin;

@@ -20,7 +20,7 @@ std::optional<Sym> evaluate(const Node& node, const Index& index, int& budget) {
   if (node.op == Prim::iota) {
     value = index[0];
   } else if (node.op == Prim::full) {
-    value = node.sym(2);
+    value = std::get<Sym>(node.value());
   } else if (node.op == Prim::add || node.op == Prim::sub || node.op == Prim::mul) {
     const std::optional<Sym> a = evaluate(*node.operands[0], index, budget);
     const std::optional<Sym> b = a ? evaluate(*node.operands[1], index, budget) : std::nullopt;

@@ -16,7 +16,7 @@ namespace {
 using Step = FunctionRef<Node*(Node*)>;
 
 bool is_plain_matmul(const Node& node) { return node.op == Prim::matmul && node.rank() == 2; }
-bool is_along_rows(const Node& node) { return node.dim(0) != node.rank() - 1; }
+bool is_along_rows(const Node& node) { return node.dim() != node.rank() - 1; }
 bool pads_rows(const Node& node) {
   return node.op == Prim::slice_scatter && is_along_rows(node) && node.operands[0]->op == Prim::full;
 }
@@ -35,7 +35,7 @@ Node* source_of_rows(const Node& node) {
   if (pads_rows(node)) return node.operands[1];
   if (rejoins_rows(node)) return node.operands[0]->operands[0];
   const bool moves = regroups_rows(node) || (node.op == Prim::slice && is_along_rows(node)) ||
-                     (node.op == Prim::permute && node.dims(0).back() == node.rank() - 1);
+                     (node.op == Prim::permute && node.dims().back() == node.rank() - 1);
   return moves ? node.operands[0] : nullptr;
 }
 
@@ -104,7 +104,7 @@ class Chunker {
   /// Other than the padding that makes the ranks' shares equal. All gathered rows are going to be multiplied.
   bool drops_rows(const Node& node) const {
     if (rejoins_rows(node)) return row_count(node) != row_count(*source_of_rows(node));
-    return node.op == Prim::slice && round_up(node.sym(2), group_.ranks) != node.operands[0]->sizes()[node.dim(0)];
+    return node.op == Prim::slice && round_up(node.size(), group_.ranks) != node.operands[0]->sizes()[node.dim()];
   }
 
   const Node* gather_before(const Node* node) const {

@@ -25,8 +25,8 @@ bool is_norm(const Node& node) { return node.op == Prim::rms_norm || node.op == 
 
 /// Whether each row of a node needs only that row of its operands.
 bool works_by_rows(const Node& node) {
-  if (is_norm(node) || (node.op == Prim::reduce && (node.text(1) == "mean" || node.text(1) == "sum")))
-    return node.dims(0) == Dims{node.rank() - 1};
+  if (is_norm(node) || (node.op == Prim::reduce && (node.kind() == "mean" || node.kind() == "sum")))
+    return node.dims() == Dims{node.rank() - 1};
   if (node.op == Prim::expand) return row_count(node) == row_count(*node.operands[0]);
   return is_harmless_elementwise(node) || regroups_rows(node);
 }
@@ -161,7 +161,7 @@ class Sharder {
   void assume_shared(Node* value) {
     while (value->op == Prim::expand || value->op == Prim::reshape) value = value->operands[0];
     if (value->number()) {
-      recipe_ += text_of(value->attributes[2]);
+      recipe_ += text_of(value->value());
     } else if (checked_.insert(value).second) {
       const Tensor checksum = checksum_of(traced_tensor(value));
       checksum_ = checksum_ ? *checksum_ * Sym(31) + checksum : checksum;

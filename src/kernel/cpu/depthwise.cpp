@@ -63,8 +63,8 @@ std::optional<Axis> axis_of(const Index& position, const Sym& pixel, const Sym& 
 std::optional<Stencil> stencil_of(const Node& sum) {
   const int rank = sum.rank();
   const Node& products = *sum.operands[0];
-  if (sum.op != Prim::reduce || sum.text(1) != "sum" || sum.type.dtype != DType::f32 || products.op != Prim::mul ||
-      rank < 4 || sum.dims(0) != Dims{rank - 2, rank - 1} || sum.innermost_dim() != rank - 3 ||
+  if (sum.op != Prim::reduce || sum.kind() != "sum" || sum.type.dtype != DType::f32 || products.op != Prim::mul ||
+      rank < 4 || sum.dims() != Dims{rank - 2, rank - 1} || sum.innermost_dim() != rank - 3 ||
       sum.sizes()[rank - 4] == 1)
     return std::nullopt;
   Stencil stencil{products.operands[0], products.operands[1]};

@@ -159,8 +159,8 @@ class Rows {
   }
 
   void scan() {
-    if (space_.anchor.text(1) == "max") return running_maximum();
-    const bool multiplies = space_.anchor.text(1) == "prod";
+    if (space_.anchor.kind() == "max") return running_maximum();
+    const bool multiplies = space_.anchor.kind() == "prod";
     const Variable running =
         accumulator(out_.number(multiplies ? 1 : 0, is_float(space_.dtype) ? DType::f64 : space_.dtype));
     for_each([&](const Index& index, Value x) {
@@ -170,7 +170,7 @@ class Rows {
   }
 
   Value inverse_deviation(Value variance) const {
-    return variance.like(1) / arithmetic(Prim::sqrt, variance + space_.anchor.real(1));
+    return variance.like(1) / arithmetic(Prim::sqrt, variance + space_.anchor.eps());
   }
 
   void layer_norm() {
@@ -205,15 +205,16 @@ class Rows {
     const Value scale = highest.like(1) / cast(fold(zero_for_sums(), std::plus(), weight), space_.dtype);
     for_each([&](const Index& index, Value x) {
       const Value probability = x * scale;
-      out_.store_anchor(
-          index, space_.anchor.flag(1) ? select(equal(highest, extreme(false)), x.like(0), probability) : probability);
+      out_.store_anchor(index, space_.anchor.zeroes_masked_rows()
+                                   ? select(equal(highest, extreme(false)), x.like(0), probability)
+                                   : probability);
     });
   }
 
   void emit_row() {
     switch (space_.anchor.op) {
       case Prim::reduce:
-        return out_.store_anchor(row_, reduced(space_.anchor.text(1)));
+        return out_.store_anchor(row_, reduced(space_.anchor.kind()));
       case Prim::scan:
         return scan();
       case Prim::layer_norm:

@@ -63,7 +63,7 @@ class Sort {
     const int lanes = out_.target.lanes();
     out_.vector_loop(whole(space_.length), lanes, [&](const Sym& position) {
       const Value x = out_.evaluate(space_.operand, space_.index_at(row, position));
-      out_.write(keys_, position, sort_key(x, space_.anchor.flag(1)));
+      out_.write(keys_, position, sort_key(x, space_.anchor.is_descending()));
       out_.write(origins_, position, out_.value_of(position));
     });
     const Value zero = out_.integer(0);

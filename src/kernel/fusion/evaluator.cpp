@@ -15,7 +15,7 @@ namespace {
 constexpr int64_t bad_index = -(int64_t{1} << 40);
 
 Index through(const Node& view, const Index& index) {
-  return view.op == Prim::permute ? pick(index, view.dims(0))
+  return view.op == Prim::permute ? pick(index, view.dims())
                                   : reshape_index(index, view.operands[0]->sizes(), view.sizes());
 }
 
@@ -40,13 +40,13 @@ class Evaluator::Evaluation {
   void store_root(const Node& root, const Index& index) {
     const Value value = at(root.operands.back(), index);
     at_destination(root, index, [&](const Buffer& buffer, const Sym& offset) {
-      root.op == Prim::update&& root.flag(0) ? out_.accumulate(buffer, offset, value)
-                                             : out_.write(buffer, offset, value);
+      root.op == Prim::update&& root.accumulates() ? out_.accumulate(buffer, offset, value)
+                                                   : out_.write(buffer, offset, value);
     });
   }
 
   void at_destination(const Node& root, Index place, FunctionRef<void(const Buffer&, const Sym&)> body) {
-    if (root.op == Prim::copy) return body(out_.buffer_of(&root), offset_of(place, root.shape(0)));
+    if (root.op == Prim::copy) return body(out_.buffer_of(&root), offset_of(place, root.strides()));
     const Node* link = root.operands[1];
     Mask in_range;
     for (; link->op != Prim::input; link = link->operands[0])
@@ -63,8 +63,9 @@ class Evaluator::Evaluation {
       case Prim::iota:
         return cast(out_.position_of(index[0]), DType::i64);
       case Prim::full:
-        if (std::holds_alternative<double>(node.attributes[2])) return out_.number(node.real(2), node.type.dtype);
-        return cast(out_.value_of(node.sym(2)), node.type.dtype);
+        if (std::holds_alternative<double>(node.value()))
+          return out_.number(std::get<double>(node.value()), node.type.dtype);
+        return cast(out_.value_of(std::get<Sym>(node.value())), node.type.dtype);
       case Prim::gather:
         return gathered(node, index);
       case Prim::concat:
@@ -96,8 +97,8 @@ class Evaluator::Evaluation {
   }
 
   Value checked(const Node& check, Value position) {
-    const Value size = out_.value_of(check.sym(0));
-    if (check.flag(1)) position = select(position < position.like(0), position + size, position);
+    const Value size = out_.value_of(check.size());
+    if (check.wraps_negative()) position = select(position < position.like(0), position + size, position);
     const Value is_bad = (position < position.like(0)) | (size <= position);
     fault_if(is_bad);
     return out_.for_gpu ? select(is_bad, out_.integer(bad_index), position) : position;
@@ -155,7 +156,7 @@ class Evaluator::Evaluation {
 
   /// A binary search among the parts from `first` up to `last`, which begin at `start`.
   Value concatenated(const Node& concat, Index index, size_t first, size_t last, const Sym& start) {
-    const int dim = concat.dim(0);
+    const int dim = concat.dim();
     if (last - first == 1) {
       index[dim] = index[dim] - start;
       return at(concat.operands[first], index);
@@ -170,12 +171,12 @@ class Evaluator::Evaluation {
   }
 
   Value overlaid(const Node& scatter, const Index& index) {
-    const int dim = scatter.dim(0);
-    const Sym distance = index[dim] - scatter.sym(1);
+    const int dim = scatter.dim();
+    const Sym distance = index[dim] - scatter.start();
     Index inner = index;
-    inner[dim] = distance / scatter.sym(2);
+    inner[dim] = distance / scatter.step();
     Value inside = out_.is_less(-1, distance) & out_.is_less(inner[dim], scatter.operands[1]->sizes()[dim]);
-    if (scatter.sym(2) != 1) inside = inside & out_.is_less(distance % scatter.sym(2), 1);
+    if (scatter.step() != 1) inside = inside & out_.is_less(distance % scatter.step(), 1);
     return choose(
         inside, scatter.type.dtype, [&] { return at(scatter.operands[1], inner); },
         [&] { return at(scatter.operands[0], index); });

@@ -233,7 +233,7 @@ class Planner {
 
 bool is_wide_concat(const Node& node) {
   if (node.op != Prim::concat || node.operands.size() <= parts_per_kernel) return false;
-  return std::max(node.operands.size(), node.sizes()[node.dim(0)].terms().size()) > widest_inlined_concat;
+  return std::max(node.operands.size(), node.sizes()[node.dim()].terms().size()) > widest_inlined_concat;
 }
 
 std::vector<std::span<Node* const>> parts_by_kernel(const Node& concat) {

@@ -9,8 +9,8 @@ Sym padded_row(const Sym& length) { return ((length + 15) / 32 * 2 + 1) * 16; }
 }  // namespace
 
 Shape strides_of(const Node& node) {
-  if (node.op == Prim::input || node.op == Prim::result) return node.shape(2);
-  if (node.op == Prim::copy) return node.shape(0);
+  if (node.op == Prim::input || node.op == Prim::result) return node.strides();
+  if (node.op == Prim::copy) return node.strides();
   if (node.op == Prim::update) return strides_of(*node.operands[0]);
   if (node.op == Prim::constant || node.op == Prim::collective || node.op == Prim::wait)
     return contiguous_strides(node.sizes());

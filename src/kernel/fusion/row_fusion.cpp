@@ -52,7 +52,7 @@ bool varies_along_last(const Node* positions) {
 /// Whether an update replaces whole rows of its base, at places that may come from data.
 bool writes_rows(const Node& update) {
   const Node* link = update.operands[1];
-  if (update.flag(0) || link == update.operands[0] || link->rank() < 2 ||
+  if (update.accumulates() || link == update.operands[0] || link->rank() < 2 ||
       !proves_at_most(shortest_cached_row, link->sizes().back()))
     return false;
   if (link->op == Prim::gather) {

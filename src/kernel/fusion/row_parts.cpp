@@ -51,7 +51,7 @@ class Analysis {
   bool arrange(RowPart& part, const std::set<const Node*>& statistics, const std::vector<const Node*>& roots) {
     if (statistics.empty()) {
       const Node& root = *roots[0];
-      const Dims order = root.op == Prim::copy ? dims_by_stride(root.shape(0)) : all_dims(root.operands[1]->rank());
+      const Dims order = root.op == Prim::copy ? dims_by_stride(root.strides()) : all_dims(root.operands[1]->rank());
       const Shape sizes = order.empty() ? Shape{1} : pick(sizes_of(root), order);
       part = {.rows = product(outer(sizes)), .per_row = {.outputs = {{&root, order, sizes.back()}}}};
       return true;
@@ -113,7 +113,7 @@ class Analysis {
     for (const Node* operand : node->operands) {
       Index there = index;
       if (node->op == Prim::concat || node->op == Prim::slice_scatter)
-        there[node->dim(0)] = fresh(operand->sizes()[node->dim(0)]);
+        there[node->dim()] = fresh(operand->sizes()[node->dim()]);
       if (node->op == Prim::gather && operand == node->operands[0] && !beneath_[operand].empty()) return false;
       if (!stays_in_place(part, operand, there)) return false;
     }
@@ -156,8 +156,8 @@ Sym RowPart::length_of(const RowLevel& level) {
 
 bool is_row_statistic(const Node& node) {
   const bool is_known = node.op == Prim::rms_norm ||
-                        (node.op == Prim::reduce && !node.text(1).starts_with("arg") && node.text(1) != "prod");
-  if (!is_known || node.type.dtype != DType::f32 || node.dims(0) != Dims{node.rank() - 1}) return false;
+                        (node.op == Prim::reduce && !node.kind().starts_with("arg") && node.kind() != "prod");
+  if (!is_known || node.type.dtype != DType::f32 || node.dims() != Dims{node.rank() - 1}) return false;
   const Sym length = row_length(&node);
   return length.is_constant() && length.constant() > 1 && length.constant() <= longest_row;
 }

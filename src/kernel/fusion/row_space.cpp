@@ -8,7 +8,7 @@ RowSpace::RowSpace(const Group& group, const Target& target)
     : anchor(*group.anchor),
       operand(anchor.operands[0]),
       sizes(operand->sizes()),
-      dims(anchor.dims(0)),
+      dims(anchor.dims()),
       dtype(operand->type.dtype),
       length(product(pick(sizes, dims))) {
   const Probe probe(group, target, sizes, [&](Evaluator& trial, Index index) {

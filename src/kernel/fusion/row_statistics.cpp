@@ -7,7 +7,7 @@
 namespace fusee::kernel {
 namespace {
 
-bool is_kind(const Node& node, std::string_view kind) { return node.op == Prim::reduce && node.text(1) == kind; }
+bool is_kind(const Node& node, std::string_view kind) { return node.op == Prim::reduce && node.kind() == kind; }
 
 }  // namespace
 
@@ -24,7 +24,7 @@ Value RowStatistic::combine(Value a, Value b) const {
 Value RowStatistic::finish(Value total) const {
   if (node.op == Prim::reduce && !is_kind(node, "mean")) return total;
   const Value mean = total / total.like(static_cast<double>(node.operands[0]->sizes().back().constant()));
-  return node.op == Prim::reduce ? mean : mean.like(1) / arithmetic(Prim::sqrt, mean + node.real(1));
+  return node.op == Prim::reduce ? mean : mean.like(1) / arithmetic(Prim::sqrt, mean + node.eps());
 }
 
 }  // namespace fusee::kernel

@@ -20,10 +20,10 @@ class AttentionOperands {
   Shape batch;
   Sym rows;
 
-  double scale() const { return anchor.real(0); }
-  bool is_causal() const { return anchor.flag(1); }
-  bool zeroes_masked_rows() const { return anchor.flag(2); }
-  double fill() const { return anchor.real(3); }
+  double scale() const { return anchor.scale(); }
+  bool is_causal() const { return anchor.is_causal(); }
+  bool zeroes_masked_rows() const { return anchor.zeroes_masked_rows(); }
+  double fill() const { return anchor.fill(); }
   AttentionProblem problem() const;
 
   MatrixOperand query(const Index& place) const { return {query_, place}; }

@@ -132,7 +132,7 @@ Kernels generate_ordered_scatter(const Group& group, const Target& target) {
 
 Kernels generate_elementwise(const Group& group, const Target& target) {
   const Node& root = group.root();
-  const bool adds = root.op == Prim::update && root.flag(0);
+  const bool adds = root.op == Prim::update && root.accumulates();
   require<Unsupported>(!adds || root.type.dtype != DType::f64 || target.gpu->has_64_bit_atomics,
                        "{} cannot add to float64 atomically", target.name);
   if (!adds && target.gpu->orders_scatters && may_collide(group) && !has_distinct_places(destination_of(group)))

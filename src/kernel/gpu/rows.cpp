@@ -32,7 +32,7 @@ Value length_of(RowTeam& out) { return cast(out.value_of(out.space.length), out.
 
 Kernels generate_reduction(const Group& group, const Target& target, const RowSpace& space,
                            const RowSchedule& schedule) {
-  const std::string& kind = space.anchor.text(1);
+  const std::string& kind = space.anchor.kind();
   const bool is_split = schedule.parts > 1;
   const auto fold_row = [&](RowTeam& out) {
     out.load_ahead();
@@ -58,7 +58,7 @@ Kernels generate_reduction(const Group& group, const Target& target, const RowSp
 Value mean_from(RowTeam& out, Value sum) { return sum * (sum.like(1) / length_of(out)); }
 
 Value inverse_deviation(const RowTeam& out, Value variance) {
-  return variance.like(1) / arithmetic(Prim::sqrt, variance + out.space.anchor.real(1));
+  return variance.like(1) / arithmetic(Prim::sqrt, variance + out.space.anchor.eps());
 }
 
 void store_each(RowTeam& out, FunctionRef<Value(Value)> result) {
@@ -91,7 +91,7 @@ void rms_norm(RowTeam& out) {
 }
 
 void softmax(RowTeam& out) {
-  const bool zero_masked_rows = out.space.anchor.flag(1);
+  const bool zero_masked_rows = out.space.anchor.zeroes_masked_rows();
   const Value lowest = extreme_of(out, out.space.dtype, false);
   const Value highest = out.fold_row(fold_by(lowest, maximum), &itself)[0];
   const Value is_masked = equal(highest, lowest);

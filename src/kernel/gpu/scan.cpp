@@ -12,8 +12,8 @@ namespace {
 /// the partial sums that it is made of.
 Fold fold_for(RowTeam& out) {
   const DType dtype = out.space.dtype;
-  if (out.space.anchor.text(1) == "prod") return fold_by(out.number(1, dtype), std::multiplies());
-  if (out.space.anchor.text(1) == "max") return fold_by(extreme_of(out, dtype, false), maximum);
+  if (out.space.anchor.kind() == "prod") return fold_by(out.number(1, dtype), std::multiplies());
+  if (out.space.anchor.kind() == "max") return fold_by(extreme_of(out, dtype, false), maximum);
   return is_float(dtype) ? compensated_sum(out, dtype) : sums(out, dtype);
 }
 

@@ -22,7 +22,7 @@ struct Source {
 };
 
 bool pads_with_zeros(const Node& node) {
-  if (node.op != Prim::slice_scatter || node.sym(2) != 1) return false;
+  if (node.op != Prim::slice_scatter || node.step() != 1) return false;
   const std::optional<double> filler = node.operands[0]->number();
   return filler == 0.0 && !std::signbit(*filler);
 }
@@ -35,9 +35,9 @@ std::optional<Source> source_of(const Node* node, Index index) {
       index = source_index(*node, index);
       node = node->operands[0];
     } else if (pads_with_zeros(*node)) {
-      Sym& position = index[node->dim(0)];
-      position = position - node->sym(1);
-      source.margins.insert(source.margins.end(), {position, node->operands[1]->sizes()[node->dim(0)] - 1 - position});
+      Sym& position = index[node->dim()];
+      position = position - node->start();
+      source.margins.insert(source.margins.end(), {position, node->operands[1]->sizes()[node->dim()] - 1 - position});
       node = node->operands[1];
     } else {
       return std::nullopt;

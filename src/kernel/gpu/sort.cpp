@@ -40,8 +40,8 @@ class Sort : public Block {
     const Sym row = block[0] * (threads / run) + thread[0];
     const Sym position = block[1] * run + thread[1];
     const Value x = evaluate(space_.operand, space_.index_at(clamped(row, rows_), clamped(position, length_)));
-    const Value key =
-        select(is_less(position, length_), sort_key(x, space_.anchor.flag(1)), extreme_of(*this, key_type_, true));
+    const Value key = select(is_less(position, length_), sort_key(x, space_.anchor.is_descending()),
+                             extreme_of(*this, key_type_, true));
     const Buffer keys = shared(key_type_, threads);
     write(keys, thread[0] * run + thread[1], key);
     barrier();

@@ -148,7 +148,7 @@ Value apply_elementwise(const Node& node, std::span<const Value> operands) {
     case Prim::where:
       return select(a, operands[1], b);
     case Prim::dequantize:
-      return cast(weight_in(weight_format(node.text(0)), operands.subspan(1)) * cast(a, DType::f32), node.type.dtype);
+      return cast(weight_in(weight_format(node.format()), operands.subspan(1)) * cast(a, DType::f32), node.type.dtype);
     case Prim::exp:
       return exponential(a);
     case Prim::tanh:
@@ -156,9 +156,9 @@ Value apply_elementwise(const Node& node, std::span<const Value> operands) {
     case Prim::erf:
       return error_function(a);
     case Prim::gelu:
-      return gelu(a, node.flag(0));
+      return gelu(a, node.uses_tanh());
     case Prim::libm:
-      return libm(node.text(0), operands);
+      return libm(node.function(), operands);
     case Prim::maximum:
       return maximum(a, b);
     case Prim::minimum:

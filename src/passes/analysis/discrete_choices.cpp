@@ -60,7 +60,7 @@ class Choices {
  private:
   bool is_choice(const Node& node) const {
     if (node.operands.empty() || !is_float(node.operands[0]->type.dtype)) return false;
-    if (node.op == Prim::reduce) return node.text(1).starts_with("arg");
+    if (node.op == Prim::reduce) return node.kind().starts_with("arg");
     // Narrower integers are quantised activations, not positions.
     if (node.op == Prim::cast) return node.type.dtype == DType::i32 || node.type.dtype == DType::i64;
     if (node.traits().domain == Domain::comparison) return !tests_finiteness(node) && !is_activation(node);

@@ -80,18 +80,17 @@ Attribute value_of(uint64_t bits, DType dtype) {
 }  // namespace
 
 std::optional<Attribute> cast_fill(const Node& full, DType to) {
-  if (full.type.dtype == DType::i64 && !full.number() && is_float(to) && !is_narrow_float(to))
-    return full.attributes[2];
+  if (full.type.dtype == DType::i64 && !full.number() && is_float(to) && !is_narrow_float(to)) return full.value();
   // The upper half of u64 is kept as negative numbers.
   if (full.type.dtype == DType::u64 && full.number() < 0) return std::nullopt;
-  const std::optional<uint64_t> stored = bits_of(full.attributes[2], full.type.dtype);
+  const std::optional<uint64_t> stored = bits_of(full.value(), full.type.dtype);
   const std::optional<uint64_t> cast = stored ? bits_of(value_of(*stored, full.type.dtype), to) : std::nullopt;
   if (!cast) return std::nullopt;
   return value_of(*cast, to);
 }
 
 std::optional<std::string> fill_bytes(const Node& full) {
-  const std::optional<uint64_t> bits = bits_of(full.attributes[2], full.type.dtype);
+  const std::optional<uint64_t> bits = bits_of(full.value(), full.type.dtype);
   if (!bits) return std::nullopt;
   return std::string(reinterpret_cast<const char*>(&*bits), byte_size(full.type.dtype));
 }
@@ -105,7 +104,7 @@ Attribute fill_value(DType dtype, std::string_view bytes) {
 Node* refill(Graph& graph, const Node& node) {
   if ((node.op != Prim::cast && !node.is(Family::view)) || node.operands[0]->op != Prim::full) return nullptr;
   const Node& full = *node.operands[0];
-  const std::optional<Attribute> value = node.op == Prim::cast ? cast_fill(full, node.type.dtype) : full.attributes[2];
+  const std::optional<Attribute> value = node.op == Prim::cast ? cast_fill(full, node.type.dtype) : full.value();
   return value ? graph.add(Prim::full, {}, {node.type.dtype, node.sizes(), *value}) : nullptr;
 }
 

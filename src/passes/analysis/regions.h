@@ -16,11 +16,11 @@ struct Region {
 };
 
 inline Region region_of(const Node& node) {
-  const int dim = node.dim(0);
+  const int dim = node.dim();
   const bool reads = node.op == Prim::slice;
-  const Sym& size = reads ? node.sym(2) : node.operands[1]->sizes()[dim];
+  const Sym& size = reads ? node.size() : node.operands[1]->sizes()[dim];
   // A single position has no step, and 1 makes equal regions compare equal.
-  return {dim, node.sym(1), size, size == 1 ? Sym(1) : node.sym(reads ? 3 : 2)};
+  return {dim, node.start(), size, size == 1 ? Sym(1) : node.step()};
 }
 
 }  // namespace fusee

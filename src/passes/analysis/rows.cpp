@@ -25,7 +25,7 @@ bool has_equal_rows(const Node& node) {
 }
 
 Node* with_rows_repeated(Graph& graph, const Node& node, const Shape& sizes) {
-  if (node.op == Prim::full) return graph.add(Prim::full, {}, {node.type.dtype, sizes, node.attributes[2]});
+  if (node.op == Prim::full) return graph.add(Prim::full, {}, {node.type.dtype, sizes, node.value()});
   if (row_count(node) != 1) {
     Node* source = with_rows_repeated(graph, *node.operands[0], with_width(sizes, node.operands[0]->sizes().back()));
     return graph.add(Prim::expand, {source}, {sizes});

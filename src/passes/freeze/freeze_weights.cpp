@@ -145,7 +145,7 @@ class Freezer {
       bundle.bias = frozen_.add_packing(rows, [](const Tensors& parts) { return Tensors{concat(parts, 0)}; });
     by_first_member_[bundle.members[0].matmul] = &bundle;
     const Node* weights = bundle.members[0].weights;
-    if (bundle.members.size() == 1 && weights->op == Prim::permute && weights->dims(0) == Dims{1, 0})
+    if (bundle.members.size() == 1 && weights->op == Prim::permute && weights->dims() == Dims{1, 0})
       by_table_[weights->operands[0]] = &bundle;
   }
 

@@ -43,7 +43,7 @@ Tensors FrozenInputs::add_packing(const std::vector<const Node*>& values, Functi
   const std::function<Node*(const Node*)> replayed = [&](const Node* node) {
     if (node->op != Prim::input) return recipe.replay(*node, replayed(node->operands[0]));
     packing.sources.push_back(position_of(node));
-    return recipe.input(node->type, node->shape(2));
+    return recipe.input(node->type, node->strides());
   };
   Tensors operands;
   for (const Node* value : values) operands.push_back(traced_tensor(replayed(value)));
@@ -52,7 +52,7 @@ Tensors FrozenInputs::add_packing(const std::vector<const Node*>& values, Functi
   Tensors& made = made_[{packing.sources, packing.recipe}];
   if (!made.empty()) return made;
   for (const Node* output : recipe.outputs) {
-    made.push_back(traced_tensor(graph_.input(output->type, output->shape(0))));
+    made.push_back(traced_tensor(graph_.input(output->type, output->strides())));
     const auto last_input = std::ranges::find(graph_.nodes, inputs_.back(), &std::unique_ptr<Node>::get);
     std::rotate(last_input + 1, graph_.nodes.end() - 1, graph_.nodes.end());
     inputs_.push_back(made.back().node);

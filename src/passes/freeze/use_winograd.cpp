@@ -30,8 +30,8 @@ constexpr double turning_cost = 24;
 
 bool suits(const Node& node, const FrozenInputs& frozen) {
   const Shape ones{1, 1};
-  return node.op == Prim::convolution && node.type.dtype == DType::f32 && node.shape(0) == ones &&
-         node.shape(1) == ones && node.sym(2) == 1 && frozen.holds(node.operands[1]) &&
+  return node.op == Prim::convolution && node.type.dtype == DType::f32 && node.steps() == ones &&
+         node.dilations() == ones && node.groups() == 1 && frozen.holds(node.operands[1]) &&
          node.operands[1]->sizes()[2] == taps && node.operands[1]->sizes()[3] == taps &&
          product(node.sizes()).hint() > 0;
 }

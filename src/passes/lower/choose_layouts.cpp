@@ -99,7 +99,7 @@ class LayoutChooser {
       if (node.op == Prim::reshape) {
         wishes_.try_emplace(operand, reshaped(node.layout, node.sizes(), operand->sizes()).order);
       } else if (node.op == Prim::permute) {
-        wishes_.try_emplace(operand, renumbered(node.layout, node.dims(0)).order);
+        wishes_.try_emplace(operand, renumbered(node.layout, node.dims()).order);
       } else if (operand->rank() == node.rank() && !(node.op == Prim::gather && operand == node.operands[0])) {
         wishes_.try_emplace(operand, node.layout.order);
       }
@@ -156,7 +156,7 @@ class LayoutChooser {
     const Node& source = *view.operands[0];
     Layout layout = source.layout;
     if (view.op == Prim::reshape) return reshaped(layout, source.sizes(), view.sizes());
-    if (view.op == Prim::permute) return renumbered(layout, inverse_permutation(view.dims(0)));
+    if (view.op == Prim::permute) return renumbered(layout, inverse_permutation(view.dims()));
     if (view.op == Prim::window) layout.order.insert(layout.order.begin(), source.rank());
     if (view.op == Prim::expand)
       for (int dim = view.rank(); dim-- > 0;)
@@ -168,7 +168,7 @@ class LayoutChooser {
   Layout layout_from_operands(const Node& node) {
     if (node.op == Prim::input || node.op == Prim::result || node.op == Prim::copy) {
       weights_[&node] = {false, product(node.sizes()).hint()};
-      return {dims_by_stride(node.shape(node.op == Prim::copy ? 0 : 2))};
+      return {dims_by_stride(node.strides())};
     }
     const bool is_fetched = node.op == Prim::gather || node.op == Prim::collective;
     if (is_fetched) weights_[&node] = {false, product(node.sizes()).hint()};

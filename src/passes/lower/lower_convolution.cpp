@@ -25,7 +25,7 @@ class Convolution {
         pixels_(node.sizes().begin() + 2, node.sizes().end()),
         taps_(weight_->sizes().begin() + 2, weight_->sizes().end()),
         batch_(node.sizes()[0]),
-        groups_(node.sym(2)),
+        groups_(node.groups()),
         channels_(weight_->sizes()[1]),
         filters_(weight_->sizes()[0] / groups_),
         depth_(channels_ * product(taps_)) {}
@@ -83,9 +83,9 @@ class Convolution {
   /// As [batch, groups, channels, pixels..., taps...].
   Node* windows_of(Node* x) const {
     for (int i = 0; i < spatial_; ++i) {
-      const Sym& stride = node_.shape(0)[i];
+      const Sym& stride = node_.steps()[i];
       if (taps_[i] != 1) {
-        x = graph_.add(Prim::window, {x}, {Sym(i + 2), pixels_[i], stride, taps_[i], node_.shape(1)[i]});
+        x = graph_.add(Prim::window, {x}, {Sym(i + 2), pixels_[i], stride, taps_[i], node_.dilations()[i]});
       } else if (stride != 1) {
         x = graph_.add(Prim::slice, {x}, {Sym(i + 2), Sym(0), pixels_[i], stride});
       }
@@ -122,7 +122,7 @@ int lower(Graph& graph, Node* (Convolution::*as_matmul)() const, FunctionRef<boo
 }  // namespace
 
 bool is_depthwise(const Node& convolution) {
-  return convolution.operands[1]->sizes()[1] == 1 && convolution.sym(2) != 1;
+  return convolution.operands[1]->sizes()[1] == 1 && convolution.groups() != 1;
 }
 
 Dims channels_last(int rank) {
@@ -152,7 +152,7 @@ int lower_frozen_convolution(Graph& graph, const Freezing& freezing) {
   // A group of the depth must not span two taps, or its elements would be gathered.
   const auto takes = [&](const Node& node) {
     const Shape& weight = node.operands[1]->sizes();
-    return node.sym(2) == 1 && node.type.dtype == DType::f32 && frozen.holds(node.operands[1]) &&
+    return node.groups() == 1 && node.type.dtype == DType::f32 && frozen.holds(node.operands[1]) &&
            (product(std::span(weight).subspan(2)) == 1 || proves_multiple(weight[1], WeightFormat::group));
   };
   const auto has = [&](FunctionRef<bool(const Node&)> is_wanted) {

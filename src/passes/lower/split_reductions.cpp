@@ -22,12 +22,12 @@ Node* identity_for(Graph& graph, const std::string& kind, const Type& type) {
 
 Node* split(Graph& graph, const Node& reduce) {
   Node* x = reduce.operands[0];
-  const Dims dims = reduce.dims(0);
+  const Dims dims = reduce.dims();
   const Sym length = product(pick(x->sizes(), dims));
-  if (reduce.text(1).starts_with("arg") || length.hint() < 4 * elements_per_chunk ||
+  if (reduce.kind().starts_with("arg") || length.hint() < 4 * elements_per_chunk ||
       product(reduce.sizes()).hint() >= many_results)
     return nullptr;
-  const std::string kind = reduce.text(1) == "mean" ? "sum" : reduce.text(1);
+  const std::string kind = reduce.kind() == "mean" ? "sum" : reduce.kind();
 
   // Outer dimensions are kept apart whole, until one has to be cut.
   Dims inner = dims;
@@ -48,7 +48,7 @@ Node* split(Graph& graph, const Node& reduce) {
   sizes = partial->sizes();
   sizes.erase(sizes.begin() + cut + 1);
   Node* total = graph.add(Prim::reduce, {graph.reshape(partial, sizes)}, {as_shape(dims), kind});
-  if (reduce.text(1) != "mean") return total;
+  if (reduce.kind() != "mean") return total;
   return graph.add(Prim::div, {total, graph.add(Prim::full, {}, {total->type.dtype, total->sizes(), length})});
 }
 

@@ -5,13 +5,13 @@ namespace {
 
 Pattern reduction(const Pattern& values, const char* kind) {
   return Pattern(Prim::reduce, {values}).when([kind](const Node& node) {
-    return node.op == Prim::reduce && node.text(1) == kind && !node.shape(0).empty();
+    return node.op == Prim::reduce && node.kind() == kind && !node.dims().empty();
   });
 }
 
 Pattern function(const char* name, std::vector<Pattern> operands) {
   return Pattern(Prim::libm, std::move(operands)).when([name](const Node& node) {
-    return node.op == Prim::libm && node.text(0) == name;
+    return node.op == Prim::libm && node.function() == name;
   });
 }
 
@@ -28,9 +28,9 @@ bool divides_sum_by_count(const Node& node) {
   const Node& sum = reduction_in(node);
   if (node.op != Prim::div || sum.op != Prim::reduce || node.operands[1]->op != Prim::full) return false;
   const Node& divisor = *node.operands[1];
-  const Sym count = product(pick(sum.operands[0]->sizes(), sum.dims(0)));
+  const Sym count = product(pick(sum.operands[0]->sizes(), sum.dims()));
   return count.is_constant() ? divisor.number() == static_cast<double>(count.constant())
-                             : divisor.attributes[2] == Attribute(count);
+                             : divisor.value() == Attribute(count);
 }
 
 }  // namespace
@@ -40,7 +40,7 @@ Pattern mean_of(const Pattern& values) {
       {reduction(values, "mean"), (reshaped(reduction(values, "sum")) / Pattern()).when(divides_sum_by_count)});
 }
 
-Dims averaged_dims(const Node& mean) { return reduction_in(mean).dims(0); }
+Dims averaged_dims(const Node& mean) { return reduction_in(mean).dims(); }
 
 Pattern spread(const Pattern& statistic) { return {Prim::expand, {reshaped(statistic)}}; }
 

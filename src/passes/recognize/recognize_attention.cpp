@@ -56,7 +56,7 @@ bool is_uniform(const Node& node, int depth) {
 /// The one value of a uniform node, in a tensor of these sizes, which are all 1.
 Node* scalar_of(Graph& graph, Node* uniform, const Shape& ones) {
   Node* source = viewed(uniform);
-  if (source->op == Prim::full) return graph.add(Prim::full, {}, {source->type.dtype, ones, source->attributes[2]});
+  if (source->op == Prim::full) return graph.add(Prim::full, {}, {source->type.dtype, ones, source->value()});
   if (product(source->sizes()) == 1) return graph.reshape(source, ones);
   std::vector<Node*> operands = source->operands;
   for (Node*& operand : operands) operand = scalar_of(graph, operand, ones);
@@ -81,7 +81,7 @@ int recognize_spelled_out(Graph& graph) {
     return either({step, Pattern(Prim::reshape, {step}).when(keeps_matrices).when(is_private)});
   };
   const auto is_along_keys = [](const Node& node) {
-    return node.op == Prim::softmax && node.dims(0) == Dims{node.rank() - 1};
+    return node.op == Prim::softmax && node.dims() == Dims{node.rank() - 1};
   };
 
   const Pattern q = Pattern().when([](const Node& node) { return !is_fp8(node.type.dtype); });
@@ -108,7 +108,7 @@ int recognize_spelled_out(Graph& graph) {
     if (m[shown] != nullptr) operands.push_back(m[shown]);
     if (m[hidden] != nullptr) operands.push_back(negated(graph, m[hidden]));
     const double scale = m[scaled] != nullptr ? take_scale(graph, m[scaled]->op, m[factor], operands[0]) : 1;
-    const Attributes attributes{scale, false, m[softmax]->flag(1),
+    const Attributes attributes{scale, false, m[softmax]->zeroes_masked_rows(),
                                 m[fill] != nullptr ? *m[fill]->number() : minus_infinity};
     return graph.reshape(graph.add(Prim::attention, operands, attributes), m[attention]->sizes());
   };
@@ -138,7 +138,8 @@ Node* simplify_mask(Graph& graph, const Node& node) {
     return nullptr;
   }
   operands.push_back(replay_views(graph, mask, source, shown));
-  return graph.add(Prim::attention, operands, {node.real(0), node.flag(1), node.flag(2), minus_infinity});
+  return graph.add(Prim::attention, operands,
+                   {node.scale(), node.is_causal(), node.zeroes_masked_rows(), minus_infinity});
 }
 
 }  // namespace

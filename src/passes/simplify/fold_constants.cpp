@@ -40,7 +40,7 @@ bool is_known(const Node* node) {
 
 /// The elements of a known node. Views cost a kernel nothing, so they are only computed here, for a reader that folds.
 std::string bytes_of(const Node& node) {
-  if (node.op == Prim::constant) return node.text(2);
+  if (node.op == Prim::constant) return node.bytes();
   const int64_t count = product(node.sizes()).constant();
   std::string bytes;
   if (node.op == Prim::full) {
@@ -68,7 +68,7 @@ class Folder {
   Node* fold(const Node& node) {
     if (!live_.contains(&node) || node.is(Family::storage)) return nullptr;
     if (node.op == Prim::constant)
-      return is_uniform(node.text(2), node.type.dtype) ? holding(node.type, node.text(2)) : nullptr;
+      return is_uniform(node.bytes(), node.type.dtype) ? holding(node.type, node.bytes()) : nullptr;
     if (Node* full = refill(graph_, node)) return full;
     if (node.is(Family::source) || node.is(Family::view) || !has_static_attributes(node)) return nullptr;
 

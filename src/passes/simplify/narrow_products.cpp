@@ -66,7 +66,7 @@ int narrow_activations(Graph& graph) {
   std::unordered_set<const Node*> products;
   // Exact weights keep exact activations, and a lone row is never stored.
   for (const auto& node : graph.nodes)
-    if (node->op == Prim::packed_matmul && node->text(0) != "f32" && node->sizes()[0] != 1 &&
+    if (node->op == Prim::packed_matmul && node->format() != "f32" && node->sizes()[0] != 1 &&
         node->operands[0]->type.dtype == DType::f32 && is_read_once(node->operands[0]))
       products.insert(node.get());
   return rewrite(graph, [&](Node& node) -> Node* {

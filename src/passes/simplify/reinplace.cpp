@@ -30,7 +30,7 @@ using Views = std::vector<View>;
 void append(Views& views, const Node& node) {
   View view{node.op, node.attributes, node.operands[0]->sizes()};
   if (!views.empty() && views.back().op == node.op) {
-    if (node.op == Prim::permute) view.attributes = {pick(std::get<Shape>(views.back().attributes[0]), node.dims(0))};
+    if (node.op == Prim::permute) view.attributes = {pick(std::get<Shape>(views.back().attributes[0]), node.dims())};
     view.from = views.back().from;
     views.pop_back();
   }
@@ -192,7 +192,7 @@ class Reinplacer {
     // An output that copies the final contents can be the buffer itself.
     for (const Node* user : users_.at(end))
       if (user->op == Prim::copy && users_.at(user).empty() && user->sizes() == origin.node->sizes()) {
-        plan.strides = user->shape(0);
+        plan.strides = user->strides();
         outputs_[user] = &plan;
         break;
       }
@@ -221,7 +221,7 @@ class Reinplacer {
       operands[0] = destination;
       destination = graph_.add(Prim::gather, std::move(operands));
     }
-    const bool accumulate = link.node->op == Prim::scatter && link.node->flag(0);
+    const bool accumulate = link.node->op == Prim::scatter && link.node->accumulates();
     plan.storage = graph_.add(Prim::update, {plan.storage, destination, value}, {accumulate});
   }
 
@@ -299,7 +299,7 @@ int reinplace(Graph& graph) {
   for (const auto& node : graph.nodes) {
     if (node->op != Prim::update) continue;
     Node* base = node->operands[0];
-    if (base->op == Prim::input && node->operands[1] == base && !node->flag(0)) write_backs.push_back(node.get());
+    if (base->op == Prim::input && node->operands[1] == base && !node->accumulates()) write_backs.push_back(node.get());
     // Hoisting lets the final contents stand for the storage, which holds only if no later update changes it.
     if (base->op == Prim::update) std::erase(write_backs, base);
   }

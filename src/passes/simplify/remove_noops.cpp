@@ -142,12 +142,12 @@ class Simplifier {
 
   Node* permute(const Node& node) {
     Node* source = node.operands[0];
-    Dims moved = node.dims(0);
+    Dims moved = node.dims();
     std::erase_if(moved, [&](int dim) { return source->sizes()[dim] == 1; });
     // Moving dimensions of size 1 keeps the elements' order, and as a reshape it merges with its neighbours.
     if (std::ranges::is_sorted(moved)) return graph_.reshape(source, node.sizes());
     if (source->op != Prim::permute) return nullptr;
-    return graph_.add(Prim::permute, source->operands, {pick(source->shape(0), node.dims(0))});
+    return graph_.add(Prim::permute, source->operands, {pick(as_shape(source->dims()), node.dims())});
   }
 
   Node* slice(const Node& node) {
@@ -155,8 +155,8 @@ class Simplifier {
     const Region region = region_of(node);
     if (region.covers(source->sizes())) return source;
     if (source->op == Prim::slice_scatter && region_of(*source) == region) return source->operands[1];
-    if (source->op == Prim::concat && source->dim(0) == region.dim) return part_at(*source, region);
-    if (source->op != Prim::slice || source->dim(0) != region.dim) return nullptr;
+    if (source->op == Prim::concat && source->dim() == region.dim) return part_at(*source, region);
+    if (source->op != Prim::slice || source->dim() != region.dim) return nullptr;
     const Region outer = region_of(*source);
     return graph_.add(
         Prim::slice, source->operands,
@@ -185,7 +185,7 @@ class Simplifier {
 
   Node* concat(const Node& node) {
     std::vector<Node*> parts = node.operands;
-    std::erase_if(parts, [&](const Node* part) { return part->sizes()[node.dim(0)] == 0; });
+    std::erase_if(parts, [&](const Node* part) { return part->sizes()[node.dim()] == 0; });
     if (parts.size() <= 1) return parts.empty() ? node.operands[0] : parts[0];
     return parts.size() < node.operands.size() ? graph_.add(Prim::concat, parts, node.attributes) : nullptr;
   }
@@ -217,7 +217,7 @@ class Simplifier {
 
   static Node* check_index(const Node& node) {
     const std::optional<Sym> value = index_value(*node.operands[0], every_position(node.sizes()));
-    return value && proves_within(*value, node.sym(0)) ? node.operands[0] : nullptr;
+    return value && proves_within(*value, node.size()) ? node.operands[0] : nullptr;
   }
 
   /// Masks begin as comparisons of positions, some of which hold everywhere.

@@ -60,7 +60,7 @@ class Attention {
     for_each_query([&](const Sym&, const Sym& column) {
       const Value total = out_.read(total_, column);
       const Value inverse = number(1) / total;
-      rescale(column, anchor_.flag(2) ? select(equal(total, number(0)), number(0), inverse) : inverse);
+      rescale(column, anchor_.zeroes_masked_rows() ? select(equal(total, number(0)), number(0), inverse) : inverse);
     });
     store_block(out_, {&anchor_, batch, true}, whole(value_.rows()), queries_, {weighted_, 0, width_}, value_.rows());
   }
@@ -100,9 +100,9 @@ class Attention {
 
   /// Keys after the last that any of these queries may see are skipped.
   Sym keys_in_reach() {
-    Sym limit = anchor_.flag(1) ? min(queries_.end, key_.rows()) : key_.rows();
+    Sym limit = anchor_.is_causal() ? min(queries_.end, key_.rows()) : key_.rows();
     const bool is_boolean = mask_ != nullptr && mask_->type.dtype == DType::boolean;
-    if (mask_ == nullptr || (is_boolean && anchor_.real(3) != -INFINITY)) return limit;
+    if (mask_ == nullptr || (is_boolean && anchor_.fill() != -INFINITY)) return limit;
     const Variable reach(out_.integer(0));
     out_.loop(whole(limit), [&](const Sym& from_end) {
       out_.branch(equal(reach.get(), out_.integer(0)), [&] {
@@ -159,13 +159,13 @@ class Attention {
   }
 
   Value masked_score(Value product, const Sym& query, const Sym& key) {
-    Value score = product * anchor_.real(0);
+    Value score = product * anchor_.scale();
     if (mask_ != nullptr) {
       const Value entry = mask_at(query, key);
       score =
-          entry.dtype() == DType::boolean ? select(entry, score, number(anchor_.real(3))) : score + cast(entry, dtype_);
+          entry.dtype() == DType::boolean ? select(entry, score, number(anchor_.fill())) : score + cast(entry, dtype_);
     }
-    return anchor_.flag(1) ? select(out_.is_less(query, key), number(-INFINITY), score) : score;
+    return anchor_.is_causal() ? select(out_.is_less(query, key), number(-INFINITY), score) : score;
   }
 
   /// One step of the online softmax: turns scores into weights, and brings earlier sums to the new maximum.

@@ -66,7 +66,7 @@ class AttentionStep {
     });
     const Value sum = sum_of_lanes(total.get());
     const Value inverse = number(1) / sum;
-    const Value factor = anchor_.flag(2) ? select(equal(sum, number(0)), number(0), inverse) : inverse;
+    const Value factor = anchor_.zeroes_masked_rows() ? select(equal(sum, number(0)), number(0), inverse) : inverse;
     const Buffer result = out_.scratch(dtype_, std::ssize(sums) * lanes_);
     for (int64_t i = 0; i < std::ssize(sums); ++i) store(out_.address(result, i * lanes_), sums[i].get() * factor);
     out_.vector_loop(whole(value_.columns()), lanes_, [&](const Sym& feature) {
@@ -118,7 +118,7 @@ class AttentionStep {
       Value& sum = sums.emplace_back(query[0] * row[0]);
       for (size_t i = 1; i < row.size(); ++i) sum = fma(query[i], row[i], sum);
     }
-    return sums_of_lanes(sums) * anchor_.real(0);
+    return sums_of_lanes(sums) * anchor_.scale();
   }
 
   /// Lists the blocks that have a visible key, stores their scores, and returns the highest.
@@ -139,10 +139,10 @@ class AttentionStep {
       const Value exists = out_.lane_numbers(lanes_, DType::i32) < left;
       Value counts = exists;
       if (!is_boolean) counts = exists & !equal(entry, number(-INFINITY));
-      if (is_boolean && anchor_.real(3) == -INFINITY) counts = exists & entry;
+      if (is_boolean && anchor_.fill() == -INFINITY) counts = exists & entry;
       out_.branch(any(counts), [&] {
         const Value plain = products(query, block);
-        const Value masked = is_boolean ? select(entry, plain, number(anchor_.real(3))) : plain + entry;
+        const Value masked = is_boolean ? select(entry, plain, number(anchor_.fill())) : plain + entry;
         const Value scores = select(exists, masked, number(-INFINITY));
         store(out_.address(scores_, block * lanes_), scores);
         highest.set(larger(highest.get(), scores));
@@ -173,7 +173,7 @@ class AttentionStep {
 
 bool emit_attention_step(Emitter& out) {
   const Node& anchor = *out.group.anchor;
-  if (anchor.sizes()[anchor.rank() - 2] != 1 || anchor.flag(1)) return false;
+  if (anchor.sizes()[anchor.rank() - 2] != 1 || anchor.is_causal()) return false;
   for (const Node* operand : {anchor.operands[1], anchor.operands[2]}) {
     const Slab slab{operand, Index(anchor.rank() - 2)};
     const auto memory = in_memory(out, slab, 0, 0);

@@ -20,7 +20,7 @@ class PackedMatmul {
   explicit PackedMatmul(Emitter& out)
       : out_(out),
         anchor_(*out.group.anchor),
-        format_(weight_format(anchor_.text(0))),
+        format_(weight_format(anchor_.format())),
         rows_(anchor_.sizes()[0]),
         columns_(anchor_.sizes()[1]),
         depth_(anchor_.operands[0]->sizes()[1]),

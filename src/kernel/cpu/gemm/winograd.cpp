@@ -60,7 +60,7 @@ class Winograd {
       : out_(out),
         anchor_(*out.group.anchor),
         image_(anchor_.operands[0]),
-        side_(anchor_.dim(0)),
+        side_(anchor_.tile_side()),
         span_(side_ + 2),
         points_(winograd_points(side_)),
         grid_{anchor_.sizes()[0], ceil_div(anchor_.sizes()[2], side_), ceil_div(anchor_.sizes()[3], side_)},
