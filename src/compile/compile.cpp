@@ -54,17 +54,8 @@ CacheKey key_for(const Graph& graph, const CompileOptions& options) {
 
 std::vector<WeightNote> optimize(Graph& graph, const CompileOptions& options, Sites* sites) {
   register_cpu_key();
-  PassOptions passes = options.passes;
-  passes.for_gpu = options.gpu.has_value();
-  if (!passes.for_gpu) {
-    const kernel::Target target = instruction_set_for(options).target;
-    const std::string& format = passes.freezing.format;
-    passes.freezing.lanes = target.lanes();
-    passes.freezing.rounds_activations = format == "bf16" ? target.bf16_pairs != kernel::Target::Bf16Pairs::none
-                                                          : target.has_matrix_unit && format.starts_with("int");
-  }
-  passes.sites = sites;
-  return run_passes(graph, passes);
+  return run_passes(graph, options.gpu ? options.gpu->target : instruction_set_for(options).target, options.passes,
+                    sites);
 }
 
 Program generate(const Graph& graph, const CompileOptions& options, Planning planning) {
@@ -96,7 +87,7 @@ std::vector<std::string> instruction_sets() { return host_instruction_sets(); }
 
 std::string describe_target(const CompileOptions& options) {
   if (!options.gpu) {
-    const kernel::Target target = instruction_set_for(options).target;
+    const Target target = instruction_set_for(options).target;
     return fmt::format("{} {} {}", target.name, target.level2_bytes, options.schedules.digest);
   }
   const auto& [processors, threads, shared_bytes, f64, atomics, orders_scatters, warps, tensor_cores, fp8_cores,

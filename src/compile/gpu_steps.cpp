@@ -32,7 +32,7 @@ double products_in(const kernel::Group& group) {
 
 class LaunchPlanner {
  public:
-  LaunchPlanner(const Graph& graph, const kernel::Target& target, bool may_use_cuda_libraries, const Planning& planning)
+  LaunchPlanner(const Graph& graph, const Target& target, bool may_use_cuda_libraries, const Planning& planning)
       : target_(target),
         libraries_(*target.gpu, may_use_cuda_libraries, planning.allows_tf32),
         planner_(graph, kernel::choose_stored(graph, target, libraries_.required(graph)), planning),
@@ -83,7 +83,7 @@ class LaunchPlanner {
   /// `share` is how much of the device it can count on.
   const Kernels& kernels_for(const Work& work, double share) {
     const kernel::Group& group = work.group;
-    kernel::Target target = target_;
+    Target target = target_;
     target.gpu->processors = std::max(static_cast<int>(share * target.gpu->processors + 0.01), 1);
     std::string key = work.text + std::to_string(target.gpu->processors) + (group.knobs.has_site() ? 't' : '-');
     for (const Node* input : group.graph.inputs()) key += group.settled.contains(input) ? 's' : '-';
@@ -160,7 +160,7 @@ class LaunchPlanner {
     program_.steps.emplace_back(std::move(step));
   }
 
-  const kernel::Target& target_;
+  const Target& target_;
   const LibraryMatmuls libraries_;
   StepPlanner planner_;
   Program& program_;
@@ -174,7 +174,7 @@ class LaunchPlanner {
 
 }  // namespace
 
-GpuSteps plan_gpu_steps(const Graph& graph, const kernel::Target& target, bool may_use_cuda_libraries,
+GpuSteps plan_gpu_steps(const Graph& graph, const Target& target, bool may_use_cuda_libraries,
                         const Planning& planning) {
   return LaunchPlanner(graph, target, may_use_cuda_libraries, planning).plan();
 }

@@ -15,7 +15,7 @@ struct GpuSteps {
 };
 
 /// The launches for a graph that has been through the passes. Identical kernels are generated once.
-GpuSteps plan_gpu_steps(const Graph& graph, const kernel::Target& target, bool may_use_cuda_libraries = false,
+GpuSteps plan_gpu_steps(const Graph& graph, const Target& target, bool may_use_cuda_libraries = false,
                         const Planning& planning = {});
 
 }  // namespace fusee

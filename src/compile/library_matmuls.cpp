@@ -43,7 +43,7 @@ bool covers(const MatmulForm& form, const kernel::Group& group) {
 
 }  // namespace
 
-LibraryMatmuls::LibraryMatmuls(const kernel::Gpu& gpu, bool is_cuda, bool allows_tf32)
+LibraryMatmuls::LibraryMatmuls(const GpuLimits& gpu, bool is_cuda, bool allows_tf32)
     : gpu_(gpu),
       forced_(is_cuda ? kind_from_environment() : MatmulKind::generated),
       allows_tf32_(allows_tf32 && gpu.has_tensor_cores) {}

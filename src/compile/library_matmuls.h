@@ -2,8 +2,8 @@
 
 #include "compile/matmul_forms.h"
 #include "compile/steps.h"
+#include "graph/target.h"
 #include "kernel/fusion/group.h"
-#include "kernel/ir/target.h"
 
 namespace fusee {
 
@@ -13,7 +13,7 @@ enum class MatmulKind : uint8_t { generated, cublaslt, cutlass };
 class LibraryMatmuls {
  public:
   /// Libraries exist only for CUDA. There, FUSEE_MATMUL forces a kind wherever that kind applies.
-  LibraryMatmuls(const kernel::Gpu& gpu, bool is_cuda, bool allows_tf32);
+  LibraryMatmuls(const GpuLimits& gpu, bool is_cuda, bool allows_tf32);
 
   /// The nodes that must be stored, so that each library's group holds only what the library can do.
   std::unordered_set<const Node*> required(const Graph& graph) const;
@@ -27,7 +27,7 @@ class LibraryMatmuls {
   MatmulKind kind_for(const MatmulStep& step) const;
   MatmulKind pick_kind(const MatmulStep& step, const Knobs& knobs) const;
 
-  kernel::Gpu gpu_;
+  GpuLimits gpu_;
   std::optional<MatmulKind> forced_;
   bool allows_tf32_;
 };

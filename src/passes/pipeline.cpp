@@ -34,73 +34,111 @@
 namespace fusee {
 namespace {
 
+/// What a pass may depend on, beside its graph.
+struct Context {
+  const Target& target;
+  const PassOptions& options;
+  Sites* sites = nullptr;
+  std::vector<WeightNote> notes;
+};
+
 struct Pass {
   const char* name;
-  int (*run)(Graph&);
-  /// A primitive without a kernel that the pass replaces. Such a pass cannot be switched off.
+  /// Returns the number of rewrites. Null marks the place of the users' passes.
+  int (*run)(Graph&, Context&);
+  /// If null, the pass always applies.
+  bool (*applies)(const Context&) = nullptr;
+  bool is_required = false;
+  /// A primitive without a kernel that the pass replaces.
   std::optional<Prim> lowers;
-  /// What runs instead for a GPU.
-  int (*run_for_gpu)(Graph&) = nullptr;
 };
 
-constexpr Pass simplifying[] = {
-    // No other pass has to know it then.
-    {"lower_repack", lower_repack, Prim::repack},
-    // Folding compiles kernels, so it gets a graph with less to fold. Its results may be neutral operands in turn.
-    {"remove_noops", remove_noops},
-    {"fold_constants", fold_constants},
-    {"remove_dead_code", remove_dead_code},
-    {"remove_noops", remove_noops},
-    // Patterns ask that a value used twice is one node.
-    {"merge_duplicates", merge_duplicates},
-    {"remove_dead_code", remove_dead_code},
-};
+template <int (*on_cpu)(Graph&), int (*on_gpu)(Graph&) = on_cpu>
+int plain(Graph& graph, Context& context) {
+  return (context.target.is_gpu() ? on_gpu : on_cpu)(graph);
+}
 
-// Users' passes run between the two lists: they see a tidy graph, and what they write is recognised like the rest.
-// Then come these two, which need the convolutions whole.
-constexpr const char* using_winograd = "use_winograd";
-constexpr const char* packing_convolutions = "pack_convolutions";
+bool freezes(const Context& context) { return !context.options.freezing.inputs.empty(); }
+bool freezes_on_cpu(const Context& context) { return freezes(context) && !context.target.is_gpu(); }
+bool lacks_saturation(const Context& context) { return !context.options.e4m3_saturates; }
+bool orders_gpu_sums(const Context& context) { return context.target.is_gpu() && context.options.is_deterministic; }
 
-constexpr Pass lowering[] = {
-    // A layer norm is an RMS norm of the centred value, so the larger pattern goes first.
-    {"recognize_layer_norm", recognize_layer_norm},
-    {"recognize_rms_norm", recognize_rms_norm},
-    {"recognize_gelu", recognize_gelu},
-    {"recognize_attention", recognize_attention},
-    // A dead reader of an input's old contents would keep a write from moving up.
-    {"remove_dead_code", remove_dead_code},
-    {"reinplace", reinplace},
-    // The scatters that are left need a copy to write into.
-    {"lower_scatter", lower_scatter, Prim::scatter},
-    // These two hide the reductions and matmuls that the patterns look for.
-    {"lower_convolution", lower_convolution, Prim::convolution, lower_gpu_convolution},
-    {"split_reductions", split_reductions},
-    // The patterns know only widened operands.
-    {"narrow_products", narrow_factors, {}, narrow_products},
-    {"remove_dead_code", remove_dead_code},
-};
+/// Whether the CPU's products with packed weights round their activations to bf16.
+bool rounds_activations(const Context& context) {
+  const std::string& format = context.options.freezing.format;
+  return freezes_on_cpu(context) && (format == "bf16" ? context.target.bf16_pairs != Target::Bf16Pairs::none
+                                                      : context.target.has_matrix_unit && format.starts_with("int"));
+}
 
-// Frozen weights are packed between these two lists, when the matmuls are final.
 constexpr const char* merging_projections = "merge_projections";
-constexpr const char* narrowing_activations = "narrow_activations";
-constexpr Pass finishing[] = {
+
+constexpr Pass pipeline[] = {
+    {"overflow_to_nan", plain<overflow_to_nan>, lacks_saturation, true},
+    // No other pass has to know it then.
+    {"lower_repack", plain<lower_repack>, nullptr, true, Prim::repack},
+    // Folding compiles kernels, so it gets a graph with less to fold. Its results may be neutral operands in turn.
+    {"remove_noops", plain<remove_noops>},
+    {"fold_constants", plain<fold_constants>},
+    {"remove_dead_code", plain<remove_dead_code>},
+    {"remove_noops", plain<remove_noops>},
+    // Patterns ask that a value used twice is one node.
+    {"merge_duplicates", plain<merge_duplicates>},
+    {"remove_dead_code", plain<remove_dead_code>},
+
+    // Users' passes see a tidy graph, and what they write is recognised like the rest.
+    {"", nullptr, nullptr, true},
+    {"order_additions", plain<order_additions>, orders_gpu_sums, true},
+    // These two need the convolutions whole.
+    {"use_winograd",
+     [](Graph& graph, Context& in) { return use_winograd(graph, in.options.freezing, in.target, in.sites); },
+     freezes_on_cpu},
+    {"pack_convolutions",
+     [](Graph& graph, Context& in) { return lower_frozen_convolution(graph, in.options.freezing, in.target); },
+     freezes_on_cpu},
+
+    // A layer norm is an RMS norm of the centred value, so the larger pattern goes first.
+    {"recognize_layer_norm", plain<recognize_layer_norm>},
+    {"recognize_rms_norm", plain<recognize_rms_norm>},
+    {"recognize_gelu", plain<recognize_gelu>},
+    {"recognize_attention", plain<recognize_attention>},
+    // A dead reader of an input's old contents would keep a write from moving up.
+    {"remove_dead_code", plain<remove_dead_code>},
+    {"reinplace", plain<reinplace>},
+    // The scatters that are left need a copy to write into.
+    {"lower_scatter", plain<lower_scatter>, nullptr, true, Prim::scatter},
+    // These two hide the reductions and matmuls that the patterns look for.
+    {"lower_convolution", plain<lower_convolution, lower_gpu_convolution>, nullptr, true, Prim::convolution},
+    {"split_reductions", plain<split_reductions>},
+    // The patterns know only widened operands.
+    {"narrow_products", plain<narrow_factors, narrow_products>},
+    {"remove_dead_code", plain<remove_dead_code>},
+
+    // Weights are packed when the matmuls are final. Projections are merged if they read one node.
+    {"remove_noops", plain<remove_noops>, freezes},
+    {"merge_duplicates", plain<merge_duplicates>, freezes},
+    {"remove_dead_code", plain<remove_dead_code>, freezes},
+    {"freeze_weights",
+     [](Graph& graph, Context& in) {
+       return freeze_weights(graph, in.options.freezing, in.target, is_enabled(merging_projections, in.options),
+                             in.notes);
+     },
+     freezes},
+    {"narrow_activations", plain<narrow_activations>, rounds_activations},
+
     // The passes above add views freely.
-    {"remove_noops", remove_noops},
-    {"merge_duplicates", merge_duplicates},
-    {"remove_dead_code", remove_dead_code},
+    {"remove_noops", plain<remove_noops>},
+    {"merge_duplicates", plain<merge_duplicates>},
+    {"remove_dead_code", plain<remove_dead_code>},
     // A layout suits a value's readers, so these must be final.
-    {"choose_layouts", choose_layouts, {}, choose_gpu_layouts},
+    {"choose_layouts", plain<choose_layouts, choose_gpu_layouts>},
     // Any pass that adds nodes would put them in the way.
-    {"overlap_collectives", overlap_collectives},
+    {"overlap_collectives", plain<overlap_collectives>},
 };
 
-constexpr std::span<const Pass> pipeline[] = {simplifying, lowering, finishing};
-
-/// Optimisations that can be switched off like passes. The last three are done before the passes, or when kernels are
-/// planned.
-constexpr std::string_view other_switches[] = {
-    using_winograd,      packing_convolutions, merging_projections, narrowing_activations,
-    "sequence_parallel", "collective_fusion",  "fuse_rows"};
+/// Optimisations that can be switched off like passes, but are part of one, or are done before the passes or when
+/// kernels are planned.
+constexpr std::string_view other_switches[] = {merging_projections, "sequence_parallel", "collective_fusion",
+                                               "fuse_rows"};
 
 }  // namespace
 
@@ -133,22 +171,20 @@ int run_user_pass(const UserPass& pass, Graph& graph) {
 }  // namespace
 
 bool is_built_in_pass(std::string_view name) {
-  return std::ranges::count(other_switches, name) > 0 ||
-         std::ranges::any_of(pipeline, [&](auto passes) { return std::ranges::count(passes, name, &Pass::name) > 0; });
+  return std::ranges::count(other_switches, name) > 0 || std::ranges::count(pipeline, name, &Pass::name) > 0;
 }
 
 void validate(const PassOptions& options) {
   if (options.enabled.empty()) return;
   std::set<std::string> valid = user_pass_names();
   for (std::string_view name : other_switches) valid.emplace(name);
-  for (const std::span<const Pass> passes : pipeline)
-    for (const Pass& pass : passes)
-      if (!pass.lowers) valid.insert(pass.name);
+  for (const Pass& pass : pipeline)
+    if (!pass.is_required) valid.insert(pass.name);
   for (const auto& [name, enabled] : options.enabled)
     require(valid.contains(name), "fusee: unknown pass '{}'. The valid ones are: {}", name, join(valid));
 }
 
-std::vector<WeightNote> run_passes(Graph& graph, const PassOptions& options) {
+std::vector<WeightNote> run_passes(Graph& graph, const Target& target, const PassOptions& options, Sites* sites) {
   validate(options);
   static std::atomic<int> graphs{0};
   Dump dump(fmt::format("graph{:03}", graphs++));
@@ -157,7 +193,6 @@ std::vector<WeightNote> run_passes(Graph& graph, const PassOptions& options) {
   };
   if (options.verify) verify_stage(graph, "recording");
   dump_stage("recorded");
-  if (!options.e4m3_saturates) overflow_to_nan(graph);
   const auto run = [&](const std::string& name, FunctionRef<int()> pass) {
     std::atomic<double>& total = counter("rewrites." + name);
     if (!is_enabled(name, options)) return;
@@ -169,36 +204,25 @@ std::vector<WeightNote> run_passes(Graph& graph, const PassOptions& options) {
     if (options.verify && rewrites > 0) verify_stage(graph, name);
     dump_stage(name);
   };
-  const auto run_built_in = [&](const Pass& pass) {
-    run(pass.name, [&] {
-      const auto function = options.for_gpu && pass.run_for_gpu != nullptr ? pass.run_for_gpu : pass.run;
-      const int rewrites = function != nullptr ? function(graph) : 0;
-      // Dead as they are, the replaced nodes would reach the kernels if remove_dead_code were off.
-      if (pass.lowers) std::erase_if(graph.nodes, [&](const auto& node) { return node->op == pass.lowers; });
-      return rewrites;
-    });
-  };
-
-  std::ranges::for_each(simplifying, run_built_in);
-  for (const auto& pass : user_passes()) {
-    if (!pass->run || !options.runs_user_passes) continue;
-    run(pass->name, [&] { return run_user_pass(*pass, graph); });
-    run_built_in({"remove_dead_code", remove_dead_code});
+  Context context{target, options, sites};
+  for (const Pass& pass : pipeline) {
+    if (pass.applies != nullptr && !pass.applies(context)) continue;
+    if (pass.run != nullptr) {
+      run(pass.name, [&] {
+        const int rewrites = pass.run(graph, context);
+        // Dead as they are, the replaced nodes would reach the kernels if remove_dead_code were off.
+        if (pass.lowers) std::erase_if(graph.nodes, [&](const auto& node) { return node->op == pass.lowers; });
+        return rewrites;
+      });
+      continue;
+    }
+    for (const auto& users : user_passes()) {
+      if (!users->run || !options.runs_user_passes) continue;
+      run(users->name, [&] { return run_user_pass(*users, graph); });
+      run("remove_dead_code", [&] { return remove_dead_code(graph); });
+    }
   }
-  if (options.for_gpu && options.is_deterministic) run_built_in({"order_additions", order_additions});
-  run(using_winograd, [&] { return use_winograd(graph, options.freezing, options.sites); });
-  run(packing_convolutions, [&] { return lower_frozen_convolution(graph, options.freezing); });
-  std::ranges::for_each(lowering, run_built_in);
-  std::vector<WeightNote> notes;
-  if (!options.freezing.inputs.empty()) {
-    // Projections are merged if they read one node.
-    for (const Pass& pass : std::span(finishing).first(3)) run_built_in(pass);
-    run("freeze_weights",
-        [&] { return freeze_weights(graph, options.freezing, is_enabled(merging_projections, options), notes); });
-    if (options.freezing.rounds_activations) run_built_in({narrowing_activations, narrow_activations});
-  }
-  std::ranges::for_each(finishing, run_built_in);
-  return notes;
+  return std::move(context.notes);
 }
 
 }  // namespace fusee

@@ -14,15 +14,12 @@ struct PassOptions {
   std::map<std::string, bool> enabled;
   /// Checks the graph after every pass.
   bool verify = true;
-  bool for_gpu = false;
   /// What is too large for e4m3 becomes its largest value. In older versions of PyTorch it becomes NaN.
   bool e4m3_saturates = true;
   bool runs_user_passes = true;
   /// A GPU must give the same bits at each call, as under `torch.use_deterministic_algorithms`.
   bool is_deterministic = false;
   Freezing freezing;
-  /// If null, every operator gets its default algorithm.
-  Sites* sites = nullptr;
 };
 
 bool is_enabled(const std::string& name, const PassOptions& options);
@@ -33,6 +30,8 @@ bool is_built_in_pass(std::string_view name);
 void validate(const PassOptions& options);
 
 /// Runs the passes in order. Afterwards only primitives that have kernels are left. Returns what `quantize` did.
-std::vector<WeightNote> run_passes(Graph& graph, const PassOptions& options);
+/// Without `sites`, every operator gets its default algorithm.
+std::vector<WeightNote> run_passes(Graph& graph, const Target& target, const PassOptions& options,
+                                   Sites* sites = nullptr);
 
 }  // namespace fusee

@@ -93,7 +93,7 @@ TEST(Pipeline, CountsTheRewritesOfPassesThatAreOn) {
   for (const bool enabled : {false, true}) {
     const double before = counter("rewrites.remove_noops");
     Graph graph = runnable_graph(encoder_layer);
-    run_passes(graph, {.enabled = {{"remove_noops", enabled}}});
+    run_passes(graph, Target{}, {.enabled = {{"remove_noops", enabled}}});
     EXPECT_EQ(counter("rewrites.remove_noops") > before, enabled);
     EXPECT_EQ(to_text(graph).find("= mul(") == std::string::npos, enabled);
   }
@@ -105,7 +105,7 @@ TEST(Pipeline, DumpsEachGraphApartInTextThatParses) {
   setenv("FUSEE_DUMP_DIR", (root + "/new/folder").c_str(), 1);
   for (int i = 0; i < 2; ++i) {
     Graph graph = runnable_graph(encoder_layer);
-    run_passes(graph, {});
+    run_passes(graph, Target{}, {});
   }
   unsetenv("FUSEE_DUMP_DIR");
   std::map<std::string, int> files_by_stage;

@@ -67,8 +67,8 @@ bool uses_tensor_cores(const kernel::simt::Kernel& kernel) {
 }
 
 /// Few processors, so that small problems take the tiles of large ones.
-kernel::Target small_card(int processors) {
-  kernel::Target target = cuda(80);
+Target small_card(int processors) {
+  Target target = cuda(80);
   target.gpu->processors = processors;
   return target;
 }
@@ -94,7 +94,7 @@ TEST(SimtAttention, TakesAnyHeadSizes) {
 
 TEST(SimtAttention, TakesEveryDTypeAndSmallBlocks) {
   for (const char* dtype : {"f16", "bf16", "f32", "f64"})
-    for (const kernel::Target& target : {cuda(80), plain_gpu(), plain_gpu(8)})
+    for (const Target& target : {cuda(80), plain_gpu(), plain_gpu(8)})
       expect_simulation_agrees(Case{.dtype = dtype, .batch = "2, 1", .keys = "70"}.text(), target,
                                tolerance_for(dtype));
   expect_simulation_agrees(Case{.dtype = "f64", .depth = "256"}.text(), plain_gpu(), tolerance_for("f64"));
@@ -201,7 +201,7 @@ TEST(SimtAttention, DISABLED_AgreesAtRandom) {
                       .is_causal = random() % 3 == 0,
                       .zeroes_masked_rows = random() % 2 == 0,
                       .sizes = "size s0 >= 1 hint 12 size s1 >= 1 hint 40 size s2 >= 1 hint 20"};
-    const kernel::Target targets[] = {cuda(90), cuda(75), small_card(1), small_card(6), plain_gpu(), plain_gpu(64)};
+    const Target targets[] = {cuda(90), cuda(75), small_card(1), small_card(6), plain_gpu(), plain_gpu(64)};
     expect_simulation_agrees(sample.text(), targets[random() % std::size(targets)], tolerance_for(sample.dtype),
                              {{1 + round % 70, 1 + round * 7, 1 + round % 24}});
   }

@@ -20,13 +20,13 @@ constexpr const char* symbols = "size s0 >= 1 hint 150\nsize s1 >= 1 hint 130\n"
 const Sizes several_sizes{{150, 130}, {1, 1}, {3, 2}, {65, 63}};
 
 /// Small tensors fill it, and so take the schedules of large ones.
-kernel::Target small(kernel::Target target) {
+Target small(Target target) {
   target.gpu->processors = 1;
   return target;
 }
 
 void expect_all_agree(const std::string& text, const Sizes& sizes = {{}}) {
-  for (const kernel::Target& target : {cuda(90), small(cuda(90)), plain_gpu(64)})
+  for (const Target& target : {cuda(90), small(cuda(90)), plain_gpu(64)})
     expect_simulation_agrees(text, target, 0, sizes);
 }
 
@@ -118,7 +118,7 @@ TEST(SimtElementwise, SumsOfIntegersAndPlainWritesNeedNoOrderedAdditions) {
 
 TEST(SimtElementwise, LastOfCollidingWritesWinsWhereTheTargetAsks) {
   expect_simulation_agrees(scattered("f32", false), plain_gpu(), 0);
-  const auto launches = [](const kernel::Target& target) {
+  const auto launches = [](const Target& target) {
     return gpu_steps_for(scattered("f32", false), target).program.steps.size();
   };
   EXPECT_EQ(launches(plain_gpu()), launches(cuda(90)) + 2);

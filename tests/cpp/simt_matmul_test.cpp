@@ -31,7 +31,7 @@ std::string matrix(const std::string& name, const std::string& dtype, int rows, 
                      columns, by_rows ? columns : 1, by_rows ? 1 : rows);
 }
 
-kernel::Target with_processors(kernel::Target target, int processors) {
+Target with_processors(Target target, int processors) {
   target.gpu->processors = processors;
   return target;
 }
@@ -48,8 +48,7 @@ TEST(SimtMatmul, AgreesAtRandomSizesAndLayouts) {
                              matrix("b", dtype, depth, columns, among({0, 1}) == 1) +
                              matrix("c", dtype, rows, columns) + "%p = matmul(%a, %b) %y = add(%p, %c) " +
                              (among({0, 1}) == 1 ? "%t = permute(%y; [1, 0]) return %t" : "return %y");
-    const kernel::Target target =
-        with_processors(round % 3 == 0 ? plain_gpu() : cuda(among({80, 90})), among({1, 4, 132}));
+    const Target target = with_processors(round % 3 == 0 ? plain_gpu() : cuda(among({80, 90})), among({1, 4, 132}));
     SCOPED_TRACE(fmt::format("{} on {} x {}", text, target.gpu->processors, target.name));
     expect_simulation_agrees(text, target, sum_tolerance);
   }
@@ -71,7 +70,7 @@ TEST(SimtMatmul, ServesSymbolicSizes) {
       "size s0 >= 1 hint 3 size s1 >= 1 hint 40 size s2 >= 1 hint 70 "
       "%x = input(bf16, [s0, s1, 8*s2], [8*s1*s2, 8*s2, 1]) %w = input(bf16, [s0, 8*s2, s1], [8*s1*s2, s1, 1]) "
       "%a = cast(%x; f32) %b = cast(%w; f32) %p = matmul(%a, %b) return %p";
-  for (const kernel::Target& target : {cuda(90), plain_gpu()})
+  for (const Target& target : {cuda(90), plain_gpu()})
     expect_simulation_agrees(text, target, sum_tolerance, {{3, 40, 70}, {1, 1, 1}, {2, 67, 5}, {1, 9, 200}});
 }
 
@@ -85,7 +84,7 @@ std::string padded_convolution(int channels, int groups, int stride) {
 }
 
 TEST(SimtMatmul, ConvolvesThroughWindows) {
-  for (const kernel::Target& target : {cuda(90), plain_gpu()})
+  for (const Target& target : {cuda(90), plain_gpu()})
     for (const std::string& text :
          {padded_convolution(3, 1, 2), padded_convolution(16, 1, 1), padded_convolution(48, 2, 2)})
       expect_simulation_agrees(text, target, sum_tolerance);

@@ -16,8 +16,8 @@ constexpr const char* symbols = "size s0 >= 1 hint 6\nsize s1 >= 1 hint 40\n";
 const Sizes several_sizes{{6, 40}, {1, 1}, {3, 7}, {33, 130}, {2, 1500}};
 
 /// Small tensors fill it, and so take the schedules of large ones.
-kernel::Target small_cuda() {
-  kernel::Target target = cuda(90);
+Target small_cuda() {
+  Target target = cuda(90);
   target.gpu->processors = 1;
   return target;
 }
@@ -28,7 +28,7 @@ std::string of_matrix(const std::string& dtype, Size rows, Size columns, const s
 }
 
 void expect_all_agree(const std::string& text, double tolerance, const Sizes& sizes = {{}}) {
-  for (const kernel::Target& target : {cuda(90), small_cuda(), plain_gpu()})
+  for (const Target& target : {cuda(90), small_cuda(), plain_gpu()})
     expect_simulation_agrees(text, target, tolerance, sizes);
 }
 

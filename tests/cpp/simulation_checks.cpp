@@ -9,20 +9,20 @@
 
 namespace fusee {
 
-kernel::Target cuda(int architecture) { return gpu::cuda_target(architecture).target; }
+Target cuda(int architecture) { return gpu::cuda_target(architecture).target; }
 
-kernel::Target plain_gpu(int threads) {
-  return kernel::gpu_target("a plain GPU", {.processors = 8, .threads = threads, .shared_bytes = 32 * 1024});
+Target plain_gpu(int threads) {
+  return gpu_target("a plain GPU", {.processors = 8, .threads = threads, .shared_bytes = 32 * 1024});
 }
 
-GpuSteps gpu_steps_for(const std::string& text, const kernel::Target& target) {
+GpuSteps gpu_steps_for(const std::string& text, const Target& target) {
   register_cpu_key();
   Graph graph = runnable_graph(text);
-  run_passes(graph, {.for_gpu = true});
+  run_passes(graph, gpu_target("any", {}), {});
   return plan_gpu_steps(graph, target, !read_environment().matmul.empty());
 }
 
-void expect_simulation_agrees(const std::string& text, const kernel::Target& target, double tolerance,
+void expect_simulation_agrees(const std::string& text, const Target& target, double tolerance,
                               const std::vector<std::vector<int64_t>>& sizes) {
   SCOPED_TRACE(target.name + "\n" + text);
   const std::string error = error_of([&] {

@@ -23,8 +23,8 @@ constexpr const char* emulating = "avx512bf16-emulated";
 
 std::vector<InstructionSet> known_sets() {
   const int64_t cache = level2_bytes();
-  using Pairs = kernel::Target::Bf16Pairs;
-  using Bytes = kernel::Target::ByteDots;
+  using Pairs = Target::Bf16Pairs;
+  using Bytes = Target::ByteDots;
   const auto avx512 = [&](const char* name, Pairs pairs, Bytes bytes, const char* features) -> InstructionSet {
     return {{name, 64, 32, true, true, cache, {}, pairs, bytes}, "x86_64-unknown-linux-gnu", "x86-64-v4", features};
   };

@@ -3,12 +3,12 @@
 #include <string>
 #include <vector>
 
-#include "kernel/ir/target.h"
+#include "graph/target.h"
 
 namespace fusee::cpu {
 
 struct InstructionSet {
-  kernel::Target target;
+  Target target;
   /// As LLVM names them.
   const char* triple;
   const char* processor;

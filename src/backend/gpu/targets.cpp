@@ -13,15 +13,15 @@ DeviceTarget cuda_target(int architecture) {
                              : architecture == 80                      ? 163
                              : architecture > 80                       ? 99
                                                                        : 64;
-  const kernel::Gpu gpu{.processors = architecture >= 90 ? 132 : 108,
-                        .threads = 1024,
-                        .shared_bytes = shared_kib * 1024,
-                        .orders_scatters = false,
-                        .has_warps = true,
-                        .has_tensor_cores = architecture >= 80,
-                        .has_fp8_cores = architecture >= 89,
-                        .has_clusters = architecture >= 90};
-  return {kernel::gpu_target(fmt::format("sm_{}", architecture), gpu), Dialect::cuda, architecture};
+  const GpuLimits gpu{.processors = architecture >= 90 ? 132 : 108,
+                      .threads = 1024,
+                      .shared_bytes = shared_kib * 1024,
+                      .orders_scatters = false,
+                      .has_warps = true,
+                      .has_tensor_cores = architecture >= 80,
+                      .has_fp8_cores = architecture >= 89,
+                      .has_clusters = architecture >= 90};
+  return {gpu_target(fmt::format("sm_{}", architecture), gpu), Dialect::cuda, architecture};
 }
 
 DeviceTarget target_of(const DeviceProperties& device) {
@@ -33,12 +33,12 @@ DeviceTarget target_of(const DeviceProperties& device) {
   }
   // A driver may allow a kernel fewer threads than the device's most, but tells only once it is built. 256 always fit
   // the registers. A CPU's local memory is just its cache, and kernels gain nothing by asking for more than a GPU has.
-  const kernel::Gpu gpu{.processors = device.processors,
-                        .threads = static_cast<int>(std::bit_floor(std::min<unsigned>(device.threads, 256))),
-                        .shared_bytes = std::min<int64_t>(device.shared_bytes, 64 * 1024),
-                        .has_f64 = device.has_f64,
-                        .has_64_bit_atomics = device.has_64_bit_atomics};
-  return {kernel::gpu_target("opencl", gpu), Dialect::opencl, 0, device.name};
+  const GpuLimits gpu{.processors = device.processors,
+                      .threads = static_cast<int>(std::bit_floor(std::min<unsigned>(device.threads, 256))),
+                      .shared_bytes = std::min<int64_t>(device.shared_bytes, 64 * 1024),
+                      .has_f64 = device.has_f64,
+                      .has_64_bit_atomics = device.has_64_bit_atomics};
+  return {gpu_target("opencl", gpu), Dialect::opencl, 0, device.name};
 }
 
 }  // namespace fusee::gpu

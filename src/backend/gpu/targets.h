@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backend/gpu/dialects.h"
-#include "kernel/ir/target.h"
+#include "graph/target.h"
 
 namespace fusee {
 struct DeviceProperties;
@@ -11,7 +11,7 @@ namespace fusee::gpu {
 
 /// What kernels are compiled for. It needs no device, so they can be compiled anywhere.
 struct DeviceTarget {
-  kernel::Target target;
+  Target target;
   Dialect dialect = Dialect::cuda;
   /// CUDA's compute capability, as in 90.
   int architecture = 0;

@@ -3,7 +3,7 @@
 #include <unordered_set>
 
 #include "graph/graph.h"
-#include "kernel/ir/target.h"
+#include "graph/target.h"
 
 namespace fusee::kernel {
 

@@ -12,7 +12,7 @@ constexpr int64_t most_splits = 64;
 constexpr int threads_to_combine = 64;
 
 /// Among how many blocks the keys of each tile are divided. It follows the sizes, since a cache grows after tracing.
-Sym splits_for(const AttentionOperands& operands, const AttentionSchedule& schedule, const Gpu& gpu) {
+Sym splits_for(const AttentionOperands& operands, const AttentionSchedule& schedule, const GpuLimits& gpu) {
   const Sym tiles =
       product(operands.batch) * ceil_div(operands.rows, schedule.rows) * ceil_div(operands.features, schedule.features);
   const Sym by_keys = operands.keys / (least_splits * schedule.keys_per_split) * least_splits;

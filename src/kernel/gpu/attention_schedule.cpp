@@ -39,7 +39,7 @@ bool may_have_empty_end(const AttentionProblem& problem) {
   return problem.mask_hides && (problem.keys >= 512 || !problem.has_fixed_keys);
 }
 
-AttentionSchedule for_tensor_cores(const AttentionProblem& problem, const Gpu& gpu) {
+AttentionSchedule for_tensor_cores(const AttentionProblem& problem, const GpuLimits& gpu) {
   AttentionSchedule schedule{.uses_tensor_cores = true,
                              .features = even_part(problem.features, fragment_side, largest_head),
                              .depth = even_part(problem.depth, fragment_side, largest_head),
@@ -72,7 +72,7 @@ AttentionSchedule for_tensor_cores(const AttentionProblem& problem, const Gpu& g
   fail("no attention tile fits {} bytes of shared memory", gpu.shared_bytes);
 }
 
-AttentionSchedule for_plain_threads(const AttentionProblem& problem, const Gpu& gpu) {
+AttentionSchedule for_plain_threads(const AttentionProblem& problem, const GpuLimits& gpu) {
   constexpr int side = 16;
   AttentionSchedule schedule{.keys = even_part(problem.has_fixed_keys ? problem.keys : 64, side, 64),
                              .features = even_part(problem.features, side, 128),
@@ -104,7 +104,7 @@ int64_t AttentionSchedule::shared_bytes(DType dtype) const {
                            : tiles + sum_bytes * rows * (weights_pitch() + key_workers) + search;
 }
 
-AttentionSchedule default_schedule(const AttentionProblem& problem, const Gpu& gpu) {
+AttentionSchedule default_schedule(const AttentionProblem& problem, const GpuLimits& gpu) {
   return is_half(problem.dtype) && gpu.has_tensor_cores && problem.depth <= largest_head
              ? for_tensor_cores(problem, gpu)
              : for_plain_threads(problem, gpu);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/dtype.h"
-#include "kernel/ir/target.h"
+#include "graph/target.h"
 
 namespace fusee::kernel::simt {
 
@@ -47,6 +47,6 @@ struct AttentionSchedule {
   int64_t shared_bytes(DType dtype) const;
 };
 
-AttentionSchedule default_schedule(const AttentionProblem& problem, const Gpu& gpu);
+AttentionSchedule default_schedule(const AttentionProblem& problem, const GpuLimits& gpu);
 
 }  // namespace fusee::kernel::simt

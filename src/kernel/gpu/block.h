@@ -33,7 +33,7 @@ class Block : public Evaluator {
  public:
   Block(const Group& group, const Target& target, int threads);
 
-  const Gpu& gpu;
+  const GpuLimits& gpu;
   const int threads;
 
   /// This thread's place in a grid that has as many places as the block has threads.

@@ -46,7 +46,7 @@ void arrange_workers(MatmulSchedule& schedule, int workers) {
   schedule.depth_workers = workers / (schedule.row_workers * schedule.column_workers);
 }
 
-std::optional<MatmulSchedule> schedule_for(const MatmulProblem& problem, const Gpu& gpu, int rows, int columns,
+std::optional<MatmulSchedule> schedule_for(const MatmulProblem& problem, const GpuLimits& gpu, int rows, int columns,
                                            int splits) {
   MatmulSchedule schedule{.uses_tensor_cores = is_half(problem.dtype) && gpu.has_tensor_cores,
                           .rows = rows,
@@ -77,7 +77,7 @@ std::optional<MatmulSchedule> schedule_for(const MatmulProblem& problem, const G
   return schedule;
 }
 
-double cycles_of(const MatmulSchedule& schedule, const MatmulProblem& problem, const Gpu& gpu) {
+double cycles_of(const MatmulSchedule& schedule, const MatmulProblem& problem, const GpuLimits& gpu) {
   const auto steps = static_cast<double>(ceil_div(ceil_div(problem.depth, schedule.splits), schedule.depth));
   const double depth = steps * schedule.depth;
   const auto size = static_cast<double>(byte_size(problem.dtype));
@@ -110,7 +110,7 @@ int64_t MatmulSchedule::shared_bytes(DType dtype) const {
                   byte_size(compute_type(dtype)) * depth_workers * rows * sums_pitch());
 }
 
-MatmulSchedule choose_schedule(const MatmulProblem& problem, const Gpu& gpu, const Knobs& knobs) {
+MatmulSchedule choose_schedule(const MatmulProblem& problem, const GpuLimits& gpu, const Knobs& knobs) {
   std::vector<std::pair<double, MatmulSchedule>> all;
   for (int rows : {16, 32, 64, 128})
     for (int columns : {16, 32, 64, 128})

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "graph/sites.h"
-#include "kernel/ir/target.h"
+#include "graph/target.h"
 
 namespace fusee::kernel::simt {
 
@@ -38,6 +38,6 @@ struct MatmulSchedule {
   int64_t shared_bytes(DType dtype) const;
 };
 
-MatmulSchedule choose_schedule(const MatmulProblem& problem, const Gpu& gpu, const Knobs& knobs);
+MatmulSchedule choose_schedule(const MatmulProblem& problem, const GpuLimits& gpu, const Knobs& knobs);
 
 }  // namespace fusee::kernel::simt

@@ -48,7 +48,7 @@ int lanes_for(const RowSpace& space, const Group& group, const Target& target) {
 }
 
 /// A position for each member is quickest, until the teams fill the device. From there on, they shrink.
-void choose_team(RowSchedule& schedule, const Gpu& gpu, int most_steps, bool rereads) {
+void choose_team(RowSchedule& schedule, const GpuLimits& gpu, int most_steps, bool rereads) {
   const int64_t positions = guess(schedule.positions);
   const int64_t teams = guess(schedule.teams);
   // So many neighbouring threads read a whole line of the cache.
@@ -62,7 +62,7 @@ void choose_team(RowSchedule& schedule, const Gpu& gpu, int most_steps, bool rer
     schedule.team /= 2;
 }
 
-int parts_for(const RowSchedule& schedule, const Gpu& gpu) {
+int parts_for(const RowSchedule& schedule, const GpuLimits& gpu) {
   const int64_t batches = schedule.batches().hint();
   const int64_t blocks = std::max<int64_t>(pieces(schedule.teams.hint(), schedule.threads / schedule.team), 1);
   const int64_t wanted = int64_t{gpu.processors} * threads_per_processor / schedule.threads / blocks;

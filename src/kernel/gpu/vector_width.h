@@ -1,7 +1,7 @@
 #pragma once
 
+#include "graph/target.h"
 #include "kernel/fusion/group.h"
-#include "kernel/ir/target.h"
 
 namespace fusee::kernel::simt {
 

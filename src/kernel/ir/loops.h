@@ -1,8 +1,8 @@
 #pragma once
 
 #include "core/launch_integer.h"
+#include "graph/target.h"
 #include "kernel/ir/builder.h"
-#include "kernel/ir/target.h"
 
 namespace fusee::kernel {
 

@@ -49,8 +49,13 @@ struct Bundle {
 
 class Freezer {
  public:
-  Freezer(Graph& graph, const Freezing& freezing, std::vector<WeightNote>& notes)
-      : graph_(graph), freezing_(freezing), notes_(notes), users_(users_of(graph)), frozen_(graph, freezing.inputs) {}
+  Freezer(Graph& graph, const Freezing& freezing, const Target& target, std::vector<WeightNote>& notes)
+      : graph_(graph),
+        freezing_(freezing),
+        target_(target),
+        notes_(notes),
+        users_(users_of(graph)),
+        frozen_(graph, freezing.inputs) {}
 
   int run(bool merges) {
     find_bundles(merges);
@@ -79,7 +84,7 @@ class Freezer {
   }
 
   void find_bundles(bool merges) {
-    const WeightFormats formats(graph_, freezing_, frozen_);
+    const WeightFormats formats(graph_, freezing_, target_, frozen_);
     std::map<std::tuple<const Node*, const WeightFormat*, DType>, size_t> numbers;
     for (const auto& node : graph_.nodes) {
       if (node->op != Prim::matmul || !frozen_.holds(repeated(node->operands[1], 2))) continue;
@@ -87,7 +92,7 @@ class Freezer {
       const WeightNote note = formats.choose(*node, *projection.weights);
       if (!freezing_.format.empty() && std::ranges::count(notes_, note) == 0) notes_.push_back(note);
       const WeightFormat* format = note.format.empty() ? exact_format(projection) : &weight_format(note.format);
-      if (format == nullptr && freezing_.lanes != 0) continue;
+      if (format == nullptr && !target_.is_gpu()) continue;
       const auto key = std::tuple(merges ? node->operands[0] : node.get(), format, projection.weights->type.dtype);
       const size_t number = numbers.try_emplace(key, bundles_.size()).first->second;
       if (number == bundles_.size()) bundles_.push_back({.format = format});
@@ -97,7 +102,7 @@ class Freezer {
     std::erase_if(bundles_, [&](const Bundle& bundle) {
       const bool shrinks =
           bundle.format != nullptr && bundle.format->bits < 8 * byte_size(bundle.members[0].weights->type.dtype);
-      return freezing_.lanes == 0 && bundle.members.size() == 1 && !shrinks;
+      return target_.is_gpu() && bundle.members.size() == 1 && !shrinks;
     });
   }
 
@@ -124,7 +129,7 @@ class Freezer {
   }
 
   bool is_plain(const Bundle& bundle) const {
-    return freezing_.lanes == 0 && (bundle.format == nullptr || !bundle.format->has_scales());
+    return target_.is_gpu() && (bundle.format == nullptr || !bundle.format->has_scales());
   }
 
   void pack(Bundle& bundle) {
@@ -138,7 +143,7 @@ class Freezer {
       for (Tensor& part : parts) part = transpose(part, 0, 1);
       const Tensor matrix = concat(parts, 0);
       if (!is_plain(bundle))
-        return pack_weights(matrix, *bundle.format, freezing_.lanes == 0 ? 1 : bundle.format->width(freezing_.lanes));
+        return pack_weights(matrix, *bundle.format, target_.is_gpu() ? 1 : bundle.format->width(target_.lanes()));
       return {bundle.format != nullptr && bundle.format->name == "bf16" ? cast(matrix, DType::bf16) : matrix};
     });
     if (!rows.empty())
@@ -167,15 +172,15 @@ class Freezer {
     const Shape& sizes = node.operands[0]->sizes();
     std::vector<Node*> operands{
         graph_.reshape(node.operands[0], {product(std::span(sizes).first(sizes.size() - 1)), sizes.back()})};
-    if (freezing_.lanes == 0) {
+    if (target_.is_gpu()) {
       operands.push_back(
           transpose(matrix_of(bundle, {node.operands[1]->type.dtype, {columns, sizes.back()}}), 0, 1).node);
     } else {
       for (const Tensor& part : bundle.packed) operands.push_back(part.node);
     }
     Tensor merged = traced_tensor(
-        freezing_.lanes == 0 ? graph_.add(Prim::matmul, operands)
-                             : graph_.add(Prim::packed_matmul, operands, {std::string(bundle.format->name), columns}));
+        target_.is_gpu() ? graph_.add(Prim::matmul, operands)
+                         : graph_.add(Prim::packed_matmul, operands, {std::string(bundle.format->name), columns}));
     if (!bundle.bias.empty()) merged = merged + bundle.bias[0];
     merged = cast(merged, bundle.members[0].end->type.dtype);
     Sym start = 0;
@@ -187,6 +192,7 @@ class Freezer {
 
   Graph& graph_;
   const Freezing& freezing_;
+  const Target& target_;
   std::vector<WeightNote>& notes_;
   const Users users_;
   FrozenInputs frozen_;
@@ -197,8 +203,9 @@ class Freezer {
 
 }  // namespace
 
-int freeze_weights(Graph& graph, const Freezing& freezing, bool merges, std::vector<WeightNote>& notes) {
-  return Freezer(graph, freezing, notes).run(merges);
+int freeze_weights(Graph& graph, const Freezing& freezing, const Target& target, bool merges,
+                   std::vector<WeightNote>& notes) {
+  return Freezer(graph, freezing, target, notes).run(merges);
 }
 
 }  // namespace fusee

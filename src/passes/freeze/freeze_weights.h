@@ -4,6 +4,7 @@
 
 #include "core/weight_note.h"
 #include "graph/graph.h"
+#include "graph/target.h"
 
 namespace fusee {
 
@@ -15,15 +16,12 @@ struct Freezing {
   /// Inputs that keep their precision all the same: buffers and other constants, and those that the user has named.
   std::vector<size_t> non_parameters;
   std::vector<size_t> kept_exact;
-  /// Of the CPU's vectors of f32, or 0 for a GPU.
-  int lanes = 0;
-  /// Whether the CPU's products in this format round their activations to bf16.
-  bool rounds_activations = false;
 };
 
 /// Has matmuls read frozen weights in a packed form, from new inputs that `graph.packings` describes. With `merges`,
 /// those that share their activations become one, as Q, K and V do. Returns the number of matmuls that it replaced.
 /// With a format, it adds to `notes` what became of each weight.
-int freeze_weights(Graph& graph, const Freezing& freezing, bool merges, std::vector<WeightNote>& notes);
+int freeze_weights(Graph& graph, const Freezing& freezing, const Target& target, bool merges,
+                   std::vector<WeightNote>& notes);
 
 }  // namespace fusee

@@ -117,9 +117,9 @@ Tensors transformed(const Tensor& weight, int side, int width) {
 
 }  // namespace
 
-int use_winograd(Graph& graph, const Freezing& freezing, Sites* sites) {
-  if (freezing.lanes == 0 || freezing.inputs.empty() || !freezing.format.empty()) return 0;
-  const int width = weight_format("f32").width(freezing.lanes);
+int use_winograd(Graph& graph, const Freezing& freezing, const Target& target, Sites* sites) {
+  if (target.is_gpu() || freezing.inputs.empty() || !freezing.format.empty()) return 0;
+  const int width = weight_format("f32").width(target.lanes());
   FrozenInputs frozen(graph, freezing.inputs);
   std::vector<std::pair<const Node*, int>> sides;
   for (const auto& node : graph.nodes)

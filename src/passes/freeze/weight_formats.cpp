@@ -18,8 +18,9 @@ constexpr int64_t wide_ratio = 4;
 
 }  // namespace
 
-WeightFormats::WeightFormats(const Graph& graph, const Freezing& freezing, const FrozenInputs& frozen)
-    : freezing_(freezing), frozen_(frozen) {
+WeightFormats::WeightFormats(const Graph& graph, const Freezing& freezing, const Target& target,
+                             const FrozenInputs& frozen)
+    : freezing_(freezing), target_(target), frozen_(frozen) {
   if (freezing.format.empty()) return;
   for (const auto& node : std::views::reverse(graph.nodes))
     if (node->op == Prim::matmul || node->op == Prim::attention || feeds_product_.contains(node.get()))
@@ -49,7 +50,7 @@ std::string WeightFormats::reason_to_keep(const Node& matmul, const Node& weight
   if (feeds_choice_.contains(&matmul)) return "feeds a choice";
   // A GPU reads f16 as well as it would bf16.
   const DType dtype = weights.type.dtype;
-  const bool is_narrow = dtype == DType::bf16 || (dtype == DType::f16 && freezing_.lanes == 0);
+  const bool is_narrow = dtype == DType::bf16 || (dtype == DType::f16 && target_.is_gpu());
   return freezing_.format == "bf16" && is_narrow ? "16 bits already" : "";
 }
 

@@ -10,7 +10,7 @@ namespace fusee {
 /// Decides which of a graph's weights `quantize` may round, and to which format. docs/quantization.md has the rules.
 class WeightFormats {
  public:
-  WeightFormats(const Graph& graph, const Freezing& freezing, const FrozenInputs& frozen);
+  WeightFormats(const Graph& graph, const Freezing& freezing, const Target& target, const FrozenInputs& frozen);
 
   /// For a matmul whose right operand repeats `weights`, a frozen matrix [depth, columns].
   WeightNote choose(const Node& matmul, const Node& weights) const;
@@ -19,6 +19,7 @@ class WeightFormats {
   std::string reason_to_keep(const Node& matmul, const Node& weights, size_t input) const;
 
   const Freezing& freezing_;
+  const Target& target_;
   const FrozenInputs& frozen_;
   std::unordered_set<const Node*> feeds_product_;
   std::unordered_set<const Node*> feeds_choice_;

@@ -146,8 +146,8 @@ int lower_gpu_convolution(Graph& graph) {
   return lower(graph, &Convolution::with_pixels_as_rows, takes_all);
 }
 
-int lower_frozen_convolution(Graph& graph, const Freezing& freezing) {
-  if (freezing.lanes == 0 || freezing.inputs.empty()) return 0;
+int lower_frozen_convolution(Graph& graph, const Freezing& freezing, const Target& target) {
+  if (target.is_gpu() || freezing.inputs.empty()) return 0;
   const FrozenInputs frozen(graph, freezing.inputs);
   // A group of the depth must not span two taps, or its elements would be gathered.
   const auto takes = [&](const Node& node) {

@@ -9,7 +9,7 @@ int lower_convolution(Graph& graph);
 /// The same with the pixels of all images as the matmul's rows, and the channels innermost along its depth.
 int lower_gpu_convolution(Graph& graph);
 /// Much the same on a CPU, for those whose weights `freeze_weights` can then pack.
-int lower_frozen_convolution(Graph& graph, const Freezing& freezing);
+int lower_frozen_convolution(Graph& graph, const Freezing& freezing, const Target& target);
 
 bool is_depthwise(const Node& convolution);
 /// The order in memory that has dimension 1 innermost.

@@ -15,7 +15,6 @@ namespace {
 using kernel::Instruction;
 using kernel::Intrinsic;
 using kernel::Op;
-using kernel::warp_size;
 
 /// In ascending order.
 using Threads = std::vector<int>;
@@ -34,7 +33,7 @@ std::vector<bool> live_instructions(const std::vector<Instruction>& body) {
 
 class Interpreter {
  public:
-  Interpreter(const kernel::simt::Kernel& kernel, const kernel::Gpu& gpu, const Launch& launch, Memory& memory)
+  Interpreter(const kernel::simt::Kernel& kernel, const GpuLimits& gpu, const Launch& launch, Memory& memory)
       : kernel_(kernel),
         gpu_(gpu),
         launch_(launch),
@@ -290,7 +289,7 @@ class Interpreter {
   }
 
   const kernel::simt::Kernel& kernel_;
-  const kernel::Gpu& gpu_;
+  const GpuLimits& gpu_;
   const Launch& launch_;
   Memory& memory_;
   const std::vector<Instruction>& body_;
@@ -310,7 +309,7 @@ class Interpreter {
 
 }  // namespace
 
-void run_launch(const kernel::simt::Kernel& kernel, const kernel::Gpu& gpu, const Launch& launch, Memory& memory) {
+void run_launch(const kernel::simt::Kernel& kernel, const GpuLimits& gpu, const Launch& launch, Memory& memory) {
   require(launch.blocks % kernel.cluster == 0, "{} blocks do not form clusters of {}", launch.blocks, kernel.cluster);
   require(kernel.threads <= gpu.threads && kernel.shared_bytes <= gpu.shared_bytes, "a block is too large");
   memory.begin_launch(kernel.threads, kernel.cluster, kernel.shared_bytes, gpu.has_clusters);

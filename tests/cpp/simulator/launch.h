@@ -12,6 +12,6 @@ struct Launch {
 };
 
 /// Interprets a kernel one cluster after another, with all of a cluster's threads in lock step.
-void run_launch(const kernel::simt::Kernel& kernel, const kernel::Gpu& gpu, const Launch& launch, Memory& memory);
+void run_launch(const kernel::simt::Kernel& kernel, const GpuLimits& gpu, const Launch& launch, Memory& memory);
 
 }  // namespace fusee::simulator

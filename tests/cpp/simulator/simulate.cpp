@@ -53,7 +53,7 @@ class Simulation {
 
 }  // namespace
 
-void simulate(const GpuSteps& steps, const kernel::Gpu& gpu, const Call& call) {
+void simulate(const GpuSteps& steps, const GpuLimits& gpu, const Call& call) {
   const Program& program = steps.program;
   for (const Guard& guard : program.guards) {
     const int64_t value = guard.value.evaluate(call.sizes);

@@ -12,6 +12,6 @@ namespace fusee::simulator {
 /// - a barrier or a warp's operation that only some threads reach;
 /// - a block's exit while a peer may still use its memory;
 /// - any access before `await_predecessor` to global memory that some step writes.
-void simulate(const GpuSteps& steps, const kernel::Gpu& gpu, const Call& call);
+void simulate(const GpuSteps& steps, const GpuLimits& gpu, const Call& call);
 
 }  // namespace fusee::simulator

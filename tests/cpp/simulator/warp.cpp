@@ -1,13 +1,12 @@
 #include "warp.h"
 
 #include "core/error.h"
-#include "kernel/ir/target.h"
+#include "graph/target.h"
 
 namespace fusee::simulator {
 namespace {
 
 using kernel::Intrinsic;
-using kernel::warp_size;
 
 /// Thread 8 m + r names row r of matrix m. Thread t gets elements 2 (t % 4) and the next of each matrix's row t / 4, or
 /// of that column.

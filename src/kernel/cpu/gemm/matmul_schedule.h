@@ -2,7 +2,7 @@
 
 #include "core/sym.h"
 #include "graph/sites.h"
-#include "kernel/ir/target.h"
+#include "graph/target.h"
 
 namespace fusee::kernel {
 

@@ -5,10 +5,10 @@
 
 #include "core/dtype.h"
 
-namespace fusee::kernel {
+namespace fusee {
 
 /// What schedules need to know about a GPU.
-struct Gpu {
+struct GpuLimits {
   int processors = 1;
   /// The most that a block may have. The threads are a power of two.
   int threads = 1;
@@ -29,7 +29,7 @@ struct Gpu {
 
 inline constexpr int warp_size = 32;
 
-/// What schedules need to know about a processor.
+/// What passes and schedules need to know about a processor.
 struct Target {
   std::string name;
   int vector_bytes = 0;
@@ -39,7 +39,7 @@ struct Target {
   bool has_masked_stores = false;
   int64_t level2_bytes = 0;
   /// On a GPU, a vector is the elements that one thread takes with one load.
-  std::optional<Gpu> gpu;
+  std::optional<GpuLimits> gpu;
   /// Whether matmuls in bf16 use `Op::dot_pairs`. Emulated, that code can be tested on a processor without it.
   enum class Bf16Pairs : uint8_t { none, native, emulated } bf16_pairs = Bf16Pairs::none;
   /// How it multiplies bytes: `Op::byte_pairs`, or `Op::dot_bytes` without or with a sign on the first operand.
@@ -47,11 +47,12 @@ struct Target {
   /// Whether it has AMX, and so `Op::matrix`.
   bool has_matrix_unit = false;
 
+  bool is_gpu() const { return gpu.has_value(); }
   int lanes(DType dtype = DType::f32) const { return vector_bytes / static_cast<int>(byte_size(dtype)); }
 };
 
-inline Target gpu_target(std::string name, const Gpu& gpu) {
+inline Target gpu_target(std::string name, const GpuLimits& gpu) {
   return {.name = std::move(name), .vector_bytes = 16, .has_masked_stores = true, .gpu = gpu};
 }
 
-}  // namespace fusee::kernel
+}  // namespace fusee
