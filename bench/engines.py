@@ -71,5 +71,4 @@ WIDE_WORKLOADS = [
     "mobilenetv2-1",
     "convnext-tiny-1",
     "unet-cifar-1",
-    "bert-bf16-1x128",
 ]

@@ -11,7 +11,7 @@ from agreement import cpu_only, needs_fusee
 from fake_cuda import Fakes, planned_for_cuda
 from test_generate import load
 
-from bench.workloads import WORKLOADS, build
+from bench.workloads import BASIC, construct
 from fusee import _native
 from fusee._generate import Generator
 from fusee._options import Options
@@ -46,12 +46,12 @@ def shortened(model):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", BASIC)
 def test_workloads(name, dtype, tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEE_MATMUL", "generated")
     fakes, path = Fakes(), tmp_path / "kernel.cubin"
     with torch.device("meta"):
-        model, inputs = build(name)
+        model, inputs = construct(name)
     model = fakes.move(shortened(model).to(dtype))
     inputs = {key: fakes.like(x.to(dtype) if x.is_floating_point() else x) for key, x in inputs.items()}
     recorded = fakes.record(lambda inputs: model(**inputs), inputs)

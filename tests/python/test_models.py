@@ -6,7 +6,7 @@ import transformers as hf
 from agreement import MODEL_BOUND, agree, compiled
 from torch._dynamo.utils import counters as dynamo_counters
 
-from bench.workloads import WORKLOADS, build, image, text
+from bench.workloads import BASIC, build, image, text
 
 VOCABULARY = 99
 SMALL = dict(hidden_size=48, num_hidden_layers=2, num_attention_heads=4, intermediate_size=80)
@@ -97,7 +97,7 @@ def test_one_graph_serves_llama_at_several_sizes():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", BASIC)
 def test_workloads(name):
     assert agree_as_model(*build(name)) == 1
 

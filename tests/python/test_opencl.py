@@ -8,7 +8,7 @@ import test_random_programs
 import test_random_shapes
 from agreement import cpu_only, needs_fusee
 
-from bench.workloads import WORKLOADS
+from bench.workloads import BASIC
 
 pytestmark = [needs_fusee, cpu_only]
 
@@ -42,7 +42,7 @@ def test_an_index_out_of_range(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", BASIC)
 def test_workloads(name):
     test_models.test_workloads(name)
 

@@ -12,7 +12,7 @@ from torch.export import Dim
 from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
 import fusee
-from bench.workloads import WORKLOADS, build, text
+from bench.workloads import BASIC, build, text
 
 pytestmark = cpu_only
 slow = pytest.mark.slow
@@ -69,7 +69,7 @@ def test_architecture_at_other_sizes(tmp_path, name):
 
 
 @slow
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", BASIC)
 def test_workload(tmp_path, name):
     model, inputs = build(name)
     file = built(tmp_path, exported(model, (), inputs))
