@@ -9,7 +9,7 @@ namespace fusee::kernel {
 Kernel generate(const Group& group, size_t number, const Target& target, Subroutines& subroutines) {
   Emitter out(fmt::format("{}_{}", name_for(group), number), group, target, subroutines);
   if (group.is_fused) {
-    emit_fused_rows(out);
+    emit_rows(out);
   } else if (group.anchor == nullptr) {
     emit_loop_nest(out);
   } else if (group.anchor->op == Prim::matmul) {

@@ -1,245 +1,318 @@
+// Reductions, scans, norms and softmax, alone or fused: see `row_parts.h`. A task takes its share of each part's rows.
 // The vector lanes run either along a row or across neighbouring rows, whichever is contiguous in memory.
 
 #include <algorithm>
 
 #include "kernel/cpu/templates.h"
+#include "kernel/fusion/row_parts.h"
 #include "kernel/fusion/row_space.h"
+#include "kernel/fusion/row_statistics.h"
 #include "kernel/ir/math.h"
 
 namespace fusee::kernel {
 namespace {
 
-/// Beyond this many terms in a lane, an f32 sum would drift from PyTorch's pairwise one, so it is kept in f64.
-constexpr int64_t longest_f32_sum = 1024;
+/// Beyond this many terms in a lane, an f32 sum would drift from PyTorch's pairwise one. Such blocks are added in f64.
+constexpr int64_t terms_per_block = 64;
 constexpr int64_t widest_unrolled_window = 7;
+/// Above this many instructions, a value is cheaper to keep in level 1 than to work out again.
+constexpr int worth_keeping = 16;
 
-class Rows {
+struct Lanes {
+  bool run_along_row = true;
+  int count = 1;
+
+  int rows() const { return run_along_row ? 1 : count; }
+};
+
+Lanes choose_lanes(const Emitter& out, const RowPart& part, const RowLoops& statistic) {
+  const int native = out.target.lanes();
+  const Node& node = *statistic.node;
+  const Sym& along = statistic.extents.back();
+  const Sym& across = part.rows.back();
+  const auto is_short = [&](const Sym& extent) { return proves_at_most(extent, native / 2 - 1); };
+  bool along_row = part.lies_along_rows;
+  if (&node == out.group.anchor)
+    along_row =
+        along_row ? !is_short(along) || across.hint() <= along.hint() : is_short(across) && along.hint() >= native;
+  if (node.op == Prim::scan) along_row = false;
+  // A reduction across rows reads several cache lines at each position, for one address and one test of the padding.
+  if (!along_row && part.is_contiguous_across && node.op == Prim::reduce && !node.kind().starts_with("arg"))
+    for (int vectors : {4, 2})
+      if (proves_multiple(across, vectors * native)) return {false, vectors * native};
+  // Two vectors at a time hide the latency of adding to one.
+  const Sym& extent = along_row ? along : across;
+  return {along_row, extent == 1 ? 1 : extent.hint() >= 8 * native ? 2 * native : native};
+}
+
+int cost_of(const Node* node, std::unordered_set<const Node*>& seen) {
+  if (!seen.insert(node).second || !(node->is(Family::elementwise) || node->is(Family::view))) return 0;
+  int cost = node->traits().cost;
+  for (const Node* operand : node->operands) cost += cost_of(operand, seen);
+  return cost;
+}
+
+/// The value that a statistic's first pass leaves in scratch for the later passes, or null.
+const Node* choose_kept(const Group& group, const RowLevel& level, const Node& statistic) {
+  const Node* node = statistic.operands[0];
+  if (statistic.op == Prim::softmax) return viewed(node);
+  if (level.outputs.empty()) {
+    const bool rereads = statistic.op == Prim::layer_norm || statistic.op == Prim::rms_norm;
+    return rereads && &statistic == group.anchor && viewed(node)->op != Prim::input ? viewed(node) : nullptr;
+  }
+  // An output may need what lies further up, as with SiLU before the `abs` of a scale.
+  const Users users = users_of(group.graph);
+  while (statistic.op == Prim::reduce && users.at(node).size() == 1 && node->operands.size() == 1 &&
+         (node->is(Family::elementwise) || node->is(Family::view)))
+    node = node->operands[0];
+  std::unordered_set<const Node*> seen;
+  return node->type.dtype == DType::f32 && cost_of(node, seen) > worth_keeping ? viewed(node) : nullptr;
+}
+
+/// The passes over the rows of one statistic.
+class Passes final : public Row {
  public:
-  explicit Rows(Emitter& out) : out_(out), space_(out.group, out.target), lanes_along_row_(space_.lies_along_rows) {
-    choose_lanes();
-    const bool is_norm = space_.anchor.op == Prim::layer_norm || space_.anchor.op == Prim::rms_norm;
-    if (space_.anchor.op == Prim::softmax || (is_norm && viewed(space_.operand)->op != Prim::input))
-      kept_ = out.scratch(space_.dtype, space_.length * rows_at_once());
+  Passes(Emitter& out, const RowPart& part, const RowLevel& level, const RowLoops& loops)
+      : out_(out),
+        loops_(loops),
+        node_(*loops.node),
+        lanes_(choose_lanes(out, part, loops)),
+        kept_(choose_kept(out.group, level, node_)) {
+    if (kept_ != nullptr) memory_ = out.scratch(kept_->type.dtype, loops.length() * lanes_.rows());
   }
 
-  void emit() {
-    Shape units = space_.across.extents;
-    units.back() = ceil_div(units.back(), rows_at_once());
-    const Sym per_task =
-        max(pick_task_length(out_.group, elements_per_task) / max(space_.length * rows_at_once(), 1), 1);
-    const Sym task = out_.task_in({ceil_div(product(units), per_task)})[0];
-    out_.loop(piece(task, per_task, product(units)), [&](const Sym& unit) {
-      Index counters = unflatten(unit, units);
-      const Sym number = out_.bind(out_.value_of(counters.back()), units.back());
-      out_.one_vector(number, whole(space_.across.extents.back()), rows_at_once(), [&](const Sym& row) {
-        counters.back() = row;
-        row_.assign(space_.sizes.size(), 0);
-        space_.across.place(counters, space_.sizes, row_);
-        row_in_vector_ = lanes_along_row_ ? 0 : row - number * lanes_;
-        is_kept_ = false;
-        emit_row();
+  int rows_at_once() const { return lanes_.rows(); }
+
+  void emit(const Index& place, const Sym& row_in_vector) {
+    place_ = place;
+    row_in_vector_ = row_in_vector;
+    is_kept_ = false;
+    if (node_.op == Prim::scan) return scan();
+    const Evaluator::Statistic& result = out_.statistics[&node_] = compute_statistic(out_, node_, *this);
+    if (&node_ != out_.group.anchor) return;
+    if (node_.op == Prim::reduce)
+      return out_.store_anchor(loops_.index_at(place, Index(loops_.extents.size())), result({}));
+    for_each([&](const Index& index, Value x) { out_.store_anchor(index, result(x)); });
+  }
+
+  /// Offers the kept value to an output of the same length.
+  void offer_kept(const RowLoops& output, const Sym& position) {
+    if (kept_ != nullptr && output.extents == loops_.extents)
+      out_.given.push_back({kept_, kept_index(loops_.index_at(place_, {position})), out_.read(memory_, position)});
+  }
+
+  Partial fold(const Fold& how, Term term) override {
+    const Running running(how.identity, lanes_.count);
+    const auto add = [&](const Index& index, Value x) {
+      const Value position = node_.type.dtype == DType::i64 ? out_.value_of(position_in_row(node_, index)) : Value();
+      const Partial next = how.combine(running.get(), term(x, position));
+      running.set(lanes_.run_along_row && out_.mask() ? select(*out_.mask(), next, running.get()) : next);
+    };
+    const auto across_lanes = [&](const Partial& own) { return lanes_.run_along_row ? fold_lanes(how, own) : own; };
+    const std::optional<Blocks> blocks = blocks_for_sums();
+    if (!how.drifts || node_.type.dtype != DType::f32 || !blocks) {
+      for_each(add);
+      return across_lanes(running.get());
+    }
+    const auto as = [](DType dtype, const Partial& own) {
+      return each_of(own, [&](Value x) { return cast(x, dtype); });
+    };
+    const Running total(as(DType::f64, how.identity), lanes_.count);
+    for_each(add, blocks, [&] {
+      total.set(how.combine(total.get(), as(DType::f64, running.get())));
+      running.set(each_of(how.identity, [&](Value zero) { return splat(zero, lanes_.count); }));
+    });
+    return as(DType::f32, across_lanes(total.get()));
+  }
+
+  void exponentiate(Value highest) override { highest_ = highest; }
+
+ private:
+  using Visit = FunctionRef<void(const Index&, Value)>;
+
+  /// The loop at `depth` is cut into pieces of `length`.
+  struct Blocks {
+    size_t depth = 0;
+    int64_t length = 0;
+  };
+
+  int step_at(size_t depth) const {
+    return lanes_.run_along_row && depth + 1 == loops_.extents.size() ? lanes_.count : 1;
+  }
+
+  /// Empty if the whole row is one block.
+  std::optional<Blocks> blocks_for_sums() const {
+    int64_t most = terms_per_block;
+    for (size_t depth = loops_.extents.size(); depth-- > 0;) {
+      const Sym steps = ceil_div(loops_.extents[depth], step_at(depth));
+      if (!steps.is_constant() || steps.constant() > most) return Blocks{depth, most * step_at(depth)};
+      most /= std::max<int64_t>(steps.constant(), 1);
+    }
+    return std::nullopt;
+  }
+
+  void for_each(Visit visit, const std::optional<Blocks>& blocks = {}, FunctionRef<void()> after_block = [] {}) {
+    Index counters(loops_.extents.size());
+    const std::function<void(size_t)> descend = [&](size_t depth) {
+      if (depth == counters.size()) {
+        const Index index = loops_.index_at(place_, counters);
+        return visit(index, element(index, counters));
+      }
+      const Sym& extent = loops_.extents[depth];
+      const auto body = [&](const Sym& counter) {
+        counters[depth] = counter;
+        descend(depth + 1);
+      };
+      if (blocks && blocks->depth == depth)
+        return out_.loop(whole(ceil_div(extent, blocks->length)), [&](const Sym& block) {
+          out_.vector_loop(piece(block, blocks->length, extent), step_at(depth), body);
+          after_block();
+        });
+      // With a window's columns unrolled, their masks are worked out once for all its rows.
+      const bool is_window_row = !lanes_.run_along_row && depth > 0 && depth + 1 == counters.size();
+      if (!is_window_row || !extent.is_constant() || extent.constant() > widest_unrolled_window)
+        return out_.vector_loop(whole(extent), step_at(depth), body);
+      for (int64_t column = 0; column < extent.constant(); ++column) body(column);
+    };
+    descend(0);
+    is_kept_ = true;
+    highest_.reset();
+  }
+
+  Index kept_index(Index index) const {
+    for (const Node* user = node_.operands[0]; user != kept_; user = user->operands[0])
+      if (user->is(Family::view)) index = source_index(*user, index);
+    return index;
+  }
+
+  Value element(const Index& index, const Index& counters) {
+    if (kept_ != nullptr) {
+      const Sym offset = offset_of(counters, contiguous_strides(loops_.extents)) * lanes_.rows() + row_in_vector_;
+      const Index there = kept_index(index);
+      Value value = is_kept_ ? out_.read(memory_, offset) : out_.evaluate(kept_, there);
+      if (highest_) value = exp_of_negative(value - *highest_);
+      if (highest_ || !is_kept_) out_.write(memory_, offset, value);
+      out_.given = {{kept_, there, value}};
+    }
+    const Value x = out_.evaluate(node_.operands[0], index);
+    out_.given.clear();
+    return x;
+  }
+
+  void scan() {
+    const DType dtype = node_.type.dtype;
+    const DType wide = is_float(dtype) && node_.kind() != "max" ? DType::f64 : dtype;
+    const Fold how = fold_for(out_, node_.kind(), wide);
+    const Running running(how.identity, lanes_.count);
+    for_each([&](const Index& index, Value x) {
+      running.set(how.combine(running.get(), {cast(x, wide)}));
+      out_.store_anchor(index, cast(running.get()[0], dtype));
+    });
+  }
+
+  Emitter& out_;
+  const RowLoops& loops_;
+  const Node& node_;
+  const Lanes lanes_;
+  const Node* const kept_;
+  Buffer memory_;
+
+  Index place_;
+  Sym row_in_vector_;
+  bool is_kept_ = false;
+  /// Set if the next pass is to exponentiate the kept row.
+  std::optional<Value> highest_;
+};
+
+class Level {
+ public:
+  Level(Emitter& out, const RowPart& part, const RowLevel& level) : out_(out), level_(level) {
+    for (const RowLoops& statistic : level.statistics) statistics_.emplace_back(out, part, level, statistic);
+  }
+
+  int rows_at_once() const { return statistics_.empty() ? 1 : statistics_[0].rows_at_once(); }
+
+  void emit(const Index& place, const Sym& row_in_vector = 0) {
+    for (Passes& statistic : statistics_) statistic.emit(place, row_in_vector);
+    for (const RowLoops& output : level_.outputs)
+      out_.vector_loop(whole(output.length()), out_.target.lanes(), [&](const Sym& position) {
+        for (Passes& statistic : statistics_) statistic.offer_kept(output, position);
+        out_.store_output(*output.node, output.index_at(place, {position}));
+        out_.given.clear();
+      });
+  }
+
+ private:
+  Emitter& out_;
+  const RowLevel& level_;
+  std::vector<Passes> statistics_;
+};
+
+/// A unit of work is a row, or a vector of neighbouring rows.
+class Part {
+ public:
+  Part(Emitter& out, const RowPart& part)
+      : out_(out), part_(part), per_row_(out, part, part.per_row), per_group_(out, part, part.per_group) {
+    grid_.back() = ceil_div(grid_.back(), per_row_.rows_at_once());
+  }
+
+  Sym units() const { return product(grid_); }
+  Sym elements() const { return units() * per_row_.rows_at_once() * part_.length(); }
+
+  bool scatters() const {
+    return std::ranges::any_of(part_.per_row.outputs, [](const RowLoops& output) {
+      return output.node->op == Prim::update && output.node->operands[1]->op == Prim::gather;
+    });
+  }
+
+  void emit(const Range& units) {
+    const int rows = per_row_.rows_at_once();
+    out_.loop(units, [&](const Sym& unit) {
+      Index place = unflatten(unit, grid_);
+      const Sym number = out_.bind(out_.value_of(place.back()), grid_.back());
+      out_.one_vector(number, whole(part_.rows.back()), rows, [&](const Sym& row) {
+        place.back() = row;
+        per_row_.emit(place, row - number * rows);
+        if (!part_.per_group.statistics.empty())
+          out_.loop(whole(part_.groups), [&](const Sym& group) { per_group_.emit({row, group}); });
       });
     });
   }
 
  private:
-  using Visit = FunctionRef<void(const Index&, Value)>;
-  using Combine = FunctionRef<Value(Value, Value)>;
-
-  void choose_lanes() {
-    const int native = out_.target.lanes();
-    const int64_t along = space_.within.extents.back().hint();
-    const int64_t across = space_.across.extents.back().hint();
-    const auto is_short = [&](const Nest& nest) { return proves_at_most(nest.extents.back(), native / 2 - 1); };
-    if (lanes_along_row_ ? is_short(space_.within) && across > along : is_short(space_.across) && along >= native)
-      lanes_along_row_ = !lanes_along_row_;
-    if (space_.anchor.op == Prim::scan) lanes_along_row_ = false;
-    // Two vectors at a time hide the latency of adding to one.
-    const Sym& extent = (lanes_along_row_ ? space_.within : space_.across).extents.back();
-    lanes_ = extent == 1 ? 1 : extent.hint() >= 8 * native ? 2 * native : native;
-  }
-
-  int rows_at_once() const { return lanes_along_row_ ? 1 : lanes_; }
-
-  /// One pass over the row. A row that is dear to compute is kept in scratch for the later ones.
-  void for_each(Visit visit) {
-    walk(visit, {});
-    is_kept_ = kept_.has_value();
-  }
-
-  /// Replaces the current element for the later passes.
-  void keep(Value value) { out_.write(*kept_, kept_offset_, value); }
-
-  void walk(Visit visit, Index counters) {
-    if (counters.size() == space_.within.loops.size()) {
-      Index index = row_;
-      space_.within.place(counters, space_.sizes, index);
-      kept_offset_ = offset_of(counters, contiguous_strides(space_.within.extents)) * rows_at_once() + row_in_vector_;
-      const Value x = is_kept_ ? out_.read(*kept_, kept_offset_) : out_.evaluate(space_.operand, index);
-      if (kept_ && !is_kept_) keep(x);
-      return visit(index, x);
-    }
-    const bool is_vector = lanes_along_row_ && counters.size() + 1 == space_.within.loops.size();
-    const Range range = whole(space_.within.extents[counters.size()]);
-    counters.emplace_back();
-    const auto descend = [&](const Sym& counter) {
-      counters.back() = counter;
-      walk(visit, counters);
-    };
-    // With a window's columns unrolled, their masks are worked out once for all its rows.
-    const bool is_window_row = !is_vector && counters.size() > 1 && counters.size() == space_.within.loops.size();
-    if (is_window_row && range.extent.is_constant() && range.extent.constant() <= widest_unrolled_window) {
-      for (int64_t column = 0; column < range.extent.constant(); ++column) descend(column);
-    } else {
-      out_.vector_loop(range, is_vector ? lanes_ : 1, descend);
-    }
-  }
-
-  Variable accumulator(Value identity) const { return Variable(splat(identity, lanes_)); }
-
-  void update(const Variable& accumulator, Value value) const {
-    accumulator.set(lanes_along_row_ ? out_.if_active(value, accumulator.get()) : value);
-  }
-
-  Value total(const Variable& accumulator, Combine combine = std::plus()) const {
-    Value value = accumulator.get();
-    while (lanes_along_row_ && value.lanes() > 1) value = combine(half_of(value, 0), half_of(value, 1));
-    return value;
-  }
-
-  Value fold(Value identity, Combine combine, FunctionRef<Value(Value)> term = std::identity()) {
-    const Variable result = accumulator(identity);
-    for_each([&](const Index&, Value x) { update(result, combine(result.get(), cast(term(x), identity.dtype()))); });
-    return total(result, combine);
-  }
-
-  Value zero_for_sums(int64_t longest = longest_f32_sum) const {
-    const bool is_short = proves_at_most(space_.length, longest * (lanes_along_row_ ? lanes_ : 1));
-    return out_.number(0, is_float(space_.dtype) && !is_short ? DType::f64 : space_.dtype);
-  }
-
-  Value mean_from(Value sum) const { return cast(sum / cast(out_.value_of(space_.length), sum.dtype()), space_.dtype); }
-
-  Value extreme(bool highest) const { return extreme_of(out_, space_.dtype, highest); }
-
-  Value position_of_extreme(bool of_maximum) {
-    const Variable values = accumulator(extreme(!of_maximum));
-    const Variable positions = accumulator(out_.integer(INT64_MAX));
-    for_each([&](const Index& index, Value x) {
-      const Value at = out_.value_of(space_.position_in_row(index));
-      const Value wins = beats(of_maximum, x, at, values.get(), positions.get());
-      update(values, select(wins, x, values.get()));
-      update(positions, select(wins, at, positions.get()));
-    });
-    Value best = values.get();
-    Value at = positions.get();
-    while (lanes_along_row_ && best.lanes() > 1) {
-      const Value wins = beats(of_maximum, half_of(best, 1), half_of(at, 1), half_of(best, 0), half_of(at, 0));
-      best = select(wins, half_of(best, 1), half_of(best, 0));
-      at = select(wins, half_of(at, 1), half_of(at, 0));
-    }
-    return at;
-  }
-
-  Value reduced(const std::string& kind) {
-    if (kind == "argmax" || kind == "argmin") return position_of_extreme(kind == "argmax");
-    if (kind == "max") return fold(extreme(false), [](Value a, Value b) { return maximum(a, b); });
-    if (kind == "min") return fold(extreme(true), [](Value a, Value b) { return minimum(a, b); });
-    if (kind == "prod") return fold(out_.number(1, space_.dtype), std::multiplies());
-    const Value sum = fold(zero_for_sums(64), std::plus());
-    return kind == "mean" ? mean_from(sum) : cast(sum, space_.dtype);
-  }
-
-  void running_maximum() {
-    const Variable running = accumulator(extreme(false));
-    for_each([&](const Index& index, Value x) {
-      running.set(maximum(running.get(), x));
-      out_.store_anchor(index, running.get());
-    });
-  }
-
-  void scan() {
-    if (space_.anchor.kind() == "max") return running_maximum();
-    const bool multiplies = space_.anchor.kind() == "prod";
-    const Variable running =
-        accumulator(out_.number(multiplies ? 1 : 0, is_float(space_.dtype) ? DType::f64 : space_.dtype));
-    for_each([&](const Index& index, Value x) {
-      running.set(arithmetic(multiplies ? Prim::mul : Prim::add, running.get(), cast(x, running.get().dtype())));
-      out_.store_anchor(index, cast(running.get(), space_.dtype));
-    });
-  }
-
-  Value inverse_deviation(Value variance) const {
-    return variance.like(1) / arithmetic(Prim::sqrt, variance + space_.anchor.eps());
-  }
-
-  void layer_norm() {
-    const Value zero = zero_for_sums();
-    const Value rough_mean = mean_from(fold(zero, std::plus()));
-    // The deviations' own mean corrects the first one, which matters for data far from zero.
-    const Variable deviations = accumulator(zero);
-    const Variable squares = accumulator(zero);
-    for_each([&](const Index&, Value x) {
-      const Value deviation = cast(x - rough_mean, zero.dtype());
-      update(deviations, deviations.get() + deviation);
-      update(squares, fma(deviation, deviation, squares.get()));
-    });
-    const Value correction = mean_from(total(deviations));
-    const Value scale =
-        inverse_deviation(larger(mean_from(total(squares)) - correction * correction, correction.like(0)));
-    for_each([&](const Index& index, Value x) { out_.store_anchor(index, (x - rough_mean - correction) * scale); });
-  }
-
-  void rms_norm() {
-    const Value scale = inverse_deviation(mean_from(fold(zero_for_sums(), std::plus(), [](Value x) { return x * x; })));
-    for_each([&](const Index& index, Value x) { out_.store_anchor(index, x * scale); });
-  }
-
-  void softmax() {
-    const Value highest = fold(extreme(false), [](Value a, Value b) { return maximum(a, b); });
-    const auto weight = [&](Value x) {
-      const Value power = exp_of_negative(x - highest);
-      keep(power);
-      return power;
-    };
-    const Value scale = highest.like(1) / cast(fold(zero_for_sums(), std::plus(), weight), space_.dtype);
-    for_each([&](const Index& index, Value x) {
-      const Value probability = x * scale;
-      out_.store_anchor(index, space_.anchor.zeroes_masked_rows()
-                                   ? select(equal(highest, extreme(false)), x.like(0), probability)
-                                   : probability);
-    });
-  }
-
-  void emit_row() {
-    switch (space_.anchor.op) {
-      case Prim::reduce:
-        return out_.store_anchor(row_, reduced(space_.anchor.kind()));
-      case Prim::scan:
-        return scan();
-      case Prim::layer_norm:
-        return layer_norm();
-      case Prim::rms_norm:
-        return rms_norm();
-      default:
-        return softmax();
-    }
-  }
-
   Emitter& out_;
-  const RowSpace space_;
-  bool lanes_along_row_ = true;
-  int lanes_ = 1;
-  /// The first element of the current row.
-  Index row_;
-  Sym row_in_vector_;
-  std::optional<Buffer> kept_;
-  Sym kept_offset_;
-  bool is_kept_ = false;
+  const RowPart& part_;
+  Level per_row_;
+  Level per_group_;
+  Shape grid_ = part_.rows;
 };
 
 }  // namespace
 
-void emit_rows(Emitter& out) { Rows(out).emit(); }
+void emit_rows(Emitter& out) {
+  const std::vector<RowPart> plan = row_parts(out.group, out.target);
+  std::vector<Part> parts;
+  Sym elements = 0;
+  Sym most_units = 0;
+  for (const RowPart& planned : plan) {
+    const Part& part = parts.emplace_back(out, planned);
+    elements = elements + part.elements();
+    most_units = max(most_units, part.units());
+  }
+  const int64_t per_task = pick_task_length(out.group, elements_per_task / (out.group.is_fused ? 2 : 1));
+  const Sym tasks = min(ceil_div(elements, per_task), most_units);
+  if (tasks == 0) return void(out.task_in({0}));
+  const Sym task = out.task_in({tasks})[0];
+  int64_t scattering_parts = 0;
+  for (Part& part : parts) {
+    if (!part.scatters()) {
+      part.emit({task * part.units() / tasks, (task + 1) * part.units() / tasks, part.units()});
+      continue;
+    }
+    // Rows that may go to one place are written in order, by one thread. They take the two ends of the tasks in turn.
+    const Sym owner = scattering_parts++ % 2 == 0 ? 0 : tasks - 1;
+    out.branch(equal(out.value_of(task), out.value_of(owner)), [&] { part.emit(whole(part.units())); });
+  }
+}
 
 }  // namespace fusee::kernel

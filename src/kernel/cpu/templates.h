@@ -6,12 +6,10 @@ namespace fusee::kernel {
 
 /// Elementwise, index and update work without an anchor.
 void emit_loop_nest(Emitter& out);
-/// Reductions, scans, norms and softmax.
+/// Reductions, scans, norms and softmax, and fused groups of them.
 void emit_rows(Emitter& out);
 /// Returns false, and emits nothing, unless the anchor is a 2-d depthwise convolution with its columns innermost.
 bool emit_depthwise(Emitter& out);
-/// A fused group: see `row_parts.h`.
-void emit_fused_rows(Emitter& out);
 void emit_sort(Emitter& out);
 void emit_matmul(Emitter& out);
 void emit_packed_matmul(Emitter& out);

@@ -73,9 +73,9 @@ class Evaluator::Evaluation {
       case Prim::slice_scatter:
         return overlaid(node, index);
       case Prim::reduce:
-        return out_.statistics.at(&node);
+        return out_.statistics.at(&node)({});
       case Prim::rms_norm:
-        return at(node.operands[0], index) * out_.statistics.at(&node);
+        return out_.statistics.at(&node)(at(node.operands[0], index));
       case Prim::check_index:
         return checked(node, at(node.operands[0], index));
       default:

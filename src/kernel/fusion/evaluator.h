@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 
 #include "kernel/fusion/group.h"
@@ -22,8 +23,10 @@ class Evaluator : public Loops {
   void store_root(const Index& index);
   /// The same for one output of a fused group.
   void store_output(const Node& root, const Index& index);
-  /// In a fused group, those of the current row.
-  std::unordered_map<const Node*, Value> statistics;
+  /// Gives an element of a norm or softmax from its operand's element. That of a reduction ignores its argument.
+  using Statistic = std::function<Value(Value)>;
+  /// Those of the current row.
+  std::unordered_map<const Node*, Statistic> statistics;
   struct Known {
     const Node* node;
     Index index;

@@ -171,7 +171,7 @@ class Fuser {
 
   bool is_possible(const Members& members) const {
     return can_run_together(members) &&
-           row_parts(extract_fused(graph_, outputs_of(members), inputs_for(members))).has_value();
+           works_row_by_row(extract_fused(graph_, outputs_of(members), inputs_for(members)));
   }
 
   std::unordered_set<const Node*> inputs_for(const Members& members) const {

@@ -4,6 +4,8 @@
 #include <map>
 #include <set>
 
+#include "kernel/fusion/row_space.h"
+
 namespace fusee::kernel {
 namespace {
 
@@ -16,6 +18,30 @@ const Shape& sizes_of(const Node& root) { return root.operands.back()->sizes(); 
 Shape outer(const Shape& sizes) { return {sizes.begin(), sizes.end() - 1}; }
 Sym units_of(const Node* statistic) { return product(outer(statistic->sizes())); }
 Sym row_length(const Node* statistic) { return statistic->operands[0]->sizes().back(); }
+
+/// With its dimensions in this `order`, a tensor of these `sizes` has a run of `length` elements for each place.
+RowLoops runs_of(const Node& node, const Shape& sizes, const Dims& order, Shape places, const Sym& length) {
+  places.push_back(length);
+  return {&node, {length}, [=](Index place, const Index& counters) {
+            place.push_back(counters[0]);
+            return pick(reshape_index(place, places, pick(sizes, order)), inverse_permutation(order));
+          }};
+}
+
+Shape places_of(const RowPart& part, bool is_inner) { return is_inner ? Shape{part.rows[0], part.groups} : part.rows; }
+
+RowPart part_of_anchor(const RowSpace& space) {
+  const auto index_at = [=](const Index& place, const Index& counters) {
+    Index index(space.sizes.size());
+    space.across.place(place, space.sizes, index);
+    space.within.place(counters, space.sizes, index);
+    return index;
+  };
+  return {.rows = space.across.extents,
+          .lies_along_rows = space.lies_along_rows,
+          .is_contiguous_across = space.is_contiguous_across,
+          .per_row = {.statistics = {{&space.anchor, space.within.extents, index_at}}}};
+}
 
 class Analysis {
  public:
@@ -53,52 +79,54 @@ class Analysis {
       const Node& root = *roots[0];
       const Dims order = root.op == Prim::copy ? dims_by_stride(root.strides()) : all_dims(root.operands[1]->rank());
       const Shape sizes = order.empty() ? Shape{1} : pick(sizes_of(root), order);
-      part = {.rows = product(outer(sizes)), .per_row = {.outputs = {{&root, order, sizes.back()}}}};
+      part.rows = {product(outer(sizes))};
+      part.per_row.outputs = {runs_of(root, sizes_of(root), order, part.rows, sizes.back())};
       return true;
     }
-    part.rows = units_of(*std::ranges::min_element(statistics, {}, [](const Node* x) { return units_of(x).hint(); }));
-    row_ = part.rows == 1 ? 0 : Sym::index(0, part.rows);
+    rows_ = units_of(*std::ranges::min_element(statistics, {}, [](const Node* x) { return units_of(x).hint(); }));
+    part.rows = {rows_};
+    row_ = rows_ == 1 ? 0 : Sym::index(0, rows_);
     for (const auto& node : group_.graph.nodes)
-      if (statistics.contains(node.get()) && units_of(node.get()) != part.rows)
-        part.groups = units_of(node.get()).hint() / std::max<int64_t>(part.rows.hint(), 1);
+      if (statistics.contains(node.get()) && units_of(node.get()) != rows_)
+        part.groups = units_of(node.get()).hint() / std::max<int64_t>(rows_.hint(), 1);
     if (part.groups < 1) return false;
     within_ = part.groups == 1 ? 0 : Sym::index(1, part.groups);
     for (const auto& node : group_.graph.nodes) {
       if (!statistics.contains(node.get())) continue;
-      if (units_of(node.get()) != part.rows && units_of(node.get()) != part.rows * part.groups) return false;
-      const bool is_inner = is_grouped(part, node.get());
-      (is_inner ? part.per_group : part.per_row).statistics.push_back(node.get());
-      const Index index = part.index_of(*node, place(is_inner), fresh(row_length(node.get())));
-      if (is_inner != (units_of(node.get()) != part.rows) || !stays_in_place(part, node->operands[0], index))
-        return false;
+      if (units_of(node.get()) != rows_ && units_of(node.get()) != rows_ * part.groups) return false;
+      const bool is_inner = is_grouped(node.get());
+      if (is_inner != (units_of(node.get()) != rows_)) return false;
+      const RowLoops row = runs_of(*node, node->operands[0]->sizes(), all_dims(node->rank()), places_of(part, is_inner),
+                                   row_length(node.get()));
+      if (!stays_in_place(part, node->operands[0], row.index_at(place(is_inner), {fresh(row.length())}))) return false;
+      (is_inner ? part.per_group : part.per_row).statistics.push_back(row);
     }
     return std::ranges::all_of(roots, [&](const Node* root) { return add_output(part, *root); });
   }
 
-  bool is_grouped(const RowPart& part, const Node* node) {
-    return std::ranges::any_of(beneath_[node], [&](const Node* x) { return units_of(x) != part.rows; });
+  bool is_grouped(const Node* node) {
+    return std::ranges::any_of(beneath_[node], [&](const Node* x) { return units_of(x) != rows_; });
   }
 
   Index place(bool is_inner) const { return is_inner ? Index{row_, within_} : Index{row_}; }
   Sym fresh(const Sym& extent) { return extent == 1 ? 0 : Sym::index(next_id_++, extent); }
 
   bool add_output(RowPart& part, const Node& root) {
-    const bool is_inner = is_grouped(part, &root);
+    const bool is_inner = is_grouped(&root);
     RowLevel& level = is_inner ? part.per_group : part.per_row;
-    const Sym units = part.rows * (is_inner ? part.groups : 1);
+    const Sym units = rows_ * (is_inner ? part.groups : 1);
     const Sym elements = product(sizes_of(root));
-    RowOutput output{&root, all_dims(root.operands.back()->rank()),
-                     elements.hint() / std::max<int64_t>(units.hint(), 1)};
-    if (units * output.length != elements || output.order.empty() || std::ssize(output.order) > highest_rank)
-      return false;
+    const Sym length = elements.hint() / std::max<int64_t>(units.hint(), 1);
+    Dims order = all_dims(root.operands.back()->rank());
+    if (units * length != elements || order.empty() || std::ssize(order) > highest_rank) return false;
     // What is written into a cache is checked for duplicates by its rows.
-    if (root.op == Prim::update && (is_inner || output.length != sizes_of(root).back())) return false;
+    if (root.op == Prim::update && (is_inner || length != sizes_of(root).back())) return false;
     do {
-      if (!stays_in_place(part, root.operands.back(), part.index_of(output, place(is_inner), fresh(output.length))))
-        continue;
+      const RowLoops output = runs_of(root, sizes_of(root), order, places_of(part, is_inner), length);
+      if (!stays_in_place(part, root.operands.back(), output.index_at(place(is_inner), {fresh(length)}))) continue;
       level.outputs.push_back(output);
       return true;
-    } while (std::next_permutation(output.order.begin(), output.order.end() - 1));
+    } while (std::next_permutation(order.begin(), order.end() - 1));
     return false;
   }
 
@@ -107,7 +135,7 @@ class Analysis {
     if (node->is(Family::view)) return stays_in_place(part, node->operands[0], source_index(*node, index));
     if (node->is(Family::anchor)) {
       const Sym unit = recombine(offset_of(outer(index), contiguous_strides(outer(node->sizes()))));
-      if (unit != (units_of(node) == part.rows ? row_ : row_ * part.groups + within_)) return false;
+      if (unit != (units_of(node) == rows_ ? row_ : row_ * part.groups + within_)) return false;
       if (node->op == Prim::reduce) return true;
     }
     for (const Node* operand : node->operands) {
@@ -125,33 +153,19 @@ class Analysis {
   /// The statistics that each node depends on, itself included.
   std::map<const Node*, std::set<const Node*>> beneath_;
   std::map<const Node*, std::vector<Index>> proved_;
+  Sym rows_;
   Sym row_;
   Sym within_;
   int next_id_ = 2;
 };
 
-Index spread(const RowPart& part, Index place, const Sym& position, const Sym& length, const Shape& sizes) {
-  const Shape from = place.size() == 1 ? Shape{part.rows, length} : Shape{part.rows, part.groups, length};
-  place.push_back(position);
-  return reshape_index(place, from, sizes);
-}
-
 }  // namespace
 
-Index RowPart::index_of(const Node& statistic, Index place, const Sym& position) const {
-  return spread(*this, std::move(place), position, row_length(&statistic), statistic.operands[0]->sizes());
-}
-
-Index RowPart::index_of(const RowOutput& output, Index place, const Sym& position) const {
-  const Shape sizes = pick(sizes_of(*output.root), output.order);
-  return pick(spread(*this, std::move(place), position, output.length, sizes), inverse_permutation(output.order));
-}
-
-Sym RowPart::length_of(const RowLevel& level) {
-  Sym length = 1;
-  for (const Node* statistic : level.statistics) length = max(length, row_length(statistic));
-  for (const RowOutput& output : level.outputs) length = max(length, output.length);
-  return length;
+Sym RowLevel::length() const {
+  Sym longest = 1;
+  for (const RowLoops& statistic : statistics) longest = max(longest, statistic.length());
+  for (const RowLoops& output : outputs) longest = max(longest, output.length());
+  return longest;
 }
 
 bool is_row_statistic(const Node& node) {
@@ -162,6 +176,10 @@ bool is_row_statistic(const Node& node) {
   return length.is_constant() && length.constant() > 1 && length.constant() <= longest_row;
 }
 
-std::optional<std::vector<RowPart>> row_parts(const Group& group) { return Analysis(group).parts(); }
+bool works_row_by_row(const Group& group) { return Analysis(group).parts().has_value(); }
+
+std::vector<RowPart> row_parts(const Group& group, const Target& target) {
+  return group.is_fused ? Analysis(group).parts().value() : std::vector{part_of_anchor({group, target})};
+}
 
 }  // namespace fusee::kernel

@@ -1,45 +1,58 @@
-// A fused group has several outputs, and several statistics: norms and reductions along the last dimension. A kernel
-// keeps a row's statistics in registers, and works what is cheap out again from the inputs, which are in the cache by
-// then.
+// What a kernel of rows does for each row: it computes statistics (reductions, norms, softmax) and keeps them in
+// registers, and then writes outputs. What is cheap is computed again from the inputs, which are in the cache by then.
+//
+// A group with an anchor is the simple case: one part with one statistic, whose epilogue is the only output. A fused
+// group may have several of each, along the last dimension.
 #pragma once
 
+#include <functional>
 #include <optional>
 
+#include "graph/target.h"
 #include "kernel/fusion/group.h"
 
 namespace fusee::kernel {
 
-struct RowOutput {
-  const Node* root = nullptr;
-  /// In this order of its dimensions, each row or group has a run of `length` elements.
-  Dims order;
-  Sym length;
+/// The loops over one row of a statistic's operand, or of an output.
+struct RowLoops {
+  const Node* node = nullptr;
+  Shape extents;
+  /// A place is a position in the part's `rows`, and at the inner level also a group.
+  std::function<Index(const Index& place, const Index& counters)> index_at;
+
+  Sym length() const { return product(extents); }
 };
 
 /// What is done once for each row, or once for each group of a row.
 struct RowLevel {
-  std::vector<const Node*> statistics;
-  std::vector<RowOutput> outputs;
+  std::vector<RowLoops> statistics;
+  std::vector<RowLoops> outputs;
+
+  /// The most elements that one pass visits.
+  Sym length() const;
 };
 
 /// Parts share no statistic, so each has rows of its own.
 struct RowPart {
-  Sym rows;
+  /// The loops over the rows.
+  Shape rows;
+  /// Whether neighbours in memory belong to one row.
+  bool lies_along_rows = true;
+  /// Whether a vector of neighbouring rows needs only plain loads and stores.
+  bool is_contiguous_across = false;
   int64_t groups = 1;
   RowLevel per_row;
   RowLevel per_group;
 
-  /// A place is a row, and at the inner level also a group.
-  Index index_of(const Node& statistic, Index place, const Sym& position) const;
-  Index index_of(const RowOutput& output, Index place, const Sym& position) const;
-  /// The most elements that one pass over a row, or over a group, visits.
-  static Sym length_of(const RowLevel& level);
+  /// A row's elements, with those of its groups.
+  Sym length() const { return max(per_row.length(), groups * per_group.length()); }
 };
 
 /// Whether a node can be one of a fused group's statistics.
 bool is_row_statistic(const Node& node);
+/// Whether every use of a fused group's statistics can be proved to lie in the statistic's own row or group.
+bool works_row_by_row(const Group& group);
 
-/// Empty unless every use of a statistic can be proved to lie in that statistic's own row or group.
-std::optional<std::vector<RowPart>> row_parts(const Group& group);
+std::vector<RowPart> row_parts(const Group& group, const Target& target);
 
 }  // namespace fusee::kernel

@@ -13,7 +13,7 @@ RowSpace::RowSpace(const Group& group, const Target& target)
       length(product(pick(sizes, dims))) {
   const Probe probe(group, target, sizes, [&](Evaluator& trial, Index index) {
     trial.evaluate(operand, index);
-    if (anchor.type.dtype == DType::i64) trial.value_of(position_in_row(index));
+    if (anchor.type.dtype == DType::i64) trial.value_of(position_in_row(anchor, index));
     if (anchor.op == Prim::reduce)
       for (int dim : dims) index[dim] = 0;
     trial.store_anchor(index, trial.number(0, anchor.type.dtype));
@@ -26,6 +26,7 @@ RowSpace::RowSpace(const Group& group, const Target& target)
   }
   within = probe.nest(inside);
   across = probe.nest(outside);
+  is_contiguous_across = !across.loops.back().empty() && probe.is_contiguous_along(across.loops.back().back());
 }
 
 Index RowSpace::index_at(const Sym& row, const Sym& position) const {
@@ -35,18 +36,13 @@ Index RowSpace::index_at(const Sym& row, const Sym& position) const {
   return index;
 }
 
-Sym RowSpace::position_in_row(const Index& index) const {
-  return offset_of(pick(index, dims), contiguous_strides(pick(sizes, dims)));
+Sym position_in_row(const Node& reduce, const Index& index) {
+  return offset_of(pick(index, reduce.dims()), contiguous_strides(pick(reduce.operands[0]->sizes(), reduce.dims())));
 }
 
 Value extreme_of(Builder& out, DType dtype, bool highest) {
   if (is_float(dtype)) return out.number(highest ? INFINITY : -INFINITY, dtype);
   return out.integer(highest ? highest_integer(dtype) : lowest_integer(dtype), dtype);
-}
-
-Value beats(bool for_maximum, Value x, Value at, Value best, Value best_at) {
-  const Value ties = equal(x, best) | (is_nan(x) & is_nan(best));
-  return (for_maximum ? best < x : x < best) | (is_nan(x) & !is_nan(best)) | (ties & (at < best_at));
 }
 
 DType sort_key_type(DType dtype) { return byte_size(dtype) == 8 ? DType::i64 : DType::i32; }

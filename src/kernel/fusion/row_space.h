@@ -10,8 +10,6 @@ struct RowSpace {
 
   /// The element at a position within a row, both counted through their nests.
   Index index_at(const Sym& row, const Sym& position) const;
-  /// Counted row-major, as `argmax` gives it.
-  Sym position_in_row(const Index& index) const;
 
   const Node& anchor;
   const Node* operand;
@@ -23,13 +21,15 @@ struct RowSpace {
   Nest across;
   /// Whether neighbours in memory belong to one row.
   bool lies_along_rows = true;
+  /// Whether a vector of neighbouring rows needs only plain loads and stores.
+  bool is_contiguous_across = false;
 };
+
+/// Where an element of a reduction's operand lies in its row, counted row-major as `argmax` gives it.
+Sym position_in_row(const Node& reduce, const Index& index);
 
 /// The highest or lowest value of a dtype.
 Value extreme_of(Builder& out, DType dtype, bool highest);
-
-/// Whether `x` at position `at` is a better maximum or minimum. NaN wins, and ties go to the first.
-Value beats(bool for_maximum, Value x, Value at, Value best, Value best_at);
 
 /// An integer that is less where an element sorts earlier. NaNs are equal and greatest, and the two zeros are equal.
 Value sort_key(Value x, bool descending);

@@ -23,6 +23,9 @@ constexpr int64_t largest_window = 27;
 constexpr int64_t most_unrolled_values = 72;
 /// A second launch takes as long as several batches do.
 constexpr int64_t fewest_batches_to_split = 8;
+constexpr int fused_lanes = 4;
+/// An element of a fused group may take many instructions and registers.
+constexpr int most_fused_steps = 4;
 
 int64_t guess(const Sym& size) { return size.is_constant() ? size.constant() : std::max(size.hint(), shortest_guess); }
 int64_t pieces(int64_t size, int64_t each) { return (size + each - 1) / each; }
@@ -32,19 +35,24 @@ int covering(int64_t count, int most) {
   return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(count, 1, most)));
 }
 
-bool is_window(const RowSpace& space) { return !space.lies_along_rows && proves_at_most(space.length, largest_window); }
+const RowLoops& row_of(const RowPart& part) { return part.per_row.statistics[0]; }
 
-int lanes_for(const RowSpace& space, const Group& group, const Target& target) {
+bool is_window(const RowPart& part) {
+  return !part.lies_along_rows && proves_at_most(row_of(part).length(), largest_window);
+}
+
+int lanes_for(const RowPart& part, const Group& group, const Target& target) {
+  const Node& operand = *group.anchor->operands[0];
   const int widest = widest_lanes(group, target);
-  if (space.lies_along_rows) return lanes_dividing(space.within.extents.back(), widest);
+  if (part.lies_along_rows) return lanes_dividing(row_of(part).extents.back(), widest);
   // A team's vectors go through shared memory, in the width in which they are computed. A plain reduction has only one,
   // and so can afford the whole loads of halves, without which its neighbours would read half a line of the cache.
-  const bool is_plain = space.anchor.op == Prim::reduce && space.anchor.type.dtype == DType::f32;
+  const bool is_plain = group.anchor->op == Prim::reduce && group.anchor->type.dtype == DType::f32;
   const int most =
-      is_window(space) || is_plain ? widest : std::min({widest, target.lanes(space.dtype), target.lanes()});
+      is_window(part) || is_plain ? widest : std::min({widest, target.lanes(operand.type.dtype), target.lanes()});
   // A window is much work for one thread, so it pays to spread them further.
-  const Sym work = is_window(space) ? product(space.across.extents) / 2 : product(space.sizes);
-  return lanes_dividing(space.across.extents.back(), lanes_to_spread(work, most, target));
+  const Sym work = is_window(part) ? product(part.rows) / 2 : product(operand.sizes());
+  return lanes_dividing(part.rows.back(), lanes_to_spread(work, most, target));
 }
 
 /// A position for each member is quickest, until the teams fill the device. From there on, they shrink.
@@ -85,18 +93,33 @@ bool is_light(const Group& group) {
 
 }  // namespace
 
-RowSchedule schedule_rows(const RowSpace& space, const Group& group, const Target& target) {
-  RowSchedule schedule{
-      .along = space.lies_along_rows, .lanes = lanes_for(space, group, target), .threads = usual_threads(target)};
-  schedule.positions = space.length / (schedule.along ? schedule.lanes : 1);
-  schedule.teams = product(space.across.extents) / (schedule.along ? 1 : schedule.lanes);
+int fused_team(const Sym& length, int most) { return covering(ceil_div(length, fused_lanes).hint(), most); }
 
-  const Prim op = space.anchor.op;
+RowSchedule schedule_fused_pass(const RowLoops& loops, int team, int threads) {
+  RowSchedule schedule{
+      .lanes = proves_multiple(loops.length(), fused_lanes) ? fused_lanes : 1, .threads = threads, .team = team};
+  schedule.positions = loops.length() / schedule.lanes;
+  const int64_t per_member = pieces(schedule.positions.hint(), team);
+  schedule.fits = schedule.positions.is_constant() && per_member <= most_fused_steps;
+  schedule.steps = static_cast<int>(std::min<int64_t>(per_member, most_fused_steps));
+  return schedule;
+}
+
+RowSchedule schedule_rows(const RowPart& part, const Group& group, const Target& target) {
+  if (const int threads = usual_threads(target); group.is_fused)
+    return {.threads = threads, .team = fused_team(part.length(), threads), .teams = product(part.rows)};
+  RowSchedule schedule{
+      .along = part.lies_along_rows, .lanes = lanes_for(part, group, target), .threads = usual_threads(target)};
+  schedule.positions = row_of(part).length() / (schedule.along ? schedule.lanes : 1);
+  schedule.teams = product(part.rows) / (schedule.along ? 1 : schedule.lanes);
+
+  const Prim op = group.anchor->op;
   const bool rereads = op != Prim::reduce && op != Prim::scan;
   // A scan keeps several values for each element, and wide ones take two registers.
-  const int values = most_values / (op == Prim::scan ? 2 : 1) / (byte_size(space.dtype) == 8 ? 2 : 1);
+  const int values =
+      most_values / (op == Prim::scan ? 2 : 1) / (byte_size(group.anchor->operands[0]->type.dtype) == 8 ? 2 : 1);
   int most_steps = std::clamp(values / schedule.lanes, 1, op == Prim::scan ? most_streamed_steps : most_kept_steps);
-  if (!is_window(space)) {
+  if (!is_window(part)) {
     choose_team(schedule, *target.gpu, most_steps, rereads);
   } else if (op == Prim::reduce) {
     most_steps = static_cast<int>(std::min(most_unrolled_values / schedule.lanes, largest_window));
@@ -107,7 +130,7 @@ RowSchedule schedule_rows(const RowSpace& space, const Group& group, const Targe
   const int64_t streamed = std::min({per_member, int64_t{most_steps}, int64_t{most_streamed_steps}});
   schedule.steps = static_cast<int>(schedule.fits ? per_member : streamed);
   // A batch that is one line of a window needs no division.
-  if (const Sym& line = space.within.extents.back();
+  if (const Sym& line = row_of(part).extents.back();
       !schedule.fits && schedule.team == 1 && !schedule.along && line.is_constant() && line.constant() > 1)
     schedule.steps = static_cast<int>(std::min<int64_t>(schedule.steps, line.constant()));
   // Left to itself, the compiler takes a few registers more than let a processor hold all of its threads.

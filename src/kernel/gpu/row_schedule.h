@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernel/fusion/row_space.h"
+#include "kernel/fusion/row_parts.h"
 
 namespace fusee::kernel::simt {
 
@@ -26,6 +26,10 @@ struct RowSchedule {
   Sym batches() const { return ceil_div(positions, team * steps); }
 };
 
-RowSchedule schedule_rows(const RowSpace& space, const Group& group, const Target& target);
+/// For a part of a fused group, this only forms the teams. Each of its passes then has a schedule of its own.
+RowSchedule schedule_rows(const RowPart& part, const Group& group, const Target& target);
+RowSchedule schedule_fused_pass(const RowLoops& loops, int team, int threads);
+/// The size of a team with a member for each vector of a fused group's row, or `most`.
+int fused_team(const Sym& length, int most);
 
 }  // namespace fusee::kernel::simt

@@ -1,131 +1,117 @@
-// Reductions, norms and softmax.
-
-#include <numbers>
+// Reductions, scans, norms and softmax, alone or fused: see `row_parts.h`. A team of threads takes a row, and smaller
+// teams within it take the row's groups. Every block goes through all parts.
 
 #include "kernel/gpu/row_team.h"
 #include "kernel/gpu/templates.h"
-#include "kernel/ir/math.h"
 
 namespace fusee::kernel::simt {
 namespace {
 
-using Element = RowTeam::Element;
-
-/// Deviations from a row's first element have a variance that is good to its length times f32's precision. Up to this
-/// length, a result in half precision cannot tell.
-constexpr int64_t longest_without_mean = 2048;
-
-Partial itself(const Element& element) { return {element.x}; }
-
-Fold fold_for(RowTeam& out, const std::string& kind) {
-  const DType dtype = out.space.dtype;
-  if (kind == "max") return fold_by(extreme_of(out, dtype, false), maximum);
-  if (kind == "min") return fold_by(extreme_of(out, dtype, true), minimum);
-  if (kind == "prod") return fold_by(out.number(1, dtype), std::multiplies());
-  if (!kind.starts_with("arg")) return sums(out, dtype);
-  const bool for_maximum = kind == "argmax";
-  return {{extreme_of(out, dtype, !for_maximum), extreme_of(out, out.position_type(), true)},
-          [=](const Partial& a, const Partial& b) { return select(beats(for_maximum, b[0], b[1], a[0], a[1]), b, a); }};
-}
-
-Value length_of(RowTeam& out) { return cast(out.value_of(out.space.length), out.space.dtype); }
-
-Kernels generate_reduction(const Group& group, const Target& target, const RowSpace& space,
-                           const RowSchedule& schedule) {
-  const std::string& kind = space.anchor.kind();
-  const bool is_split = schedule.parts > 1;
-  const auto fold_row = [&](RowTeam& out) {
-    out.load_ahead();
-    return out.fold_row(fold_for(out, kind), [&](const Element& element) {
-      return kind.starts_with("arg") ? Partial{element.x, element.at} : itself(element);
-    });
-  };
-  Kernels kernels;
-  if (is_split) {
-    RowTeam out(group, target, space, schedule, true);
-    out.save_part(fold_row(out));
-    kernels.push_back(out.finish());
+class Rows : public Block {
+ public:
+  /// There is a schedule for each part.
+  Rows(const Group& group, const Target& target, const std::vector<RowPart>& parts,
+       const std::vector<RowSchedule>& schedules, bool saves_parts)
+      : Block(group, target, schedules[0].threads), split_{saves_parts} {
+    Sym blocks = 0;
+    for (const RowSchedule& schedule : schedules)
+      blocks = max(blocks, ceil_div(schedule.teams, threads / schedule.team));
+    const bool takes_part = schedules[0].parts > 1 && (saves_parts || group.anchor->op == Prim::scan);
+    const Index block = block_in({takes_part ? schedules[0].parts : 1, blocks});
+    if (takes_part) split_.part = block[0];
+    for (size_t i = 0; i < parts.size(); ++i) emit_part(parts[i], schedules[i], block[1]);
   }
-  RowTeam out(group, target, space, schedule, false);
-  Value result = (is_split ? out.fold_parts(fold_for(out, kind), schedule.parts) : fold_row(out)).back();
-  // A sum starts from +0, which shows if all of its terms are -0.
-  if (kind == "sum" || kind == "mean") result = result + 0;
-  out.store_row(kind == "mean" ? result / length_of(out) : cast(result, space.anchor.type.dtype));
-  kernels.push_back(out.finish());
-  return kernels;
-}
 
-Value mean_from(RowTeam& out, Value sum) { return sum * (sum.like(1) / length_of(out)); }
+ private:
+  void emit_part(const RowPart& part, const RowSchedule& schedule, const Sym& block) {
+    const int size = schedule.team;
+    const int teams = threads / size;
+    const Index thread = thread_in(schedule.along ? Shape{teams, size} : Shape{size, teams});
+    const Sym number = block * teams + bind(position_of(thread[schedule.along ? 0 : 1]), teams);
+    Team team{size, bind(position_of(thread[schedule.along ? 1 : 0]), size), clamped(number, schedule.teams)};
+    if (!proves_at_most(number + 1, schedule.teams)) team.stores = is_less(number, schedule.teams);
+    emit_level(part, part.per_row, schedule, team);
+    if (part.per_group.statistics.empty()) return;
+    const int inner = fused_team(part.per_group.length(), size);
+    loop(whole(ceil_div(part.groups, size / inner)), [&](const Sym& turn) {
+      const Sym own = turn * (size / inner) + team.member / inner;
+      const Value exists = is_less(own, part.groups);
+      emit_level(part, part.per_group, schedule,
+                 {inner, team.member % inner, team.row, clamped(own, part.groups),
+                  team.stores ? *team.stores & exists : exists});
+      if (inner > (gpu.has_warps ? warp_size : 1)) barrier();
+    });
+  }
 
-Value inverse_deviation(const RowTeam& out, Value variance) {
-  return variance.like(1) / arithmetic(Prim::sqrt, variance + out.space.anchor.eps());
-}
+  void emit_level(const RowPart& part, const RowLevel& level, const RowSchedule& of_part, const Team& team) {
+    for (const RowLoops& loops : level.statistics) {
+      const bool is_anchor = loops.node == group.anchor;
+      const RowSchedule schedule = is_anchor ? of_part : schedule_fused_pass(loops, team.size, threads);
+      RowTeam row(*this, part, loops, schedule, team, split_);
+      if (loops.node->op == Prim::scan) return scan(row);
+      statistics[loops.node] = compute_statistic(*this, *loops.node, row);
+      if (is_anchor && !split_.saves_parts) row.store_results(statistics[loops.node]);
+    }
+    for (const RowLoops& output : level.outputs) emit_output(output, team);
+  }
 
-void store_each(RowTeam& out, FunctionRef<Value(Value)> result) {
-  out.for_each_batch([&](const RowTeam::Batch& batch) {
-    for (const Element& element : batch) out.store_element(element, result(element.x));
-  });
-}
+  void emit_output(const RowLoops& output, const Team& team) {
+    const Node& root = *output.node;
+    const Index place = team.group ? Index{team.row, *team.group} : Index{team.row};
+    Value stores = team.stores.value_or(integer(1, DType::boolean));
+    if (gpu.orders_scatters && root.op == Prim::update && root.operands[1]->op == Prim::gather)
+      stores = stores & !is_overwritten(team, root, output.index_at(place, {0}));
+    const RowSchedule pass = schedule_fused_pass(output, team.size, threads);
+    when(stores, [&] {
+      share_out(team, pass.positions, [&](const Sym& number) {
+        one_vector(number, whole(output.length()), pass.lanes,
+                   [&](const Sym& position) { store_output(root, output.index_at(place, {position})); });
+      });
+    });
+  }
 
-void layer_norm(RowTeam& out) {
-  const DType dtype = out.space.dtype;
-  const bool needs_mean = !is_half(out.group.root().type.dtype) || !out.schedule.fits ||
-                          !proves_at_most(out.space.length, longest_without_mean);
-  const Value centre = needs_mean ? mean_from(out, out.fold_row(sums(out, dtype), &itself)[0]) : out.first_element();
-  // The deviations' own mean corrects the centre, which matters for data far from zero.
-  const Partial moments = out.fold_row(sums(out, dtype, 2), [&](const Element& element) {
-    const Value deviation = element.x - centre;
-    return Partial{deviation, deviation * deviation};
-  });
-  const Value correction = mean_from(out, moments[0]);
-  const Value scale =
-      inverse_deviation(out, larger(mean_from(out, moments[1]) - correction * correction, correction.like(0)));
-  store_each(out, [&](Value x) { return (x - centre - correction) * scale; });
-}
+  /// Calls `body` with each of this member's numbers below `count`.
+  void share_out(const Team& team, const Sym& count, Body body) {
+    loop(whole(ceil_div(count, team.size)),
+         [&](const Sym& turn) { within(turn * team.size + team.member, count, body); });
+  }
 
-void rms_norm(RowTeam& out) {
-  const Value squares = out.fold_row(sums(out, out.space.dtype),
-                                     [](const Element& element) { return Partial{element.x * element.x}; })[0];
-  const Value scale = inverse_deviation(out, mean_from(out, squares));
-  store_each(out, [&](Value x) { return x * scale; });
-}
+  Value destination_of_row(const Node& update, Index index) {
+    Value place;
+    index.back() = 0;
+    at_destination(update, index, [&](const Buffer&, const Sym& offset) { place = value_of(offset); });
+    return place;
+  }
 
-void softmax(RowTeam& out) {
-  const bool zero_masked_rows = out.space.anchor.zeroes_masked_rows();
-  const Value lowest = extreme_of(out, out.space.dtype, false);
-  const Value highest = out.fold_row(fold_by(lowest, maximum), &itself)[0];
-  const Value is_masked = equal(highest, lowest);
-  // In a row that fits, the compiler sees that both passes want the same powers.
-  const auto power = [&](Value x) {
-    if (x.dtype() != DType::f32 || !is_half(out.group.root().type.dtype)) return exp_of_negative(x - highest);
-    const Value exponents = (x - highest) * std::numbers::log2e;
-    std::vector<Value> powers;
-    for (int lane = 0; lane < x.lanes(); ++lane)
-      powers.push_back(out.intrinsic(Intrinsic::quick_exp2, {extract(exponents, lane)}, {DType::f32}));
-    return vector_of(powers);
-  };
-  const Value sum =
-      out.fold_row(sums(out, out.space.dtype), [&](const Element& element) { return Partial{power(element.x)}; })[0];
-  const Value scale = sum.like(1) / sum;
-  store_each(out, [&](Value x) {
-    const Value probability = power(x) * scale;
-    return zero_masked_rows ? select(is_masked, x.like(0), probability) : probability;
-  });
-}
+  /// Whether a later row goes to the same place, and so must win.
+  Value is_overwritten(const Team& team, const Node& update, const Index& index) {
+    Shape rows = update.operands[1]->sizes();
+    rows.back() = 1;
+    const Value own = destination_of_row(update, index);
+    const Sym number = offset_of(index, contiguous_strides(rows));
+    const Running found({integer(0, DType::i32)}, 1);
+    share_out(team, product(rows), [&](const Sym& other) {
+      const Value wins = is_less(number, other) & equal(destination_of_row(update, unflatten(other, rows)), own);
+      found.set({found.get()[0] | cast(wins, DType::i32)});
+    });
+    const Value count = fold_team(*this, sums(*this, DType::i32), found.get(), team.size, 1).total[0];
+    return count.like(0) < count;
+  }
+
+  Split split_;
+};
 
 }  // namespace
 
 Kernels generate_rows(const Group& group, const Target& target) {
-  const RowSpace space(group, target);
-  const RowSchedule schedule = schedule_rows(space, group, target);
-  const Prim op = space.anchor.op;
-  if (op == Prim::reduce) return generate_reduction(group, target, space, schedule);
-  RowTeam out(group, target, space, schedule, false);
-  out.load_ahead();
-  op == Prim::layer_norm ? layer_norm(out) : op == Prim::rms_norm ? rms_norm(out) : softmax(out);
-  Kernel kernel = out.finish();
-  kernel.resident_blocks = schedule.resident_blocks;
-  return {kernel};
+  const std::vector<RowPart> parts = row_parts(group, target);
+  std::vector<RowSchedule> schedules;
+  for (const RowPart& part : parts) schedules.push_back(schedule_rows(part, group, target));
+  Kernels kernels;
+  if (schedules[0].parts > 1) kernels.push_back(Rows(group, target, parts, schedules, true).finish());
+  kernels.push_back(Rows(group, target, parts, schedules, false).finish());
+  kernels.back().resident_blocks = schedules[0].resident_blocks;
+  return kernels;
 }
 
 }  // namespace fusee::kernel::simt

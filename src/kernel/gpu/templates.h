@@ -11,11 +11,8 @@ Kernels generate(const Group& group, const Target& target);
 
 /// Elementwise, index and update work without an anchor.
 Kernels generate_elementwise(const Group& group, const Target& target);
-/// Reductions, norms and softmax.
+/// Reductions, scans, norms and softmax, and fused groups of them.
 Kernels generate_rows(const Group& group, const Target& target);
-/// A fused group: see `row_parts.h`.
-Kernels generate_fused_rows(const Group& group, const Target& target);
-Kernels generate_scan(const Group& group, const Target& target);
 Kernels generate_sort(const Group& group, const Target& target);
 Kernels generate_matmul(const Group& group, const Target& target);
 Kernels generate_attention(const Group& group, const Target& target);
