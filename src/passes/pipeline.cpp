@@ -106,9 +106,8 @@ constexpr Pass pipeline[] = {
     {"reinplace", plain<reinplace>},
     // The scatters that are left need a copy to write into.
     {"lower_scatter", plain<lower_scatter>, nullptr, true, Prim::scatter},
-    // These two hide the reductions and matmuls that the patterns look for.
+    // This hides the matmuls that the patterns look for.
     {"lower_convolution", plain<lower_convolution, lower_gpu_convolution>, nullptr, true, Prim::convolution},
-    {"split_reductions", plain<split_reductions>},
     // The patterns know only widened operands.
     {"narrow_products", plain<narrow_factors, narrow_products>},
     {"remove_dead_code", plain<remove_dead_code>},
@@ -131,6 +130,8 @@ constexpr Pass pipeline[] = {
     {"remove_dead_code", plain<remove_dead_code>},
     // A layout suits a value's readers, so these must be final.
     {"choose_layouts", plain<choose_layouts, choose_gpu_layouts>},
+    // How a reduction is best cut depends on its layout.
+    {"split_reductions", [](Graph& graph, Context& in) { return split_reductions(graph, in.target); }},
     // Any pass that adds nodes would put them in the way.
     {"overlap_collectives", plain<overlap_collectives>},
 };

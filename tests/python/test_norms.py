@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import OPERATOR_BOUND, agree, agree_at_sizes, launches, needs_fusee
+from agreement import OPERATOR_BOUND, agree, agree_at_sizes, cpu_only, growth, launches, needs_fusee
 
 
 def row_norms(x, weight, bias):
@@ -94,6 +94,24 @@ def test_no_rows():
 def test_channels(x, instruction_set):
     x = x()
     agree(channel_norms, x, *statistics(x.shape[1]), within=OPERATOR_BOUND)
+
+
+def image_norms(x, weight, bias):
+    return F.silu(F.group_norm(x, 8, weight, bias)), F.instance_norm(x)
+
+
+def channels_last(*sizes):
+    return (torch.randn(sizes) * 3 + 5).contiguous(memory_format=torch.channels_last)
+
+
+@needs_fusee
+@cpu_only
+def test_group_norms_of_large_channels_last_images_take_bands_of_pixels():
+    x, parameters = channels_last(2, 40, 45, 47), statistics(40)[2:]
+    assert growth(image_norms, x, *parameters, within=OPERATOR_BOUND)["rewrites.split_reductions"] >= 2
+    assert growth(image_norms, x.contiguous(), *parameters, within=OPERATOR_BOUND)["rewrites.split_reductions"] == 0
+    calls = [(channels_last(*sizes), *parameters) for sizes in [(2, 40, 45, 47), (3, 40, 2, 5), (2, 40, 64, 64)]]
+    agree_at_sizes(image_norms, calls, within=OPERATOR_BOUND)
 
 
 def test_channels_at_dynamic_sizes():

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from agreement import EXACT, OPERATOR_BOUND, agree, agree_at_sizes, launches, needs_fusee, together
+from agreement import EXACT, OPERATOR_BOUND, agree, agree_at_sizes, cpu_only, growth, launches, needs_fusee, together
 
 
 def along(dim):
@@ -84,6 +84,19 @@ def test_strided_operands(view):
 @pytest.mark.parametrize(("shape", "dim"), [((1_000_003,), 0), ((3, 200_001), 1), ((200_001, 3), 0)], ids=str)
 def test_long_reductions(shape, dim, instruction_set):
     agree(along(dim), offset(*shape), within=OPERATOR_BOUND)
+
+
+@needs_fusee
+@cpu_only
+def test_pooling_over_the_pixels_of_a_channels_last_image_takes_bands():
+    def splits(fn, *args):
+        return growth(fn, *args, within=OPERATOR_BOUND)["rewrites.split_reductions"]
+
+    image = offset(2, 37, 41, 96).permute(0, 3, 1, 2)
+    assert splits(lambda x: (x.mean((2, 3)), x.amax((2, 3))), image) == 2
+    assert splits(lambda x: x.mean((2, 3)), image.contiguous()) == 0
+    # The bands' results would outnumber the operands' elements.
+    assert splits(lambda a, b: (a[:, :, None] - b[:, None]).abs().sum(0), offset(300, 64), offset(300, 64)) == 0
 
 
 def test_a_long_dynamic_sum_does_not_drift():
