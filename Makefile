@@ -16,7 +16,7 @@ CPP_FILES = $(shell find src include python tests/cpp tests/deploy tests/fuzz be
 # It lives in the environment, so that a new environment gets a new install.
 INSTALLED := .venv/fusee-installed
 
-.PHONY: help build demo test test-slow conformance sanitize fuzz install bench bench-language bench-deploy bench-serving bench-distributed gpu-check gpu-bundle lint format wheel install-check clean
+.PHONY: help build demo test test-slow conformance sanitize fuzz install bench bench-operators bench-language bench-deploy bench-serving bench-distributed gpu-check gpu-bundle lint format wheel install-check clean
 .PHONY: setup setup-demo setup-test setup-bench setup-lint setup-wheel
 # Set-up must come before the build; the builds are parallel within themselves.
 .NOTPARALLEL:
@@ -54,6 +54,9 @@ fuzz: setup-test build ## Run libFuzzer under ASan on each parser, for SECONDS e
 bench: setup-bench build ## Time Fusee beside its peers, then the next four unless there are ARGS (--help lists them)
 	@$(PY) -m bench $(ARGS)
 	$(if $(ARGS),,@$(PY) -m bench.language && $(PY) -m bench.deploy && $(PY) -m bench.serving && $(PY) -m bench.distributed)
+
+bench-operators: setup build ## Time over 250 operators and fusions beside eager, worst first (ARGS=--help)
+	@$(PY) -m bench.operators $(ARGS)
 
 bench-language: setup-bench build ## Time generation beside llama.cpp, warm starts and fusions (ARGS=--help)
 	@$(PY) -m bench.language $(ARGS)
