@@ -3,16 +3,24 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+Precision = Literal["f32", "bf16", "int8"]
+
 
 @dataclass(frozen=True)
 class Engine:
-    runtime: Literal["torch", "fusee", "onnxruntime", "openvino"] = "torch"
+    runtime: Literal["torch", "fusee", "fusee-c", "onnxruntime", "openvino"] = "torch"
     #: Arguments of `torch.compile`; None runs the model as it is.
     compile: dict[str, Any] | None = None
     #: Options of `fusee.compile`, which then takes its place.
     fusee_options: dict[str, Any] | None = None
+    #: Tells `fusee.compile` that no size varies. By default the batch may.
+    fixed_sizes: bool = False
+    #: Sets Inductor's `freezing`.
+    inductor_freezing: bool = False
+    #: Flags of `fusee build`, for an engine that runs a file.
+    build_flags: tuple[str, ...] | None = None
     #: Engines are compared within one precision.
-    precision: Literal["f32", "bf16", "int8"] = "f32"
+    precision: Precision = "f32"
     #: What `bench.prepare` must have made for it.
     product: str | None = None
     #: The engine whose first call is Dynamo's own share of this one's.
@@ -20,33 +28,42 @@ class Engine:
     environment: dict[str, str] = field(default_factory=dict)
 
 
-_FUSEE = {"backend": "fusee", "options": {"fallback": False}}
 _NO_COMPILER = {"PATH": "/nonexistent", "CC": "", "CXX": ""}
-# Dynamo reads this too, to hand the weights over as constants: an Inductor option would come too late.
-_FREEZING = {"TORCHINDUCTOR_FREEZING": "1"}
-_INDUCTOR_MAX = {"backend": "inductor", "mode": "max-autotune"}
 
 
-def _frozen(precision: Literal["f32", "bf16", "int8"] = "f32", mode: str = "max-autotune") -> Engine:
-    options = {"fallback": False, "freeze": True, "mode": mode, "quantize": None if precision == "f32" else precision}
-    return Engine(fusee_options=options, precision=precision, environment=_NO_COMPILER)
+def _fusee_compile(precision: Precision = "f32", fixed_sizes: bool = False, **options: Any) -> Engine:
+    options |= {"fallback": False, "quantize": None if precision == "f32" else precision}
+    return Engine(fusee_options=options, fixed_sizes=fixed_sizes, precision=precision, environment=_NO_COMPILER)
 
+
+def _fusee_backend(freeze: bool = False, dynamic: bool | None = None) -> Engine:
+    arguments = {"backend": "fusee", "dynamic": dynamic, "options": {"fallback": False, "freeze": freeze}}
+    return Engine(compile=arguments, baseline="dynamo-dynamic" if dynamic else "dynamo", environment=_NO_COMPILER)
+
+
+_TUNED: dict[str, Any] = {"fixed_sizes": True, "freeze": True, "mode": "max-autotune"}
+_INDUCTOR = {"backend": "inductor"}
 
 ENGINES = {
-    "fusee-tuned": _frozen(),
-    "fusee-frozen": _frozen(mode="default"),
-    "fusee": Engine(compile=_FUSEE, baseline="dynamo", environment=_NO_COMPILER),
-    "fusee-dynamic": Engine(compile=_FUSEE | {"dynamic": True}, baseline="dynamo-dynamic", environment=_NO_COMPILER),
-    "fusee-file": Engine(runtime="fusee", product="pt2"),
+    "fusee-frozen": _fusee_compile(freeze=True),
+    "fusee-file": Engine(runtime="fusee", product="pt2", build_flags=("--freeze",)),
+    "fusee-c": Engine(runtime="fusee-c", product="pt2", build_flags=("--freeze",)),
+    "fusee-dynamo": _fusee_backend(freeze=True),
+    "fusee-live": _fusee_compile(),
+    "fusee-fixed": _fusee_compile(fixed_sizes=True, freeze=True),
+    "fusee-tuned": _fusee_compile(**_TUNED),
+    "fusee": _fusee_backend(),
+    "fusee-dynamic": _fusee_backend(dynamic=True),
+    "fusee-file-live": Engine(runtime="fusee", product="pt2", build_flags=()),
     "eager": Engine(),
-    "inductor": Engine(compile={"backend": "inductor"}, baseline="dynamo"),
-    "inductor-max": Engine(compile=_INDUCTOR_MAX, baseline="dynamo", environment=_FREEZING),
+    "inductor": Engine(compile=_INDUCTOR, baseline="dynamo"),
+    "inductor-max": Engine(compile=_INDUCTOR | {"mode": "max-autotune"}, baseline="dynamo", inductor_freezing=True),
     "onnxruntime": Engine(runtime="onnxruntime", product="onnxruntime"),
     "openvino": Engine(runtime="openvino", product="openvino"),
-    "fusee-bf16": _frozen("bf16"),
-    "inductor-bf16": Engine(compile={"backend": "inductor"}, precision="bf16", environment=_FREEZING),
+    "fusee-bf16": _fusee_compile("bf16", **_TUNED),
+    "inductor-bf16": Engine(compile=_INDUCTOR, precision="bf16", inductor_freezing=True),
     "openvino-bf16": Engine(runtime="openvino", precision="bf16", product="openvino"),
-    "fusee-int8": _frozen("int8"),
+    "fusee-int8": _fusee_compile("int8", **_TUNED),
     "onnxruntime-int8": Engine(runtime="onnxruntime", precision="int8", product="onnxruntime-int8"),
     "openvino-int8": Engine(runtime="openvino", precision="int8", product="openvino-int8"),
     "dynamo": Engine(compile={"backend": "eager"}),
@@ -54,21 +71,17 @@ ENGINES = {
 }
 
 #: For each precision, the engines that run unless others are named.
-OWN = {"f32": ["fusee-tuned", "fusee-frozen", "fusee"], "bf16": ["fusee-bf16"], "int8": ["fusee-int8"]}
+OWN = {
+    "f32": ["fusee-frozen", "fusee-file", "fusee-c", "fusee-dynamo", "fusee-live"],
+    "bf16": ["fusee-bf16"],
+    "int8": ["fusee-int8"],
+}
 PEERS = {
-    "f32": ["eager", "inductor", "inductor-max", "onnxruntime", "openvino"],
+    "f32": ["onnxruntime", "openvino"],
     "bf16": ["inductor-bf16", "openvino-bf16"],
     "int8": ["onnxruntime-int8", "openvino-int8"],
 }
-WIDE_PEERS = ["eager", "inductor"]
 
-# Spelled out because importing bench.workloads would load PyTorch in the driver too, which takes seconds.
-WORKLOADS = ["minilm-1x16", "minilm-8x128", "bert-1x128", "resnet50-1", "vit-base-1", "smollm2-1x128"]
-#: These have no part in the geometric mean.
-WIDE_WORKLOADS = [
-    "t5-small-1x128",
-    "whisper-tiny-encoder",
-    "mobilenetv2-1",
-    "convnext-tiny-1",
-    "unet-cifar-1",
-]
+
+def is_fusee(engine: str) -> bool:
+    return engine.startswith("fusee")

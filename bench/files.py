@@ -2,24 +2,34 @@
 
 import functools
 import hashlib
+import os
+import re
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 CACHE = CHECKOUT / "build" / "bench"
+#: The packages that decide a model and its exports.
+PACKAGES = ("torch", "transformers", "timm", "diffusers", "onnxscript", "onnxruntime", "openvino")
+
+
+@functools.cache
+def exports_folder() -> Path:
+    """Holds nothing of Fusee's, so checkouts can share it. Its name changes with the exporters."""
+    recipe = (CHECKOUT / "bench" / "prepare.py").read_text() + " ".join(map(version, PACKAGES))
+    root = Path(os.environ.get("FUSEE_BENCH_CACHE") or CACHE).resolve()
+    return root / f"exports-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
 
 
 @dataclass(frozen=True)
 class WorkloadFiles:
     name: str
 
-    @functools.cached_property
+    @property
     def folder(self) -> Path:
-        """Named after all that decides the model and its weights, so that a stale export is never timed."""
-        recipe = (CHECKOUT / "bench" / "workloads.py").read_text() + version("torch") + version("transformers")
-        recipe += (CHECKOUT / "bench" / "prepare.py").read_text()
-        return CACHE / f"{self.name}-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
+        """Eager's answers and the exported models, a folder for each product."""
+        return exports_folder() / self._stem
 
     @property
     def inputs(self) -> Path:
@@ -33,10 +43,19 @@ class WorkloadFiles:
     def cost(self) -> Path:
         return self.folder / "reference" / "cost.json"
 
+    def failure(self, product: str) -> Path:
+        """Says why the product could not be made."""
+        return self.folder / f"{product}.failed"
+
     @property
     def shipped(self) -> Path:
         """Built anew for each run."""
-        return self.folder / "model.fusee"
+        return CACHE / f"{self._stem}.fusee"
 
     def log(self, process: str) -> Path:
-        return self.folder / f"{process}.log"
+        (CACHE / "logs").mkdir(parents=True, exist_ok=True)
+        return CACHE / "logs" / f"{self._stem}.{process}.log"
+
+    @property
+    def _stem(self) -> str:
+        return re.sub("[/:]", "-", self.name)

@@ -1,37 +1,41 @@
-"""Draws a report: each engine's speed on each workload, as a multiple of the fastest peer's."""
+"""Draws a report: for each workload, the speed of each way into Fusee as a multiple of the fastest peer's."""
 
+from itertools import cycle
 from pathlib import Path
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from bench.engines import OWN, PEERS
-from bench.report import Json
+from bench import report
 
-_OWN_COLOUR = "#d1495b"
-_PEER_COLOURS = ["#c9ced6", "#9aa5b4", "#66768c", "#2f6690", "#3a9188"]
+_BAR_COLOUR = "#e8a0aa"
+_MARKERS = [("o", "#2f6690"), ("x", "#3a9188"), ("s", "#66768c"), ("d", "#222222")]
 
 
-def plot(report: Json, path: Path) -> None:
-    workloads = [workload["engines"] for workload in report["workloads"].values()]
-    ran = [name for name in workloads[0] if all("median_seconds" in each[name] for each in workloads)]
-    own = [name for name in ran if any(name == names[0] for names in OWN.values())][:1]
-    peers = [name for name in ran if any(name in names for names in PEERS.values())]
-    colours = dict(zip(peers, _PEER_COLOURS, strict=False)) | dict.fromkeys(own, _OWN_COLOUR)
-    key = "time_over_fusee" if own else "median_seconds"
+def plot(document: report.Json, path: Path) -> None:
+    """The first way is a bar, and the others are marks."""
+    workloads = document["workloads"]
+    names = report.worst_first(workloads)
+    first, *others = report.ways(workloads)
+    totals = report.totals(workloads)
+
+    def speeds(way: str) -> list[float]:
+        return [report.speedup(workloads[name], way) or float("nan") for name in names]
+
+    def label(way: str) -> str:
+        return f"{way} (mean {totals[way]['geometric mean']:.2f})" if way in totals else way
+
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "fusee", "font.size": 9}):
-        figure = Figure(figsize=(8, 3.2), layout="constrained")
+        figure = Figure(figsize=(8, 1.4 + 0.2 * len(names)), layout="constrained")
         axes = figure.subplots()
-        width = 0.8 / len(colours)
-        for number, (name, colour) in enumerate(colours.items()):
-            speeds = [min(each[other][key] for other in peers or own) / each[name][key] for each in workloads]
-            places = [place - 0.4 + (number + 0.5) * width for place in range(len(workloads))]
-            bars = axes.bar(places, speeds, width, color=colour, label=name)
-            if name in own:
-                axes.bar_label(bars, fmt="%.2f")
-        axes.set_xticks(range(len(workloads)), list(report["workloads"]))
-        axes.set_ylabel("speed, where the fastest peer's is 1")
-        axes.set_title(f"{report['processor']}, {report['threads']} threads", fontsize="medium")
+        bars = axes.barh(names, speeds(first), color=_BAR_COLOUR, label=label(first))
+        axes.bar_label(bars, fmt="%.2f", label_type="center")
+        for way, (marker, colour) in zip(others, cycle(_MARKERS)):
+            axes.plot(speeds(way), names, marker, color=colour, markersize=4, fillstyle="none", label=label(way))
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.margins(y=0.01)
+        axes.set_xlabel("speed, where the fastest peer's is 1")
+        axes.set_title(f"{document['processor']}, {document['threads']} threads", fontsize="medium")
         axes.spines[["top", "right"]].set_visible(False)
-        figure.legend(loc="outside lower center", ncols=len(colours), frameon=False)
+        figure.legend(loc="outside lower center", ncols=3, frameon=False)
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -1,18 +1,23 @@
-"""`python -m bench.prepare WORKLOAD PRODUCT` makes eager's answers, or the model for an exported runtime."""
+"""Makes a workload's products: eager's answers, and the model in the form that each exported runtime reads."""
 
+import functools
 import json
-import sys
 import tempfile
+import traceback
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from bench.answers import TOLERANCE, compare
+from bench.engines import Engine
 from bench.files import WorkloadFiles
-from bench.runtimes import disable_telemetry
-from bench.workloads import Inputs, build
+from bench.runtimes import arrays, disable_telemetry, load
+from bench.workloads import Inputs, tensors_in
 
 
 class Positional(torch.nn.Module):
@@ -24,14 +29,16 @@ class Positional(torch.nn.Module):
         self.names = names
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return self.model(**dict(zip(self.names, inputs, strict=True))).to_tuple()
+        return tensors_in(self.model(**dict(zip(self.names, inputs, strict=True))))
 
 
 def count_flops(model: torch.nn.Module, inputs: Inputs) -> int:
     """Matmuls, convolutions and attention, whose masked scores count too."""
-    # The counter does not know the CPU's fused attention, so have that spelled out.
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        model(**inputs)
+    # The counter knows neither the CPU's fused attention nor oneDNN's recurrent layers, so have those spelled out.
+    is_recurrent = any(isinstance(layer, torch.nn.RNNBase) for layer in model.modules())
+    onednn = torch.backends.mkldnn.flags(enabled=not is_recurrent, allow_tf32=None)
+    with torch.no_grad(), onednn, sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model.requires_grad_(False)(**inputs)
     return counter.get_total_flops()
 
 
@@ -41,43 +48,115 @@ def count_weight_bytes(model: torch.nn.Module) -> int:
     return sum(weight.nbytes for weight in {weight for layer in layers for weight in layer.parameters(recurse=False)})
 
 
-def write_reference(model: torch.nn.Module, inputs: Inputs, folder: Path, variant: str) -> None:
-    """The answers of a model in bf16 are those of its weights in fp32, and eager's own error sets the tolerance."""
-    np.savez(folder / "inputs.npz", allow_pickle=False, **{name: value.numpy() for name, value in inputs.items()})
-    eager = exact = model(**inputs).to_tuple()
-    weight_bytes = count_weight_bytes(model)
-    if eager[0].dtype != torch.float32:
-        exact = model.float()(**inputs).to_tuple()
-    np.savez(folder / "outputs.npz", *(output.numpy() for output in exact))
-    error = max(((a - b).abs().max() / b.abs().max()).item() for a, b in zip(eager, exact, strict=True))
-    cost = {"flops": count_flops(model, inputs), "weight_bytes": weight_bytes, "eager_error": error}
-    (folder / "cost.json").write_text(json.dumps(cost))
+class Preparer:
+    """Writes one workload's products, which share a single `torch.export`."""
+
+    def __init__(self, files: WorkloadFiles, model: torch.nn.Module, inputs: Inputs) -> None:
+        disable_telemetry()
+        torch.set_grad_enabled(False)
+        self._files = files
+        self._model = Positional(model, list(inputs)).eval()
+        self._inputs = inputs
+        self._examples = tuple(inputs.values())
+        self._exported = functools.cache(self._export)
+
+    def write(self, product: str) -> None:
+        """Tries the runtime's routes, best first, and keeps the first model that gives eager's answers."""
+        runtime, _, variant = product.partition("-")
+        routes: dict[str, list[Callable[[Path, str], None]]] = {
+            "reference": [self._reference],
+            "pt2": [self._pt2],
+            "onnxruntime": [self._fused_onnx, self._plain_onnx],
+            "openvino": [self._exported_openvino, self._openvino_from_onnx],
+        }
+        for route in routes[runtime]:
+            # Renamed when complete, so that an interrupted run leaves nothing that passes for a model.
+            with tempfile.TemporaryDirectory(dir=self._files.folder) as scratch:
+                folder = Path(scratch) / product
+                folder.mkdir()
+                try:
+                    route(folder, variant)
+                    if runtime in ("onnxruntime", "openvino") and variant != "int8":
+                        self._verify(runtime, folder)
+                except Exception:
+                    if route == routes[runtime][-1]:
+                        raise
+                    traceback.print_exc()
+                    continue
+                (folder / "route").write_text(route.__name__.strip("_"))
+                folder.rename(self._files.folder / product)
+                return
+
+    def _verify(self, runtime: Any, folder: Path) -> None:
+        engine = Engine(runtime=runtime, product=str(folder))
+        call = load(self._files, engine, threads=1)()
+        difference, _ = compare(arrays(call(), engine), self._files.outputs)
+        if not difference <= TOLERANCE:
+            raise ValueError(f"{runtime} differs from eager by {difference:.1e} of the largest value")
+
+    def _reference(self, folder: Path, variant: str) -> None:
+        outputs = self._model(*self._examples)
+        if not outputs or not all(output.isfinite().all() for output in outputs):
+            raise ValueError("eager gives no finite answer with these weights")
+        np.savez(folder / "inputs.npz", allow_pickle=False, **{name: x.numpy() for name, x in self._inputs.items()})
+        np.savez(folder / "outputs.npz", *(output.contiguous().numpy() for output in outputs))
+        cost = {"flops": count_flops(self._model.model, self._inputs), "weight_bytes": count_weight_bytes(self._model)}
+        (folder / "cost.json").write_text(json.dumps(cost))
+
+    def _export(self, is_dynamic: bool) -> torch.export.ExportedProgram:
+        """With fixed shapes, which favours the peers, unless it is for any number of tokens."""
+        length = {1: torch.export.Dim("length", min=2, max=512)}
+        dynamic_shapes = {"inputs": (length,) * len(self._examples)} if is_dynamic else None
+        return torch.export.export(self._model, self._examples, dynamic_shapes=dynamic_shapes)
+
+    def _pt2(self, folder: Path, variant: str) -> None:
+        torch.export.save(self._exported(variant == "dynamic"), folder / "model.pt2")
+
+    def _onnx_program(self, variant: str) -> Any:
+        exported = self._exported(variant == "dynamic")
+        return torch.onnx.export(exported, input_names=list(self._inputs), opset_version=20, verbose=False)
+
+    def _fused_onnx(self, folder: Path, variant: str) -> None:
+        """ONNX Runtime does not find attention in this exporter's graphs by itself; this puts in its operators."""
+        from onnxscript.rewriter.ort_fusions import optimize_for_ort
+
+        program = self._onnx_program(variant)
+        program.model, fusions = optimize_for_ort(program.model)
+        print(fusions)
+        _save_onnx(program, folder, variant)
+
+    def _plain_onnx(self, folder: Path, variant: str) -> None:
+        _save_onnx(self._onnx_program(variant), folder, variant)
+
+    def _exported_openvino(self, folder: Path, variant: str) -> None:
+        """Straight from PyTorch, not by way of ONNX: attention then stays one operator."""
+        self._save_openvino(folder, variant, self._exported(variant == "dynamic"))
+
+    def _openvino_from_onnx(self, folder: Path, variant: str) -> None:
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            self._onnx_program(variant).save(Path(scratch, "model.onnx"), external_data=True)
+            self._save_openvino(folder, variant, Path(scratch, "model.onnx"))
+
+    def _save_openvino(self, folder: Path, variant: str, source: Any) -> None:
+        import openvino as ov
+
+        shapes = [[1, -1] if variant == "dynamic" else list(example.shape) for example in self._examples]
+        converted = ov.convert_model(source, input=shapes)
+        if variant == "int8":
+            import nncf
+
+            samples = nncf.Dataset([[example.numpy() for example in self._examples]])
+            has_attention = any(node.get_type_name() == "ScaledDotProductAttention" for node in converted.get_ops())
+            kind = nncf.ModelType.TRANSFORMER if has_attention else None
+            converted = nncf.quantize(converted, samples, subset_size=1, model_type=kind)
+        ov.save_model(converted, folder / "model.xml", compress_to_fp16=False)
 
 
-def export(model: torch.nn.Module, inputs: Inputs, variant: str) -> torch.export.ExportedProgram:
-    """With fixed shapes, which favours the peers, unless the variant is for any number of tokens."""
-    length = {1: torch.export.Dim("length", min=2, max=512)}
-    dynamic_shapes = {"inputs": (length,) * len(inputs)} if variant == "dynamic" else None
-    wrapped = Positional(model, list(inputs)).eval()
-    return torch.export.export(wrapped, tuple(inputs.values()), dynamic_shapes=dynamic_shapes)
-
-
-def write_pt2(model: torch.nn.Module, inputs: Inputs, folder: Path, variant: str) -> None:
-    torch.export.save(export(model, inputs, variant), folder / "model.pt2")
-
-
-def write_onnx(model: torch.nn.Module, inputs: Inputs, folder: Path, variant: str) -> None:
-    from onnxruntime.quantization import quantize_dynamic
-    from onnxscript.rewriter.ort_fusions import optimize_for_ort
-
-    exported = export(model, inputs, variant)
-    program = torch.onnx.export(exported, input_names=list(inputs), opset_version=20, verbose=False)
-    assert program is not None
-    # ONNX Runtime does not find attention in this exporter's graphs by itself; this puts in its fused operators.
-    program.model, fusions = optimize_for_ort(program.model)
-    print(fusions)
+def _save_onnx(program: Any, folder: Path, variant: str) -> None:
     if variant != "int8":
         return program.save(folder / "model.onnx", external_data=True)
+    from onnxruntime.quantization import quantize_dynamic
+
     # Its quantised convolutions need calibration, and are slower than fp32 without. 1 is ONNX's number for fp32.
     quantize_dynamic(
         program.model_proto,
@@ -86,36 +165,3 @@ def write_onnx(model: torch.nn.Module, inputs: Inputs, folder: Path, variant: st
         per_channel=True,
         extra_options={"DefaultTensorType": 1},
     )
-
-
-def write_openvino(model: torch.nn.Module, inputs: Inputs, folder: Path, variant: str) -> None:
-    import openvino as ov
-
-    shapes = [[1, -1] if variant == "dynamic" else list(value.shape) for value in inputs.values()]
-    # Straight from PyTorch, not by way of ONNX: attention then stays one operator.
-    converted = ov.convert_model(export(model, inputs, variant), input=shapes)
-    if variant == "int8":
-        import nncf
-
-        samples = nncf.Dataset([[value.numpy() for value in inputs.values()]])
-        has_attention = any(node.get_type_name() == "ScaledDotProductAttention" for node in converted.get_ops())
-        kind = nncf.ModelType.TRANSFORMER if has_attention else None
-        converted = nncf.quantize(converted, samples, subset_size=1, model_type=kind)
-    ov.save_model(converted, folder / "model.xml", compress_to_fp16=False)
-
-
-def main(workload: str, product: str) -> None:
-    disable_telemetry()
-    writers = {"reference": write_reference, "pt2": write_pt2, "onnxruntime": write_onnx, "openvino": write_openvino}
-    parent = WorkloadFiles(workload).folder
-    # Renamed when complete, so that an interrupted run leaves nothing that passes for a model.
-    with tempfile.TemporaryDirectory(dir=parent) as scratch, torch.no_grad():
-        folder = Path(scratch) / product
-        folder.mkdir()
-        runtime, _, variant = product.partition("-")
-        writers[runtime](*build(workload), folder, variant)
-        folder.rename(parent / product)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -2,24 +2,23 @@
 
 import json
 import shutil
-import subprocess
-import sys
 import tempfile
-from collections.abc import Callable
+import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from bench.engines import ENGINES
-from bench.files import CACHE, CHECKOUT, WorkloadFiles
-from bench.process import ProcessError, Worker
-from fusee import _native
+from bench import products
+from bench.answers import LEAST_COSINE, TOLERANCE
+from bench.engines import ENGINES, is_fusee
+from bench.files import CACHE, WorkloadFiles
+from bench.process import ProcessError, Worker, in_child
+from bench.rounds import alternate
+from bench.runtimes import C_CALLS
+from bench.worker import Server
 
-TOLERANCE = 1e-4
-LEAST_COSINE = 0.99
-ROUND_SECONDS = 0.15
+ROUND_SECONDS = 0.04
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,8 @@ class Result:
     """One engine on one workload. A baseline engine has only a first call and a peak."""
 
     first_call_seconds: float = 0
+    #: What `fusee build` took, for an engine that runs a file.
+    build_seconds: float | None = None
     peak_bytes: int = 0
     counters: dict[str, Any] | None = None
     #: The median call of each round.
@@ -54,39 +55,50 @@ class Race:
 
 
 def run(workload: str, settings: Settings) -> Race:
-    files = WorkloadFiles(workload)
-    prepare(files, "reference")
+    """Raises `ProductError` if eager cannot run the workload."""
+    return in_child(_run, WorkloadFiles(workload), settings)
+
+
+def products_for(engines: list[str]) -> list[str]:
+    return ["reference", *dict.fromkeys(product for name in engines if (product := ENGINES[name].product))]
+
+
+def _run(files: WorkloadFiles, settings: Settings) -> Race:
+    failures = products.make(files, products_for(settings.engines))
     cost = json.loads(files.cost.read_text())
-    tolerance = max(TOLERANCE, 2 * cost["eager_error"])
-    baselines = {ENGINES[name].baseline for name in settings.engines} if settings.baselines else set()
-    results = {name: Result() for name in ENGINES if name in settings.engines or name in baselines}
+    baselines = [ENGINES[name].baseline for name in settings.engines if settings.baselines]
+    results = {name: Result() for name in [*settings.engines, *baselines] if name}
+    shipped_with, build_seconds = None, None
     with ExitStack() as cleanup:
+        cleanup.callback(files.shipped.unlink, missing_ok=True)
         workers = {}
         for name, result in results.items():
+            engine = ENGINES[name]
+            if engine.product in failures:
+                result.failure = failures[engine.product]
+                continue
             try:
+                if engine.build_flags is not None and engine.build_flags != shipped_with:
+                    start = time.perf_counter()
+                    products.ship(files, "pt2", *engine.build_flags)
+                    shipped_with, build_seconds = engine.build_flags, time.perf_counter() - start
                 worker = _launch(files, name, settings, cleanup)
                 results[name] = Result(**worker.ask("start"))
             except ProcessError as error:
                 result.failure = str(error)
                 continue
+            if engine.build_flags is not None:
+                results[name].build_seconds = build_seconds
             if name in settings.engines:
                 workers[name] = worker
             else:
                 worker.close()
-        _say(f"{workload}: {settings.rounds} rounds")
-        _time_and_check(workers, results, settings.rounds, tolerance)
-    return Race(workload, cost["flops"], cost["weight_bytes"], results)
+        if workers:
+            _time_and_check(workers, results, settings.rounds)
+    return Race(files.name, cost["flops"], cost["weight_bytes"], results)
 
 
-def alternate(workers: dict[str, Callable[[int], float]], rounds: int, seconds: float) -> dict[str, list[float]]:
-    """Fusee's own race. A worker gives the time of a call from so many; the result has that of each round."""
-    timers = [(name, lambda calls, measure=measure: measure(calls) * calls) for name, measure in workers.items()]
-    heat = _native.race("", timers, 0, fewest_rounds=rounds, sample_seconds=seconds)
-    (result,) = json.loads(_native.heats_as_json([heat], ""))["results"]
-    return {entry["name"]: entry["samples"] for entry in result["contestants"]}
-
-
-def _time_and_check(workers: dict[str, Worker], results: dict[str, Result], rounds: int, tolerance: float) -> None:
+def _time_and_check(workers: dict[str, Worker], results: dict[str, Result], rounds: int) -> None:
     def ask(name: str, request: str, **arguments: Any) -> Any:
         try:
             return None if results[name].failure else workers[name].ask(request, **arguments)
@@ -103,18 +115,15 @@ def _time_and_check(workers: dict[str, Worker], results: dict[str, Result], roun
         result = results[name]
         result.round_seconds = samples
         result.difference, result.cosine = difference, cosine = checked
-        if ENGINES[name].precision == "f32" and not difference <= tolerance:
+        if ENGINES[name].precision == "f32" and not difference <= TOLERANCE:
             result.failure = f"differs from eager by {difference:.1e} of the largest value"
-        elif name.startswith("fusee") and not cosine >= LEAST_COSINE:
+        elif is_fusee(name) and not cosine >= LEAST_COSINE:
             result.failure = f"has a cosine of {cosine:.3f} to eager"
 
 
 def _launch(files: WorkloadFiles, engine: str, settings: Settings, cleanup: ExitStack) -> Worker:
-    if product := ENGINES[engine].product:
-        prepare(files, product)
-    if ENGINES[engine].runtime == "fusee":
-        ship(files, "pt2")
-    _say(f"{files.name}: starting {engine}")
+    if ENGINES[engine].runtime == "fusee-c":
+        products.compile_c("bench/calls.c", C_CALLS, "-shared", "-fPIC")
     # Inductor keeps precompiled headers under TMPDIR, whatever its cache folder is.
     if engine.startswith("inductor") and settings.keep_inductor_cache:
         scratch = str(CACHE / "inductor")
@@ -129,28 +138,8 @@ def _launch(files: WorkloadFiles, engine: str, settings: Settings, cleanup: Exit
         "FUSEE_CACHE_DIR": f"{scratch}/cache",
         "FUSEE_TUNING_DIR": f"{scratch}/tuning",
     } | ENGINES[engine].environment
-    worker = Worker("bench.worker", [files.name, engine, str(settings.threads)], environment, files.log(engine))
+    # The other runtimes start afresh, so that their peak memory has nothing of PyTorch's.
+    program = Server if ENGINES[engine].runtime == "torch" else "bench.worker"
+    worker = Worker(program, [files.name, engine, str(settings.threads)], environment, files.log(engine))
     cleanup.callback(worker.close)
     return worker
-
-
-def ship(files: WorkloadFiles, product: str, *options: str) -> None:
-    command, archive = Path(sys.executable).with_name("fusee"), files.folder / product / "model.pt2"
-    subprocess.check_call([command, "build", archive, *options, "--quiet", "-o", files.shipped], stdout=sys.stderr)
-
-
-def prepare(files: WorkloadFiles, product: str) -> None:
-    if (files.folder / product).exists():
-        return
-    _say(f"{files.name}: preparing for {product} (once)")
-    files.folder.mkdir(parents=True, exist_ok=True)
-    log = files.log(f"prepare-{product}")
-    with log.open("w") as output:
-        command = [sys.executable, "-m", "bench.prepare", files.name, product]
-        status = subprocess.call(command, cwd=CHECKOUT, stdout=output, stderr=output)
-    if status != 0:
-        raise ProcessError(status, log)
-
-
-def _say(progress: str) -> None:
-    print(progress, file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""Turns measurements into the figures of the JSON report, and those into a table."""
+"""Turns measurements into the figures of the JSON report, and those into tables."""
 
 import statistics
 from dataclasses import asdict
@@ -6,8 +6,9 @@ from operator import truediv
 from typing import Any
 
 from bench.ceilings import Ceilings
-from bench.engines import ENGINES, OWN, PEERS
+from bench.engines import ENGINES, is_fusee
 from bench.race import Race
+from bench.workloads import FIXED
 
 Json = dict[str, Any]
 
@@ -30,11 +31,15 @@ def summarize(race: Race, ceilings: Ceilings) -> Json:
         row["spread"] = (high - low) / median
         row["flops_per_second"] = race.flops / median
         row["share_of_ceiling"] = max(arithmetic_seconds, memory_seconds) / median
-        precision = ENGINES[name].precision
-        if own := [other for other in OWN[precision] if other in medians]:
+        rivals = [other for other in medians if ENGINES[other].precision == ENGINES[name].precision]
+        if own := list(filter(is_fusee, rivals)):
             row["time_over_fusee"] = ratio(name, own[0])
-        if name.startswith("fusee") and (peers := [peer for peer in PEERS[precision] if peer in medians]):
-            row["speedup_over_fastest_peer"] = min(ratio(peer, name) for peer in peers)
+        if is_fusee(name) and (peers := [other for other in rivals if not is_fusee(other)]):
+            row["speedup_over_fastest_peer"], row["fastest_peer"] = min((ratio(peer, name), peer) for peer in peers)
+        if ENGINES[name].fusee_options is not None:
+            row["compile_seconds"] = result.first_call_seconds - median
+        if result.build_seconds is not None:
+            row["compile_seconds"] = result.build_seconds
         if baseline := valid.get(ENGINES[name].baseline or ""):
             row["compile_seconds"] = result.first_call_seconds - baseline.first_call_seconds
             row["bytes_over_dynamo"] = result.peak_bytes - baseline.peak_bytes
@@ -46,19 +51,41 @@ def summarize(race: Race, ceilings: Ceilings) -> Json:
     }
 
 
-def geometric_means(workloads: dict[str, Json]) -> dict[str, float]:
-    """Each of Fusee's engines' speed-up over the fastest peer. One that failed anywhere gets no mean."""
-    means = {}
-    for name in ENGINES:
-        speedups = [w["engines"].get(name, {}).get("speedup_over_fastest_peer") for w in workloads.values()]
-        if speedups and all(speedups):
-            means[name] = statistics.geometric_mean(speedups)
-    return means
+def ways(workloads: dict[str, Json]) -> list[str]:
+    """Fusee's engines that were entered."""
+    return list(dict.fromkeys(name for each in workloads.values() for name in each["engines"] if is_fusee(name)))
+
+
+def speedup(workload: Json, way: str) -> float | None:
+    return workload["engines"].get(way, {}).get("speedup_over_fastest_peer")
+
+
+def worst_first(workloads: dict[str, Json]) -> list[str]:
+    """By the first way's speed-up, with its failures at the top."""
+    way = ways(workloads)[0]
+    return sorted(workloads, key=lambda name: speedup(workloads[name], way) or 0)
+
+
+def by_set(workloads: dict[str, Json]) -> dict[str, dict[str, Json]]:
+    sets: dict[str, dict[str, Json]] = {}
+    for name, workload in workloads.items():
+        sets.setdefault("fixed set" if name in FIXED else "other workloads", {})[name] = workload
+    return sets
+
+
+def totals(workloads: dict[str, Json]) -> dict[str, dict[str, float]]:
+    """Of each way's speed-ups over the fastest peer. A way that lacks one anywhere gets no totals."""
+    found = {}
+    for way in ways(workloads):
+        speedups = [figure for workload in workloads.values() if (figure := speedup(workload, way))]
+        if len(speedups) == len(workloads):
+            found[way] = {"geometric mean": statistics.geometric_mean(speedups), "minimum": min(speedups)}
+    return found
 
 
 # Heading, key, scale and format.
 _COLUMNS = [
-    ("ms", "median_seconds", 1e3, "{:.2f}"),
+    ("ms", "median_seconds", 1e3, "{:.4g}"),
     ("spread", "spread", 1, "{:.0%}"),
     ("/ fusee", "time_over_fusee", 1, "{:.2f}x"),
     ("GFLOP/s", "flops_per_second", 1e-9, "{:.0f}"),
@@ -74,8 +101,9 @@ _COLUMNS = [
 _LEGEND = """\
 ms: median of the rounds. spread: their interquartile range. / fusee: over its first row in that precision.
 ceiling: share of the one that binds in fp32.
-first s: the first call (ONNX Runtime and OpenVINO: loading too, but not exporting).
-compile s, extra MB: first call and peak memory, less those of Dynamo alone (backend="eager").
+first s: the first call (files, ONNX Runtime and OpenVINO: loading too, but not exporting).
+compile s: that of `fusee build`, or the first call less a steady one, or less that of Dynamo alone (backend="eager").
+extra MB: peak memory less that of Dynamo alone. Under PyTorch, a peak includes the model and the imported libraries.
 differs: largest difference from eager in fp32, as a share of the largest value."""
 
 
@@ -94,17 +122,37 @@ def table(name: str, workload: Json) -> str:
     return "\n".join(lines)
 
 
-def render(report: Json) -> str:
+def heading(report: Json) -> str:
     ceilings = report["ceilings"]
-    parts = [
+    return (
         f"{report['processor']}, {report['threads']} threads. Ceilings in fp32: "
-        f"{ceilings['flops_per_second'] / 1e9:.0f} GFLOP/s, {ceilings['bytes_per_second'] / 1e9:.1f} GB/s.",
-        *(table(name, workload) for name, workload in report["workloads"].items()),
-        _LEGEND,
-    ]
+        f"{ceilings['flops_per_second'] / 1e9:.0f} GFLOP/s, {ceilings['bytes_per_second'] / 1e9:.1f} GB/s."
+    )
+
+
+def ranking(title: str, workloads: dict[str, Json]) -> str:
+    own = ways(workloads)
+    width = max(len(name) for name in [*workloads, "geometric mean"]) + 2
+
+    def line(label: str, cells: list[str], peer: str = "") -> str:
+        return f"{label:<{width}}" + "".join(f"{cell:>16}" for cell in cells) + f"   {peer}".rstrip()
+
+    lines = [f"Speed over the fastest peer's, {title} ({len(workloads)}):", line("", own, "fastest peer")]
+    for name in worst_first(workloads):
+        engines = workloads[name]["engines"]
+        missing = {way: "FAILED" if engines.get(way, {}).get("failure") else "-" for way in own}
+        cells = [f"{figure:.2f}" if (figure := speedup(workloads[name], way)) else missing[way] for way in own]
+        peer = next((row["fastest_peer"] for row in engines.values() if "fastest_peer" in row), None)
+        lines.append(line(name, cells, f"{peer}, {engines[peer]['median_seconds'] * 1e3:.4g} ms" if peer else ""))
+    found = totals(workloads)
+    for label in ("geometric mean", "minimum"):
+        lines.append(line(label, [f"{found[way][label]:.2f}" if way in found else "-" for way in own]))
+    return "\n".join(lines)
+
+
+def conclusion(report: Json) -> str:
+    parts = [_LEGEND]
     if report["inductor_cache_kept"]:
         parts.append("Inductor's cache was kept, so its compile times may be warm ones.")
-    if means := report["geometric_mean_speedups"]:
-        heading = "Speed-up over the fastest peer on each workload, geometric mean:"
-        parts.append("\n".join([heading, *(f"  {name:<14}{mean:>9.2f}x" for name, mean in means.items())]))
+    parts += [ranking(title, workloads) for title, workloads in by_set(report["workloads"]).items() if ways(workloads)]
     return "\n\n".join(parts)

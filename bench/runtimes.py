@@ -1,18 +1,22 @@
 """Loads a workload into PyTorch, Fusee, ONNX Runtime or OpenVINO. Each process imports only its own runtime."""
 
+import ctypes
 import importlib
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bench.engines import Engine
-from bench.files import WorkloadFiles
+from bench.files import CACHE, WorkloadFiles
 
-Call = Callable[[], Sequence[Any]]
+C_CALLS = CACHE / "calls.so"
+
+#: It returns the outputs in the runtime's own form; `arrays` converts them, outside the timed part.
+Call = Callable[[], Any]
 #: The part of loading that counts towards the first call.
 Compile = Callable[[], Call]
 
@@ -25,29 +29,52 @@ def disable_telemetry() -> None:
 
 def load(files: WorkloadFiles, engine: Engine, threads: int) -> Compile:
     disable_telemetry()
-    loaders = {"torch": _load_torch, "fusee": _load_fusee, "onnxruntime": _load_onnxruntime, "openvino": _load_openvino}
+    loaders = {
+        "torch": _load_torch,
+        "fusee": _load_fusee,
+        "fusee-c": _load_fusee_in_c,
+        "onnxruntime": _load_onnxruntime,
+        "openvino": _load_openvino,
+    }
     return loaders[engine.runtime](files, engine, threads)
+
+
+def arrays(outputs: Any, engine: Engine) -> list[np.ndarray]:
+    if engine.runtime == "torch":
+        import torch
+
+        from bench.workloads import tensors_in
+
+        # NumPy has no bf16.
+        return [(x.float() if x.dtype == torch.bfloat16 else x).numpy() for x in tensors_in(outputs)]
+    return list(outputs.to_tuple() if engine.runtime == "openvino" else outputs)
 
 
 def _load_torch(files: WorkloadFiles, engine: Engine, threads: int) -> Compile:
     import torch
     import torch._dynamo
+    import torch._inductor.config
 
     import fusee
-    from bench.workloads import build
+    from bench.products import built
 
+    model, inputs = built(files.name)
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
     # Autocast is PyTorch's own way to bf16.
     torch.set_autocast_enabled("cpu", engine.precision == "bf16" and engine.fusee_options is None)
-    model, inputs = build(files.name)
+    # Dynamo reads this too, to hand the weights over as constants: an Inductor option would come too late.
+    torch._inductor.config.freezing = engine.inductor_freezing
+    # Otherwise a recurrent layer is a graph break, and eager's time would pass for the compiler's.
+    torch._dynamo.config.allow_rnn = True
 
     def compile() -> Call:
         if engine.fusee_options is not None:
-            run = fusee.compile(model, dict.fromkeys(inputs, ()), **engine.fusee_options)
+            varying = dict.fromkeys(inputs, ()) if engine.fixed_sizes else None
+            run = fusee.compile(model, varying, **engine.fusee_options)
         else:
             run = model if engine.compile is None else torch.compile(model, **engine.compile)
-        return lambda: run(**inputs).to_tuple()
+        return lambda: run(**inputs)
 
     return compile
 
@@ -62,6 +89,34 @@ def _load_fusee(files: WorkloadFiles, engine: Engine, threads: int) -> Compile:
         return lambda: model(*inputs)
 
     return compile
+
+
+class CallFromC:
+    """A file's call through the C interface. `timed_call` reads the clock in C, so Python has no part in its time."""
+
+    def __init__(self, files: WorkloadFiles, threads: int) -> None:
+        self._reference = files.outputs
+        self._inputs = list(np.load(files.inputs).values())
+        self._library = ctypes.CDLL(str(C_CALLS))
+        self._library.output.restype = ctypes.c_void_p
+        self.timed_call = self._library.timed_call
+        self.timed_call.restype = ctypes.c_double
+        addresses = (ctypes.c_void_p * len(self._inputs))(*(array.ctypes.data for array in self._inputs))
+        self._count = self._library.load(bytes(files.shipped), threads, addresses)
+
+    def __call__(self) -> Any:
+        self.timed_call()
+        return self._outputs()
+
+    def _outputs(self) -> Iterator[np.ndarray]:
+        size = ctypes.c_size_t()
+        for index, like in zip(range(self._count), np.load(self._reference).values(), strict=True):
+            address = self._library.output(index, ctypes.byref(size))
+            yield np.frombuffer(ctypes.string_at(address, size.value), like.dtype).reshape(like.shape)
+
+
+def _load_fusee_in_c(files: WorkloadFiles, engine: Engine, threads: int) -> Compile:
+    return lambda: CallFromC(files, threads)
 
 
 def onnxruntime_session(folder: Path, threads: int) -> Any:
@@ -81,7 +136,9 @@ def _load_onnxruntime(files: WorkloadFiles, engine: Engine, threads: int) -> Com
 
     def compile() -> Call:
         session = onnxruntime_session(files.folder / str(engine.product), threads)
-        return lambda: session.run(None, inputs)
+        # An exporter may drop an input that the model does not read.
+        feed = {argument.name: inputs[argument.name] for argument in session.get_inputs()}
+        return lambda: session.run(None, feed)
 
     return compile
 
@@ -107,6 +164,6 @@ def _load_openvino(files: WorkloadFiles, engine: Engine, threads: int) -> Compil
 
     def compile() -> Call:
         request = openvino_model(files.folder / str(engine.product), threads, engine.precision).create_infer_request()
-        return lambda: request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
+        return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)
 
     return compile

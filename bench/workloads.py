@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers as hf
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from bench.architectures import Inputs, Workload, from_timm, from_transformers, image, text
 
@@ -162,6 +163,10 @@ def build(name: str) -> Workload:
     return model, inputs
 
 
+def tensors_in(outputs: Any) -> tuple[torch.Tensor, ...]:
+    return tuple(leaf for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor))
+
+
 def _vary_constant_parameters(model: nn.Module) -> None:
     """Biases and scales start as zeros and ones. An exporter would fold those away, and a zero scale hides errors."""
     for name, parameter in model.named_parameters():
@@ -170,7 +175,7 @@ def _vary_constant_parameters(model: nn.Module) -> None:
             continue
         is_scale = parameter.dim() == 1 and not name.endswith("bias")
         noise = torch.empty_like(parameter)
-        parameter += noise.uniform_(0.1, 0.3) if is_scale else noise.normal_(std=0.02)
+        parameter.add_(noise.uniform_(0.1, 0.3) if is_scale else noise.normal_(std=0.02))
 
 
 def _fit_batch_norms(model: nn.Module, inputs: Inputs) -> None:

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from bench import machine, race
-from bench.engines import WORKLOADS
+from bench import machine, products, race
 from bench.files import CACHE, CHECKOUT, WorkloadFiles
 from bench.process import ProcessError
+from bench.workloads import BASIC
 
 PROGRAM = CACHE / "start"
 
@@ -52,23 +52,26 @@ def memory_of(process: int) -> dict[str, int]:
 
 def measure(workload: str, threads: int, rounds: int) -> dict[str, Any]:
     files = WorkloadFiles(workload)
-    steady = race.run(workload, race.Settings(["fusee", "fusee-file"], threads, 3 * rounds, False, False)).results
+    steady = race.run(workload, race.Settings(["fusee", "fusee-file-live"], threads, 3 * rounds, False, False)).results
     if failures := [result.failure for result in steady.values() if result.failure]:
         sys.exit(f"bench: {workload}: {failures[0]}")
-    race.prepare(files, "onnxruntime")
+    products.require(files, ["onnxruntime"])
+    products.ship(files, "pt2")
     starts = []
     for _ in range(1 + rounds):
         in_c = {}
         for name, share in (("c", False), ("c-shared", True)):
             with started(files, threads, share) as (seconds, _):
                 in_c[name] = seconds
-        starts.append(in_c | {name: start_in_python(files, name, threads) for name in ("fusee-file", "onnxruntime")})
+        starts.append(
+            in_c | {name: start_in_python(files, name, threads) for name in ("fusee-file-live", "onnxruntime")}
+        )
     del starts[0]  # It has warmed the page cache.
     with started(files, threads, share=False) as (_, alone):
         private = memory_of(alone)
     with started(files, threads, share=True) as (_, one), started(files, threads, share=True) as (_, other):
         memory = [memory_of(one), memory_of(other)]
-    pairs = zip(steady["fusee"].round_seconds, steady["fusee-file"].round_seconds, strict=True)
+    pairs = zip(steady["fusee"].round_seconds, steady["fusee-file-live"].round_seconds, strict=True)
     return {
         "start_seconds": {name: statistics.median(each[name] for each in starts) for name in starts[0]},
         "start_ratio": statistics.median(each["onnxruntime"] / each["c"] for each in starts),
@@ -81,7 +84,7 @@ def measure(workload: str, threads: int, rounds: int) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.deploy", description=__doc__)
     add = parser.add_argument
-    add("--workload", action="append", choices=WORKLOADS, help="repeatable (default: all)")
+    add("--workload", action="append", choices=BASIC, help="repeatable (default: all)")
     add("--threads", type=int, help="default: one per core")
     add("--rounds", type=int, default=5, help="of starts; three times as many of calls (default: %(default)s)")
     add("--json", type=Path, metavar="FILE", help="also write the report here")
@@ -95,13 +98,8 @@ def main() -> None:
     except ValueError as error:
         parser.error(str(error))
 
-    CACHE.mkdir(parents=True, exist_ok=True)
-    libraries = CHECKOUT / "build" / "dev" / "lib"
-    linking = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lfusee_runtime"]
-    subprocess.check_call(
-        ["cc", "-O2", "-Iinclude", "bench/deploy/start.c", *linking, "-o", str(PROGRAM)], cwd=CHECKOUT
-    )
-    report = {name: measure(name, threads, arguments.rounds) for name in arguments.workload or WORKLOADS}
+    products.compile_c("bench/deploy/start.c", PROGRAM)
+    report = {name: measure(name, threads, arguments.rounds) for name in arguments.workload or BASIC}
     print(f"\n{machine.processor_name()}, {threads} threads")
     titles = (
         "start, ms: C",
@@ -125,5 +123,5 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except ProcessError as error:
+    except (ProcessError, products.ProductError) as error:
         sys.exit(f"bench: an engine failed: {error}")

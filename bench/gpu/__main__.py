@@ -9,10 +9,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from bench.engines import WORKLOADS
 from bench.gpu import report
 from bench.gpu.crew import Crew, Json, Member
 from bench.gpu.settings import DEFAULT_ENGINES, ENGINES, KERNEL_PARTS, Settings
+from bench.workloads import BASIC
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -20,7 +20,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     parts = ["models", *KERNEL_PARTS]
     add("--parts", nargs="+", choices=parts, default=parts, help="default: all")
-    add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="default: all")
+    add("--workloads", nargs="+", choices=BASIC, default=BASIC, help="default: all")
     add("--engines", nargs="+", choices=ENGINES, default=DEFAULT_ENGINES, help="for the models (default: %(default)s)")
     add("--profile", nargs="*", choices=ENGINES, help="time each kernel of these engines' models (default: fusee)")
     add("--json", type=Path, metavar="FILE", help="also write the report here")

@@ -15,9 +15,11 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import fusee
-from bench import machine, race
+from bench import machine
+from bench.answers import TOLERANCE
 from bench.operators.cases import CASES, Case
 from bench.operators.operands import Operands, strided
+from bench.rounds import alternate
 
 SIZES = ("small", "large")
 LAYOUTS = ("contiguous", "strided")
@@ -25,7 +27,7 @@ SAMPLE_SECONDS = 0.003
 #: A case is a cliff if eager takes longer than this, and Fusee has less than this share of its speed.
 CLIFF_SECONDS, CLIFF_SPEED = 100e-6, 0.9
 #: Of the largest value of a result.
-TOLERANCES = {torch.float64: 1e-10, torch.float32: race.TOLERANCE, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+TOLERANCES = {torch.float64: 1e-10, torch.float32: TOLERANCE, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
 
 class Timing(NamedTuple):
@@ -77,7 +79,7 @@ def measure(label: str, case: Case, size: str, layout: str, rounds: int) -> Timi
     check(compiled(*operands), case.function(*operands))
     contestants = {"eager": case.function, "fusee": compiled}
     timers = {name: partial(seconds_per_call, function, operands) for name, function in contestants.items()}
-    samples = race.alternate(dict(timers), rounds, SAMPLE_SECONDS)
+    samples = alternate(dict(timers), rounds, SAMPLE_SECONDS)
     eager, ours = (statistics.median(samples[name]) for name in contestants)
     return Timing(eager / ours, label, eager, ours)
 

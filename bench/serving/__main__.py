@@ -8,8 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from bench import machine, race
+from bench import machine, products
+from bench.answers import TOLERANCE
 from bench.process import ProcessError, Worker
+from bench.rounds import alternate
 from bench.serving.worker import FILES, LONGEST, REQUESTS, SHORTEST
 
 ENGINES = ("fusee", "onnxruntime", "openvino")
@@ -24,7 +26,7 @@ def measure(callers: int, cores: int, rounds: int) -> None:
             workers[name] = Worker("bench.serving.worker", arguments, {}, FILES.log(f"serving-{name}"))
             cleanup.callback(workers[name].close)
             embeddings[name] = np.array(workers[name].ask("embeddings"))
-            if not np.allclose(embeddings[name], embeddings["fusee"], atol=race.TOLERANCE):
+            if not np.allclose(embeddings[name], embeddings["fusee"], atol=TOLERANCE):
                 sys.exit(f"bench: Fusee's embeddings differ from those of {name}")
 
         def serve_all(name: str, _: int) -> float:
@@ -32,7 +34,7 @@ def measure(callers: int, cores: int, rounds: int) -> None:
             latencies[name].append(each)
             return float(seconds)
 
-        totals = race.alternate({name: partial(serve_all, name) for name in ENGINES}, rounds, 0)
+        totals = alternate({name: partial(serve_all, name) for name in ENGINES}, rounds, 0)
     for name, seconds in totals.items():
         p50, p99 = np.percentile(latencies[name][-rounds:], [50, 99]) * 1e3
         print(f"{callers:>7}  {name:<12}{REQUESTS / statistics.median(seconds):>12.0f}{p50:>10.1f}{p99:>10.1f}")
@@ -43,9 +45,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9, help="default: %(default)s")
     rounds = max(parser.parse_args().rounds, 1)
     cores = machine.pin(None)
-    for product in ("pt2", "onnxruntime", "openvino"):
-        race.prepare(FILES, f"{product}-dynamic")
-    race.ship(FILES, "pt2-dynamic", "--freeze")
+    products.require(FILES, [f"{product}-dynamic" for product in ("pt2", "onnxruntime", "openvino")])
+    products.ship(FILES, "pt2-dynamic", "--freeze")
     print(
         f"\nMiniLM, {REQUESTS} requests of {SHORTEST} to {LONGEST} tokens. {machine.processor_name()}, {cores} cores."
     )
@@ -57,5 +58,5 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except ProcessError as error:
+    except (ProcessError, products.ProductError) as error:
         sys.exit(f"bench: {error}")
