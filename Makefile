@@ -4,8 +4,8 @@ JOBS ?= $(shell nproc)
 export JOBS
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
-# `make bench` builds llama.cpp for this processor, and needs only its library.
-setup-bench: export CMAKE_ARGS = -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF
+# `make bench-language` builds llama.cpp for this processor, and needs only its library.
+setup-bench-language: export CMAKE_ARGS = -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF
 
 BIN := .venv/bin
 PY := $(BIN)/python
@@ -17,7 +17,7 @@ CPP_FILES = $(shell find src include python tests/cpp tests/deploy tests/fuzz be
 INSTALLED := .venv/fusee-installed
 
 .PHONY: help build demo test test-slow conformance sanitize fuzz install bench bench-operators bench-language bench-deploy bench-serving bench-distributed gpu-check gpu-bundle lint format wheel install-check clean
-.PHONY: setup setup-demo setup-test setup-bench setup-lint setup-wheel
+.PHONY: setup setup-demo setup-test setup-bench setup-bench-language setup-lint setup-wheel
 # Set-up must come before the build; the builds are parallel within themselves.
 .NOTPARALLEL:
 
@@ -51,14 +51,13 @@ fuzz: setup-test build ## Run libFuzzer under ASan on each parser, for SECONDS e
 	@scripts/setup.sh --system-only fuzz
 	@scripts/fuzz.sh $(or $(SECONDS),600)
 
-bench: setup-bench build ## Time Fusee beside its peers, then the next four unless there are ARGS (--help lists them)
+bench: setup-bench build ## Time the fixed set of models, or any from timm or transformers, beside ONNX Runtime and OpenVINO (ARGS=--help)
 	@$(PY) -m bench $(ARGS)
-	$(if $(ARGS),,@$(PY) -m bench.language && $(PY) -m bench.deploy && $(PY) -m bench.serving && $(PY) -m bench.distributed)
 
 bench-operators: setup build ## Time over 250 operators and fusions beside eager, worst first (ARGS=--help)
 	@$(PY) -m bench.operators $(ARGS)
 
-bench-language: setup-bench build ## Time generation beside llama.cpp, warm starts and fusions (ARGS=--help)
+bench-language: setup-bench setup-bench-language build ## Time generation beside llama.cpp, warm starts and fusions (ARGS=--help)
 	@$(PY) -m bench.language $(ARGS)
 
 bench-deploy: setup-bench build ## Time a .fusee file's start-up beside ONNX Runtime, and its calls (ARGS=--help)
@@ -111,7 +110,7 @@ clean: ## Remove what was built, but keep .venv
 setup:
 	@scripts/setup.sh
 
-setup-demo setup-test setup-bench setup-lint setup-wheel:
+setup-demo setup-test setup-bench setup-bench-language setup-lint setup-wheel:
 	@scripts/setup.sh $(@:setup-%=%)
 
 # Done again when the metadata changes or the build folder is gone.
