@@ -51,9 +51,9 @@ def from_transformers(model_type: str, batch: int, size: int | None) -> Workload
     arguments = inspect.signature(model.forward).parameters
     vocabulary = min(getattr(text_config, "vocab_size", None) or 30000, 30000)
     inputs: Inputs = {}
-    if "input_values" in arguments:
+    if model.main_input_name == "input_values":
         inputs["input_values"] = torch.randn(batch, size or 16000)
-    elif "input_features" in arguments:
+    elif model.main_input_name == "input_features":
         inputs["input_features"] = _speech_features(config, batch, size)
     elif "input_ids" in arguments:
         inputs = text(batch, size or 64, vocabulary)

@@ -63,7 +63,7 @@ def _runnable(
         tokens, scale, batches = chance.choice(TOKENS), chance.choice(SCALES), chance.sample(BATCHES, len(BATCHES))
         cost = _remembered_cost(architecture, tokens, scale)
         if cost.error:
-            skip(architecture, f"eager cannot run it: {cost.error}")
+            skip(architecture, f"eager cannot run its default configuration on plain inputs: {cost.error}")
         if not (batch := next((batch for batch in batches if batch * cost.flops <= MOST_FLOPS), None)):
             continue
         workload = f"{architecture}:{batch}" + (f"x{cost.size}" if cost.size else "")
