@@ -29,7 +29,8 @@ Program cpu_program(const Graph& graph, const cpu::InstructionSet& set, const Pl
     }
     KernelStep step = entry->second;
     step.buffers = work.buffers;
-    if (kernel::may_fault(*work.node)) step.faults.push_back(fault_of(*work.node));
+    if (std::ranges::any_of(group.graph.nodes, [](const auto& node) { return kernel::may_fault(*node); }))
+      step.faults.push_back(fault_of(*work.node));
     planner.program.steps.emplace_back(std::move(step));
   });
   Program& program = planner.program;

@@ -205,8 +205,8 @@ void with_origin(const Node& node, FunctionRef<void()> work) {
 }
 
 Fault fault_of(const Node& node) {
-  return {node.op == Prim::check_index ? Fault::Kind::index_out_of_range : Fault::Kind::division_by_zero,
-          origin_of(node)};
+  const bool divides = kernel::may_fault(node) && node.op != Prim::check_index;
+  return {divides ? Fault::Kind::division_by_zero : Fault::Kind::index_out_of_range, origin_of(node)};
 }
 
 }  // namespace fusee

@@ -64,7 +64,7 @@ class StepPlanner {
 /// Adds the node's operator and line to any error.
 void with_origin(const Node& node, FunctionRef<void()> work);
 
-/// What a node for which `may_fault` holds reports.
+/// What the kernel of a node reports, if `may_fault` holds for it or for the check of a scatter's indices.
 Fault fault_of(const Node& node);
 
 }  // namespace fusee

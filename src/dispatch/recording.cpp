@@ -101,7 +101,7 @@ Graph Recording::finish(const std::vector<StridedTensor>& outputs) {
     const auto is_viewed = [&](const auto& earlier) { return earlier.first == viewed(contents); };
     updates.emplace_back(node, std::ranges::any_of(updates, is_viewed) ? graph_.copy(contents) : contents);
   }
-  for (const auto& [input, contents] : updates) graph_.add(Prim::update, {input, input, contents}, {false});
+  for (const auto& [input, contents] : updates) graph_.add(Prim::update, {input, input, contents}, {replacing});
   return std::move(graph_);
 }
 

@@ -17,8 +17,9 @@ using Attributes = std::vector<Attribute>;
 // accessor, type, the attribute's name in the table of primitives
 // clang-format off
 #define FUSEE_ATTRIBUTES(X) \
-  X(accumulates,        bool,        "accumulate") \
   X(bytes,              std::string, "bytes") \
+  X(combine,            std::string, "combine") \
+  X(count,              Sym,         "count") \
   X(counts,             Shape,       "counts") \
   X(dilation,           Sym,         "dilation") \
   X(dilations,          Shape,       "dilation") \

@@ -14,6 +14,9 @@ namespace fusee {
 
 struct LinkedKernel;
 
+/// The `combine` of a `scatter` or an `update` that only writes.
+inline const std::string replacing = "replace";
+
 /// How a value should lie in memory, if it is stored.
 struct Layout {
   /// Dimensions from the outermost to the innermost. Empty means no preference, and is stored row-major.
@@ -47,6 +50,8 @@ struct Node {
   FUSEE_INTEGER_ATTRIBUTES(FUSEE_ACCESSOR)
 #undef FUSEE_ACCESSOR
   Dims dims() const;
+  /// Whether a `scatter` or an `update` combines its values with what was there, instead of replacing that.
+  bool accumulates() const { return combine() != replacing; }
   /// What a `full` node holds: a double, or a Sym.
   const Attribute& value() const { return attribute(positions_of("value"), "value"); }
 

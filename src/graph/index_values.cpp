@@ -47,4 +47,15 @@ std::optional<Sym> index_value(const Node& node, const Index& index) {
   return evaluate(node, index, budget);
 }
 
+bool is_constant_along(const Node* index, int dim) {
+  Index anywhere = every_position(index->sizes());
+  Index at_start = anywhere;
+  at_start[dim] = 0;
+  for (; index->is(Family::view) || index->op == Prim::check_index; index = index->operands[0])
+    if (index->is(Family::view))
+      for (Index* position : {&anywhere, &at_start}) *position = source_index(*index, *position);
+  if (index->op != Prim::input) return anywhere == at_start;
+  return offset_of(anywhere, index->strides()) == offset_of(at_start, index->strides());
+}
+
 }  // namespace fusee

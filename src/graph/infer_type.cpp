@@ -18,6 +18,8 @@ bool agree(std::span<const Sym> a, std::span<const Sym> b) {
 
 std::span<const Sym> batch_of(const Type& type) { return std::span(type.sizes).first(type.rank() - 2); }
 
+bool is_fold(const std::string& kind) { return kind == "sum" || kind == "prod" || kind == "max" || kind == "min"; }
+
 class Inference {
  public:
   Inference(Prim op, const std::vector<Type>& operands, const Attributes& attributes)
@@ -190,8 +192,7 @@ class Inference {
   Type reduce() const {
     const auto& kind = get<std::string>(1);
     const bool finds_position = kind == "argmax" || kind == "argmin";
-    expect(finds_position || kind == "sum" || kind == "mean" || kind == "prod" || kind == "max" || kind == "min",
-           "is of no known kind");
+    expect(finds_position || kind == "mean" || is_fold(kind), "is of no known kind");
     Type type{finds_position ? DType::i64 : in_[0].dtype, in_[0].sizes};
     for (int dim : dims(0)) type.sizes[dim] = 1;
     return type;
@@ -246,12 +247,18 @@ class Inference {
     switch (traits_.op) {
       case Prim::scatter:
         expect(agree(index_shape(2), in_[1].sizes) && in_[1].dtype == type.dtype, "needs a value for each index");
+        expect(get<std::string>(0) == replacing || is_fold(get<std::string>(0)), "combines in no known way");
         return type;
       case Prim::reduce:
         return reduce();
       case Prim::argsort:
         expect(dims(0).size() == 1, "sorts along one dimension");
+        type.sizes[dims(0)[0]] = get<Sym>(2);
         return {DType::i64, type.sizes};
+      case Prim::segment_reduce:
+        expect(type.rank() == 2 && in_[1].rank() == 1 && in_[1].dtype == DType::i64, "needs a matrix and i64 bounds");
+        expect(is_fold(get<std::string>(0)), "is of no known kind");
+        return {type.dtype, {in_[1].sizes[0] - 1, type.sizes[1]}};
       case Prim::convolution:
         return convolution();
       case Prim::packed_matmul:
@@ -306,9 +313,11 @@ class Inference {
     if (traits_.op == Prim::call_out) return {DType::boolean, {}};
     if (traits_.op == Prim::result) return source();
     if (traits_.op == Prim::copy) expect(get<Shape>(0).size() == in_[0].sizes.size(), "needs a stride per dimension");
-    if (traits_.op == Prim::update)
+    if (traits_.op == Prim::update) {
       expect(in_[1].dtype == in_[2].dtype && agree(in_[1].sizes, in_[2].sizes),
              "needs a value of its destination's type");
+      expect(get<std::string>(0) == replacing || is_fold(get<std::string>(0)), "combines in no known way");
+    }
     return in_[0];
   }
 

@@ -40,7 +40,7 @@ enum class Domain : uint8_t { any, numbers, floats, bits, comparison };
   X(tanh,          elementwise,  1, floats,     false, 16, "") \
   X(erf,           elementwise,  1, floats,     false, 16, "") \
   X(gelu,          elementwise,  1, floats,     false, 20, "bool use_tanh") \
-  X(libm,          elementwise, -1, floats,     false, 99, "str function") \
+  X(libm,          elementwise, -1, floats,     false, 40, "str function") \
   X(add,           elementwise,  2, numbers,    true,   1, "") \
   X(sub,           elementwise,  2, numbers,    false,  1, "") \
   X(mul,           elementwise,  2, numbers,    true,   1, "") \
@@ -67,10 +67,11 @@ enum class Domain : uint8_t { any, numbers, floats, bits, comparison };
   X(slice_scatter, assembly,     2, any,        false,  2, "int dim, SymInt start, SymInt step") \
   X(gather,        assembly,    -1, any,        false,  2, "") \
   X(repack,        assembly,     1, any,        false,  2, "ScalarType dtype") \
-  X(scatter,       anchor,      -1, any,        false,  0, "bool accumulate") \
+  X(scatter,       anchor,      -1, any,        false,  0, "str combine") \
   X(reduce,        anchor,       1, numbers,    false,  0, "int[] dims, str kind") \
+  X(segment_reduce, anchor,      2, any,        false,  0, "str kind") \
   X(scan,          anchor,       1, numbers,    false,  0, "int[] dims, str kind") \
-  X(argsort,       anchor,       1, numbers,    false,  0, "int[] dims, bool descending") \
+  X(argsort,       anchor,       1, numbers,    false,  0, "int[] dims, bool descending, SymInt count") \
   X(layer_norm,    anchor,       1, floats,     false,  0, "int[] dims, float eps") \
   X(rms_norm,      anchor,       1, floats,     false,  0, "int[] dims, float eps") \
   X(softmax,       anchor,       1, floats,     false,  0, "int[] dims, bool zero_masked_rows") \
@@ -80,7 +81,7 @@ enum class Domain : uint8_t { any, numbers, floats, bits, comparison };
   X(convolution,   anchor,       2, floats,     false,  0, "SymInt[] stride, SymInt[] dilation, SymInt groups") \
   X(attention,     anchor,      -1, any,        false,  0, "float scale, bool causal, bool zero_masked_rows, float fill") \
   X(copy,          storage,      1, any,        false,  0, "SymInt[] strides") \
-  X(update,        storage,      3, any,        false,  0, "bool accumulate") \
+  X(update,        storage,      3, any,        false,  0, "str combine") \
   X(call_out,      storage,     -1, any,        false,  0, "int id, str name, SymInt[] integers") \
   X(result,        storage,      1, any,        false,  0, "ScalarType dtype, SymInt[] sizes, SymInt[] strides") \
   X(collective,    storage,      1, any,        false,  0, "str kind, str how, str group, int rank, int ranks, SymInt[] counts") \

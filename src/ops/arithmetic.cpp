@@ -113,6 +113,12 @@ Tensor power(const Tensor& x, double exponent) {
   return libm("pow", x, exponent);
 }
 
+Operand identity_of(const std::string& kind, DType dtype) {
+  if (kind == "sum" || kind == "prod") return kind == "prod" ? 1 : 0;
+  if (is_float(dtype)) return kind == "min" ? infinity : -infinity;
+  return Sym(kind == "min" ? highest_integer(dtype) : lowest_integer(dtype));
+}
+
 Tensor reduce(const Tensor& x, const Dims& dims, const std::string& kind) {
   if (x.dtype() == DType::boolean) {
     const Tensor result = reduce(cast(x, DType::u8), dims, kind);

@@ -50,6 +50,8 @@ Tensor scaled(const Tensor& x, const Operand& factor);
 /// `x` to a constant power, without `pow` where a product or a root will do.
 Tensor power(const Tensor& x, double exponent);
 
+/// What a `sum`, `prod`, `max` or `min` starts from.
+Operand identity_of(const std::string& kind, DType dtype);
 /// Reduces ascending `dims`, which stay with size 1.
 Tensor reduce(const Tensor& x, const Dims& dims, const std::string& kind);
 /// The logarithm of the sum of exponentials over `dims`, which stay with size 1.

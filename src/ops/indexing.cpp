@@ -66,22 +66,20 @@ Tensors resolve_coordinate(const Tensor& x, int dim, const Tensor& index) {
   const Tensor coordinates = at_least_1d(index);
   require<Unsupported>(coordinates.rank() == std::ssize(sizes), "an index must have its tensor's rank");
   dim = wrap_dim(dim, x.rank());
-  Tensors indices;
-  for (int d = 0; d < coordinates.rank(); ++d) {
+  for (int d = 0; d < coordinates.rank(); ++d)
     require<Unsupported>(d == dim || assume_at_most(coordinates.size(d), sizes[d]),
                          "an index is larger than its tensor");
-    indices.push_back(d == dim ? checked(coordinates, sizes[d], Negative::raises) : positions(coordinates.sizes(), d));
-  }
-  return indices;
+  return indices_along(dim, checked(coordinates, sizes[dim], Negative::raises));
 }
 
 Tensor scatter(const Tensor& x, Tensors indices, const Operand& values, bool accumulate, bool sorts = false) {
   const DType sums = x.dtype() == DType::boolean ? DType::i64 : compute_type(x.dtype());
   const Tensor base = at_least_1d(accumulate ? cast(x, sums) : x);
   const Tensor placed = full({base.dtype(), indices[0].sizes()}, fitting(values, x.dtype()));
-  if (sorts) return cast(reshape(scatter_add_in_order(base, placed, std::move(indices)), x.sizes()), x.dtype());
+  if (sorts) return cast(reshape(scatter_in_order(base, placed, std::move(indices), "sum"), x.sizes()), x.dtype());
   indices.insert(indices.begin(), {base, placed});
-  return cast(reshape(call_primitive(Prim::scatter, std::move(indices), {accumulate}), x.sizes()), x.dtype());
+  return cast(reshape(call_primitive(Prim::scatter, std::move(indices), {accumulate ? "sum" : replacing}), x.sizes()),
+              x.dtype());
 }
 
 Tensor index(const Tensor& x, const Subscripts& subscripts) {

@@ -25,9 +25,7 @@ Tensors running_extreme(const Tensor& x, int dim) {
   const Tensor keys = of_maximum ? numbers : (is_float(x.dtype()) ? -numbers : ~numbers);
   const Tensor is_record = equal(keys, running_maximum(keys, dim)) | is_nan(keys);
   const Tensor places = running_maximum(where(is_record, positions(x.sizes(), dim), 0), dim);
-  Tensors indices;
-  for (int d = 0; d < x.rank(); ++d) indices.push_back(d == dim ? places : positions(x.sizes(), d));
-  return {gather(x, std::move(indices)), places};
+  return {gather(x, indices_along(dim, places)), places};
 }
 
 Tensor log_cumulative_sum_exp(const Tensor& x, int dim) {

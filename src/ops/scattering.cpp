@@ -1,11 +1,11 @@
 // Scatters that reduce, and the other operators that are built on those of `indexing.cpp`.
 
 #include "dispatch/trace.h"
+#include "graph/index_values.h"
 #include "ops/arithmetic.h"
 #include "ops/operators.h"
 #include "ops/primitives.h"
 #include "ops/promotion.h"
-#include "ops/scans.h"
 #include "ops/shapes.h"
 
 namespace fusee {
@@ -23,62 +23,44 @@ Tensor written(const Tensor& x, int dim, const Tensor& index, const Tensor& valu
   return operators().at("aten::scatter.src").call(x, dim, index, values);
 }
 
-Tensor added(const Tensor& x, int dim, const Tensor& index, const Tensor& values) {
-  return operators().at("aten::scatter_add").call(x, dim, index, values);
+Tensor combined(const Tensor& x, int dim, const Tensor& index, const Tensor& values, const std::string& kind) {
+  if (kind == "sum") return operators().at("aten::scatter_add").call(x, dim, index, values);
+  if (x.dtype() == DType::boolean)
+    return cast(combined(cast(x, DType::u8), dim, index, cast(values, DType::u8), kind), DType::boolean);
+  for (int d = 0; d < x.rank(); ++d)
+    require<Unsupported>(d == dim ? assume_at_most(1, x.size(d)) : assume_at_most(index.size(d), x.size(d)),
+                         "an index does not fit its tensor");
+  Tensors operands = indices_along(dim, checked(index, x.size(dim)));
+  operands.insert(operands.begin(), {x, values});
+  return call_primitive(Prim::scatter, std::move(operands), {kind});
 }
 
-/// The index and the values, both in the ascending order of `keys`, in which NaN is last. The sort is stable.
-Tensors sorted_by(const Tensor& keys, int dim, const Tensor& index, const Tensor& values) {
-  const Tensor order = operators().at("aten::argsort").call(keys, dim);
-  const Operator& pick_along = operators().at("aten::gather");
-  return {pick_along.call(index, dim, order), pick_along.call(values, dim, order)};
-}
-
-/// Writes the last value of each run of equal indices, which are sorted. CUDA keeps no order among writes to one place,
-/// so the other values go to a spare one.
-Tensor last_written(const Tensor& x, int dim, const Tensor& index, const Tensor& values) {
-  const Sym& spare = x.size(dim);
-  const Tensor next = slice(pad(index, dim, 0, 1, -1), dim, 1, index.size(dim));
-  const Tensor places = where(equal(index, next), spare, checked(index, spare));
-  return slice(written(pad(x, dim, 0, 1, 0), dim, places, values), dim, 0, spare);
-}
-
-Tensor scatter_extreme(const Tensor& x, int dim, const Tensor& index, const Tensor& values, bool is_maximum) {
-  const Tensor keys = is_maximum ? values : (is_float(values.dtype()) ? -values : ~values);
-  const Tensors by_value = sorted_by(keys, dim, index, values);
-  const Tensors sorted = sorted_by(by_value[0], dim, by_value[0], by_value[1]);
-  return last_written(x, dim, sorted[0], sorted[1]);
-}
-
-Tensor scatter_product(const Tensor& x, int dim, const Tensor& index, const Tensor& values) {
-  const Tensors sorted = sorted_by(index, dim, index, values);
-  const auto absorb = [&](const Tensor& own, const Sym& distance) {
-    return where(equal(sorted[0], delayed(sorted[0], dim, distance, -1)), own * delayed(own, dim, distance, 1), own);
-  };
-  return last_written(x, dim, sorted[0], scan_by_doubling(sorted[1], dim, absorb));
-}
-
-Tensor scatter_mean(const Tensor& sums, int dim, const Tensor& index, bool includes_self) {
-  const Tensor ones = full({DType::i64, index.sizes()}, 1);
-  const Tensor counts = added(full({DType::i64, sums.sizes()}, includes_self ? 1 : 0), dim, index, ones);
-  const Tensor divisor = cast(maximum(counts, 1), sums.dtype());
-  return is_float(sums.dtype()) ? sums / divisor : operators().at("aten::floor_divide").call(sums, divisor);
+/// How many values go to each place in a tensor of `sizes`. Where the index is broadcast, so is this.
+Tensor arrivals(Shape sizes, int dim, Tensor index) {
+  for (int d = 0; d < index.rank(); ++d) {
+    if (d == dim || index.node == nullptr || index.size(d) != sizes[d] || !is_constant_along(index.node, d)) continue;
+    if (!assume_at_most(1, sizes[d])) continue;
+    index = slice(index, d, 0, 1);
+    sizes[d] = 1;
+  }
+  return combined(full({DType::i64, sizes}, 0), dim, index, full({DType::i64, index.sizes()}, 1), "sum");
 }
 
 /// The operands have one rank, of at least 1, and `values` has the shape of `index`.
-Tensor reduce_into(const Tensor& x, int dim, const Tensor& index, const Tensor& values, const std::string& kind,
+Tensor reduce_into(const Tensor& x, int dim, const Tensor& index, const Tensor& values, const std::string& name,
                    bool includes_self) {
-  if (kind == "amax" || kind == "amin") {
-    const Tensor extremes = scatter_extreme(x, dim, index, values, kind == "amax");
-    return includes_self ? elementwise(kind == "amax" ? Prim::maximum : Prim::minimum, x, extremes) : extremes;
-  }
-  if (kind == "prod")
-    return includes_self ? x * scatter_product(full(x.type, 1), dim, index, values)
-                         : scatter_product(x, dim, index, values);
-  require<Unsupported>(kind == "sum" || (kind == "mean" && x.dtype() != DType::boolean),
-                       "there is no reduction '{}' of {}", kind, name_of(x.dtype()));
-  const Tensor sums = added(includes_self ? x : written(x, dim, index, full(values.type, 0)), dim, index, values);
-  return kind == "sum" ? sums : scatter_mean(sums, dim, index, includes_self);
+  const bool is_extreme = name == "amax" || name == "amin";
+  require<Unsupported>(is_extreme || name == "sum" || name == "prod" || (name == "mean" && x.dtype() != DType::boolean),
+                       "there is no reduction '{}' of {}", name, name_of(x.dtype()));
+  require<Unsupported>(index.rank() == x.rank(), "an index must have its tensor's rank");
+  const std::string kind = is_extreme ? name.substr(1) : name == "mean" ? "sum" : name;
+  if (includes_self && name != "mean") return combined(x, dim, index, values, kind);
+  const Tensor counts = arrivals(x.sizes(), dim, index);
+  const Tensor start = includes_self ? x : where(equal(counts, 0), x, identity_of(kind, x.dtype()));
+  const Tensor totals = combined(start, dim, index, values, kind);
+  if (name != "mean") return totals;
+  const Tensor divisor = cast(includes_self ? counts + 1 : maximum(counts, 1), totals.dtype());
+  return is_float(totals.dtype()) ? totals / divisor : operators().at("aten::floor_divide").call(totals, divisor);
 }
 
 Tensor scatter_reduce(const Tensor& x, int dim, const Tensor& places, const Operand& source, const std::string& kind,
@@ -168,24 +150,27 @@ Tensors embedding_bag(const Tensor& table, const Tensor& ids, const Tensor& offs
   const Sym bags = offsets.size(0) - (includes_last_offset ? 1 : 0);
   const Sym& count = ids.size(0);
   if (count == 0 || bags == 0) return {full({table.dtype(), {bags, table.size(1)}}, 0)};
-  const Tensor starts = added(full({DType::i64, {count + 1}}, 0), 0, offsets, full({DType::i64, offsets.sizes()}, 1));
-  // One more bag takes the padding, and what follows the last offset.
-  const Tensor own_bag = operators().at("aten::cumsum").call(slice(starts, 0, 0, count), 0) - 1;
-  const Tensor bag = where(equal(ids, padding_id), bags, own_bag);
-  Tensor rows = widen(operators().at("aten::embedding").call(table, ids));
-  if (weights) rows = rows * unsqueeze(widen(*weights), 1);
-  constexpr int takes_maximum = 2;
-  if (mode == takes_maximum) {
-    // Eager starts from a bag's first row, and passes over the NaNs of the others.
-    const Tensor reached =
-        call_primitive(Prim::scan, {where(equal(ids, padding_id), -1, own_bag)}, {Shape{0}, std::string("max")});
-    const Tensor is_later = equal(slice(pad(reached, 0, 1, 0, -1), 0, 0, count), own_bag);
-    rows = where(is_nan(rows) & unsqueeze(is_later, 1), -infinity, rows);
+  const Tensor starts = checked(offsets, count + 1);
+  const Tensor bounds = includes_last_offset ? starts : pad(starts, 0, 0, 1, count);
+  const Tensor is_padding = unsqueeze(equal(ids, padding_id), 1);
+  const bool has_padding = !proves_at_most(padding_id, -1);
+  const auto per_bag = [&](const Tensor& terms, const std::string& kind) {
+    const Tensor kept = has_padding ? where(is_padding, identity_of(kind, terms.dtype()), terms) : terms;
+    return call_primitive(Prim::segment_reduce, {kept, bounds}, {kind});
+  };
+  const auto rows_of = [&](const Tensor& some) { return widen(operators().at("aten::embedding").call(table, some)); };
+  const Tensor rows = weights ? rows_of(ids) * unsqueeze(widen(*weights), 1) : rows_of(ids);
+  enum Mode : uint8_t { sum, mean, max };
+  if (mode == sum) return {cast(per_bag(rows, "sum"), table.dtype())};
+  if (mode == mean) {
+    const Tensor sizes = per_bag(full({DType::i64, {count, 1}}, 1), "sum");
+    return {cast(per_bag(rows, "sum") / cast(maximum(sizes, 1), rows.dtype()), table.dtype())};
   }
-  const Tensor zeros = full({rows.dtype(), {bags + 1, table.size(1)}}, 0);
-  constexpr const char* kinds[] = {"sum", "mean", "amax"};
-  const Tensor reduced = index_reduce(zeros, 0, bag, rows, kinds[mode], mode == 0);
-  return {cast(slice(reduced, 0, 0, bags), table.dtype())};
+  // Eager starts from a bag's first row, and passes over the NaNs of the others.
+  const Tensor first = per_bag(unsqueeze(iota(count), 1), "min");
+  const Tensor first_rows = rows_of(take(ids, 0, minimum(squeeze(first, {1}), count - 1)));
+  const Tensor highest = maximum(first_rows, per_bag(where(is_nan(rows), -infinity, rows), "max"));
+  return {cast(where(less(first, count), highest, 0), table.dtype())};
 }
 
 Tensor renormalize_rows(const Tensor& table, const Tensor& ids, double largest_norm, double order) {

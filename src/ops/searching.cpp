@@ -8,6 +8,7 @@
 #include "ops/operators.h"
 #include "ops/primitives.h"
 #include "ops/promotion.h"
+#include "ops/scans.h"
 #include "ops/shapes.h"
 
 namespace fusee {
@@ -16,7 +17,7 @@ namespace {
 using MaybeTensor = std::optional<Tensor>;
 
 /// Up to this many candidates, comparing with each is quicker than sorting them.
-constexpr int64_t most_compared = 32;
+constexpr int64_t most_compared = 256;
 /// A symbolic row may grow by this many doublings before its search is compiled again.
 constexpr int spare_steps = 8;
 
@@ -93,17 +94,19 @@ Tensor is_in(const Operand& elements, const Operand& candidates, Ignored, bool i
   return invert ? ~found : found;
 }
 
-/// The element of each row that `choose` picks from the sorted rows, by its rank, and that element's position.
-Tensors ranked(const Tensor& x, int dim, bool keep, FunctionRef<Operand(const Tensor&)> choose) {
+/// The element of each row with the rank that `choose` gives, and that element's position. `choose` gets the rows, and
+/// the positions of their first `count` elements in sorted order.
+Tensors ranked(const Tensor& x, int dim, bool keep, FunctionRef<Operand(const Tensor&, const Tensor&)> choose,
+               const std::optional<Sym>& count = {}) {
   dim = wrap_dim(dim, x.rank());
   const Tensor rows = transpose(at_least_1d(x), dim, -1);
   require<Unsupported>(assume_at_most(1, rows.size(-1)), "no element has a rank among none");
   const Shape one_each = with_size(rows.sizes(), rows.rank() - 1, 1);
   Tensors results{full({x.dtype(), one_each}, 0), full({DType::i64, one_each}, 0)};
   if (rows.numel() != 0) {
-    const Tensors sorted = sorted_rows(rows);
-    const Tensor rank = full({DType::i64, one_each}, choose(widen(sorted[0])));
-    results = {in_rows(sorted[0], rank), in_rows(sorted[1], rank)};
+    const Tensor order = operators().at("aten::topk").call<Tensors>(rows, count.value_or(rows.size(-1)), -1, false)[1];
+    const Tensor position = in_rows(order, full({DType::i64, one_each}, choose(widen(rows), order)));
+    results = {in_rows(rows, position), position};
   }
   for (Tensor& result : results) {
     result = transpose(result, dim, -1);
@@ -113,21 +116,20 @@ Tensors ranked(const Tensor& x, int dim, bool keep, FunctionRef<Operand(const Te
 }
 
 Tensors kth_value(const Tensor& x, const Sym& k, int dim, bool keep) {
-  return ranked(x, dim, keep, [&](const Tensor& sorted) -> Operand {
-    require<Unsupported>(assume_at_most(1, k) && assume_at_most(k, sorted.size(-1)), "k is out of range");
-    return k - 1;
-  });
+  const Sym length = at_least_1d(x).size(wrap_dim(dim, x.rank()));
+  require<Unsupported>(assume_at_most(1, k) && assume_at_most(k, length), "k is out of range");
+  return ranked(x, dim, keep, [&](const Tensor&, const Tensor&) -> Operand { return k - 1; }, k);
 }
 
 /// The lower of two middle elements. Unless it is skipped, the first NaN wins.
 template <bool skips_nan>
 Tensors median_along(const Tensor& x, int dim, bool keep) {
-  return ranked(x, dim, keep, [](const Tensor& sorted) -> Operand {
-    const Sym middle = (sorted.size(-1) - 1) / 2;
-    if (!is_float(sorted.dtype())) return middle;
-    const Tensor numbers = reduce(cast(~is_nan(sorted), DType::i64), {sorted.rank() - 1}, "sum");
+  return ranked(x, dim, keep, [](const Tensor& rows, const Tensor&) -> Operand {
+    const Sym middle = (rows.size(-1) - 1) / 2;
+    if (!is_float(rows.dtype())) return middle;
+    const Tensor numbers = reduce(cast(~is_nan(rows), DType::i64), {rows.rank() - 1}, "sum");
     return skips_nan ? where(equal(numbers, 0), middle, (numbers - 1) / 2)
-                     : where(equal(numbers, sorted.size(-1)), middle, numbers);
+                     : where(equal(numbers, rows.size(-1)), middle, numbers);
   });
 }
 
@@ -139,11 +141,12 @@ Tensor median(const Tensor& x) {
 
 /// The end of the first longest run of equal elements.
 Tensors mode(const Tensor& x, int dim, bool keep) {
-  return ranked(x, dim, keep, [](const Tensor& sorted) -> Operand {
-    const int last = sorted.rank() - 1;
-    const Tensor values = cast(sorted, promote(sorted.dtype(), DType::u8));
-    const Tensor start = bisect(values, values.sizes(), [&](const Tensor& probe) { return less(probe, values); });
-    return reduce(where(is_nan(values), 0, positions(values.sizes(), last) - start), {last}, "argmax");
+  return ranked(x, dim, keep, [](const Tensor& rows, const Tensor& order) -> Operand {
+    const int last = rows.rank() - 1;
+    const Tensor values = in_rows(cast(rows, promote(rows.dtype(), DType::u8)), order);
+    const Tensor places = positions(values.sizes(), last);
+    const Tensor starts = where(equal(values, delayed(values, last, 1, 0)), 0, places);
+    return reduce(places - call_primitive(Prim::scan, {starts}, {Shape{last}, std::string("max")}), {last}, "argmax");
   });
 }
 

@@ -153,6 +153,13 @@ Tensor take(const Tensor& x, int dim, const Tensor& index) {
   return gather(x, std::move(indices));
 }
 
+Tensors indices_along(int dim, const Tensor& index) {
+  Tensors indices;
+  for (int other = 0; other < index.rank(); ++other)
+    indices.push_back(other == dim ? index : positions(index.sizes(), other));
+  return indices;
+}
+
 Range range_of(const Sym& length, const std::optional<Sym>& start, const std::optional<Sym>& end, const Sym& step) {
   require(assume_at_most(1, step), "a slice's step must be positive");
   // PyTorch spells an open end as the largest integer, which would overflow in a guard.

@@ -15,6 +15,8 @@
 #include "passes/lower/lower_convolution.h"
 #include "passes/lower/lower_repack.h"
 #include "passes/lower/lower_scatter.h"
+#include "passes/lower/lower_segment_reduce.h"
+#include "passes/lower/lower_top_k.h"
 #include "passes/lower/order_additions.h"
 #include "passes/lower/overflow_to_nan.h"
 #include "passes/lower/split_reductions.h"
@@ -58,6 +60,7 @@ int plain(Graph& graph, Context& context) {
   return (context.target.is_gpu() ? on_gpu : on_cpu)(graph);
 }
 
+bool on_gpu(const Context& context) { return context.target.is_gpu(); }
 bool freezes(const Context& context) { return !context.options.freezing.inputs.empty(); }
 bool freezes_on_cpu(const Context& context) { return freezes(context) && !context.target.is_gpu(); }
 bool lacks_saturation(const Context& context) { return !context.options.e4m3_saturates; }
@@ -87,6 +90,10 @@ constexpr Pass pipeline[] = {
 
     // Users' passes see a tidy graph, and what they write is recognised like the rest.
     {"", nullptr, nullptr, true},
+    {"lower_top_k", plain<lower_top_k>, on_gpu, true},
+    // It makes scatters for the next two.
+    {"lower_segment_reduce", plain<lower_segment_reduce>, on_gpu, true, Prim::segment_reduce},
+    {"lower_scatter_reduce", plain<lower_scatter_reduce>, on_gpu, true},
     {"order_additions", plain<order_additions>, orders_gpu_sums, true},
     // These two need the convolutions whole.
     {"use_winograd",

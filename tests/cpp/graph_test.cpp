@@ -63,11 +63,11 @@ TEST(Verifier, RefusesBadTypes) {
 }
 
 TEST(Verifier, RefusesBadUpdates) {
-  expect_refused("%y = exp(%x) %u = update(%x, %x, %y; false) %z = neg(%x) return", "overwritten");
-  expect_refused("%t = permute(%x; [1, 0]) %y = exp(%x) %u = update(%x, %x, %y; false) %z = neg(%t) return",
+  expect_refused("%y = exp(%x) %u = update(%x, %x, %y; \"replace\") %z = neg(%x) return", "overwritten");
+  expect_refused("%t = permute(%x; [1, 0]) %y = exp(%x) %u = update(%x, %x, %y; \"replace\") %z = neg(%t) return",
                  "overwritten");
-  expect_refused("%y = exp(%x) %u = update(%x, %y, %y; false) return", "destination");
-  expect_refused("%y = exp(%x) %u = update(%y, %y, %x; false) return", "destination");
+  expect_refused("%y = exp(%x) %u = update(%x, %y, %y; \"replace\") return", "destination");
+  expect_refused("%y = exp(%x) %u = update(%y, %y, %x; \"replace\") return", "destination");
 }
 
 TEST(Verifier, RefusesAUseBeforeItsDefinition) {
@@ -84,13 +84,13 @@ TEST(Rewrite, NeverMovesAReadPastAnUpdate) {
     });
   };
   const std::string start = "%x = input(f32, [4], [1]) %e = exp(%x) %a = neg(%x) ";
-  for (const char* rest : {"%b = neg(%a) %u = update(%x, %x, %e; false) %c = copy(%b; [1]) return %c",
-                           "%u = update(%x, %x, %e; false) %b = neg(%a) %c = copy(%b; [1]) return %c"}) {
+  for (const char* rest : {"%b = neg(%a) %u = update(%x, %x, %e; \"replace\") %c = copy(%b; [1]) return %c",
+                           "%u = update(%x, %x, %e; \"replace\") %b = neg(%a) %c = copy(%b; [1]) return %c"}) {
     Graph graph = parse_graph(start + rest);
     EXPECT_EQ(drop_double_negation(graph), 0);
     EXPECT_EQ(to_text(graph), to_text(parse_graph(start + rest)));
   }
-  Graph graph = parse_graph(start + "%b = neg(%a) %c = copy(%b; [1]) %u = update(%x, %x, %e; false) return %c");
+  Graph graph = parse_graph(start + "%b = neg(%a) %c = copy(%b; [1]) %u = update(%x, %x, %e; \"replace\") return %c");
   EXPECT_EQ(drop_double_negation(graph), 1);
 }
 

@@ -175,7 +175,7 @@ TEST_F(LibraryMatmuls, ServeOtherSizes) {
 
 TEST_F(LibraryMatmuls, ReadAnOperandBeforeItIsUpdated) {
   const std::string steps = steps_of(product + row_bias +
-                                     "%one = full(f32, [6, 5], 1.0) %u = update(%a, %a, %one; false) "
+                                     "%one = full(f32, [6, 5], 1.0) %u = update(%a, %a, %one; \"replace\") "
                                      "%y = add(%p, %bias) return %y");
   EXPECT_EQ(std::ranges::count(steps, 'L'), 1);
 }

@@ -70,7 +70,7 @@ TEST(Functionalize, AWriteThroughAViewReachesItsBaseAndOtherViews) {
     %3 = slice_scatter(%0, %2; 0, 1, 1)
     %4 = permute(%3; [1, 0])
     %5 = copy(%4; [2, 1])
-    %6 = update(%0, %0, %3; false)
+    %6 = update(%0, %0, %3; "replace")
     return %5)");
 }
 
@@ -86,8 +86,8 @@ TEST(Functionalize, AResultDoesNotSeeLaterWrites) {
     %1 = input(f32, [4], [1])
     %2 = copy(%0; [1])
     %3 = copy(%0; [1])
-    %4 = update(%0, %0, %1; false)
-    %5 = update(%1, %1, %3; false)
+    %4 = update(%0, %0, %1; "replace")
+    %5 = update(%1, %1, %3; "replace")
     return %2)");
 }
 

@@ -15,52 +15,54 @@ const std::string inputs = "%x = input(f32, [4, 8], [8, 1]) %row = input(f32, [1
 TEST(Reinplace, WritesOneRowAndReadsItInPlace) {
   expect_rewrite(
       reinplace,
-      inputs + "%new = slice_scatter(%x, %row; 0, 2, 1) %y = exp(%new) %u = update(%x, %x, %new; false) return %y",
-      inputs + "%place = slice(%x; 0, 2, 1, 1) %u = update(%x, %place, %row; false) %y = exp(%u) return %y");
+      inputs +
+          "%new = slice_scatter(%x, %row; 0, 2, 1) %y = exp(%new) %u = update(%x, %x, %new; \"replace\") return %y",
+      inputs + "%place = slice(%x; 0, 2, 1, 1) %u = update(%x, %place, %row; \"replace\") %y = exp(%u) return %y");
 }
 
 TEST(Reinplace, PeelsNestedViews) {
   expect_rewrite(reinplace, inputs + R"(
     %t = permute(%x; [1, 0]) %part = slice(%t; 0, 2, 4, 1) %flat = reshape(%part; [16]) %v = reshape(%row; [8])
     %flat1 = slice_scatter(%flat, %v; 0, 1, 2) %part1 = reshape(%flat1; [4, 4]) %t1 = slice_scatter(%t, %part1; 0, 2, 1)
-    %new = permute(%t1; [1, 0]) %u = update(%x, %x, %new; false) return)",
+    %new = permute(%t1; [1, 0]) %u = update(%x, %x, %new; "replace") return)",
                  inputs + R"(
     %v = reshape(%row; [8]) %t = permute(%x; [1, 0]) %part = slice(%t; 0, 2, 4, 1) %flat = reshape(%part; [16])
-    %place = slice(%flat; 0, 1, 8, 2) %u = update(%x, %place, %v; false) return)");
+    %place = slice(%flat; 0, 1, 8, 2) %u = update(%x, %place, %v; "replace") return)");
 }
 
 TEST(Reinplace, ScattersThroughAGather) {
   const std::string start =
       "%x = input(f32, [4], [1]) %v = input(f32, [9], [1]) %n = input(i64, [9], [1]) %i = check_index(%n; 4, true) ";
-  expect_rewrite(reinplace, start + "%new = scatter(%x, %v, %i; true) %u = update(%x, %x, %new; false) return",
-                 start + "%place = gather(%x, %i) %u = update(%x, %place, %v; true) return");
+  expect_rewrite(reinplace, start + "%new = scatter(%x, %v, %i; \"sum\") %u = update(%x, %x, %new; \"replace\") return",
+                 start + "%place = gather(%x, %i) %u = update(%x, %place, %v; \"sum\") return");
 }
 
 TEST(Reinplace, WaitsForReadersOfTheOldContents) {
   const std::string start = inputs + "%v = neg(%row) %new = slice_scatter(%x, %v; 0, 2, 1) %change = sub(%new, %x) ";
-  expect_rewrite(reinplace, start + "%u = update(%x, %x, %new; false) return %change",
-                 start + "%place = slice(%x; 0, 2, 1, 1) %u = update(%x, %place, %v; false) return %change");
+  expect_rewrite(reinplace, start + "%u = update(%x, %x, %new; \"replace\") return %change",
+                 start + "%place = slice(%x; 0, 2, 1, 1) %u = update(%x, %place, %v; \"replace\") return %change");
 }
 
 TEST(Reinplace, SwapsRowsByWayOfCopies) {
   expect_rewrite(reinplace, inputs + R"(
     %a = slice(%x; 0, 0, 1, 1) %b = slice(%x; 0, 1, 1, 1) %x1 = slice_scatter(%x, %b; 0, 0, 1) %x2 = slice_scatter(%x1, %a; 0, 1, 1)
-    %u = update(%x, %x, %x2; false) return)",
+    %u = update(%x, %x, %x2; "replace") return)",
                  inputs + R"(
     %a = slice(%x; 0, 0, 1, 1) %b = slice(%x; 0, 1, 1, 1) %old_b = copy(%b; [8, 1]) %old_a = copy(%a; [8, 1])
-    %p = slice(%x; 0, 0, 1, 1) %u = update(%x, %p, %old_b; false) %q = slice(%u; 0, 1, 1, 1) %v = update(%u, %q, %old_a; false) return)");
+    %p = slice(%x; 0, 0, 1, 1) %u = update(%x, %p, %old_b; "replace") %q = slice(%u; 0, 1, 1, 1) %v = update(%u, %q, %old_a; "replace") return)");
 }
 
 TEST(Reinplace, HoistsAWholeWrite) {
-  expect_rewrite(reinplace, inputs + "%new = neg(%x) %y = exp(%new) %u = update(%x, %x, %new; false) return %y",
-                 inputs + "%new = neg(%x) %u = update(%x, %x, %new; false) %y = exp(%u) return %y");
+  expect_rewrite(reinplace, inputs + "%new = neg(%x) %y = exp(%new) %u = update(%x, %x, %new; \"replace\") return %y",
+                 inputs + "%new = neg(%x) %u = update(%x, %x, %new; \"replace\") %y = exp(%u) return %y");
 }
 
 TEST(Reinplace, LeavesNearMisses) {
-  expect_unchanged(reinplace, inputs + "%new = neg(%x) %y = mul(%new, %x) %u = update(%x, %x, %new; false) return %y");
+  expect_unchanged(reinplace,
+                   inputs + "%new = neg(%x) %y = mul(%new, %x) %u = update(%x, %x, %new; \"replace\") return %y");
   // Every element moves here, though only views and a scatter lead to the new contents.
   expect_unchanged(reinplace, inputs + R"(
-    %x1 = slice_scatter(%x, %row; 0, 2, 1) %t = permute(%x1; [1, 0]) %new = reshape(%t; [4, 8]) %u = update(%x, %x, %new; false) return)");
+    %x1 = slice_scatter(%x, %row; 0, 2, 1) %t = permute(%x1; [1, 0]) %new = reshape(%t; [4, 8]) %u = update(%x, %x, %new; "replace") return)");
 }
 
 /// Two inputs, written through random views with values taken from any of their versions.
@@ -79,7 +81,7 @@ class RandomMutations {
     for (Node*& contents : current)
       if (viewed(contents)->op == Prim::input) contents = graph.copy(contents);
     for (size_t i = 0; i < current.size(); ++i)
-      graph.add(Prim::update, {originals[i], originals[i], current[i]}, {false});
+      graph.add(Prim::update, {originals[i], originals[i], current[i]}, {replacing});
   }
 
   Graph graph;
@@ -106,7 +108,8 @@ class RandomMutations {
     if (kind == 0) return graph.permute(written(graph.permute(target, {1, 0}), depth), {1, 0});
     if (kind == 1) return graph.reshape(written(graph.reshape(target, {sizes[1], sizes[0]}), depth), sizes);
     if (kind == 2 && sizes == Shape{4, 4})
-      return graph.add(Prim::scatter, {target, value({5}), part(indices_, {5}), part(indices_, {5})}, {below(2) == 0});
+      return graph.add(Prim::scatter, {target, value({5}), part(indices_, {5}), part(indices_, {5})},
+                       {below(2) == 0 ? "sum" : replacing});
     const int dim = below(2);
     const int start = below(sizes[dim].constant());
     Node* slice =

@@ -139,7 +139,7 @@ TEST(RemoveNoops, KeepsIndexChecksThatCanFail) {
 
 TEST(RemoveNoops, KeepsAValueThatOutlivesItsSource) {
   expect_unchanged(remove_noops, x + R"(
-    %one = full(f32, [s0, 8], 1.0) %old = mul(%x, %one) %u = update(%x, %x, %one; false) %sum = add(%old, %u) return %sum)");
+    %one = full(f32, [s0, 8], 1.0) %old = mul(%x, %one) %u = update(%x, %x, %one; "replace") %sum = add(%old, %u) return %sum)");
 }
 
 TEST(FoldConstants, FoldsFullsOfAnyShape) {
@@ -173,16 +173,17 @@ TEST(MergeDuplicates, KeepsLookAlikes) {
                    x + "%y = input(f32, [s0, 8], [8, 1]) %a = copy(%x; [8, 1]) %b = copy(%x; [8, 1]) return %a, %b");
   expect_unchanged(merge_duplicates,
                    "%a = full(f32, [2], 0.0) %b = full(f32, [2], -0.0) %c = full(f64, [2], 0.0) return");
-  expect_unchanged(merge_duplicates, x + "%a = exp(%x) %u = update(%x, %x, %a; false) %b = exp(%u) return %b");
+  expect_unchanged(merge_duplicates, x + "%a = exp(%x) %u = update(%x, %x, %a; \"replace\") %b = exp(%u) return %b");
   expect_unchanged(merge_duplicates, R"(%a = call_out(0, "rand", []) %b = call_out(0, "rand", []) return)");
 }
 
 TEST(RemoveDeadCode, KeepsInputsAndEffects) {
-  expect_rewrite(remove_dead_code,
-                 x_and_row + "%a = exp(%x) %c = copy(%x; [8, 1]) %u = update(%c, %c, %a; true) %n = neg(%x) return %n",
-                 x_and_row + "%n = neg(%x) return %n");
+  expect_rewrite(
+      remove_dead_code,
+      x_and_row + "%a = exp(%x) %c = copy(%x; [8, 1]) %u = update(%c, %c, %a; \"sum\") %n = neg(%x) return %n",
+      x_and_row + "%n = neg(%x) return %n");
   expect_unchanged(remove_dead_code,
-                   x + "%a = exp(%x) %u = update(%x, %x, %a; false) %v = update(%u, %u, %a; true) return");
+                   x + "%a = exp(%x) %u = update(%x, %x, %a; \"replace\") %v = update(%u, %u, %a; \"sum\") return");
   expect_unchanged(remove_dead_code, R"(%a = call_out(0, "rand", []) %r = result(%a; f32, [2], [1]) return)");
 }
 

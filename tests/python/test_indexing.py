@@ -186,3 +186,12 @@ def test_scatters_at_dynamic_sizes():
 
     calls = [(torch.randn(3, n), torch.randperm(n)[:m], torch.randn(3, m)) for n, m in [(17, 5), (300, 49), (7, 7)]]
     agree_at_sizes(fn, calls, within=OPERATOR_BOUND)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.uint8, torch.bool], ids=str)
+def test_copies_that_interleave_reverse_or_transpose(dtype, instruction_set):
+    table = {f"stack {n}": lambda x, n=n: torch.stack([x[i : i + 30] for i in range(n)], -1) for n in (2, 3, 4)}
+    table["repeat"] = lambda x: x.repeat_interleave(3, 1)
+    table["flip"] = lambda x: x.flip(1)
+    table["transpose"] = lambda x: x.t().clone(memory_format=torch.contiguous_format)
+    agree(together(table), torch.randint(3 if dtype == torch.bool else 250, (70, 83)).to(dtype), **EXACT)

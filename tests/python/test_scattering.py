@@ -5,7 +5,17 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import EXACT, OPERATOR_BOUND, agree, agree_at_sizes, compiled, not_on_cuda, refuses, together
+from agreement import (
+    EXACT,
+    OPERATOR_BOUND,
+    agree,
+    agree_at_sizes,
+    agree_on_threads,
+    compiled,
+    not_on_cuda,
+    refuses,
+    together,
+)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
@@ -26,6 +36,38 @@ def test_reducing_scatters_in_place_and_at_several_sizes():
         return x.index_reduce(0, index, source, "prod"), x.index_reduce_(0, index, source, "amin", include_self=False)
 
     agree_at_sizes(fn, [(torch.randn(4, 3), torch.randint(4, (n,)), torch.randn(n, 3)) for n in (5, 37)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool], ids=str)
+def test_scatters_by_an_expanded_index(dtype):
+    def by(kind, include_self):
+        return lambda x, ids, source: x.scatter_reduce(
+            0, ids[:, None].expand_as(source), source, kind, include_self=include_self
+        )
+
+    kinds = ["sum", "prod", "amax", "amin"] + ["mean"] * (dtype == torch.float32)
+    table = {f"{kind} {own}": by(kind, own) for kind in kinds for own in (False, True)}
+    x, source = torch.randint(-1, 3, (9, 21)).to(dtype), torch.randint(-1, 3, (30, 21)).to(dtype)
+    agree(together(table), x, torch.randint(7, (30,)), source)
+
+
+def test_an_index_that_arrives_expanded_is_still_checked():
+    def fn(x, index):
+        return x.gather(0, index), x.scatter_add(0, index, x)
+
+    x, ids = torch.randn(5, 20), torch.tensor([[4], [0], [4]])
+    refuses(fn, (x, ids.expand(3, 20)), (x, (ids + 1).expand(3, 20)))
+
+
+@not_on_cuda("any of the writes to one place may stay")
+def test_scatters_that_are_cut_into_tasks_keep_the_order_of_writes_to_one_place():
+    table = {
+        "along rows": lambda x, index: x.scatter(1, index, x),
+        "along columns": lambda x, index: x.scatter_add(0, index, x),
+        "whole rows": lambda x, index: x.index_add(0, index[:, 0], x),
+        "dear values": lambda x, index: x.scatter_reduce(1, index, x.mul(0).exp() + x, "amin"),
+    }
+    agree_on_threads(together(table), (torch.randint(99, (70, 700)).float(), torch.randint(9, (70, 700))), (1, 3))
 
 
 def test_flat_and_masked_indexing():
@@ -70,6 +112,19 @@ def test_embedding_bag(mode):
     # In the first row of a bag, in a later one, and in the padding.
     table[0, 0], table[2, 1], table[3, 2] = math.nan, math.nan, math.nan
     agree(fn, ids, table, offsets, torch.randn(8), within=OPERATOR_BOUND)
+
+
+def test_bags_of_any_number_length_and_width():
+    def fn(ids, table, offsets):
+        return [F.embedding_bag(ids, table, offsets, mode=mode) for mode in ("sum", "mean", "max")]
+
+    def bags(count, ids, width):
+        offsets = torch.randint(ids + 1, (count,)).sort()[0].index_fill(0, torch.tensor(0), 0)
+        return torch.randint(50, (ids,)), torch.randn(50, width), offsets
+
+    agree_at_sizes(fn, [bags(300, 700, 70), bags(2, 900, 3), bags(40, 5, 130)], within=OPERATOR_BOUND)
+    ids, table, offsets = bags(3, 9, 4)
+    refuses(fn, (ids, table, offsets), (ids + 50, table, offsets))
 
 
 def test_an_embedding_with_a_largest_norm_shrinks_its_rows():

@@ -64,6 +64,25 @@ def test_one_program_sorts_any_length():
     agree_at_sizes(stable(1), [(with_ties(*shape),) for shape in [(3, 20), (2, 2), (5, 257), (2, 20_000)]], **EXACT)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32, torch.int64], ids=str)
+def test_long_rows_whose_keys_differ_in_few_or_in_all_digits(dtype, instruction_set):
+    size = 1031
+    if dtype.is_floating_point:
+        wide = torch.randn(size, dtype=dtype) * 10 ** torch.randint(-30, 30, (size,)).to(dtype)
+    else:
+        wide = torch.randint(torch.iinfo(dtype).min, torch.iinfo(dtype).max, (size,), dtype=dtype)
+    rows = [wide, with_ties(size, dtype=dtype), torch.full([size], 7), torch.randint(-3, 3, (size,)) << 16]
+    agree(stable(1, descending=True), torch.stack([row.to(dtype) for row in rows]), **EXACT)
+
+
+def test_topk_of_rows_that_mislead_its_bound(instruction_set):
+    """Sorted rows, rows with the best in one residue class or in the tail, and rows of one value."""
+    size, places = 1003, torch.arange(1003.0)
+    rows = [places, -places, places + (places % 32 == 5) * 5000, distinct(size), torch.zeros(size)]
+    table = {f"{k}": lambda x, k=k: (x.topk(k)[0], x[:4].topk(k, largest=False)[1]) for k in (1, 16, 200, 600)}
+    agree(together(table), torch.stack(rows), **EXACT)
+
+
 def test_topk():
     table = {
         "few of many": lambda x: x.topk(5),
@@ -87,4 +106,6 @@ def test_topk_among_ties_and_nan_names_each_element_once():
 
 
 def test_topk_of_a_symbolic_count():
-    agree_at_sizes(lambda x: x.topk(x.shape[0]), [(distinct(*shape),) for shape in [(3, 20), (7, 300)]], **EXACT)
+    agree_at_sizes(
+        lambda x: x.topk(x.shape[0]), [(distinct(*shape),) for shape in [(3, 20), (7, 300), (90, 2000)]], **EXACT
+    )

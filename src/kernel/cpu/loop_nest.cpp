@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <numeric>
 
+#include "graph/index_values.h"
 #include "kernel/cpu/gemm/tiles.h"
 #include "kernel/cpu/templates.h"
 #include "kernel/fusion/placement.h"
@@ -8,11 +10,42 @@
 namespace fusee::kernel {
 namespace {
 
-/// Fewer elements make a task when each costs more.
-int64_t task_length(const Group& group) {
+/// Tasks that share rows which are written many times keep this far apart, so that few cache lines are in both.
+constexpr int64_t narrowest_band = 256;
+constexpr int64_t most_interleaved = 4;
+/// From this many instructions on, an element is worth computing in a vector even if it is stored alone.
+constexpr int dear_element = 16;
+
+int cost_of(const Group& group) {
   int cost = 0;
   for (const auto& node : group.graph.nodes) cost += node->traits().cost;
-  return pick_task_length(group, elements_per_task / (cost < 16 ? 1 : cost < 64 ? 2 : 16));
+  return cost;
+}
+
+/// Fewer elements make a task when each costs more.
+int64_t task_length(const Group& group) {
+  const int cost = cost_of(group);
+  return pick_task_length(group, elements_per_task / (cost < 16 ? 1 : cost < 64 ? 2 : 4));
+}
+
+/// Runs `body` for this task's share of a nest whose last loop is the columns, and the others the rows.
+void for_each_row(Emitter& out, const Shape& extents, const Sym& per_task,
+                  FunctionRef<void(const Index& row, const Range& columns)> body, int64_t fewest_columns = 1) {
+  const Shape outer(extents.begin(), extents.end() - 1);
+  const Sym& length = extents.back();
+  const int lanes = out.target.lanes();
+  const Sym rows_per_task = max(per_task / max(length, lanes), 1);
+  const Sym width = round_up(max(per_task, fewest_columns), lanes);
+  const Index task = out.task_in({ceil_div(product(outer), rows_per_task), ceil_div(length, width)});
+  out.loop(piece(task[0], rows_per_task, product(outer)),
+           [&](const Sym& row) { body(unflatten(row, outer), piece(task[1], width, length)); });
+}
+
+Index placed(const Nest& nest, Index counters, const Index& more, const Shape& sizes, Index index = {}) {
+  counters.insert(counters.end(), more.begin(), more.end());
+  index.resize(sizes.size());
+  nest.place(counters, sizes, index);
+  return index;
 }
 
 /// Computes square blocks along one loop, and writes them along the innermost.
@@ -31,20 +64,95 @@ void emit_turning_copy(Emitter& out, const Nest& nest, size_t read_level) {
     nest.place(counters, root.sizes(), index);
     return index;
   };
-  const int lanes = out.target.lanes(root.type.dtype);
-  const Buffer block = out.scratch(root.type.dtype, side * side);
-  const Buffer turned = out.scratch(root.type.dtype, side * side);
+  // Elements are turned in lanes of at least 32 bits.
+  const DType dtype = root.type.dtype;
+  const DType bits = !is_narrow_float(dtype) ? dtype : byte_size(dtype) == 2 ? DType::i16 : DType::u8;
+  const DType carrier = byte_size(dtype) < 4 ? DType::i32 : dtype;
+  const int lanes = out.target.lanes(carrier);
+  const Buffer block = out.scratch(carrier, side * side);
+  const Buffer turned = out.scratch(carrier, side * side);
   out.loop(written, [&](const Sym& row) {
     out.vector_loop(read, lanes, [&](const Sym& column) {
       out.write(block, (row - written.begin) * side + column - read.begin,
-                out.evaluate(root.operands[0], index_at(column, row)));
+                cast(bitcast(out.evaluate(root.operands[0], index_at(column, row)), bits), carrier));
     });
   });
   transpose(out, {block, 0, side}, {turned, 0, side}, written.size(), read.size());
   out.loop(read, [&](const Sym& row) {
     out.vector_loop(written, lanes, [&](const Sym& column) {
       out.write(out.buffer_of(&root), offset_of(index_at(row, column), strides_of(root)),
-                out.read(turned, (row - read.begin) * side + column - written.begin));
+                bitcast(cast(out.read(turned, (row - read.begin) * side + column - written.begin), bits), dtype));
+    });
+  });
+}
+
+/// For a very short last loop: computes a vector along the loop before it for each of its steps, and stores those
+/// interleaved. `parts` is that loop's length.
+void emit_interleaving_copy(Emitter& out, const Nest& nest, int parts) {
+  const Node& root = out.group.root();
+  const int lanes = out.target.lanes();
+  std::vector<int> picks;
+  std::vector<int> owners;
+  for (int lane = 0; lane < lanes * parts; ++lane) {
+    picks.push_back(lane % parts * lanes + lane / parts);
+    owners.push_back(lane / parts);
+  }
+  std::vector<int> both(size_t{2} * lanes);
+  std::iota(both.begin(), both.end(), 0);
+  const Shape extents(nest.extents.begin(), nest.extents.end() - 1);
+  for_each_row(out, extents, task_length(out.group) / parts, [&](const Index& row, const Range& columns) {
+    out.vector_loop(columns, lanes, [&](const Sym& column) {
+      const auto index_at = [&](int part) { return placed(nest, row, {column, part}, root.sizes()); };
+      std::vector<Value> values;
+      for (int part = 0; part < parts; ++part)
+        values.push_back(splat(out.evaluate(root.operands[0], index_at(part)), lanes));
+      values.resize(most_interleaved, values.back());
+      const Value mixed = shuffle(shuffle(values[0], values[1], both), shuffle(values[2], values[3], both), picks);
+      const Mask mask = out.mask() ? Mask(shuffle(*out.mask(), *out.mask(), owners)) : Mask();
+      store(out.first_address(out.buffer_of(&root), offset_of(index_at(0), strides_of(root))), mixed, mask);
+    });
+  });
+}
+
+/// Whether neighbours along `dim` go to places that indices choose one by one.
+bool scatters_along(const Emitter& out, const Node& destination, int dim) {
+  if (destination.op != Prim::gather) return false;
+  const Probe indices(out, destination.sizes(), [&](Evaluator& trial, const Index& index) {
+    for (const Node* positions : std::span(destination.operands).subspan(1))
+      if (!index_value(*positions, index)) trial.evaluate(positions, index);
+  });
+  return indices.depends_on(dim);
+}
+
+/// Elements that may go to one place are written in row-major order, by one thread. Tasks divide the other dimensions.
+void emit_colliding_stores(Emitter& out, const Probe& probe, const Dims& colliding) {
+  const Node& destination = destination_of(out.group);
+  const Shape& sizes = destination.sizes();
+  Dims others = all_dims(destination.rank());
+  std::erase_if(others, [&](int dim) { return contains(colliding, dim) || sizes[dim] == 1; });
+  const Nest serial = probe.nest(colliding);
+  const Nest parallel = probe.nest(others);
+  const Sym per_task = max(task_length(out.group) / max(product(serial.extents), 1), 1);
+  const int lanes = out.target.lanes();
+  if (!others.empty() && others.back() > colliding.back()) {
+    const auto body = [&](const Index& row, const Range& columns) {
+      out.loop(whole(product(serial.extents)), [&](const Sym& step) {
+        const Index index = placed(serial, unflatten(step, serial.extents), {}, sizes);
+        out.vector_loop(columns, lanes,
+                        [&](const Sym& column) { out.store_root(placed(parallel, row, {column}, sizes, index)); });
+      });
+    };
+    return for_each_row(out, parallel.extents, per_task, body, narrowest_band);
+  }
+  const bool is_scalar = cost_of(out.group) < dear_element && scatters_along(out, destination, colliding.back());
+  const Shape outer(serial.extents.begin(), serial.extents.end() - 1);
+  const Sym rows = product(parallel.extents);
+  out.loop(piece(out.task_in({ceil_div(rows, per_task)})[0], per_task, rows), [&](const Sym& row) {
+    const Index index = placed(parallel, unflatten(row, parallel.extents), {}, sizes);
+    out.loop(whole(product(outer)), [&](const Sym& step) {
+      out.vector_loop(whole(serial.extents.back()), is_scalar ? 1 : lanes, [&](const Sym& column) {
+        out.store_root(placed(serial, unflatten(step, outer), {column}, sizes, index));
+      });
     });
   });
 }
@@ -54,41 +162,28 @@ void emit_turning_copy(Emitter& out, const Nest& nest, size_t read_level) {
 void emit_loop_nest(Emitter& out) {
   const Node& destination = destination_of(out.group);
   const Shape& sizes = destination.sizes();
-  // Elements that may go to one place are written in row-major order, by one thread.
-  const bool serial = may_collide(out.group);
   const Probe probe(out, sizes, [](Evaluator& trial, const Index& index) { trial.store_root(index); });
-  Nest nest = probe.nest(serial ? all_dims(destination.rank()) : order_in_memory(destination));
-
-  if (byte_size(destination.type.dtype) >= 4)
-    if (const std::optional<size_t> level = loop_to_turn(out, nest, 8)) return emit_turning_copy(out, nest, *level);
+  if (const Dims colliding = colliding_dims(out.group); !colliding.empty())
+    return emit_colliding_stores(out, probe, colliding);
+  Nest nest = probe.nest(may_collide(out.group) ? all_dims(destination.rank()) : order_in_memory(destination));
+  if (const std::optional<size_t> level = loop_to_turn(out, nest, 8)) return emit_turning_copy(out, nest, *level);
 
   // A very short innermost dimension would leave most lanes idle.
   const int lanes = out.target.lanes();
   const size_t last = nest.loops.size() - 1;
-  if (!serial && last > 0 && proves_at_most(nest.extents[last], 3) && nest.extents[last - 1].hint() >= lanes) {
-    std::swap(nest.loops[last], nest.loops[last - 1]);
-    std::swap(nest.extents[last], nest.extents[last - 1]);
+  if (last > 0 && proves_at_most(nest.extents[last], most_interleaved) && nest.extents[last - 1].hint() >= lanes) {
+    const Sym parts = nest.extents[last];
+    if (destination.op == Prim::copy && parts.is_constant() && parts != 0 &&
+        destination.strides()[nest.loops[last].back()] == 1 &&
+        destination.strides()[nest.loops[last - 1].back()] == parts)
+      return emit_interleaving_copy(out, nest, static_cast<int>(parts.constant()));
+    if (proves_at_most(parts, 3)) {
+      std::swap(nest.loops[last], nest.loops[last - 1]);
+      std::swap(nest.extents[last], nest.extents[last - 1]);
+    }
   }
-
-  const Shape outer(nest.extents.begin(), nest.extents.end() - 1);
-  const Sym& length = nest.extents.back();
-  Range rows = whole(product(outer));
-  Range columns = whole(length);
-  if (!serial) {
-    const int64_t per_task = task_length(out.group);
-    const Sym rows_per_task = max(per_task / max(length, lanes), 1);
-    const Index task = out.task_in({ceil_div(rows.extent, rows_per_task), ceil_div(length, per_task)});
-    rows = piece(task[0], rows_per_task, rows.extent);
-    columns = piece(task[1], per_task, length);
-  }
-  out.loop(rows, [&](const Sym& row) {
-    out.vector_loop(columns, lanes, [&](const Sym& column) {
-      Index counters = unflatten(row, outer);
-      counters.push_back(column);
-      Index index(sizes.size());
-      nest.place(counters, sizes, index);
-      out.store_root(index);
-    });
+  for_each_row(out, nest.extents, task_length(out.group), [&](const Index& row, const Range& columns) {
+    out.vector_loop(columns, lanes, [&](const Sym& column) { out.store_root(placed(nest, row, {column}, sizes)); });
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "kernel/cpu/segments.h"
 #include "kernel/cpu/templates.h"
 #include "kernel/fusion/row_parts.h"
 #include "kernel/fusion/row_space.h"
@@ -290,6 +291,7 @@ class Part {
 }  // namespace
 
 void emit_rows(Emitter& out) {
+  if (out.group.anchor != nullptr && out.group.anchor->op == Prim::segment_reduce) return emit_segment_reduce(out);
   const std::vector<RowPart> plan = row_parts(out.group, out.target);
   std::vector<Part> parts;
   Sym elements = 0;

@@ -40,8 +40,8 @@ class Evaluator::Evaluation {
   void store_root(const Node& root, const Index& index) {
     const Value value = at(root.operands.back(), index);
     at_destination(root, index, [&](const Buffer& buffer, const Sym& offset) {
-      root.op == Prim::update&& root.accumulates() ? out_.accumulate(buffer, offset, value)
-                                                   : out_.write(buffer, offset, value);
+      if (root.op != Prim::update || !root.accumulates()) return out_.write(buffer, offset, value);
+      out_.accumulate(buffer, offset, value, root.combine());
     });
   }
 
@@ -101,7 +101,7 @@ class Evaluator::Evaluation {
     if (check.wraps_negative()) position = select(position < position.like(0), position + size, position);
     const Value is_bad = (position < position.like(0)) | (size <= position);
     fault_if(is_bad);
-    return out_.for_gpu ? select(is_bad, out_.integer(bad_index), position) : position;
+    return select(is_bad, out_.integer(out_.for_gpu ? bad_index : 0), position);
   }
 
   /// On a GPU, `in_range` is narrowed to the lanes whose indices are.

@@ -65,8 +65,8 @@ class Planner {
 
  private:
   void store_what_it_requires(const Node& node) {
-    if (node.is(Family::storage) || node.op == Prim::input || node.op == Prim::constant || may_fault(node))
-      stored_.insert(&node);
+    if (node.is(Family::storage) || node.op == Prim::input || node.op == Prim::constant) stored_.insert(&node);
+    if (may_fault(node) && !is_checked_while_scattering(node)) stored_.insert(&node);
     // A copy that alone reads it is its storage.
     if (is_wide_concat(node) && (users_.at(&node).size() != 1 || users_.at(&node)[0]->op != Prim::copy))
       stored_.insert(&node);
@@ -75,6 +75,17 @@ class Planner {
     if (node.op == Prim::attention && !for_gpu_)
       for (int keys_or_values : {1, 2}) store_as_matrix(node.operands[keys_or_values]);
     if (node.op == Prim::update) store_readers(*node.operands[0], node);
+  }
+
+  /// A scatter visits all of its indices, and after a bad one nobody sees the copy that it wrote to.
+  bool is_checked_while_scattering(const Node& node) const {
+    const auto only_user = [&](const Node* value) {
+      return value != nullptr && users_.at(value).size() == 1 ? users_.at(value)[0] : nullptr;
+    };
+    const Node* gather = only_user(&node);
+    const Node* update = only_user(gather);
+    return !for_gpu_ && node.op == Prim::check_index && update != nullptr && update->op == Prim::update &&
+           update->operands[0]->op == Prim::copy && update->operands[1] == gather && gather->op == Prim::gather;
   }
 
   void store_as_matrix(const Node* operand) {

@@ -79,7 +79,7 @@ Group extract_parts(const Graph& graph, const Node& root, std::span<Node* const>
   for (const Node* part : parts) values.push_back(extractor.value(*part));
   Node* value = values.size() == 1 ? values[0] : own.add(Prim::concat, values, {Sym(dim)});
   Node* destination = own.add(Prim::slice, {base}, {Sym(dim), start, value->sizes()[dim], Sym(1)});
-  own.outputs = {own.add(Prim::update, {base, destination, value}, {false})};
+  own.outputs = {own.add(Prim::update, {base, destination, value}, {replacing})};
   return group;
 }
 

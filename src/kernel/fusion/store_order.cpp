@@ -1,18 +1,51 @@
 #include "kernel/fusion/store_order.h"
 
+#include <algorithm>
+
+#include "graph/index_values.h"
 #include "kernel/fusion/placement.h"
 
 namespace fusee::kernel {
+namespace {
+
+bool merges_places(const Node* link) {
+  for (; link->op != Prim::input; link = link->operands[0])
+    if (link->op == Prim::gather || link->op == Prim::expand || link->op == Prim::window) return true;
+  return false;
+}
+
+}  // namespace
 
 const Node& destination_of(const Group& group) {
   return group.root().op == Prim::update ? *group.root().operands[1] : group.root();
 }
 
 bool may_collide(const Group& group) {
-  if (group.root().op != Prim::update) return false;
-  for (const Node* link = &destination_of(group); link->op != Prim::input; link = link->operands[0])
-    if (link->op == Prim::gather || link->op == Prim::expand || link->op == Prim::window) return true;
-  return false;
+  return group.root().op == Prim::update && merges_places(&destination_of(group));
+}
+
+Dims colliding_dims(const Group& group) {
+  if (!may_collide(group)) return {};
+  const Node& destination = destination_of(group);
+  const Index index = any_index(destination.sizes());
+  Index place = index;
+  int unknowns = destination.rank();
+  for (const Node* link = &destination; merges_places(link); link = link->operands[0]) {
+    if (link->op != Prim::gather) {
+      place = source_index(*link, place);
+      continue;
+    }
+    Index source;
+    for (const Sym& size : link->operands[0]->sizes())
+      source.push_back(index_value(*link->operands[source.size() + 1], place).value_or(Sym::index(-++unknowns, size)));
+    place = source;
+  }
+  Dims dims = all_dims(destination.rank());
+  std::erase_if(dims, [&](int dim) {
+    return destination.sizes()[dim] == 1 ||
+           std::ranges::any_of(place, [&](const Sym& position) { return (position - index[dim]).is_constant(); });
+  });
+  return dims;
 }
 
 Dims order_in_memory(const Node& destination) {

@@ -9,8 +9,11 @@ namespace fusee::kernel {
 /// The `copy` that a group ends in, or the places that its `update` writes to.
 const Node& destination_of(const Group& group);
 
-/// Whether two elements may go to one place.
+/// Whether the destination has a gather, an expand or a window, through which two elements may go to one place.
 bool may_collide(const Group& group);
+
+/// The dimensions of the destination in which two elements that go to one place may differ, whatever the indices hold.
+Dims colliding_dims(const Group& group);
 
 /// A destination's dimensions, from the outermost in memory to the innermost.
 Dims order_in_memory(const Node& destination);

@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "graph/index_values.h"
 #include "kernel/fusion/placement.h"
 #include "kernel/fusion/store_order.h"
 #include "kernel/gpu/templates.h"
@@ -78,27 +77,6 @@ int lanes_for(const Block& out, const Nest& nest) {
   return lanes_to_spread(product(nest.extents), widest, out.target);
 }
 
-/// Whether each of a destination's positions can be told from the place that it goes to, whatever the indices hold.
-bool has_distinct_places(const Node& destination) {
-  const Index index = any_index(destination.sizes());
-  Index place = index;
-  int unknowns = destination.rank();
-  for (const Node* link = &destination; link->op != Prim::input; link = link->operands[0]) {
-    if (link->op != Prim::gather) {
-      place = source_index(*link, place);
-      continue;
-    }
-    Index source;
-    for (const Sym& size : link->operands[0]->sizes())
-      source.push_back(index_value(*link->operands[source.size() + 1], place).value_or(Sym::index(-++unknowns, size)));
-    place = source;
-  }
-  return std::ranges::all_of(all_dims(destination.rank()), [&](int dim) {
-    return destination.sizes()[dim] == 1 ||
-           std::ranges::any_of(place, [&](const Sym& position) { return (position - index[dim]).is_constant(); });
-  });
-}
-
 /// Elects the last of the elements that go to each place, and lets only that one write. The first launch stands in for
 /// clearing the ballots, of which it touches only those that count.
 Kernels generate_ordered_scatter(const Group& group, const Target& target) {
@@ -135,7 +113,7 @@ Kernels generate_elementwise(const Group& group, const Target& target) {
   const bool adds = root.op == Prim::update && root.accumulates();
   require<Unsupported>(!adds || root.type.dtype != DType::f64 || target.gpu->has_64_bit_atomics,
                        "{} cannot add to float64 atomically", target.name);
-  if (!adds && target.gpu->orders_scatters && may_collide(group) && !has_distinct_places(destination_of(group)))
+  if (!adds && target.gpu->orders_scatters && !colliding_dims(group).empty())
     return generate_ordered_scatter(group, target);
 
   Block out(group, target, usual_threads(target));

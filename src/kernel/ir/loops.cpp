@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "kernel/ir/math.h"
+
 namespace fusee::kernel {
 namespace {
 
@@ -21,6 +23,12 @@ bool fits_32_bits(const Sym& expression) {
       return atom->is_symbol() || (fits_32_bits(atom->a) && fits_32_bits(atom->b));
     });
   });
+}
+
+Value reversed(Value vector) {
+  std::vector<int> picks;
+  for (int lane = vector.lanes(); lane-- > 0;) picks.push_back(lane);
+  return shuffle(vector, vector, std::move(picks));
 }
 
 bool has_index(const Sym& expression) {
@@ -244,6 +252,10 @@ Value Loops::address(const Buffer& buffer, const Sym& offset) {
   return advance(advance(buffer.base, elements * integer(size)), merged.constant() * size);
 }
 
+Value Loops::first_address(const Buffer& buffer, const Sym& offset) {
+  return address(buffer, lanes() == 1 ? offset : replace(by_lane(offset), lanes_.lane, 0));
+}
+
 void Loops::only_note_addresses(const Sym& symbol, FunctionRef<void(Value)> note, FunctionRef<void()> body) {
   noting_ = {symbol, note};
   body();
@@ -321,6 +333,9 @@ Value Loops::read(const Buffer& buffer, const Sym& offset) {
                 {}, buffer.never_changes);
   if (is_contiguous(place))
     return load(place.pointer, {buffer.dtype, lanes()}, mask(), buffer.never_changes, place.alignment);
+  if (place.by_lane == -lanes_.lane && !for_gpu)
+    return reversed(load(advance(place.pointer, (1 - lanes()) * byte_size(buffer.dtype)), {buffer.dtype, lanes()},
+                         mask() ? Mask(reversed(splat(*mask(), lanes()))) : Mask(), buffer.never_changes));
   if (const std::optional<Value> value = read_in_runs(buffer, place)) return *value;
   return gather(place.pointer, lower_narrowest(place.by_lane), buffer.dtype, mask());
 }
@@ -339,12 +354,11 @@ void Loops::write_padded(const Buffer& buffer, const Sym& offset, Value value) {
   lanes_.mask = outer;
 }
 
-void Loops::accumulate(const Buffer& buffer, const Sym& offset, Value value) {
+void Loops::accumulate(const Buffer& buffer, const Sym& offset, Value value, const std::string& kind) {
   const auto add_at = [&](Value pointer, Value addend, const Mask& active) {
     const Value old = load(pointer, addend.type(), active);
     const DType wide = compute_type(buffer.dtype);
-    store(pointer, wide == DType::boolean ? old | addend : cast(cast(old, wide) + cast(addend, wide), buffer.dtype),
-          active);
+    store(pointer, cast(combine(kind, cast(old, wide), cast(addend, wide)), buffer.dtype), active);
   };
   const Access place = access(buffer, offset);
   if (for_gpu) {

@@ -59,14 +59,17 @@ class Loops : public Builder {
   Value if_active(Value active, Value inactive) const { return mask() ? select(*mask(), active, inactive) : active; }
 
   Value address(const Buffer& buffer, const Sym& offset);
+  /// The same inside a vector loop, for its first lane.
+  Value first_address(const Buffer& buffer, const Sym& offset);
   Value read(const Buffer& buffer, const Sym& offset);
   void write(const Buffer& buffer, const Sym& offset, Value value);
   /// Starts to bring the first lane's line into level 1.
   void fetch(const Buffer& buffer, const Sym& offset) { prefetch(access(buffer, offset).pointer, 1); }
   /// Writes the inactive lanes too, as zeros.
   void write_padded(const Buffer& buffer, const Sym& offset, Value value);
-  /// Adds to memory. Lanes, and a GPU's threads, may have the same offset.
-  void accumulate(const Buffer& buffer, const Sym& offset, Value value);
+  /// Combines `value` with memory by a `kind` of reduction, which on a GPU is a sum. Lanes, and a GPU's threads, may
+  /// have the same offset.
+  void accumulate(const Buffer& buffer, const Sym& offset, Value value, const std::string& kind = "sum");
 
   /// Runs `body` without its writes, and passes `note` the address of each access that depends on `symbol`.
   void only_note_addresses(const Sym& symbol, FunctionRef<void(Value)> note, FunctionRef<void()> body);

@@ -129,6 +129,12 @@ Value weight_in(const WeightFormat& format, std::span<const Value> fields) {
 Value maximum(Value a, Value b) { return is_float(a.dtype()) ? select(is_nan(b), b, larger(a, b)) : larger(a, b); }
 Value minimum(Value a, Value b) { return is_float(a.dtype()) ? select(is_nan(b), b, smaller(a, b)) : smaller(a, b); }
 
+Value combine(const std::string& kind, Value a, Value b) {
+  if (a.dtype() == DType::boolean) return kind == "sum" || kind == "max" ? a | b : a & b;
+  if (kind == "sum" || kind == "prod") return kind == "sum" ? a + b : a * b;
+  return kind == "max" ? maximum(a, b) : minimum(a, b);
+}
+
 Value exp_of_negative(Value x) {
   if (leaves_to_libm(x)) return exponential(x);
   x = larger(x, x.like(-88));  // Here the exponent's bits are 0, and so is the power.

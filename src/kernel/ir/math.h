@@ -13,6 +13,8 @@ Value apply_elementwise(const Node& node, std::span<const Value> operands);
 /// NaN wins.
 Value maximum(Value a, Value b);
 Value minimum(Value a, Value b);
+/// One step of a `sum`, `prod`, `max` or `min`.
+Value combine(const std::string& kind, Value a, Value b);
 
 /// exp(x) for x <= 0, as softmax needs it. In f32, results too small to be normal numbers become 0.
 Value exp_of_negative(Value x);

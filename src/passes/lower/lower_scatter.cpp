@@ -10,7 +10,7 @@ int lower_scatter(Graph& graph) {
     Node* base = graph.copy(node.operands[0]);
     std::vector<Node*> places(node.operands.begin() + 1, node.operands.end());
     places[0] = base;
-    return graph.add(Prim::update, {base, graph.add(Prim::gather, places), node.operands[1]}, {node.accumulates()});
+    return graph.add(Prim::update, {base, graph.add(Prim::gather, places), node.operands[1]}, node.attributes);
   });
 }
 

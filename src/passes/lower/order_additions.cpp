@@ -5,15 +5,32 @@
 #include "ops/ordered_sums.h"
 
 namespace fusee {
+namespace {
 
-int order_additions(Graph& graph) {
+int order_scatters(Graph& graph, FunctionRef<bool(const Node&)> wanted) {
   const TraceScope trace(graph);
   return rewrite(graph, [&](Node& node) -> Node* {
-    if (node.op != Prim::scatter || !node.accumulates() || !is_float(node.type.dtype)) return nullptr;
+    if (node.op != Prim::scatter || !wanted(node)) return nullptr;
     Tensors indices;
     for (Node* index : std::span(node.operands).subspan(2)) indices.push_back(traced_tensor(index));
-    return scatter_add_in_order(traced_tensor(node.operands[0]), traced_tensor(node.operands[1]), indices).node;
+    const Tensor x = traced_tensor(node.operands[0]);
+    return scatter_in_order(x, traced_tensor(node.operands[1]), indices, node.combine()).node;
   });
+}
+
+}  // namespace
+
+int order_additions(Graph& graph) {
+  return order_scatters(graph, [](const Node& node) { return node.combine() == "sum" && is_float(node.type.dtype); });
+}
+
+int lower_scatter_reduce(Graph& graph) {
+  const auto lacks_atomics = [](const Node& node) {
+    return node.op == Prim::scatter && node.accumulates() && node.combine() != "sum";
+  };
+  const int rewrites = order_scatters(graph, lacks_atomics);
+  std::erase_if(graph.nodes, [&](const auto& node) { return lacks_atomics(*node); });
+  return rewrites;
 }
 
 }  // namespace fusee

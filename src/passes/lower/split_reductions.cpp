@@ -1,11 +1,12 @@
 #include "passes/lower/split_reductions.h"
 
 #include <algorithm>
-#include <cmath>
 #include <ranges>
 #include <unordered_set>
 
+#include "dispatch/trace.h"
 #include "graph/rewrite.h"
+#include "ops/arithmetic.h"
 #include "passes/simplify/remove_dead_code.h"
 
 namespace fusee {
@@ -18,11 +19,8 @@ constexpr int64_t many_results = 512;
 constexpr int64_t fewest_rows_per_band = 32;
 
 Node* identity_for(Graph& graph, const std::string& kind, const Type& type) {
-  if (kind == "sum" || kind == "prod") return graph.full(type, kind == "prod" ? 1 : 0);
-  if (is_float(type.dtype)) return graph.full(type, kind == "min" ? INFINITY : -INFINITY);
-  return graph.add(
-      Prim::full, {},
-      {type.dtype, type.sizes, Sym(kind == "min" ? highest_integer(type.dtype) : lowest_integer(type.dtype))});
+  const TraceScope trace(graph);
+  return full(type, identity_of(kind, type.dtype)).node;
 }
 
 int64_t elements_along(const Node& node, const Dims& dims) { return product(pick(node.sizes(), dims)).hint(); }

@@ -221,8 +221,8 @@ class Reinplacer {
       operands[0] = destination;
       destination = graph_.add(Prim::gather, std::move(operands));
     }
-    const bool accumulate = link.node->op == Prim::scatter && link.node->accumulates();
-    plan.storage = graph_.add(Prim::update, {plan.storage, destination, value}, {accumulate});
+    const std::string& combine = link.node->op == Prim::scatter ? link.node->combine() : replacing;
+    plan.storage = graph_.add(Prim::update, {plan.storage, destination, value}, {combine});
   }
 
   /// A write that waits for the write-back needs its own copy of whatever an update may overwrite before then.
@@ -253,7 +253,7 @@ class Reinplacer {
     graph_.nodes.push_back(std::move(owned));
     if (link != nullptr) set_aside(*node);
     if (plan == nullptr || link != nullptr) return node;
-    return plan->storage = graph_.add(Prim::update, {plan->storage, plan->storage, node}, {false});
+    return plan->storage = graph_.add(Prim::update, {plan->storage, plan->storage, node}, {replacing});
   }
 
   /// Links must leave the graph at once, since they read what is now overwritten. So this is no `rewrite`.

@@ -215,9 +215,16 @@ class Simplifier {
     return add(Prim::expand, {add(Prim::reshape, {source}, {counted})}, {node.sizes()});
   }
 
-  static Node* check_index(const Node& node) {
-    const std::optional<Sym> value = index_value(*node.operands[0], every_position(node.sizes()));
-    return value && proves_within(*value, node.size()) ? node.operands[0] : nullptr;
+  Node* check_index(const Node& node) {
+    Node* index = node.operands[0];
+    const std::optional<Sym> value = index_value(*index, every_position(node.sizes()));
+    if (value && proves_within(*value, node.size())) return index;
+    // An index that repeats is checked once, so that its readers can see that it repeats.
+    for (int dim = 0; dim < node.rank(); ++dim)
+      if (const Sym& size = node.sizes()[dim]; size != 1 && proves_at_most(1, size) && is_constant_along(index, dim))
+        index = add(Prim::slice, {index}, {Sym(dim), Sym(0), Sym(1), Sym(1)});
+    if (index == node.operands[0]) return nullptr;
+    return add(Prim::expand, {graph_.replay(node, index)}, {node.sizes()});
   }
 
   /// Masks begin as comparisons of positions, some of which hold everywhere.
