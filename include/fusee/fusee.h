@@ -65,7 +65,7 @@ typedef struct FuseeSession FuseeSession;
 
 FuseeStatus fusee_session_create(const FuseeModel* model, FuseeSession** session);
 void fusee_session_free(FuseeSession* session);
-/// From 1 to 1024, or 0 for the default: the cores that the affinity and the container's quota allow.
+/// From 1 to 1024, or 0 for the default: the physical cores that the affinity and the container's quota allow.
 FuseeStatus fusee_session_set_threads(FuseeSession* session, int threads);
 int fusee_session_threads(const FuseeSession* session);
 /// A tensor in the host's memory, with any strides. Its description is copied, but each later run reads its data where

@@ -9,6 +9,8 @@
 #include <algorithm>
 #include <fstream>
 #include <map>
+#include <numeric>
+#include <set>
 #include <thread>
 
 namespace fusee {
@@ -23,6 +25,20 @@ std::optional<int64_t> quota_in(const std::filesystem::path& group) {
     std::ifstream(group / "cpu.cfs_period_us") >> period;
   }
   return quota > 0 && period > 0 ? std::optional((quota - 1) / period + 1) : std::nullopt;
+}
+
+std::vector<int> allowed_processors() {
+  std::vector<int> numbers;
+  cpu_set_t allowed;
+  // The call fails on a machine with more processors than the set has bits.
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) {
+    numbers.resize(std::thread::hardware_concurrency());
+    std::iota(numbers.begin(), numbers.end(), 0);
+    return numbers;
+  }
+  for (int number = 0; number < CPU_SETSIZE; ++number)
+    if (CPU_ISSET(number, &allowed)) numbers.push_back(number);
+  return numbers;
 }
 
 }  // namespace
@@ -94,15 +110,30 @@ std::optional<int> core_quota(const std::filesystem::path& root) {
   return least;
 }
 
-int usable_cores() {
+int count_cores(const std::vector<int>& processors, const std::filesystem::path& root) {
+  std::set<int> cores;
+  for (int number : processors) {
+    // A list such as "3,67" or "6-7" starts with the lowest number on the core.
+    int first = 0;
+    std::ifstream siblings(root / "sys/devices/system/cpu" / ("cpu" + std::to_string(number)) /
+                           "topology/thread_siblings_list");
+    cores.insert(siblings >> first ? first : number);
+  }
+  return static_cast<int>(cores.size());
+}
+
+int usable_processors() {
   const DelayFork delay;
   static const int quota = core_quota().value_or(INT32_MAX);
-  cpu_set_t cores;
-  // The call fails on a machine with more cores than the set has bits.
-  const int allowed = sched_getaffinity(0, sizeof cores, &cores) == 0
-                          ? CPU_COUNT(&cores)
-                          : static_cast<int>(std::thread::hardware_concurrency());
-  return std::clamp(allowed, 1, quota);
+  return std::clamp(static_cast<int>(allowed_processors().size()), 1, quota);
+}
+
+int usable_cores() {
+  // Each session asks, and counting reads a file for each processor.
+  thread_local std::pair<std::vector<int>, int> counted;
+  if (const std::vector<int> allowed = allowed_processors(); allowed != counted.first)
+    counted = {allowed, count_cores(allowed)};
+  return std::clamp(counted.second, 1, usable_processors());
 }
 
 }  // namespace fusee

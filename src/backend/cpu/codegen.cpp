@@ -99,7 +99,7 @@ std::vector<std::vector<const kernel::Function*>> deal_out(std::span<const kerne
 }  // namespace
 
 Code generate_code(std::span<const kernel::Function> functions, const InstructionSet& set) {
-  const size_t threads = std::min(usable_cores(), most_threads);
+  const size_t threads = std::min(usable_processors(), most_threads);
   const auto shares = deal_out(functions, threads);
   std::vector<std::string> objects(shares.size());
   run_jobs(shares.size(), threads, [&](size_t share) {
