@@ -44,6 +44,8 @@ struct Call {
   /// If not empty, this gets the seconds that each step took on its device. A GPU then uses no capture.
   std::span<double> step_seconds;
   int64_t capture = capture_by_sizes;
+  /// If not null, a CPU runs the kernels on one thread and times their tasks.
+  TaskProfile* task_profile = nullptr;
 };
 
 std::vector<int64_t> evaluate(const Shape& shape, std::span<const int64_t> sizes);

@@ -27,6 +27,7 @@ struct CpuPlan {
 
   bool resize(std::span<const int64_t> sizes, const Program& program, const Pages& code) {
     slots = slot_offsets(program, sizes, cache_line);
+    choices.assign(launches.size(), {});
     void* const* buffers = arguments.data();
     for (size_t position = 0; position < launches.size(); ++position) {
       const auto* step = std::get_if<KernelStep>(&program.steps[position]);
@@ -50,6 +51,8 @@ struct CpuPlan {
   size_t scratch_bytes = cache_line;
   /// One for each step; that of a call-out has no function.
   std::vector<Launch> launches;
+  /// For each run of kernels between call-outs, at the position of its first.
+  std::vector<TeamChoice> choices;
   std::vector<size_t> argument_places;
   std::vector<void*> arguments;
   std::vector<void*> bound;
@@ -92,7 +95,7 @@ class CpuEngine final : public Engine {
     return std::make_unique<CpuWorkspace>(Captures<CpuPlan>(capture_), std::move(addresses));
   }
 
-  void run_steps(const CpuPlan& plan, Scratch scratch, const Call& call) const {
+  void run_steps(CpuPlan& plan, Scratch scratch, const Call& call) const {
     const std::span<const Launch> launches = plan.launches;
     CallOuts call_outs(call);
     for (size_t position = 0; position < launches.size();) {
@@ -108,8 +111,11 @@ class CpuEngine final : public Engine {
       while (position < launches.size() && launches[position].function != nullptr) ++position;
       kernel_launches += static_cast<double>(position - first);
       const std::span<double> seconds = call.step_seconds.subspan(call.step_seconds.empty() ? 0 : first);
+      const std::span<const Launch> run = launches.subspan(first, position - first);
       if (const auto fault =
-              run_launches(launches.subspan(first, position - first), call.sizes.data(), scratch, call.team, seconds))
+              call.task_profile != nullptr
+                  ? profile_launches(run, call.sizes.data(), scratch, *call.task_profile)
+                  : run_launches(run, call.sizes.data(), scratch, call.team, seconds, &plan.choices[first]))
         raise(std::get<KernelStep>(program_.steps[first + fault->launch]).faults.at(fault->fault));
     }
   }

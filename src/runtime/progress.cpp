@@ -14,6 +14,7 @@ namespace {
 // microseconds.
 constexpr int spins = 256;
 constexpr int yields = 1024;
+constexpr int brief_spins = 24;
 
 void relax() {
 #ifdef __x86_64__
@@ -33,9 +34,14 @@ void Progress::advance(int64_t amount) {
   syscall(SYS_futex, &wake_ups_, FUTEX_WAKE_PRIVATE, INT32_MAX);
 }
 
+bool Progress::reaches_soon(int64_t target) const {
+  for (int round = 0; round < brief_spins && !has_reached(target); ++round) relax();
+  return has_reached(target);
+}
+
 void Progress::wait_for(int64_t target, FunctionRef<void()> meanwhile, const timespec* longest_sleep) {
   for (int round = 0; round < spins + yields; ++round) {
-    if (count_.load(std::memory_order_acquire) >= target) return;
+    if (has_reached(target)) return;
     round < spins ? relax() : std::this_thread::yield();
     if (round >= spins) meanwhile();
   }

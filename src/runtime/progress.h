@@ -12,6 +12,9 @@ namespace fusee {
 class alignas(64) Progress {
  public:
   void advance(int64_t amount);
+  bool has_reached(int64_t target) const { return count_.load(std::memory_order_acquire) >= target; }
+  /// Spins for some hundred nanoseconds at most.
+  bool reaches_soon(int64_t target) const;
   void wait_for(int64_t target);
   /// The same, but a long wait calls `meanwhile` at least every 20 ms. That must not throw.
   void wait_for(int64_t target, FunctionRef<void()> meanwhile);

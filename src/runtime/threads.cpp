@@ -45,22 +45,31 @@ class Pool {
   }
 
   ~Pool() {
-    work_ = nullptr;
+    is_ending_ = true;
     started_.advance(1);
   }
 
+  /// Waits only for the threads that have joined in. One that sleeps, or has no core, finds the round closed.
   void run(FunctionRef<void(int)> work) {
     work_ = &work;
+    gate_.store(++round_ << round_shift, std::memory_order_release);
     started_.advance(1);
     work(0);
-    finished_.wait_for(expected_ += std::ssize(workers_));
+    finished_.wait_for(expected_ += gate_.fetch_add(closed) % closed);
   }
 
  private:
+  /// The gate holds the round, whether that is closed, and how many threads have come.
+  static constexpr int round_shift = 17;
+  static constexpr int64_t closed = 1 << (round_shift - 1);
+
   void serve(int thread) {
-    for (int64_t round = 1;; ++round) {
-      started_.wait_for(round);
-      if (work_ == nullptr) return;
+    for (int64_t round = 0;;) {
+      started_.wait_for(round + 1);
+      if (is_ending_) return;
+      const int64_t gate = gate_++;
+      round = gate >> round_shift;
+      if ((gate & closed) != 0) continue;
       (*work_)(thread);
       finished_.advance(1);
     }
@@ -68,8 +77,11 @@ class Pool {
 
   Progress started_;
   Progress finished_;
-  int64_t expected_ = 0;
+  std::atomic<int64_t> gate_ = 0;
   const FunctionRef<void(int)>* work_ = nullptr;
+  std::atomic<bool> is_ending_ = false;
+  int64_t round_ = 0;
+  int64_t expected_ = 0;
   std::vector<std::jthread> workers_;
 };
 
@@ -88,10 +100,7 @@ struct CallersPool {
   ~CallersPool() { drop(); }
 };
 
-}  // namespace
-
-void launch_on_own_threads(int threads, FunctionRef<void(int)> work) {
-  thread_local CallersPool mine;
+void launch_on(CallersPool& mine, int threads, FunctionRef<void(int)> work) {
   // A signal handler may start a call in the middle of another.
   if (mine.is_busy) return work(0);
   if (mine.threads != threads || mine.forks_when_made != forks) {
@@ -103,6 +112,18 @@ void launch_on_own_threads(int threads, FunctionRef<void(int)> work) {
   mine.is_busy = true;
   mine.pool->run(work);
   mine.is_busy = false;
+}
+
+}  // namespace
+
+void launch_on_own_threads(int threads, FunctionRef<void(int)> work) {
+  thread_local CallersPool mine;
+  launch_on(mine, threads, work);
+}
+
+void launch_on_few_threads(int threads, FunctionRef<void(int)> work) {
+  thread_local CallersPool mine;
+  launch_on(mine, threads, work);
 }
 
 void launch_on_openmp(int threads, FunctionRef<void(int)> work) {

@@ -11,6 +11,10 @@ using ThreadLauncher = void (*)(int threads, FunctionRef<void(int)> work);
 /// The runtime's own threads: a pool for each calling thread, so that callers never wait for each other.
 void launch_on_own_threads(int threads, FunctionRef<void(int)> work);
 
+/// A second such pool, for work of a few microseconds. A larger team would take longer than that to meet, and OpenMP
+/// makes a system call each time.
+void launch_on_few_threads(int threads, FunctionRef<void(int)> work);
+
 /// The OpenMP team that the process has already loaded, whose spinning threads would fight a second pool.
 /// Uses the runtime's own threads if there is none, and in a forked child, where OpenMP hangs.
 void launch_on_openmp(int threads, FunctionRef<void(int)> work);

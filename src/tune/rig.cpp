@@ -85,7 +85,8 @@ double Rig::run(const Candidate& candidate) {
   const std::vector<void*> inputs = addresses_of(candidate.inputs);
   const std::vector<void*> outputs = addresses_of(candidate.outputs);
   std::vector<double> seconds(candidate.executable->program().steps.size());
-  candidate.executable->run({candidate.sizes, inputs, outputs, {.threads = threads_}, {}, nullptr, seconds});
+  candidate.executable->run(
+      {candidate.sizes, inputs, outputs, {.threads = threads_, .always_wakes = true}, {}, nullptr, seconds});
   if (device_ != nullptr) device_->synchronize();
   return std::accumulate(seconds.begin(), seconds.end(), 0.0);
 }

@@ -51,6 +51,21 @@ TEST(CoreQuota, IsTheLeastOfTheGroupAndItsAncestors) {
   std::filesystem::remove_all(root);
 }
 
+TEST(Cores, CountTheirHardwareThreadsOnce) {
+  const std::filesystem::path root = testing::TempDir() + "fusee-cores-" + std::to_string(getpid());
+  for (const auto& [name, siblings] : {std::pair("cpu0", "0,2"), {"cpu1", "1,3"}, {"cpu2", "0,2"}, {"cpu3", "1,3"}}) {
+    const std::filesystem::path topology = root / "sys/devices/system/cpu" / name / "topology";
+    std::filesystem::create_directories(topology);
+    std::ofstream(topology / "thread_siblings_list") << siblings;
+  }
+  EXPECT_EQ(count_cores({0, 1, 2, 3}, root), 2);
+  EXPECT_EQ(count_cores({0, 2}, root), 1);
+  EXPECT_EQ(count_cores({2, 3}, root), 2);
+  // Those that the system does not describe are cores of their own.
+  EXPECT_EQ(count_cores({0, 4, 5}, root), 3);
+  std::filesystem::remove_all(root);
+}
+
 TEST(MemoryPlan, AllowsReuseAfterTheLastRead) {
   EXPECT_NO_THROW(verify(planned({0, 1, 0}, {{0}, {0, 1}, {1, 2}, {2}})));
 }
@@ -96,9 +111,10 @@ class CountingLaunches {
 
   void fault_at(size_t launch, int64_t task) { stages_[launch].faulting_task = task; }
 
-  std::optional<LaunchFault> run(Team team) {
+  std::optional<LaunchFault> run(Team team, TeamChoice* choice = nullptr) {
     std::vector<int64_t> scratch(team.threads);
-    return run_launches(launches_, nullptr, {reinterpret_cast<std::byte*>(scratch.data()), sizeof(int64_t)}, team);
+    return run_launches(launches_, nullptr, {reinterpret_cast<std::byte*>(scratch.data()), sizeof(int64_t)}, team, {},
+                        choice);
   }
 
   bool ran(size_t launch, int times) const {
@@ -151,6 +167,47 @@ TEST(Scheduler, FinishesWhenOnlyTheCallerTakesPart) {
   CountingLaunches launches(uneven_tasks);
   launches.run({[](int, FunctionRef<void(int)> work) { work(0); }, 8});
   EXPECT_TRUE(launches.all_ran_once());
+}
+
+/// How many of so many runs wake the team, if each way takes these microseconds.
+int wakes_in(TeamChoice& choice, int runs, double together, double alone) {
+  int wakes = 0;
+  for (int run = 0; run < runs; ++run) {
+    wakes += choice.wakes_team() ? 1 : 0;
+    choice.record(1e-6 * (choice.wakes_team() ? together : alone));
+  }
+  return wakes;
+}
+
+TEST(TeamChoice, FollowsTheQuickerWay) {
+  TeamChoice choice;
+  EXPECT_EQ(wakes_in(choice, 8, 50, 5), 8);
+  EXPECT_LT(wakes_in(choice, 10000, 50, 5), 100);
+  EXPECT_GT(wakes_in(choice, 10000, 3, 5), 6500);
+  EXPECT_LT(wakes_in(choice, 1000, 50, 5), 100);
+}
+
+TEST(TeamChoice, DoesNotKeepTryingLargeWorkAlone) {
+  TeamChoice large;
+  EXPECT_EQ(wakes_in(large, 10000, 1000, 1900), 10000);
+  TeamChoice wide;
+  EXPECT_EQ(wakes_in(wide, 10000, 100, 5000), 9999);
+}
+
+TEST(Scheduler, WakesNoTeamThatHasProvedSlower) {
+  static bool has_woken = false;
+  const ThreadLauncher noting = [](int, FunctionRef<void(int)> work) {
+    has_woken = true;
+    work(0);
+  };
+  for (const bool always_wakes : {false, true}) {
+    TeamChoice choice;
+    wakes_in(choice, 100, 50, 20);
+    CountingLaunches launches(uneven_tasks);
+    launches.run({noting, 4, always_wakes}, &choice);
+    EXPECT_TRUE(launches.all_ran_once());
+    EXPECT_EQ(has_woken, always_wakes);
+  }
 }
 
 TEST(Scheduler, StopsAfterAFault) {
