@@ -186,12 +186,12 @@ if(FUSEE_PYTHON)
     target_link_libraries(_native PRIVATE fusee_package)
   else()
     set_source_files_properties(python/bindings/model_files.cpp python/bindings/tuning.cpp python/bindings/measuring.cpp
-                                PROPERTIES HEADER_FILE_ONLY ON)
+                                python/bindings/loaded_model.cpp PROPERTIES HEADER_FILE_ONLY ON)
     target_compile_definitions(_native PRIVATE FUSEE_WITHOUT_FILES)
   endif()
   # Every call of a model goes through these.
   set_source_files_properties(python/bindings/assumptions.cpp python/bindings/runner.cpp python/bindings/watching.cpp
-                              PROPERTIES COMPILE_OPTIONS -O2)
+                              python/bindings/loaded_model.cpp python/bindings/pytorch.cpp PROPERTIES COMPILE_OPTIONS -O2)
   set_source_files_properties(python/bindings/library.cpp PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/include)
   # Triton brings an LLVM of its own into the process, so ours must stay out of sight.
   target_link_options(_native PRIVATE -Wl,--exclude-libs,ALL)

@@ -1,4 +1,5 @@
-// What stands in for Dynamo's guards under `fusee.compile`: the check of a call's arguments.
+// What stands in for Dynamo's guards under `fusee.compile`: the check of a call's arguments, and the whole of a
+// call that passes all checks.
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -7,12 +8,41 @@
 
 #include "bindings.h"
 #include "dispatch/recording.h"
+#include "pytorch.h"
+#include "runner.h"
 #include "watching.h"
 
 namespace nb = nanobind;
 
 namespace fusee {
 namespace {
+
+/// A size, a stride or an integer among the arguments.
+struct Number {
+  int64_t value = 0;
+  /// A stride that leads to no second element does not.
+  bool matters = true;
+
+  bool operator==(const Number&) const = default;
+};
+
+/// Most callers pass tensors of one shape again and again. PyTorch then compares all of a tensor's metadata in one
+/// call, which takes a third of the time of asking for each fact.
+struct UsualTensor {
+  static constexpr int calls_to_settle = 8;
+
+  std::vector<Number> numbers;
+  int calls_in_a_row = 0;
+  nb::object is_alike;
+
+  void note(nb::handle tensor, std::span<const Number> seen) {
+    if (!std::ranges::equal(seen, numbers)) *this = {{seen.begin(), seen.end()}};
+    if (++calls_in_a_row < calls_to_settle) return;
+    // Making the guard may let another thread in.
+    nb::object guard = PyTorch::guard_for(tensor);
+    *this = {{seen.begin(), seen.end()}, 0, std::move(guard)};
+  }
+};
 
 /// One node of the arguments, as `_arguments.py` describes it.
 struct Form {
@@ -31,13 +61,8 @@ struct Form {
   /// layout; or the number of the object that is repeated.
   nb::object facts;
   std::vector<Form> children;
+  mutable UsualTensor usual;
 };
-
-nb::object call_method(nb::handle object, nb::handle name) {
-  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
-  if (result == nullptr) throw nb::python_error();
-  return nb::steal(result);
-}
 
 class Matcher {
  public:
@@ -80,12 +105,6 @@ class Matcher {
   }
 
  private:
-  struct Number {
-    int64_t value = 0;
-    /// A stride that leads to no second element does not.
-    bool matters = true;
-  };
-
   struct Found {
     explicit Found(std::pmr::memory_resource* memory) : numbers(memory), tensors(memory), objects(memory) {}
 
@@ -112,13 +131,26 @@ class Matcher {
   }
 
   bool visit_tensor(const Form& form, nb::handle tensor, Found& found) const {
+    if (has_read_attribute(tensor)) return false;
+    found.tensors.push_back(tensor);
+    const nb::object is_alike = form.usual.is_alike;
+    if (is_alike.is_valid() && is_alike(tensor).is(nb::bool_(true)) && is_alike.is(form.usual.is_alike)) {
+      found.numbers.insert(found.numbers.end(), form.usual.numbers.begin(), form.usual.numbers.end());
+      return true;
+    }
+    const size_t first = found.numbers.size();
+    if (!read_tensor(form, tensor, found)) return false;
+    form.usual.note(tensor, std::span(found.numbers).subspan(first));
+    return true;
+  }
+
+  bool read_tensor(const Form& form, nb::handle tensor, Found& found) const {
     const auto fact = [&](Py_ssize_t i) { return nb::handle(PyTuple_GET_ITEM(form.facts.ptr(), i)); };
     // None stands for the CPU, which is quicker to ask about.
     const bool is_on_device = fact(1).is_none() ? nb::getattr(tensor, is_cpu_).is(nb::bool_(true))
                                                 : nb::getattr(tensor, device_).equal(fact(1));
     if (!is_on_device || !nb::getattr(tensor, dtype_).is(fact(0)) || !nb::getattr(tensor, requires_grad_).is(fact(2)) ||
-        !nb::getattr(tensor, layout_).is(fact(4)) || call_method(tensor, is_neg_).is(nb::bool_(true)) ||
-        has_read_attribute(tensor))
+        !nb::getattr(tensor, layout_).is(fact(4)) || call_method(tensor, is_neg_).is(nb::bool_(true)))
       return false;
     const nb::object sizes = nb::getattr(tensor, shape_);
     const Py_ssize_t rank = PyTuple_GET_SIZE(sizes.ptr());
@@ -129,7 +161,6 @@ class Matcher {
     };
     for (Py_ssize_t dim = 0; dim < rank; ++dim) found.numbers.push_back({at(sizes, dim)});
     for (Py_ssize_t dim = 0; dim < rank; ++dim) found.numbers.push_back({at(strides, dim), at(sizes, dim) > 1});
-    found.tensors.push_back(tensor);
     return true;
   }
 
@@ -173,18 +204,33 @@ class Matcher {
     }
   }
 
-  static nb::object name(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }
-
   Form form_;
   std::vector<size_t> places_;
   Shape expected_;
   Shape margins_;
   nb::object read_attributes_;
   bool takes_held_;
-  nb::object dtype_ = name("dtype"), is_cpu_ = name("is_cpu"), device_ = name("device"), layout_ = name("layout"),
-             requires_grad_ = name("requires_grad"), is_neg_ = name("is_neg"), shape_ = name("shape"),
-             stride_ = name("stride"), dict_ = name("__dict__");
+  nb::handle dtype_ = interned("dtype"), is_cpu_ = interned("is_cpu"), device_ = interned("device"),
+             layout_ = interned("layout"), requires_grad_ = interned("requires_grad"), is_neg_ = interned("is_neg"),
+             shape_ = interned("shape"), stride_ = interned("stride"), dict_ = interned("__dict__");
 };
+
+/// Takes the `for_calls` of a `Binding`. Gives None if that is not for such a call, and False if the model has changed.
+/// Otherwise it gives the list of outputs if the runner can make them alone, or else the tuple of the plan's values.
+nb::object try_binding(nb::handle call, const nb::tuple& binding) {
+  enum Field : uint8_t { matcher, weights, held, watched, has_layouts, tensors, runner };
+  const auto item = [&](size_t field) { return nb::handle(binding[field]); };
+  const auto tuple = [&](Field field) { return nb::cast<nb::tuple>(item(field)); };
+  nb::object flat = nb::cast<const Matcher&>(item(matcher)).match(call, tuple(weights), nb::cast<nb::dict>(item(held)));
+  if (flat.is_none()) return flat;
+  if (!is_watch_unchanged(tuple(watched))) return nb::bool_(false);
+  const nb::object fits = nb::steal(PyObject_CallObject(item(has_layouts).ptr(), tuple(tensors).ptr()));
+  if (!fits.is_valid()) throw nb::python_error();
+  if (!fits.is(nb::bool_(true))) return nb::bool_(false);
+  if (item(runner).is_none()) return flat;
+  const nb::object outputs = run_alone(item(runner), nb::borrow<nb::tuple>(flat));
+  return outputs.is_none() ? flat : outputs;
+}
 
 /// Integers that are negative exactly where a recording's guards are broken.
 Shape margins_of(Recording& recording) {
@@ -200,6 +246,7 @@ void bind_assumptions(nb::module_& module) {
   nb::class_<Matcher>(module, "Matcher")
       .def(nb::init<nb::handle, std::vector<size_t>, Shape, Shape, nb::object, bool>())
       .def("match", &Matcher::match);
+  module.def("try_binding", try_binding);
   module.def("margins_of", margins_of);
 }
 

@@ -26,6 +26,7 @@ void bind_decoding(nanobind::module_& module);
 void bind_devices(nanobind::module_& module);
 void bind_explaining(nanobind::module_& module);
 void bind_library(nanobind::module_& module);
+void bind_loaded_model(nanobind::module_& module);
 void bind_measuring(nanobind::module_& module);
 void bind_model_files(nanobind::module_& module);
 void bind_recording(nanobind::module_& module);

@@ -56,5 +56,6 @@ NB_MODULE(_native, module) {
   bind_measuring(module);
   bind_tuning(module);
   bind_model_files(module);
+  bind_loaded_model(module);
 #endif
 }

@@ -2,20 +2,72 @@
 
 #include <nanobind/stl/vector.h>
 
+#include <array>
+
 namespace nb = nanobind;
 
 namespace fusee {
+namespace {
+
+nb::object inductors_entry_points() { return nb::module_::import_("torch").attr("_C").attr("_dynamo").attr("guards"); }
+
+/// The GIL guards it.
+void* (*data_ptr)(PyObject*) = nullptr;
+
+}  // namespace
+
+nb::object call_method(nb::handle object, nb::handle name) {
+  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+void* PyTorch::address(nb::handle tensor) {
+  if (data_ptr == nullptr)
+    data_ptr = reinterpret_cast<decltype(data_ptr)>(
+        nb::cast<uintptr_t>(inductors_entry_points().attr("_torchinductor_pyobject_tensor_data_ptr")));
+  return data_ptr(tensor.ptr());
+}
+
+nb::object PyTorch::guard_for(nb::handle tensor) {
+  return inductors_entry_points()
+      .attr("TensorGuards")(tensor, nb::arg("dynamic_dims_sizes") = nb::none(),
+                            nb::arg("dynamic_dims_strides") = nb::none())
+      .attr("check");
+}
+
+nb::bytes PyTorch::stamp(nb::handle tensors, std::span<const size_t> positions) {
+  static const nb::handle version = interned("_version");
+  static const nb::handle is_inference = interned("is_inference");
+  // An inference tensor has no version, and is slow to say so by raising. The question is asked once one was met.
+  static bool has_met_inference = false;
+  const auto version_of = [&](nb::handle tensor) -> uintptr_t {
+    if (!has_met_inference) {
+      const nb::object found = nb::getattr(tensor, version, nb::none());
+      if (!found.is_none()) return nb::cast<uintptr_t>(found);
+      has_met_inference = true;
+    }
+    return nb::cast<bool>(call_method(tensor, is_inference)) ? 0 : nb::cast<uintptr_t>(nb::getattr(tensor, version));
+  };
+  std::vector<std::array<uintptr_t, 3>> words;
+  words.reserve(positions.size());
+  for (size_t position : positions) {
+    const nb::object tensor = tensors[position];
+    words.push_back(
+        {version_of(tensor), reinterpret_cast<uintptr_t>(tensor.ptr()), reinterpret_cast<uintptr_t>(address(tensor))});
+  }
+  return nb::bytes(words.data(), std::span(words).size_bytes());
+}
 
 PyTorch::PyTorch(nb::list dtypes, int cuda_index) : dtypes_(std::move(dtypes)) {
   const nb::module_ torch = nb::module_::import_("torch");
   const nb::object native = torch.attr("_C");
-  const nb::object direct = native.attr("_dynamo").attr("guards");
-  data_ptr_ = reinterpret_cast<decltype(data_ptr_)>(
-      nb::cast<uintptr_t>(direct.attr("_torchinductor_pyobject_tensor_data_ptr")));
+  const nb::object direct = inductors_entry_points();
   device_ = cuda_index < 0 ? torch.attr("device")("cpu") : torch.attr("device")("cuda", cuda_index);
   empty_on_host_ = direct.attr("_empty_strided_cpu");
   borrowed_storage_ = native.attr("_construct_storage_from_data_pointer");
   thread_count_ = torch.attr("get_num_threads");
+  is_profiling_ = native.attr("_autograd").attr("_profiler_enabled");
   if (cuda_index < 0) return;
   // The entry points below take this for granted.
   torch.attr("cuda").attr("init")();

@@ -6,6 +6,12 @@
 
 namespace fusee {
 
+/// A name for lookups that are made at every call. It is never freed.
+inline nanobind::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
+
+/// Quicker than nanobind's call of an attribute, which makes a bound method.
+nanobind::object call_method(nanobind::handle object, nanobind::handle name);
+
 /// What a call needs of PyTorch, without libtorch: the entry points that it keeps for Inductor's generated code, which
 /// skip the dispatcher. All but the deleter of `allocate`'s memory need the GIL.
 class PyTorch {
@@ -25,7 +31,11 @@ class PyTorch {
     nanobind::object previous_;
   };
 
-  void* address(nanobind::handle tensor) const { return data_ptr_(tensor.ptr()); }
+  static void* address(nanobind::handle tensor);
+  /// Changes when one of the tensors at these positions is replaced, or written other than through `.data`.
+  static nanobind::bytes stamp(nanobind::handle tensors, std::span<const size_t> positions);
+  /// A function that tells whether a tensor has this one's class, dtype, device, layout, flags, sizes and strides.
+  static nanobind::object guard_for(nanobind::handle tensor);
   /// The sizes, strides and dtype, as `empty` takes them.
   nanobind::tuple layout(DType dtype, const std::vector<int64_t>& sizes, const std::vector<int64_t>& strides) const;
   nanobind::object empty(const nanobind::tuple& layout, bool on_host) const;
@@ -34,15 +44,16 @@ class PyTorch {
   nanobind::tuple describe(const TensorView& view) const;
   void* stream() const;
   int threads() const { return nanobind::cast<int>(thread_count_()); }
+  bool is_profiling() const { return nanobind::cast<bool>(is_profiling_()); }
   bool is_cuda() const { return cuda_index_.is_valid(); }
 
  private:
   nanobind::list dtypes_;
-  void* (*data_ptr_)(PyObject*) = nullptr;
   nanobind::object device_;
   nanobind::object empty_on_host_;
   nanobind::object borrowed_storage_;
   nanobind::object thread_count_;
+  nanobind::object is_profiling_;
   nanobind::object cuda_index_;
   nanobind::object empty_on_cuda_;
   nanobind::object current_stream_;

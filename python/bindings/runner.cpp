@@ -11,6 +11,7 @@
 #include "bound_call.h"
 #include "core/error.h"
 #include "pytorch.h"
+#include "runner.h"
 #include "runtime/executable.h"
 #include "runtime/footprint.h"
 
@@ -109,6 +110,39 @@ class Runner {
     return run_with(arguments, call_out, {}, capture);
   }
 
+  /// `ready` gives the packed weights by the stamp of the arguments at the positions `sources`.
+  void find_packed_in(nb::dict ready, std::vector<size_t> sources) {
+    ready_ = std::move(ready);
+    packed_sources_ = std::move(sources);
+  }
+
+  nb::object run_alone(const nb::tuple& arguments) {
+    if (torch_.is_profiling()) return nb::none();
+    if (packed_count_ == 0) return run(arguments, {}, capture_by_sizes);
+    PyObject* packed = PyDict_GetItem(ready_.ptr(), PyTorch::stamp(arguments, packed_sources_).ptr());
+    return packed == nullptr ? nb::none()
+                             : run(nb::borrow<nb::tuple>(arguments + nb::borrow(packed)), {}, capture_by_sizes);
+  }
+
+  /// For each kernel, the seconds and the key of each of its tasks: see `TaskProfile`.
+  std::vector<std::vector<std::pair<double, int64_t>>> time_tasks(const nb::tuple& arguments,
+                                                                  const nb::callable& call_out, bool forgets_keys) {
+    TaskProfile profile{forgets_keys};
+    std::optional<Prepared> call = prepare(arguments);
+    require(call.has_value(), "fusee: the program does not fit these arguments");
+    call->task_profile = &profile;
+    {
+      const nb::gil_scoped_release unlocked;
+      execute(*call, arguments, call_out, {}, capture_by_sizes);
+    }
+    std::vector<std::vector<std::pair<double, int64_t>>> kernels;
+    for (const std::vector<TaskTime>& tasks : profile.launches) {
+      kernels.emplace_back();
+      for (const TaskTime& task : tasks) kernels.back().emplace_back(task.seconds, task.key);
+    }
+    return kernels;
+  }
+
   /// A BoundCall, which must not outlive this, and the outputs that it writes. None if the program does not fit.
   nb::object bind(const nb::tuple& arguments, const nb::callable& call_out) {
     const PyTorch::DeviceScope scope(torch_);
@@ -166,6 +200,7 @@ class Runner {
     nb::list results;
     Team team;
     void* stream = nullptr;
+    TaskProfile* task_profile = nullptr;
   };
 
   nb::handle input_in(const nb::tuple& arguments, size_t input) const {
@@ -179,7 +214,7 @@ class Runner {
     if (!call.layouts) return std::nullopt;
     for (size_t i = 0; i < call.inputs.size(); ++i) {
       if (!is_read_[i]) continue;
-      call.inputs[i] = torch_.address(input_in(arguments, i));
+      call.inputs[i] = PyTorch::address(input_in(arguments, i));
       if (call.inputs[i] != nullptr) continue;
       const Input& input = executable_->program().inputs[i];
       require(product(input.type.sizes).evaluate(call.layouts->sizes) == 0,
@@ -189,7 +224,7 @@ class Runner {
     if (!has_fixed_floats(call.inputs) || writes_overlap(call.inputs, *call.layouts)) return std::nullopt;
     for (size_t i = 0; i < call.layouts->outputs.size(); ++i) {
       const nb::object tensor = torch_.empty(call.layouts->outputs[i], is_on_host_[i]);
-      call.outputs.push_back(torch_.address(tensor));
+      call.outputs.push_back(PyTorch::address(tensor));
       call.results.append(tensor);
     }
     call.team = {launch_on_openmp, torch_.is_cuda() ? 1 : torch_.threads()};
@@ -207,7 +242,7 @@ class Runner {
                static_cast<int>(step.phase));
     };
     executable_->run({call.layouts->sizes, call.inputs, call.outputs, call.team, std::cref(run_call_out), call.stream,
-                      step_seconds, capture});
+                      step_seconds, capture, call.task_profile});
   }
 
   nb::object run_with(const nb::tuple& arguments, const nb::callable& call_out, std::span<double> step_seconds,
@@ -288,6 +323,8 @@ class Runner {
   Signature signature_;
   PyTorch torch_;
   size_t packed_count_ = 0;
+  nb::dict ready_;
+  std::vector<size_t> packed_sources_;
   /// For each input, and for each output.
   std::vector<bool> is_read_;
   std::vector<bool> is_on_host_;
@@ -298,7 +335,14 @@ class Runner {
 
 }  // namespace
 
+nb::object run_alone(nb::handle runner, const nb::tuple& arguments) {
+  return nb::cast<Runner&>(runner).run_alone(arguments);
+}
+
 void bind_runner(nb::module_& module) {
+  module.def("stamp", [](nb::handle tensors, const std::vector<size_t>& positions) {
+    return PyTorch::stamp(tensors, positions);
+  });
   nb::class_<Signature>(module, "Signature")
       .def(nb::init<>())
       .def_rw("sizes", &Signature::sizes)
@@ -320,8 +364,9 @@ void bind_runner(nb::module_& module) {
            nb::arg("dtypes"), nb::arg("device").none() = nb::none(), nb::arg("capture") = false)
       .def("run", &Runner::run, nb::arg("arguments"), nb::arg("call_out"),
            nb::arg("capture") = int64_t{capture_by_sizes})
-      .def("run_alone",
-           [](Runner& runner, const nb::tuple& arguments) { return runner.run(arguments, {}, capture_by_sizes); })
+      .def("find_packed_in", &Runner::find_packed_in)
+      .def("run_alone", &Runner::run_alone)
+      .def("time_tasks", &Runner::time_tasks)
       .def("bind", &Runner::bind)
       .def("run_timed", &Runner::run_timed)
       .def("written", &Runner::written)

@@ -182,6 +182,11 @@ bool is_unchanged(const nb::list& whole, const nb::list& entries, const nb::list
 
 }  // namespace
 
+bool is_watch_unchanged(const nb::tuple& watched) {
+  const auto list = [&](size_t position) { return nb::cast<nb::list>(watched[position]); };
+  return is_unchanged(list(0), list(1), list(2), list(3), nb::cast<Fingerprint*>(watched[4]));
+}
+
 void bind_watching(nb::module_& module) {
   nb::class_<Fingerprint>(module, "Fingerprint").def(nb::init<>());
   module.def("is_unchanged", is_unchanged, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());

@@ -11,4 +11,7 @@ bool is_same_value(nanobind::handle a, nanobind::handle b);
 /// The object's `__dict__`, or None.
 nanobind::object attributes_of(nanobind::handle object);
 
+/// Whether the places of a `Watch`, as its `as_arguments` gives them, still hold what they did.
+bool is_watch_unchanged(const nanobind::tuple& watched);
+
 }  // namespace fusee

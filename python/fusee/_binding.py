@@ -34,6 +34,12 @@ class Binding:
     objects: list[Any] = dataclasses.field(default_factory=list)
     # Notices a change of dtype, sizes or strides in place.
     has_layouts: Callable[..., bool] = lambda *_: False
+    # As `_native.try_binding` takes it, unless there is a problem. Python's collector can see into a tuple.
+    for_calls: tuple[Any, ...] | None = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        checks = self.loaded.matcher, self.weights, self.paths, self.watched, self.has_layouts, self.tensors
+        object.__setattr__(self, "for_calls", None if self.problem else (*checks, self.loaded.runner))
 
     def is_current(self) -> bool:
         return _native.is_unchanged(*self.watched) and self.has_layouts(*self.tensors)

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.modules.module import _global_backward_hooks as _BACKWARD_HOOKS
+from torch.nn.modules.module import _global_backward_pre_hooks as _BACKWARD_PRE_HOOKS
 from torch.nn.modules.module import _global_forward_hooks as _GLOBAL_HOOKS
 from torch.nn.modules.module import _global_forward_pre_hooks as _GLOBAL_PRE_HOOKS
 
@@ -15,6 +17,8 @@ from fusee._options import Options
 from fusee._routing import Router
 from fusee._snapshot import OWN_ATTRIBUTE
 from fusee._traced import Traced
+
+_is_compiling = torch.compiler.is_compiling
 
 
 class Kept(dict[Any, Any]):
@@ -48,9 +52,12 @@ class CompiledModule(torch.nn.Module):
         """`Module.__call__` would take a fifth of a small model's time to find that there are no hooks."""
         own = self.__dict__
         has_hooks = own["_forward_hooks"] or own["_forward_pre_hooks"] or _GLOBAL_HOOKS or _GLOBAL_PRE_HOOKS
-        if has_hooks or torch.is_grad_enabled():
+        if has_hooks or own["_backward_hooks"] or own["_backward_pre_hooks"] or _BACKWARD_HOOKS or _BACKWARD_PRE_HOOKS:
             return super().__call__(*args, **kwargs)
-        return own["forward"](*args, **kwargs)
+        forward = own["forward"]
+        if type(forward) is Traced and not _is_compiling():
+            return forward.serve(args, kwargs)
+        return forward(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         module = self.__dict__.get("_modules", {}).get("module")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import itertools
 import mmap
-import operator
 import time
 import weakref
 from collections.abc import Sequence
@@ -68,13 +67,8 @@ def _identity_of(weight: torch.Tensor) -> Identity:
     return weight.identity if isinstance(weight, ReleasedWeight) else _identities.setdefault(weight, Identity())
 
 
-def _stamp(weights: Sequence[torch.Tensor]) -> tuple[int, ...]:
-    """Changes when a weight is replaced, or written other than through `.data`."""
-    try:
-        versions = [*map(operator.attrgetter("_version"), weights)]
-    except RuntimeError:  # Inference tensors have none.
-        versions = [0 if weight.is_inference() else weight._version for weight in weights]
-    return (*map(id, weights), *map(torch.Tensor.data_ptr, weights), *versions)
+def _stamp(weights: Tensors) -> bytes:
+    return _native.stamp(weights, range(len(weights)))
 
 
 class PackedWeights:
@@ -83,7 +77,7 @@ class PackedWeights:
     def __init__(self) -> None:
         self.lock = new_lock()
         # By a recipe and the identities of its weights: their stamp, and the results.
-        self.entries: dict[tuple[Any, ...], tuple[tuple[int, ...], Tensors]] = {}
+        self.entries: dict[tuple[Any, ...], tuple[bytes, Tensors]] = {}
         # Whatever holds on to weights or to entries, and has `forget_weights`.
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()
         self.packers: weakref.WeakSet[Packer] = weakref.WeakSet()
@@ -104,7 +98,7 @@ class PackedWeights:
 
     def reset_packers(self) -> None:
         for packer in list(self.packers):
-            packer.ready = {}
+            packer.ready.clear()
 
 
 class Packer:
@@ -120,14 +114,15 @@ class Packer:
         device: _native.Device | None,
     ) -> None:
         self._packings = [(each.recipe, [positions[index] for index in each.sources]) for each in program.packings]
-        self._sources = sorted({position for _, sources in self._packings for position in sources})
+        self.sources = sorted({position for _, sources in self._packings for position in sources})
         self._frozen, self._store, self._compiling, self._device = frozen, store, compiling, device
-        self.ready: dict[tuple[int, ...], Tensors] = {}
+        # By the stamp of the arguments at `sources`. The runner looks here too.
+        self.ready: dict[bytes, Tensors] = {}
         store.packers.add(self)
 
     def __call__(self, arguments: Sequence[Any]) -> Tensors | None:
         """None if the weights are not laid out as they were traced."""
-        stamp = _stamp([*map(arguments.__getitem__, self._sources)])
+        stamp = _native.stamp(arguments, self.sources)
         packed = self.ready.get(stamp)
         if packed is None:
             with self._store.lock:
@@ -166,7 +161,7 @@ class Packer:
                     "Load the model again."
                 )
             return key[1].kept[key]
-        stamp, packed = self._store.entries.get(key, ((), None))
+        stamp, packed = self._store.entries.get(key, (b"", None))
         return packed if stamp == _stamp(weights) else None
 
     def _pack(self, jobs: list[tuple[str, Tensors]]) -> list[Tensors] | None:

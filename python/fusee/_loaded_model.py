@@ -1,15 +1,12 @@
 """What `fusee.load` gives."""
 
 import contextlib
-import ctypes
 import json
 import os
-import sys
 from collections.abc import Sequence
 from typing import Any
 
-from fusee import _native
-from fusee._arrays import Described, allocate, describe, is_tensor
+from fusee import _arrays, _native
 from fusee._locks import new_lock
 from fusee._structure import assemble, collect
 
@@ -27,12 +24,19 @@ class LoadedModel:
             raise ValueError(f"fusee: 'share' must be True or False, not {share!r}.")
         plugins = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
         os.stat(path)  # For Python's own errors.
-        self._model = _native.LoadedModel(os.fsencode(path), target or "", [*map(os.fsencode, plugins)], share)
+        paths = [*map(os.fsencode, plugins)]
+        self._model = _native.LoadedModel(os.fsencode(path), target or "", paths, share, threads or 0, _arrays)
         self.target: str = self._model.target
-        self._threads, self._cores = threads, _native.usable_cores()
-        self._inputs = self._model.inputs
-        self._outputs = [name for name, _ in self._model.outputs]
+        self._inputs: list[str] = self._model.inputs
+        self._outputs: list[str] = self._model.outputs
         self._structure = json.loads(self._model.structure)
+        arguments, results = self._structure["arguments"], self._structure["results"]
+        # The file does not know where `forward` has the arguments that were exported as keywords.
+        self._positional = 1 if len(arguments["keys"]) == 1 else self._structure["positional"]
+        # How many arguments by position are the file's inputs as they stand, if any number is.
+        names = [item.get("name") if item["kind"] == "tensor" else None for item in arguments["items"]]
+        self._flat_count = len(names) if names == self._inputs and len(names) <= self._positional else None
+        self._returns_tensor = results["kind"] == "tensor" and self._outputs == [results["name"]]
         self._lock = new_lock() if self._model.has_state else None
 
     def reset(self) -> None:
@@ -41,21 +45,15 @@ class LoadedModel:
             self._model.reset()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        leaves = self._leaves(args, kwargs)
-        torch = sys.modules.get("torch")
-        gives_tensors = any(map(is_tensor, leaves.values())) or (
-            torch is not None and all(type(leaf) is ctypes.c_int64 for leaf in leaves.values())
-        )
-        inputs = [self._describe(name, leaves, is_written) for name, is_written in self._inputs]
-        call = self._model.plan([described for _, described in inputs])
-        outputs = [allocate(dtype, sizes, gives_tensors) for dtype, sizes in call.outputs]
-        threads = self._threads or (torch.get_num_threads() if torch and gives_tensors else self._cores)
-        with self._state_lock():
-            self._model.run(call, [address for _, address in outputs], threads, gives_tensors)
-        for name, is_written in self._inputs:
-            if torch and is_written and is_tensor(leaves[name]):
-                torch.autograd.graph.increment_version(leaves[name])
-        return assemble(self._structure["results"], dict(zip(self._outputs, (x for x, _ in outputs), strict=True)))
+        inputs = args if len(args) == self._flat_count and not kwargs else self._flattened(args, kwargs)
+        if self._lock is None:
+            outputs = self._model.call(inputs)
+        else:
+            with self._state_lock():
+                outputs = self._model.call(inputs)
+        if self._returns_tensor:
+            return outputs[0]
+        return assemble(self._structure["results"], dict(zip(self._outputs, outputs, strict=True)))
 
     def _state_lock(self) -> Any:
         if self._lock is None:
@@ -67,10 +65,9 @@ class LoadedModel:
             )
         return self._lock
 
-    def _leaves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        arguments = self._structure["arguments"]
-        # The file does not know where `forward` has the arguments that were exported as keywords.
-        count = 1 if len(arguments["keys"]) == 1 else self._structure["positional"]
+    def _flattened(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """A value for each of the file's inputs, or `...` if it is missing."""
+        arguments, count = self._structure["arguments"], self._positional
         if len(args) > count:
             raise TypeError(
                 f"fusee: the model was exported with {count} arguments by position, but got {len(args)}. "
@@ -81,12 +78,4 @@ class LoadedModel:
             raise TypeError(f"fusee: the argument {name!r} is given twice.")
         leaves: dict[str, Any] = {}
         collect(arguments, given | kwargs, "", leaves)
-        return leaves
-
-    @staticmethod
-    def _describe(name: str, leaves: dict[str, Any], is_written: bool) -> tuple[Any, Described | None]:
-        if name not in leaves:
-            return None, None
-        if type(leaves[name]) is ctypes.c_int64:
-            return leaves[name], (ctypes.addressof(leaves[name]), _native.DType.i64, (), ())
-        return describe(name, leaves[name], is_written)
+        return tuple(leaves.get(name, ...) for name in self._inputs)

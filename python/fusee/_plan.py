@@ -76,7 +76,7 @@ class Plan:
 
     def matcher(self) -> Any:
         facts = self.arguments, self.places, self.expected, self.margins, self.read_attributes, self.takes_held
-        return _native.Matcher(*facts).match
+        return _native.Matcher(*facts)
 
 
 class LoadedPiece:
@@ -103,22 +103,23 @@ class LoadedPiece:
 class LoadedPlan:
     def __init__(self, plan: Plan, options: Options) -> None:
         self.plan = plan
-        self.match = plan.matcher()
+        self.matcher = plan.matcher()
+        self.match = self.matcher.match
         self.pieces = [LoadedPiece(built, options) for built in plan.pieces]
         references = [node.facts for _, node in plan.results.walk() if node.kind is Kind.ARGUMENT]
         # The model's own objects among the results, by their paths.
         self._returned: dict[str, Any] = {path[1]: None for path in references if path[0] == HELD}
         self._capture_sizes = options.capture_sizes
         self._getters = [_getter(step.inputs) for step in plan.steps]
-        self._returns_tensor = plan.results.kind is Kind.TENSOR
+        self.returns_tensor = plan.results.kind is Kind.TENSOR
         first = plan.steps[0] if len(plan.steps) == 1 and plan.steps[0].layouts is None else None
         count = len(first.inputs) if first else 0
         returns_results = plan.outputs == [Ref(count + i) for i in range(len(plan.outputs))]
         # The one build, if a call is no more than a call of that.
         self.whole = self.pieces[0].variants[None] if first and returns_results else None
         self._is_direct = self.whole and len(self.pieces[0].variants) == 1 and not options.capture_sizes
-        # Gives a list of the one result, if a call needs no more of Python than that.
-        self.shortcut = self.whole.shortcut if self.whole and self._is_direct and self._returns_tensor else None
+        # The runner, if it alone can give a call's outputs.
+        self.runner = self.whole.runner if self.whole and self._is_direct and self.whole.runs_alone else None
 
     def find_returned(self, snapshot: Snapshot) -> None:
         for value in snapshot.objects if self._returned else ():
@@ -134,9 +135,10 @@ class LoadedPlan:
 
     def run(self, flat: tuple[Any, ...], call: Any) -> Any:
         outputs = self.whole.run(flat) if self._is_direct else None  # type: ignore[union-attr]
-        if outputs is None:
-            outputs = self._run_steps(flat)
-        if self._returns_tensor:
+        return self.result_from(self._run_steps(flat) if outputs is None else outputs, call)
+
+    def result_from(self, outputs: Sequence[Any], call: Any) -> Any:
+        if self.returns_tensor:
             return outputs[0]
         result = self.plan.results.build(iter(outputs), (*call, self._returned))
         if self.plan.changed:

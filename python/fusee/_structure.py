@@ -1,7 +1,6 @@
 """How a `.fusee` file's inputs and outputs nest in Python. docs/format.md describes the nodes."""
 
 import collections
-import ctypes
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -53,7 +52,7 @@ def collect(node: Node, value: Any, path: str, leaves: dict[str, Any]) -> None:
     elif node["kind"] == "number":
         if not hasattr(value, "__index__") or not -(2**63) <= value < 2**63:
             raise TypeError(f"fusee: input {path!r} must be an integer of 64 bits, not {value!r}.")
-        leaves[node["name"]] = ctypes.c_int64(int(value))
+        leaves[node["name"]] = int(value)
     elif node["kind"] == "tensor":
         leaves[node["name"]] = value
     elif repr(value) != repr(_constant(node)):

@@ -34,8 +34,7 @@ _TRACING = new_lock()
 _PATIENCE_SECONDS = 0.05
 
 _is_compiling = torch.compiler.is_compiling
-_is_profiling = torch._C._autograd._profiler_enabled
-_is_unchanged = _native.is_unchanged
+_try_binding = _native.try_binding
 
 # A plan, and a call's values as that takes them.
 Found = tuple[LoadedPlan, tuple[Any, ...]]
@@ -76,19 +75,21 @@ class Traced:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _is_compiling():
             return self.function(*args, **kwargs)
+        return self.serve(args, kwargs)
+
+    def serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = args, kwargs, current_context()
         for binding in self._bindings:
-            loaded = binding.loaded
-            flat = loaded.match(call, binding.weights, binding.paths)
-            if flat is not None and not binding.problem:
-                if not (_is_unchanged(*binding.watched) and binding.has_layouts(*binding.tensors)):
-                    break
-                try:
-                    if loaded.shortcut and not _is_profiling() and (results := loaded.shortcut(flat)):
-                        return results[0]
-                    return loaded.run(flat, call)
-                except (IndexError, RuntimeError) as error:
-                    return self._let_model_catch(error, loaded, call)
+            try:
+                values = binding.for_calls and _try_binding(call, binding.for_calls)
+                if type(values) is list:
+                    return values[0] if binding.loaded.returns_tensor else binding.loaded.result_from(values, call)
+                if type(values) is tuple:
+                    return binding.loaded.run(values, call)
+            except (IndexError, RuntimeError) as error:
+                return self._let_model_catch(error, binding.loaded, call)
+            if values is False:
+                break
         if found := self._find(call):
             try:
                 return found[0].run(found[1], call)
@@ -290,7 +291,7 @@ class Traced:
             try:
                 planner = Planner(witness, arguments, self.options, ones)
                 problems = {built.problem for built in planner.plan.pieces} - known - {None}
-                if planner.plan.matcher()(call, (), {}) is None:
+                if planner.plan.matcher().match(call, (), {}) is None:
                     raise Abandon("its trace does not hold for the very call that was traced", is_about_sizes=True)
                 if arguments.varying and problems:
                     raise Abandon(str(problems.pop()), is_about_sizes=True)
@@ -328,7 +329,7 @@ class Traced:
 
 def _load(cache: PlanCache, witness: Witness, call: Call) -> Plan | None:
     for plan in cache.plans():
-        flat = plan.matcher()(call, (), witness.snapshot.paths)
+        flat = plan.matcher().match(call, (), witness.snapshot.paths)
         problem = (
             "it does not hold for these sizes" if flat is None else first_mismatch(plan.listing, witness.listing, flat)
         )

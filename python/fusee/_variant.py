@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +13,7 @@ from fusee._sources import Call, Result
 
 if TYPE_CHECKING:
     from fusee._build import Build
+    from fusee._frozen import Packer
     from fusee._strategies import Transfers
 
 _is_profiling = torch._C._autograd._profiler_enabled
@@ -20,7 +21,7 @@ _is_profiling = torch._C._autograd._profiler_enabled
 
 class Variant:
     def __init__(
-        self, runner: _native.Runner, build: Build, packer: Callable[..., Any] | None, transfers: Transfers | None
+        self, runner: _native.Runner, build: Build, packer: Packer | None, transfers: Transfers | None
     ) -> None:
         self.runner = runner
         self._transfers: Any = transfers
@@ -32,7 +33,10 @@ class Variant:
             *map(Result, range(build.result_count))
         ]
         self._is_plain = self._returns_results and not self.written and self._grad_mode is None
-        self.shortcut = runner.run_alone if self._is_plain and not (packer or self.call_outs or transfers) else None
+        # Whether a call may need nothing but the runner.
+        self.runs_alone = self._is_plain and not (self.call_outs or transfers)
+        if packer:
+            runner.find_packed_in(packer.ready, packer.sources)
 
     def with_packed(self, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """The arguments as the program takes them, or None if frozen weights are not laid out as they were traced."""
@@ -53,6 +57,9 @@ class Variant:
 
     def run(self, arguments: Any, capture: int = _native.CAPTURE_BY_SIZES) -> Sequence[Any] | None:
         """The graph's outputs, or None if this variant does not fit the arguments."""
+        is_native = self.runs_alone and capture == _native.CAPTURE_BY_SIZES
+        if is_native and (results := self.runner.run_alone(arguments)) is not None:
+            return results
         if self._packer and (arguments := self.with_packed(arguments)) is None:
             return None
         if _is_profiling():

@@ -86,6 +86,17 @@ def test_dtypes_fixed_sizes_and_signed_zeros():
     assert traces(fn, traced(fn, {"x": 0}), *calls, *calls) == 4
 
 
+@pytest.mark.parametrize(
+    "unlike", [torch._neg_view, torch.Tensor.double, lambda x: x.t().contiguous().t(), lambda x: x[1:]]
+)
+def test_an_unlike_tensor_after_many_alike(unlike):
+    run, x = traced(lambda x: x * 2 + x.shape[0], fallback=True), torch.randn(4, 3)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for argument in [x] * 12 + [unlike(x), x]:
+            assert torch.equal(run(argument), argument * 2 + argument.shape[0])
+
+
 def test_a_branch_on_a_size_holds_for_its_range():
     fn = lambda x: x + 1 if len(x) > 4 else x * 2
     assert traces(lambda x: fn(x), traced(lambda x: x + 1 if x.shape[0] > 4 else x * 2), *rows(2, 9, 4, 5, 1, 64)) == 2

@@ -46,6 +46,18 @@ def test_arrays_may_lie_any_way(layers):
         loaded(x.tolist())
 
 
+def test_an_unusual_tensor_after_a_usual_one(layers):
+    model, path = layers
+    loaded, x = fusee.load(path), torch.randn(3, 8)
+    assert_same(loaded(x), model(x))
+    assert_same(loaded(torch._neg_view(x)), model(-x))
+    for other in (x.to_sparse(), x.to("meta")):
+        with pytest.raises(ValueError, match="must be a dense tensor on the CPU"):
+            loaded(other)
+    with pytest.raises(ValueError, match="'input' is missing"):
+        loaded()
+
+
 def test_it_does_not_import_pytorch(layers):
     model, path = layers
     code = "import fusee, numpy, sys; y = fusee.load(sys.argv[1])(numpy.ones((2, 8), 'f'))\n"
