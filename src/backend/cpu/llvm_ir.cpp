@@ -264,14 +264,22 @@ class Translator {
     LLVMPositionBuilderAtEnd(out_, scope.exit);
   }
 
-  void control_flow(Op op, const std::vector<Ref>& in) {
+  void control_flow(const Instruction& instruction, const std::vector<Ref>& in) {
+    const Op op = instruction.op;
     if (op == Op::end) return close_scope();
     if (op == Op::otherwise) {
       LLVMBuildBr(out_, scopes_.back().exit);
       return LLVMPositionBuilderAtEnd(out_, scopes_.back().next);
     }
     LLVMBasicBlockRef then = new_block();
-    LLVMBuildCondBr(out_, in[0], then, scopes_.emplace_back(Scope{new_block(), new_block()}).next);
+    Ref branch = LLVMBuildCondBr(out_, in[0], then, scopes_.emplace_back(Scope{new_block(), new_block()}).next);
+    if (instruction.integer != 0) {
+      constexpr std::string_view kind = "prof";
+      constexpr std::string_view name = "branch_weights";
+      Ref weights[] = {LLVMMDStringInContext(context_, name.data(), name.size()), int32(1), int32(1 << 20)};
+      LLVMSetMetadata(branch, LLVMGetMDKindIDInContext(context_, kind.data(), kind.size()),
+                      LLVMMDNodeInContext(context_, weights, std::size(weights)));
+    }
     LLVMPositionBuilderAtEnd(out_, then);
   }
 
@@ -345,7 +353,7 @@ class Translator {
       case Op::loop:
         return open_loop(in[0], in[1]);
       default:
-        control_flow(instruction.op, in);
+        control_flow(instruction, in);
         return nullptr;
     }
   }

@@ -92,14 +92,16 @@ class Evaluator::Evaluation {
   }
 
   void fault_if(Value condition) {
-    out_.branch(any(out_.if_active(condition, condition.like(0))),
+    out_.rarely(any(out_.if_active(condition, condition.like(0))),
                 [&] { store(out_.fault_, out_.integer(1, DType::i32)); });
   }
 
   Value checked(const Node& check, Value position) {
     const Value size = out_.value_of(check.size());
     if (check.wraps_negative()) position = select(position < position.like(0), position + size, position);
-    const Value is_bad = (position < position.like(0)) | (size <= position);
+    // Without its sign, a negative position is a huge one.
+    const Value is_bad = out_.for_gpu ? (position < position.like(0)) | (size <= position)
+                                      : bitcast(size, DType::u64) <= bitcast(position, DType::u64);
     fault_if(is_bad);
     return select(is_bad, out_.integer(out_.for_gpu ? bad_index : 0), position);
   }

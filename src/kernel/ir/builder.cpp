@@ -95,6 +95,12 @@ void Builder::branch(Value condition, FunctionRef<void()> then, FunctionRef<void
   emit({.op = Op::end});
 }
 
+void Builder::rarely(Value condition, FunctionRef<void()> then) {
+  const size_t position = function_.body.size();
+  branch(condition, then);
+  function_.body[position].integer = 1;
+}
+
 void Builder::call(std::string name, const std::vector<Value>& arguments) {
   emit({.op = Op::call, .operands = ids_of(arguments), .name = std::move(name)});
 }

@@ -54,6 +54,8 @@ class Builder {
 
   void repeat(Value begin, Value end, FunctionRef<void(Value)> body);
   void branch(Value condition, FunctionRef<void()> then, FunctionRef<void()> otherwise = [] {});
+  /// A branch that is kept out of the way of the usual path.
+  void rarely(Value condition, FunctionRef<void()> then);
   void call(std::string name, const std::vector<Value>& arguments);
   Value intrinsic(Intrinsic which, const std::vector<Value>& operands = {}, ValueType result = {});
 

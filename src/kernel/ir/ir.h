@@ -52,7 +52,7 @@ enum class Op : uint8_t {
   libm,          ///< C's function `name`. On a CPU, only on scalars.
   intrinsic,     ///< `intrinsic`, on a GPU.
   loop,          ///< [begin, end]: gives the counter, and repeats what comes before the matching `end`.
-  branch,        ///< [condition], followed by `otherwise` and `end`.
+  branch,        ///< [condition], followed by `otherwise` and `end`. If `integer` is set, it rarely holds.
   otherwise,
   end,
 };
