@@ -1,4 +1,4 @@
-// Special functions. They come from their series in f64, whose spare digits absorb the cancellation.
+// Special functions. Most come from their series in f64, whose spare digits absorb the cancellation.
 
 #include <cmath>
 #include <numbers>
@@ -97,13 +97,19 @@ Tensor multivariate_log_gamma(const Tensor& input, int dimensions) {
 }
 
 /// The `z` at which erf is `y` and erfc is `rest`. Of the two, the smaller holds more digits.
-Tensor invert_erf(const Tensor& y, const Tensor& rest, DType wanted) {
-  // Winitzki's closed form has about three digits, and each of Halley's steps triples them.
-  constexpr double shape = 0.147;
-  const Tensor logarithm = minimum(log(rest * (1 + y)), 0);
-  const Tensor middle = 2 / (pi * shape) + logarithm / 2;
-  Tensor z = sqrt(sqrt(middle * middle - logarithm / shape) - middle);
-  for (int steps = wanted == DType::f64 ? 4 : 2; steps > 0; --steps) {
+Tensor invert_erf(const Tensor& y, const Tensor& rest) {
+  // As Giles found, z / y is smooth in w = -log(1 - y²). These are Chebyshev fits with the digits of f32: of z / y in
+  // w - 2.5 up to w = 5, and beyond of z / (y sqrt(w)) in 1 / sqrt(w) - 0.25.
+  const std::vector<double> centre{1.50140936,      0.246640279,     -0.00417739288, -0.00125272639, 0.000218349386,
+                                   -4.97241969e-06, -3.46398527e-06, 4.68131348e-07, 2.33359672e-08, -8.93192597e-09};
+  const std::vector<double> tail{0.95994593, -0.198188107, 0.0806631869, 0.565938283, -0.579880841,
+                                 5.82058737, 38.0218575,   75.5300067,   -920.443456, -3550.9838,
+                                 10989.3969, 56359.2575,   -64001.8918,  -333629.752};
+  const Tensor w = -log(rest * (1 + y));
+  const Tensor root = sqrt(w);
+  Tensor z = y * where(less(w, 5), polynomial(w - 2.5, centre), root * polynomial(1 / root - 0.25, tail));
+  if (y.dtype() == DType::f64) {
+    // One of Halley's steps triples the digits.
     const Tensor excess = where(less(y, 0.5), elementwise(Prim::erf, z) - y, rest - libm("erfc", z));
     z = z - excess / (2 * inv_sqrtpi * exp(-(z * z)) + z * excess);
   }
@@ -111,14 +117,13 @@ Tensor invert_erf(const Tensor& y, const Tensor& rest, DType wanted) {
 }
 
 Tensor inverse_erf(const Tensor& x) {
-  return in_double(
-      x, [&](const Tensor& y) { return libm("copysign", invert_erf(abs(y), 1 - abs(y), floating(x.dtype())), y); });
+  return widened(cast(x, floating(x.dtype())),
+                 [](const Tensor& y) { return libm("copysign", invert_erf(abs(y), 1 - abs(y)), y); });
 }
 
 Tensor normal_quantile(const Tensor& x) {
-  return in_double(x, [&](const Tensor& p) {
-    const Tensor z = invert_erf(abs(2 * p - 1), 2 * minimum(p, 1 - p), floating(x.dtype()));
-    return libm("copysign", sqrt2 * z, p - 0.5);
+  return widened(cast(x, floating(x.dtype())), [](const Tensor& p) {
+    return libm("copysign", sqrt2 * invert_erf(abs(2 * p - 1), 2 * minimum(p, 1 - p)), p - 0.5);
   });
 }
 

@@ -1,92 +1,60 @@
 #include "kernel/ir/math.h"
 
-#include <algorithm>
+#include <array>
+#include <cmath>
 #include <numbers>
 
 #include "graph/weight_format.h"
+#include "kernel/ir/exponentials.h"
+#include "kernel/ir/special_functions.h"
+#include "kernel/ir/trigonometry.h"
 
 namespace fusee::kernel {
 namespace {
 
-// Minimax fits for f32, lowest power first. erf and tanh are x P(x²) / Q(x²) up to where they round to 1.
-constexpr double exp_series[] = {1, 1, 0.499999934, 0.166665206, 0.0416683879, 0.00836871561, 0.00138146016};
-constexpr double erf_numerator[] = {1.12837915,   0.189667099,    0.0526681221,
-                                    0.0037383585, 0.000285062586, 2.06647271e-06};
-constexpr double erf_denominator[] = {1, 0.501420872, 0.113819074, 0.0149143021, 0.00115737937, 3.8270035e-05};
-constexpr double erf_limit = 3.9;
-constexpr double tanh_numerator[] = {0.999999979, 0.133810292, 0.00349559219, 2.06091446e-05, 1.33547391e-08};
-constexpr double tanh_denominator[] = {1, 0.467143448, 0.0258769979, 0.000328564126, 7.77659191e-07};
-constexpr double tanh_limit = 9;
-
-constexpr int mantissa_bits = 23;
-constexpr int exponent_bias = 127;
-/// Adding this rounds an f32 to a whole number, which is then in the low bits.
-constexpr double rounder = 3 << (mantissa_bits - 1);
-
-Value polynomial(Value x, std::span<const double> coefficients) {
-  Value sum = x.like(coefficients.back());
-  for (size_t i = coefficients.size() - 1; i-- > 0;) sum = fma(sum, x, x.like(coefficients[i]));
-  return sum;
+/// While the quotient is a whole number that the dtype holds, one fused multiply-add gives the exact remainder.
+Value fmod(Value a, Value b) {
+  const Value divisor = magnitude(b);
+  const Value times = arithmetic(Prim::trunc, magnitude(a) / divisor);
+  const Value rest = fma(-times, divisor, magnitude(a));
+  // The division may have rounded up to the next whole number.
+  const Value usual = copy_sign(select(rest < 0, rest + divisor, rest), a);
+  return libm_where((times > std::ldexp(1, mantissa_bits(a))) | equal(divisor, INFINITY), "fmod", std::array{a, b},
+                    usual);
 }
 
-Value libm(const std::string& name, std::span<const Value> operands) {
-  Builder& builder = *operands[0].builder;
-  const int lanes = std::ranges::max(operands, {}, &Value::lanes).lanes();
-  const std::string typed = operands[0].dtype() == DType::f32 ? name + "f" : name;
-  if (builder.for_gpu) return call_libm(typed, {operands.begin(), operands.end()});
-  const auto call_for = [&](Value lane) {
-    std::vector<Value> scalars;
-    for (Value operand : operands) scalars.push_back(extract(operand, lane));
-    return call_libm(typed, scalars);
-  };
-  if (lanes == 1) return call_for(builder.integer(0));
-  const Variable result(splat(operands[0].like(0), lanes));
-  builder.repeat(builder.integer(0), builder.integer(lanes), [&](Value lane) {
-    result.set(
-        select(equal(builder.lane_numbers(lanes, DType::i32), cast(lane, DType::i32)), call_for(lane), result.get()));
-  });
-  return result.get();
+template <class Function>
+struct VectorForm {
+  std::string_view name;
+  Function* function;
+};
+
+constexpr VectorForm<Value(Value)> unary_forms[] = {
+    {"exp", exponential}, {"exp2", exp2}, {"expm1", expm1}, {"log", log},      {"log2", log2},   {"log10", log10},
+    {"log1p", log1p},     {"sinh", sinh}, {"cosh", cosh},   {"tanh", tanh},    {"asinh", asinh}, {"acosh", acosh},
+    {"atanh", atanh},     {"sin", sin},   {"cos", cos},     {"tan", tan},      {"asin", asin},   {"acos", acos},
+    {"atan", atan},       {"erf", erf},   {"erfc", erfc},   {"lgamma", lgamma}};
+constexpr VectorForm<Value(Value, Value)> binary_forms[] = {
+    {"pow", pow}, {"atan2", atan2}, {"hypot", hypot}, {"fmod", fmod}, {"copysign", copy_sign}};
+
+/// C's function `name`. A GPU's own functions are inlined, and are the ones that eager uses there.
+Value math_function(const std::string& name, std::span<const Value> operands) {
+  if (operands[0].builder->for_gpu) return libm(name, operands);
+  for (const auto& form : unary_forms)
+    if (form.name == name && operands.size() == 1) return form.function(operands[0]);
+  for (const auto& form : binary_forms)
+    if (form.name == name && operands.size() == 2) return form.function(operands[0], operands[1]);
+  return libm(name, operands);
 }
 
-/// A GPU's own functions are inlined, and are the ones that eager uses there.
-bool leaves_to_libm(Value x) { return x.dtype() == DType::f64 || x.builder->for_gpu; }
-
-/// exp(x - n ln 2). The logarithm is in two parts, of which the first has few bits, so that its product is exact.
-Value exp_of_remainder(Value x, Value n) {
-  constexpr double high_part = 0.693359375;
-  return polynomial(fma(n, x.like(high_part - std::numbers::ln2), fma(n, x.like(-high_part), x)), exp_series);
-}
-
-Value exponential(Value x) {
-  if (leaves_to_libm(x)) return libm("exp", {&x, 1});
-  x = smaller(larger(x, x.like(-104)), x.like(89));
-  const Value shifted = fma(x, x.like(std::numbers::log2e), x.like(rounder + 2 * exponent_bias));
-  // 2^n comes as two factors, so that the product can overflow or be subnormal.
-  const Value exponents = bitcast(shifted, DType::i32);
-  const Value half = exponents >> 1;
-  const auto power = [](Value exponent) { return bitcast(exponent << mantissa_bits, DType::f32); };
-  return exp_of_remainder(x, shifted + -(rounder + 2 * exponent_bias)) * power(half) * power(exponents - half);
-}
-
-Value saturating(Value x, std::span<const double> numerator, std::span<const double> denominator, double limit) {
-  const Value square = x * x;
-  const Value ratio = x * polynomial(square, numerator) / polynomial(square, denominator);
-  return select(x.like(limit) < x, x.like(1), select(x < x.like(-limit), x.like(-1), ratio));
-}
-
-Value error_function(Value x) {
-  return leaves_to_libm(x) ? libm("erf", {&x, 1}) : saturating(x, erf_numerator, erf_denominator, erf_limit);
-}
+Value error_function(Value x) { return math_function("erf", {&x, 1}); }
 
 Value hyperbolic_tangent(Value x) {
-  if (x.builder->for_gpu) {
-    // OpenCL's may stop short of 1, which GELU would multiply by a large x.
-    const Value limit = x.like(x.dtype() == DType::f64 ? 20 : 10);
-    return select(limit < x, x.like(1), select(x < arithmetic(Prim::neg, limit), x.like(-1), libm("tanh", {&x, 1})));
-  }
-  if (leaves_to_libm(x)) return libm("tanh", {&x, 1});
-  // Rounding must not carry it past 1.
-  return smaller(larger(saturating(x, tanh_numerator, tanh_denominator, tanh_limit), x.like(-1)), x.like(1));
+  const Value result = math_function("tanh", {&x, 1});
+  if (!x.builder->for_gpu) return result;
+  // OpenCL's may stop short of 1, which GELU would multiply by a large x.
+  const double limit = by_width(x, 10, 20);
+  return select(x > limit, 1, select(x < -limit, -1, result));
 }
 
 Value gelu(Value x, bool use_tanh) {
@@ -135,13 +103,7 @@ Value combine(const std::string& kind, Value a, Value b) {
   return kind == "max" ? maximum(a, b) : minimum(a, b);
 }
 
-Value exp_of_negative(Value x) {
-  if (leaves_to_libm(x)) return exponential(x);
-  x = larger(x, x.like(-88));  // Here the exponent's bits are 0, and so is the power.
-  const Value shifted = fma(x, x.like(std::numbers::log2e), x.like(rounder + exponent_bias));
-  return exp_of_remainder(x, shifted + -(rounder + exponent_bias)) *
-         bitcast(bitcast(shifted, DType::i32) << mantissa_bits, DType::f32);
-}
+Value exp_of_negative(Value x) { return x.builder->for_gpu ? libm("exp", {&x, 1}) : flushing_exponential(x); }
 
 Value apply_elementwise(const Node& node, std::span<const Value> operands) {
   const Value a = operands.front();
@@ -156,7 +118,7 @@ Value apply_elementwise(const Node& node, std::span<const Value> operands) {
     case Prim::dequantize:
       return cast(weight_in(weight_format(node.format()), operands.subspan(1)) * cast(a, DType::f32), node.type.dtype);
     case Prim::exp:
-      return exponential(a);
+      return math_function("exp", operands);
     case Prim::tanh:
       return hyperbolic_tangent(a);
     case Prim::erf:
@@ -164,7 +126,7 @@ Value apply_elementwise(const Node& node, std::span<const Value> operands) {
     case Prim::gelu:
       return gelu(a, node.uses_tanh());
     case Prim::libm:
-      return libm(node.function(), operands);
+      return math_function(node.function(), operands);
     case Prim::maximum:
       return maximum(a, b);
     case Prim::minimum:
@@ -175,7 +137,7 @@ Value apply_elementwise(const Node& node, std::span<const Value> operands) {
     case Prim::div:
       return is_float(a.dtype()) ? a / b : integer_division(node.op, a, b);
     case Prim::rem:
-      return is_float(a.dtype()) ? libm("fmod", operands) : integer_division(node.op, a, b);
+      return is_float(a.dtype()) ? math_function("fmod", operands) : integer_division(node.op, a, b);
     default:
       return operands.size() == 1 ? arithmetic(node.op, a) : arithmetic(node.op, a, b);
   }

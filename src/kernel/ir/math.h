@@ -16,7 +16,7 @@ Value minimum(Value a, Value b);
 /// One step of a `sum`, `prod`, `max` or `min`.
 Value combine(const std::string& kind, Value a, Value b);
 
-/// exp(x) for x <= 0, as softmax needs it. In f32, results too small to be normal numbers become 0.
+/// exp(x) for x <= 0, as softmax needs it. Results too small to be normal numbers may become 0.
 Value exp_of_negative(Value x);
 
 }  // namespace fusee::kernel
