@@ -10,8 +10,8 @@
 namespace fusee::kernel {
 namespace {
 
-/// Tasks that share rows which are written many times keep this far apart, so that few cache lines are in both.
-constexpr int64_t narrowest_band = 256;
+/// Each task that owns a share of a scatter's destination looks at every index. Rows this long repay one more.
+constexpr int64_t columns_per_owner = 64;
 constexpr int64_t most_interleaved = 4;
 /// From this many instructions on, an element is worth computing in a vector even if it is stored alone.
 constexpr int dear_element = 16;
@@ -29,13 +29,13 @@ int64_t task_length(const Group& group) {
 }
 
 /// Runs `body` for this task's share of a nest whose last loop is the columns, and the others the rows.
-void for_each_row(Emitter& out, const Shape& extents, const Sym& per_task,
-                  FunctionRef<void(const Index& row, const Range& columns)> body, int64_t fewest_columns = 1) {
+void for_each_row(Emitter& out, const Shape& extents, int64_t per_task,
+                  FunctionRef<void(const Index& row, const Range& columns)> body) {
   const Shape outer(extents.begin(), extents.end() - 1);
   const Sym& length = extents.back();
   const int lanes = out.target.lanes();
   const Sym rows_per_task = max(per_task / max(length, lanes), 1);
-  const Sym width = round_up(max(per_task, fewest_columns), lanes);
+  const Sym width = round_up(per_task, lanes);
   const Index task = out.task_in({ceil_div(product(outer), rows_per_task), ceil_div(length, width)});
   out.loop(piece(task[0], rows_per_task, product(outer)),
            [&](const Sym& row) { body(unflatten(row, outer), piece(task[1], width, length)); });
@@ -124,36 +124,49 @@ bool scatters_along(const Emitter& out, const Node& destination, int dim) {
   return indices.depends_on(dim);
 }
 
-/// Elements that may go to one place are written in row-major order, by one thread. Tasks divide the other dimensions.
+/// Elements that may go to one place are written in row-major order, by one thread. Tasks divide the other dimensions,
+/// and where whole rows are scattered, the destination's memory.
 void emit_colliding_stores(Emitter& out, const Probe& probe, const Dims& colliding) {
   const Node& destination = destination_of(out.group);
   const Shape& sizes = destination.sizes();
-  Dims others = all_dims(destination.rank());
-  std::erase_if(others, [&](int dim) { return contains(colliding, dim) || sizes[dim] == 1; });
+  Dims outer;
+  Dims inner;
+  for (int dim = 0; dim < destination.rank(); ++dim)
+    if (!contains(colliding, dim) && sizes[dim] != 1) (dim < colliding.back() ? outer : inner).push_back(dim);
+  const Nest rows = probe.nest(outer);
   const Nest serial = probe.nest(colliding);
-  const Nest parallel = probe.nest(others);
-  const Sym per_task = max(task_length(out.group) / max(product(serial.extents), 1), 1);
-  const int lanes = out.target.lanes();
-  if (!others.empty() && others.back() > colliding.back()) {
-    const auto body = [&](const Index& row, const Range& columns) {
-      out.loop(whole(product(serial.extents)), [&](const Sym& step) {
-        const Index index = placed(serial, unflatten(step, serial.extents), {}, sizes);
-        out.vector_loop(columns, lanes,
-                        [&](const Sym& column) { out.store_root(placed(parallel, row, {column}, sizes, index)); });
-      });
-    };
-    return for_each_row(out, parallel.extents, per_task, body, narrowest_band);
-  }
-  const bool is_scalar = cost_of(out.group) < dear_element && scatters_along(out, destination, colliding.back());
-  const Shape outer(serial.extents.begin(), serial.extents.end() - 1);
-  const Sym rows = product(parallel.extents);
-  out.loop(piece(out.task_in({ceil_div(rows, per_task)})[0], per_task, rows), [&](const Sym& row) {
-    const Index index = placed(parallel, unflatten(row, parallel.extents), {}, sizes);
-    out.loop(whole(product(outer)), [&](const Sym& step) {
-      out.vector_loop(whole(serial.extents.back()), is_scalar ? 1 : lanes, [&](const Sym& column) {
-        out.store_root(placed(serial, unflatten(step, outer), {column}, sizes, index));
-      });
+  const Nest columns = probe.nest(inner);
+  const Sym width = product(columns.extents);
+  const Sym per_row = product(serial.extents) * width;
+  const auto is_scattered = [&](int dim) { return scatters_along(out, destination, dim); };
+  const bool moves_rows = destination.op == Prim::gather && destination.operands[0]->op == Prim::input &&
+                          !inner.empty() && std::ranges::none_of(inner, is_scattered);
+  const int64_t length = task_length(out.group);
+  const Sym owners = moves_rows && outer.empty() ? max(min(width / columns_per_owner, per_row / length), 1) : 1;
+  const Sym per_task = max(length / max(per_row, 1), 1);
+  const Index task = out.task_in({ceil_div(product(rows.extents), per_task), owners});
+
+  const auto walk = [&](const Nest& nest, const Index& start, int lanes, FunctionRef<void(const Index&)> body) {
+    const Shape before(nest.extents.begin(), nest.extents.end() - 1);
+    out.loop(whole(product(before)), [&](const Sym& step) {
+      out.vector_loop(whole(nest.extents.back()), lanes,
+                      [&](const Sym& last) { body(placed(nest, unflatten(step, before), {last}, sizes, start)); });
     });
+  };
+  const auto store = [&](const Index& index) { out.store_root(index); };
+  const auto store_row = [&](const Index& first) {
+    if (owners == 1) return walk(columns, first, out.target.lanes(), store);
+    out.at_destination(first, [&](const Buffer&, const Sym& offset) {
+      const Sym share = ceil_div(span_of(out.group.root().sizes(), strides_of(out.group.root())), owners);
+      out.branch(out.is_less(task[1] * share - 1, offset) & out.is_less(offset, (task[1] + 1) * share),
+                 [&] { walk(columns, first, out.target.lanes(), store); });
+    });
+  };
+  out.loop(piece(task[0], per_task, product(rows.extents)), [&](const Sym& row) {
+    const Index start = placed(rows, unflatten(row, rows.extents), {}, sizes);
+    if (!inner.empty()) return walk(serial, start, 1, store_row);
+    const bool is_scalar = cost_of(out.group) < dear_element && is_scattered(colliding.back());
+    walk(serial, start, is_scalar ? 1 : out.target.lanes(), store);
   });
 }
 
