@@ -22,10 +22,12 @@ Tensors running_extreme(const Tensor& x, int dim) {
   dim = wrap_dim(dim, x.rank());
   if (x.rank() == 0 || x.numel() == 0) return {x, full({DType::i64, x.sizes()}, 0)};
   const Tensor numbers = x.dtype() == DType::boolean ? cast(x, DType::u8) : widen(x);
-  const Tensor keys = of_maximum ? numbers : (is_float(x.dtype()) ? -numbers : ~numbers);
-  const Tensor is_record = equal(keys, running_maximum(keys, dim)) | is_nan(keys);
+  const auto mirrored = [](const Tensor& v) { return of_maximum ? v : is_float(v.dtype()) ? -v : ~v; };
+  const Tensor keys = mirrored(numbers);
+  const Tensor records = running_maximum(keys, dim);
+  const Tensor is_record = equal(keys, records) | is_nan(keys);
   const Tensor places = running_maximum(where(is_record, positions(x.sizes(), dim), 0), dim);
-  return {gather(x, indices_along(dim, places)), places};
+  return {cast(mirrored(records), x.dtype()), places};
 }
 
 Tensor log_cumulative_sum_exp(const Tensor& x, int dim) {

@@ -2,6 +2,7 @@
 // The vector lanes run either along a row or across neighbouring rows, whichever is contiguous in memory.
 
 #include <algorithm>
+#include <numeric>
 
 #include "kernel/cpu/segments.h"
 #include "kernel/cpu/templates.h"
@@ -36,7 +37,12 @@ Lanes choose_lanes(const Emitter& out, const RowPart& part, const RowLoops& stat
   if (&node == out.group.anchor)
     along_row =
         along_row ? !is_short(along) || across.hint() <= along.hint() : is_short(across) && along.hint() >= native;
-  if (node.op == Prim::scan) along_row = false;
+  // Within a vector a scan is reassociated, which only a sum that is kept wider than its terms, or a maximum, can bear.
+  if (node.op == Prim::scan) {
+    const bool reassociates = node.kind() == "max" || (node.kind() == "sum" && node.type.dtype != DType::f64);
+    if (along_row && reassociates && along != 1) return {true, native};
+    along_row = false;
+  }
   // A reduction across rows reads several cache lines at each position, for one address and one test of the padding.
   if (!along_row && part.is_contiguous_across && node.op == Prim::reduce && !node.kind().starts_with("arg"))
     for (int vectors : {4, 2})
@@ -204,10 +210,20 @@ class Passes final : public Row {
     const DType dtype = node_.type.dtype;
     const DType wide = is_float(dtype) && node_.kind() != "max" ? DType::f64 : dtype;
     const Fold how = fold_for(out_, node_.kind(), wide);
-    const Running running(how.identity, lanes_.count);
+    const int lanes = lanes_.count;
+    // Of equal maxima the later one stays, which tells the two zeros apart as eager does.
+    const auto after = [&](Value earlier, Value later) { return how.combine({later}, {earlier})[0]; };
+    const Variable running(splat(how.identity[0], lanes));
     for_each([&](const Index& index, Value x) {
-      running.set(how.combine(running.get(), {cast(x, wide)}));
-      out_.store_anchor(index, cast(running.get()[0], dtype));
+      Value own = splat(cast(x, wide), lanes);
+      for (int distance = 1; lanes_.run_along_row && distance < lanes; distance *= 2) {
+        std::vector<int> picks(lanes);
+        std::iota(picks.begin(), picks.end(), lanes - distance);
+        own = after(shuffle(splat(how.identity[0], lanes), own, picks), own);
+      }
+      const Value before = running.get();
+      running.set(after(before, lanes_.run_along_row ? shuffle(own, own, std::vector<int>(lanes, lanes - 1)) : own));
+      out_.store_anchor(index, cast(after(before, own), dtype));
     });
   }
 
