@@ -24,6 +24,11 @@ class Question(NamedTuple):
     topic: str
     ordinal: int
 
+    @property
+    def wants_tensor(self) -> bool:
+        """Whether the answer is the whole tensor, which the next stages then need not compute again."""
+        return self.topic == "keep"
+
 
 class NeedsStages(_native.Unsupported):
     """The graph cannot be one program, since the host must look at a result on the way."""
@@ -74,6 +79,13 @@ class Answers:
         if question not in self._known:
             raise Unanswered(question, tensor)
         return self._known[question]
+
+    def keep(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`tensor`, computed by one stage for all that repeat the node."""
+        kept: torch.Tensor = self.ask("keep", tensor)
+        for own, size in zip(kept.shape, tensor.shape, strict=True):
+            torch._check(own == size)
+        return kept
 
     def count_nonzero(self, x: torch.Tensor) -> Any:
         """A mask that selects from several tensors is asked about once."""
@@ -175,8 +187,10 @@ def _bincount(
     torch._check(x.dim() == 1 and not x.is_floating_point(), lambda: "bincount needs a vector of integers")
     torch._check(minlength >= 0, lambda: "bincount needs a minlength that is not negative")
     x = x.long()
-    needed = torch.cat([x + 1, x.new_full([1], minlength)]).amax()
-    bins = answers.ask("bins", torch.where((x < 0).any(), -1, needed))
+    # One pass finds both the largest element and a negative one.
+    invalid = torch.iinfo(torch.int64).max
+    needed = torch.cat([torch.where(x < 0, invalid, x + 1), x.new_full([1], minlength)]).amax()
+    bins = answers.ask("bins", torch.where(needed == invalid, -1, needed))
     torch._check(bins >= 0, lambda: "bincount only supports non-negative inputs")
     if weights is None:
         weights = torch.ones_like(x)
@@ -189,7 +203,7 @@ def _bincount(
 def _runs(answers: Answers, vector: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The first element of each run of equal ones, each element's run, and the runs' lengths."""
     places = torch.arange(vector.shape[0], device=vector.device)
-    is_first = (places == 0) | (vector != vector[(places - 1).clamp(min=0)])
+    is_first = (places == 0) | (vector != torch.constant_pad_nd(vector, [1, 0])[:-1])
     firsts, run = vector[is_first], is_first.cumsum(0) - 1
     return firsts, run, run.new_zeros(firsts.shape).index_add(0, run, torch.ones_like(run))
 
@@ -206,9 +220,11 @@ def _unique_consecutive(
 def _unique(
     answers: Answers, x: torch.Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
 ) -> Any:
-    ascending, order = x.flatten().sort()
+    vector = x.flatten()
+    order = answers.keep(vector.argsort(stable=True)) if return_inverse else None
+    ascending = answers.keep(vector.sort()[0]) if order is None else vector[order]
     firsts, run, lengths = _runs(answers, ascending)
-    inverse = run.scatter(0, order, run).view(x.shape) if return_inverse else run[:0]
+    inverse = run[:0] if order is None else run.scatter(0, order, run).view(x.shape)
     return firsts, inverse, lengths if return_counts else lengths[:0]
 
 

@@ -102,7 +102,8 @@ class StagedGraph:
         values.update(zip(end.results, outputs, strict=False))
         _run_all(end.arithmetic, values)
         if end.question is not None:
-            return end.position, {**answers, end.question: outputs[-1].item()}
+            answer = outputs[-1] if end.question.wants_tensor else outputs[-1].item()
+            return end.position, {**answers, end.question: answer}
         if not end.runs_in_pytorch:
             return end.position, {}
         _native.count("fallback_calls", int(end.is_fallback))
