@@ -1,5 +1,6 @@
 // Resizing images, one dimension after another.
 
+#include <algorithm>
 #include <cmath>
 
 #include "dispatch/trace.h"
@@ -108,7 +109,11 @@ Tensor interpolate(const Tensor& x, const Shape& counts, bool aligns_corners,
   const bool blends = mode > Mode::nearest_exact;
   require<Unsupported>(!blends || is_float(x.dtype()), "eager interpolates integers in fixed point");
   Tensor image = blends ? widen(x) : x;
-  for (int dim = x.rank() - 1; dim >= 2; --dim) {
+  // Along the last dimension each pixel is gathered, so that step comes when the image is at its smallest.
+  Dims order = all_dims(x.rank());
+  order.erase(order.begin(), order.begin() + 2);
+  if (counts.front().hint() >= x.size(2).hint()) std::ranges::reverse(order);
+  for (int dim : order) {
     const std::optional<double> factor = factors.at(dim - 2) > 0 ? factors[dim - 2] : std::nullopt;
     image = resized(image, {dim, x.size(dim), counts.at(dim - 2), aligns_corners, factor}, mode);
   }

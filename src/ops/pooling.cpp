@@ -178,7 +178,9 @@ Tensor adaptive_average_pool(const Tensor& x, const Shape& counts) {
   require<Unsupported>(is_float(x.dtype()) && product(counts) != 0,
                        "adaptive pooling needs floating point and at least one window");
   return widened(x, [&](Tensor v) {
-    for (int i = 1; i <= std::ssize(counts); ++i) v = adapt(v, wrap_dim(-i, v.rank()), counts[counts.size() - i]);
+    // Along the last dimension elements may be gathered, so that comes when they are fewest.
+    for (int i = static_cast<int>(counts.size()); i >= 1; --i)
+      v = adapt(v, wrap_dim(-i, v.rank()), counts[counts.size() - i]);
     return v;
   });
 }
