@@ -63,6 +63,7 @@ class _Session:
 
     def compiled(self, variant: Variant, device: _native.Device | None) -> None:
         variant.runner = program = _MeasuredProgram(variant, device)
+        variant.runs_alone = False
         self._programs.append(program)
 
     def chose_format(self, names: tuple[str, ...], note: _native.WeightNote) -> None:
