@@ -8,7 +8,7 @@ constexpr int64_t cache_line = 64;
 }  // namespace
 
 Emitter::Emitter(std::string name, const Group& group, const Target& target, Subroutines& subroutines)
-    : Evaluator(std::move(name), group, target), subroutines(subroutines), scratch_bytes_(cache_line) {
+    : Evaluator(std::move(name), group, target), subroutines_(subroutines), scratch_bytes_(cache_line) {
   const Value buffers = parameter(pointer_type);
   const Value sizes = parameter(pointer_type);
   task_ = parameter();
@@ -18,6 +18,16 @@ Emitter::Emitter(std::string name, const Group& group, const Target& target, Sub
   while (sizes_.size() < group.graph.sizes.size())
     sizes_.push_back(load(advance(sizes, std::ssize(sizes_) * 8), {}, {}, true));
   attach_buffers([&](int number) { return load(advance(buffers, number * int64_t{8}), pointer_type, {}, true); });
+}
+
+void Emitter::call_subroutine(const std::string& name, FunctionRef<void(Builder&)> build,
+                              const std::vector<Value>& arguments) {
+  if (!subroutines_.contains(name)) {
+    Builder own(name);
+    build(own);
+    subroutines_[name] = own.finish();
+  }
+  call(name, arguments);
 }
 
 Index Emitter::task_in(const Shape& grid) {

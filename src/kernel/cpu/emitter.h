@@ -14,7 +14,8 @@ class Emitter : public Evaluator {
  public:
   Emitter(std::string name, const Group& group, const Target& target, Subroutines& subroutines);
 
-  Subroutines& subroutines;
+  /// Calls a function that all of the program's kernels share. `build` writes its body at the first use of its name.
+  void call_subroutine(const std::string& name, FunctionRef<void(Builder&)> build, const std::vector<Value>& arguments);
 
   /// Cuts the work into a grid of tasks, and gives this task's place in it. Called once.
   Index task_in(const Shape& grid);
@@ -29,6 +30,7 @@ class Emitter : public Evaluator {
   void once_per(const Sym& key, FunctionRef<void()> prepare);
 
  private:
+  Subroutines& subroutines_;
   Value task_;
   Value scratch_;
   Sym task_count_ = 1;

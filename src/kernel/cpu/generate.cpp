@@ -12,10 +12,8 @@ Kernel generate(const Group& group, size_t number, const Target& target, Subrout
     emit_rows(out);
   } else if (group.anchor == nullptr) {
     emit_loop_nest(out);
-  } else if (group.anchor->op == Prim::matmul) {
+  } else if (group.anchor->op == Prim::matmul || group.anchor->op == Prim::packed_matmul) {
     emit_matmul(out);
-  } else if (group.anchor->op == Prim::packed_matmul) {
-    emit_packed_matmul(out);
   } else if (group.anchor->op == Prim::winograd) {
     emit_winograd(out);
   } else if (group.anchor->op == Prim::attention) {

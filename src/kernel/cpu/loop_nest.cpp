@@ -2,8 +2,8 @@
 #include <numeric>
 
 #include "graph/index_values.h"
-#include "kernel/cpu/gemm/tiles.h"
 #include "kernel/cpu/templates.h"
+#include "kernel/cpu/transpose.h"
 #include "kernel/fusion/placement.h"
 #include "kernel/fusion/store_order.h"
 

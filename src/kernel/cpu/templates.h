@@ -12,7 +12,6 @@ void emit_rows(Emitter& out);
 bool emit_depthwise(Emitter& out);
 void emit_sort(Emitter& out);
 void emit_matmul(Emitter& out);
-void emit_packed_matmul(Emitter& out);
 void emit_winograd(Emitter& out);
 void emit_attention(Emitter& out);
 /// Returns false, and emits nothing, unless there is one query, and the features of keys and values are contiguous.

@@ -46,7 +46,7 @@ Index any_index(const Shape& sizes) {
 
 std::optional<MatrixStrides> matrix_strides(const Node* node) {
   const Index index = any_index(node->sizes());
-  const Sym offset = locate(node, index).offset;
+  const Sym offset = recombine(locate(node, index).offset);
   const std::optional<Sym> row = slope(offset, index[index.size() - 2]);
   const std::optional<Sym> column = slope(offset, index.back());
   if (!row || !column) return std::nullopt;

@@ -256,8 +256,9 @@ Value Loops::first_address(const Buffer& buffer, const Sym& offset) {
   return address(buffer, lanes() == 1 ? offset : replace(by_lane(offset), lanes_.lane, 0));
 }
 
-void Loops::only_note_addresses(const Sym& symbol, FunctionRef<void(Value)> note, FunctionRef<void()> body) {
-  noting_ = {symbol, note};
+void Loops::only_note_addresses(FunctionRef<bool(const Sym&)> is_wanted, FunctionRef<void(Value)> note,
+                                FunctionRef<void()> body) {
+  noting_ = {is_wanted, note};
   body();
   noting_.reset();
 }
@@ -268,7 +269,7 @@ Loops::Access Loops::access(const Buffer& buffer, const Sym& offset) {
   std::erase_if(terms, [&](const Term& term) { return !varies(term); });
   const Sym varying(0, std::move(terms));
   const Value pointer = address(buffer, expanded - varying);
-  if (noting_ && mentions(offset, noting_->symbol)) noting_->note(pointer);
+  if (noting_ && noting_->is_wanted(offset)) noting_->note(pointer);
   int alignment = for_gpu ? target.vector_bytes : 1;
   while (!proves_multiple((expanded - varying) * byte_size(buffer.dtype), alignment)) alignment /= 2;
   return {pointer, varying, alignment};

@@ -71,8 +71,9 @@ class Loops : public Builder {
   /// have the same offset.
   void accumulate(const Buffer& buffer, const Sym& offset, Value value, const std::string& kind = "sum");
 
-  /// Runs `body` without its writes, and passes `note` the address of each access that depends on `symbol`.
-  void only_note_addresses(const Sym& symbol, FunctionRef<void(Value)> note, FunctionRef<void()> body);
+  /// Runs `body` without its writes, and passes `note` the address of each access whose offset `is_wanted`.
+  void only_note_addresses(FunctionRef<bool(const Sym&)> is_wanted, FunctionRef<void(Value)> note,
+                           FunctionRef<void()> body);
 
   /// Every offset, value and comparison that was asked for so far.
   const std::vector<Sym>& expressions() const { return expressions_; }
@@ -109,7 +110,7 @@ class Loops : public Builder {
   };
 
   struct Noting {
-    Sym symbol;
+    FunctionRef<bool(const Sym&)> is_wanted;
     FunctionRef<void(Value)> note;
   };
 

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "core/error.h"
-#include "kernel/cpu/gemm/panels.h"
+#include "kernel/cpu/gemm/panel_operand.h"
 #include "kernel/cpu/templates.h"
 #include "kernel/ir/math.h"
 
@@ -22,8 +22,9 @@ class Attention {
         anchor_(*out.group.anchor),
         dtype_(anchor_.type.dtype),
         lanes_(out.target.lanes(dtype_)),
-        width_(panel_width(out.target, dtype_)),
-        key_block_(tile_rows * out.group.knobs.pick("key_tiles", usual_key_tiles, {8, 11, 16, 33, 44})),
+        tile_(wide_tile(out.target, dtype_)),
+        width_(tile_.vectors * lanes_),
+        key_block_(tile_.rows * out.group.knobs.pick("key_tiles", usual_key_tiles, {8, 11, 16, 33, 44})),
         mask_(anchor_.operands.size() == 4 ? anchor_.operands[3] : nullptr) {}
 
   void emit() {
@@ -37,25 +38,27 @@ class Attention {
     key_ = {anchor_.operands[1], batch, false};
     value_ = {anchor_.operands[2], batch, true};
 
-    const Sym features = round_up(value_.rows(), tile_rows);
-    query_panel_ = out_.scratch(dtype_, panel_size(out_, query, dtype_));
+    const Sym features = round_up(value_.rows(), tile_.rows);
+    const Tiling for_scores(tile_, out_.target, key_.rows(), query_count);
+    const Tiling for_results(tile_, out_.target, value_.rows(), query_count);
+    PackedPanels query_panel(out_, for_scores, width_, query.rows());
     scores_ = out_.scratch(dtype_, key_block_ * width_);
     weighted_ = out_.scratch(dtype_, features * width_);
     highest_ = out_.scratch(dtype_, width_);
     total_ = out_.scratch(dtype_, width_);
 
-    pack_panels(out_, query, queries_, query_panel_, width_);
+    query_panel.pack(query, queries_);
     for_each_query([&](const Sym&, const Sym& column) {
       out_.write_padded(highest_, column, number(-INFINITY));
       out_.write_padded(total_, column, number(0));
     });
-    lookahead_ = plan_lookahead(grid, next_task);
+    const Prefetcher prefetcher = look_ahead(grid, next_task);
     const Sym key_count = keys_in_reach();
     out_.loop(whole(max(ceil_div(key_count, key_block_), 1)), [&](const Sym& block) {
       const Range keys{block * key_block_, min((block + 1) * key_block_, key_count), key_.rows()};
-      multiply(key_, keys, whole(key_.columns()), query_panel_, scores_, 0);
+      multiply(for_scores, key_, keys, whole(key_.columns()), query_panel.from(0, 0, width_), scores_, 0, prefetcher);
       for_each_query([&](const Sym& position, const Sym& column) { weigh(keys, block, position, column); });
-      multiply(value_, whole(value_.rows()), keys, scores_, weighted_, block);
+      multiply(for_results, value_, whole(value_.rows()), keys, {{scores_, 0, width_}}, weighted_, block, prefetcher);
     });
     for_each_query([&](const Sym&, const Sym& column) {
       const Value total = out_.read(total_, column);
@@ -74,24 +77,25 @@ class Attention {
   }
 
   /// Fetches this task's result, and what the next task begins with.
-  Value plan_lookahead(const Shape& grid, const Sym& next_task) {
+  Prefetcher look_ahead(const Shape& grid, const Sym& next_task) {
     const int64_t features = key_.columns().hint();
     const int64_t keys = std::min<int64_t>(key_.rows().hint(), 2 * key_block_);
-    Lookahead lookahead(out_, (2 * width_ + 2 * keys) * features * byte_size(dtype_) / Lookahead::segment_bytes,
-                        2 * keys * features / tile_rows);
-    fetch_for_store(out_, lookahead, {&anchor_, key_.batch, true}, whole(value_.rows()), queries_);
-    if (out_.task_count() == 1) return lookahead.state();
+    Prefetcher prefetcher(out_, (2 * width_ + 2 * keys) * features * byte_size(dtype_) / segment_bytes,
+                          2 * keys * features / tile_.rows / depth_per_turn);
+    prefetch_for_store(out_, prefetcher, {&anchor_, key_.batch, true}, whole(value_.rows()), queries_);
+    if (out_.task_count() == 1) return prefetcher;
     out_.branch(out_.is_less(next_task, out_.task_count()), [&] {
       Index batch = out_.place_in(grid, out_.value_of(next_task));
       const Sym panel = batch.back();
       batch.pop_back();
-      fetch_columns(out_, lookahead, {anchor_.operands[0], batch, true}, piece(panel, width_, queries_.extent));
+      prefetch_columns(out_, prefetcher, {anchor_.operands[0], batch, true}, piece(panel, width_, queries_.extent));
       out_.branch(out_.is_less(panel, 1), [&] {
         for (const Node* operand : {key_.node, value_.node})
-          fetch_columns(out_, lookahead, {operand, batch, true}, {0, min(key_.rows(), 2 * key_block_), key_.rows()});
+          prefetch_columns(out_, prefetcher, {operand, batch, true},
+                           {0, min(key_.rows(), 2 * key_block_), key_.rows()});
       });
     });
-    return lookahead.state();
+    return prefetcher;
   }
 
   Value mask_at(const Sym& query, const Sym& key) {
@@ -140,22 +144,16 @@ class Attention {
     return {{wide, 0, along_rows ? 1 : stride}, along_rows ? stride : 1};
   }
 
-  void multiply(const Slab& slab, const Range& rows, const Range& depth, const Buffer& panel, const Buffer& result,
-                const Sym& continues) {
+  void multiply(const Tiling& tiling, const Slab& slab, const Range& rows, const Range& depth, const Panel& panel,
+                const Buffer& result, const Sym& continues, const Prefetcher& prefetcher) {
     const StridedMatrix source = block_of(slab, rows, depth);
-    const Matrix& block = source.matrix;
-    out_.loop({0, ceil_div(rows.size(), tile_rows), ceil_div(slab.rows(), tile_rows)}, [&](const Sym& tile) {
-      const TileProduct product{
-          .broadcast = {block.buffer, block.offset + tile * tile_rows * block.stride, block.stride},
-          .depth_stride = source.column_stride,
-          .panel = {panel, 0, width_},
-          .result = {result, tile * tile_rows * width_, width_},
-          .rows = rows.size() - tile * tile_rows,
-          .depth = depth.size(),
-          .continues = continues,
-          .lookahead = lookahead_};
-      multiply_panel(out_, product, queries_.size(), tile_shapes(out_.target, dtype_, slab.rows(), queries_.extent));
-    });
+    const auto rows_from = [&](const Sym& row) {
+      const Matrix& first = source.matrix;
+      return StridedMatrix{{first.buffer, first.offset + row * first.stride, first.stride}, source.column_stride};
+    };
+    contract(
+        out_, tiling, {rows, queries_, depth.size(), {result, 0, width_}, continues}, rows_from,
+        [&](const Sym&) { return panel; }, prefetcher);
   }
 
   Value masked_score(Value product, const Sym& query, const Sym& key) {
@@ -201,15 +199,14 @@ class Attention {
   const Node& anchor_;
   const DType dtype_;
   const int lanes_;
+  const Microkernel tile_;
   const int width_;
   const int64_t key_block_;
   const Node* mask_;
   Slab key_;
   Slab value_;
   Range queries_;
-  Value lookahead_;
   // In scratch, each with a column per query.
-  Buffer query_panel_;
   Buffer scores_;
   Buffer weighted_;
   Buffer highest_;

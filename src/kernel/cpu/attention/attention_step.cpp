@@ -2,7 +2,7 @@
 // and values are read once, where they lie. Blocks of keys that the mask rules out are not read at all.
 #include <cmath>
 
-#include "kernel/cpu/gemm/panels.h"
+#include "kernel/cpu/gemm/slab.h"
 #include "kernel/cpu/templates.h"
 #include "kernel/ir/math.h"
 

@@ -1,267 +1,350 @@
+// The driver for all matmuls and convolutions. A task is a block of rows times a block of columns. Each thread packs
+// its block of the resident operand once for all the tasks that share it, and the other operand piece by piece.
 #include <algorithm>
 
-#include "core/error.h"
-#include "kernel/cpu/gemm/matmul_schedule.h"
-#include "kernel/cpu/gemm/panels.h"
+#include "kernel/cpu/gemm/matrix_tiles.h"
+#include "kernel/cpu/gemm/panel_operand.h"
+#include "kernel/cpu/gemm/row_operand.h"
 #include "kernel/cpu/templates.h"
 #include "kernel/fusion/placement.h"
 
 namespace fusee::kernel {
 namespace {
 
-class Matmul {
+/// One matrix of each in the batch, the way round that the tiles see them.
+struct Operands {
+  Slab result;
+  Slab rows;
+  Slab columns;
+};
+
+struct Task {
+  Range rows;
+  /// Those in panels, and how many more follow as dot products.
+  Range columns;
+  Sym dots;
+  /// Tasks with the same key have the same block of the resident operand.
+  Sym key;
+  Sym row_number;
+};
+
+Operands operands_of(const Node& anchor) {
+  const bool transposed = anchor.op == Prim::matmul && broadcast_operand(anchor) == 1;
+  const Index origin(anchor.rank() - 2);
+  return {{&anchor, origin, transposed},
+          {anchor.operands[transposed ? 1 : 0], origin, transposed},
+          {anchor.operands[transposed ? 0 : 1], origin, transposed}};
+}
+
+MatmulProblem problem_of(Emitter& out, const Operands& operands) {
+  const auto& [result, rows, columns] = operands;
+  MatmulProblem problem{.dtype = result.dtype(),
+                        .rows = result.rows(),
+                        .columns = result.columns(),
+                        .depth = rows.columns(),
+                        .row_dtype = rows.dtype(),
+                        .stores_along_rows = stores_along_rows(out, result)};
+  if (const auto memory = in_memory(out, rows)) {
+    problem.row_stride = memory->matrix.stride;
+    problem.rows_are_contiguous = memory->column_stride == 1;
+  }
+  if (result.node->op == Prim::packed_matmul) {
+    problem.format = &weight_format(result.node->format());
+    return problem;
+  }
+  const auto memory = in_memory(out, columns);
+  problem.column_dtype = columns.dtype();
+  problem.columns_are_side_by_side = memory && memory->column_stride == 1;
+  problem.columns_are_contiguous = contiguous_columns(out, columns).has_value();
+  problem.is_plain_bf16 = memory && problem.row_stride && rows.dtype() == DType::bf16 && columns.dtype() == DType::bf16;
+  return problem;
+}
+
+/// Also moves the operands to the task's place in the batch.
+Task take_task(Emitter& out, const MatmulSchedule& schedule, Operands& operands) {
+  const Slab& result = operands.result;
+  const bool streams_panels = schedule.tiling.streams_panels;
+  const Sym in_panels = columns_in_panels(result.columns(), out.target.lanes(result.dtype()), schedule.most_dots);
+  const Sym column_blocks = max(ceil_div(in_panels, schedule.column_block), min(result.columns(), 1));
+  const Sym row_blocks = ceil_div(result.rows(), schedule.row_block);
+  Shape grid(result.node->sizes().begin(), result.node->sizes().end() - 2);
+  grid.insert(grid.end(), {streams_panels ? row_blocks : column_blocks, streams_panels ? column_blocks : row_blocks});
+  Index place = out.task_in(grid);
+  const Sym row_number = place.end()[streams_panels ? -2 : -1];
+  const Sym column_number = place.end()[streams_panels ? -1 : -2];
+  place.pop_back();
+  grid.pop_back();
+  Task task{.rows = streams_panels ? even_block(out, row_number, result.rows(), schedule.row_block, schedule.row_unit)
+                                   : piece(row_number, schedule.row_block, result.rows()),
+            .columns = piece(column_number, schedule.column_block, in_panels),
+            // Only the last block has columns left over.
+            .dots = (result.columns() - in_panels) * ((column_number + 1) / column_blocks),
+            .key = offset_of(place, contiguous_strides(grid)),
+            .row_number = row_number};
+  task.columns.extent = result.columns();
+  place.pop_back();
+  operands.result.batch = operands.rows.batch = operands.columns.batch = place;
+  return task;
+}
+
+class MatmulTask {
  public:
-  explicit Matmul(Emitter& out)
+  MatmulTask(Emitter& out, const MatmulSchedule& schedule, const Operands& operands, const Task& task)
       : out_(out),
-        dtype_(out.group.anchor->type.dtype),
+        schedule_(schedule),
+        tiling_(schedule.tiling),
+        operands_(operands),
+        task_(task),
+        dtype_(operands.result.dtype()),
         lanes_(out.target.lanes(dtype_)),
-        width_(panel_width(out.target, dtype_)) {
-    const Node& anchor = *out.group.anchor;
-    const int side = broadcast_operand(anchor);
-    const Index origin(anchor.rank() - 2);
-    result_ = {&anchor, origin, side == 1};
-    broadcast_ = {anchor.operands[side], origin, side == 1};
-    packed_ = {anchor.operands[1 - side], origin, side == 1};
-    const auto memory = in_memory(out, broadcast_, 0, 0);
-    require(memory.has_value(), "a matmul's operand is not in memory");
-    const auto source = in_memory(out, packed_, 0, 0);
-    schedule_ = choose_schedule({dtype_, result_.rows(), result_.columns(), packed_.rows(), memory->column_stride == 1,
-                                 source && source->column_stride == 1, stores_along_rows(out, result_),
-                                 source && stored_dtype() == DType::bf16 && packed_.node->type.dtype == DType::bf16},
-                                out.target, out.group.knobs);
-    in_panels_ = min(result_.columns(), (result_.columns() + lanes_ - 1 - schedule_.most_dots) / lanes_ * lanes_);
-    if (schedule_.most_dots == 0) in_panels_ = result_.columns();
+        depth_(operands.rows.columns()),
+        most_rows_(min(task.rows.extent, schedule.row_block)),
+        packs_tiles_(!tiling_.streams_panels && schedule.row_packing != RowPacking::side_by_side),
+        rows_(out, operands.rows, schedule.row_packing, tiling_, packs_tiles_ ? tiling_.height() : most_rows_,
+              tiling_.streams_panels ? depth_ : min(depth_, schedule.depth_block)),
+        prefetcher_(make_prefetcher()) {
+    const Node& anchor = *operands.result.node;
+    if (anchor.op == Prim::packed_matmul)
+      stored_.emplace(out, *anchor.operands[1], anchor.operands.size() > 2 ? anchor.operands[2] : nullptr,
+                      weight_format(anchor.format()));
+    if (schedule.packs_panels)
+      packed_.emplace(out, tiling_,
+                      tiling_.streams_panels ? tiling_.width : min(task.columns.extent, schedule.column_block), depth_);
+    const int most_dots = task.dots == 0 ? 0 : schedule.most_dots + schedule.dot_tiling.width;
+    dot_columns_ = {out.scratch(dtype_, most_dots * (round_up(depth_, lanes_) + lanes_)), 0,
+                    round_up(depth_, lanes_) + lanes_};
+    const Sym stride =
+        round_up(min(task.columns.extent, schedule.column_block), tiling_.width) + round_up(most_dots, lanes_);
+    sums_ = {out.scratch(dtype_, tiling_.rows_written(most_rows_) * stride), 0, stride};
   }
 
   void emit() {
-    Shape grid(result_.node->sizes().begin(), result_.node->sizes().end() - 2);
-    const Sym column_blocks = max(ceil_div(in_panels_, schedule_.column_block), min(result_.columns(), 1));
-    grid.push_back(column_blocks);
-    const Sym row_blocks = grid.emplace_back(ceil_div(result_.rows(), schedule_.row_block));
-    Index task = out_.task_in(grid);
-    const Sym row_number = task.back();
-    const Range rows = piece(row_number, schedule_.row_block, result_.rows());
-    task.pop_back();
-    grid.pop_back();
-    const Sym panels_key = offset_of(task, contiguous_strides(grid));
-    columns_ = piece(task.back(), schedule_.column_block, in_panels_);
-    columns_.extent = result_.columns();
-    // Only the last block has columns left over.
-    dots_ = (result_.columns() - in_panels_) * ((task.back() + 1) / column_blocks);
-    task.pop_back();
-    result_.batch = broadcast_.batch = packed_.batch = task;
-
-    const Sym most_columns = schedule_.packs ? min(round_up(in_panels_, width_), schedule_.column_block) : 0;
-    const int most_dots = dots_ == 0 ? 0 : schedule_.most_dots + schedule_.dot_columns;
-    panels_ = out_.scratch(panel_dtype(), most_columns / width_ * panel_size());
-    dot_rows_ = out_.scratch(dtype_, most_dots * dot_stride());
-    const Sym block_stride = schedule_.column_block + round_up(most_dots, lanes_);
-    block_ = {out_.scratch(dtype_, schedule_.row_block * block_stride), 0, block_stride};
-    if (widens_rows()) widened_ = out_.scratch(dtype_, widened_size());
-
-    if (schedule_.packs) out_.once_per(panels_key, [&] { pack(); });
-    Lookahead lookahead = plan_lookahead(rows, row_number, row_blocks);
-    out_.loop(whole(max(ceil_div(packed_.rows(), schedule_.depth_block), 1)),
-              [&](const Sym& number) { multiply(rows, number, lookahead); });
-    store_block(out_, result_, rows, {columns_.begin, columns_.end + dots_, columns_.extent}, block_,
-                schedule_.row_block);
+    out_.once_per(task_.key, [&] { tiling_.streams_panels ? prepare_resident_rows() : prepare_resident_panels(); });
+    const Sym depth_blocks = max(ceil_div(depth_, schedule_.depth_block), 1);
+    out_.loop(whole(depth_blocks), [&](const Sym& number) {
+      if (schedule_.looks_ahead) out_.branch(out_.is_less(depth_blocks - 2, number), [&] { look_ahead(); });
+      const Range depth = depth_blocks == 1 ? whole(depth_) : piece(number, schedule_.depth_block, depth_);
+      if (task_.columns.size() != 0) multiply_panels(depth, number);
+      if (task_.dots != 0) out_.branch(out_.is_less(0, task_.dots), [&] { multiply_by_dots(depth, number); });
+    });
+    const Range& columns = task_.columns;
+    store_block(out_, operands_.result, task_.rows, {columns.begin, columns.end + task_.dots, columns.extent}, sums_,
+                most_rows_);
   }
 
  private:
-  DType stored_dtype() const { return broadcast_.node->type.dtype; }
-  DType panel_dtype() const { return schedule_.pairs ? DType::i32 : dtype_; }
-  Sym panel_size() const { return kernel::panel_size(out_, packed_, panel_dtype()); }
-  Sym dot_stride() const { return round_up(packed_.rows(), lanes_) + lanes_; }
-
-  /// The vectors of this task's columns beyond its whole panels.
-  Sym last_vectors() const { return ceil_div(columns_.size() % width_, lanes_); }
-
-  bool may_fold() const {
-    const Sym vectors = ceil_div(in_panels_ % width_, lanes_);
-    return schedule_.folds && vectors != 0 && !proves_at_most(most_folded_vectors + 1, vectors);
+  /// Only the last tasks of a block fetch the next one, or the rows that stream by would push it out again.
+  Sym fetching_tasks() const {
+    const int64_t bytes = std::max<int64_t>(schedule_.row_block * depth_.hint() * byte_size(dtype_), 1);
+    return min(row_blocks(), std::max<int64_t>(out_.target.level2_bytes / 4 / bytes, 1));
+  }
+  Sym row_blocks() const { return ceil_div(task_.rows.extent, schedule_.row_block); }
+  bool fetches_next_block() const {
+    return schedule_.packs_panels && !tiling_.streams_panels &&
+           !proves_at_most(task_.columns.extent, schedule_.column_block + schedule_.most_dots);
   }
 
-  /// A task fetches what its epilogue will touch, and its share of the columns that this thread is likely to pack next.
-  Lookahead plan_lookahead(const Range& rows, const Sym& row_number, const Sym& row_blocks) {
-    const int64_t columns = std::min(schedule_.column_block, round_up(in_panels_, width_).hint());
-    const int64_t depth = packed_.rows().hint();
-    const int64_t size = byte_size(dtype_);
-    // Only the last tasks take part, or the rows that stream through level 2 would push those columns out again.
-    const int64_t fetching_tasks =
-        std::max<int64_t>(out_.target.level2_bytes / 4 / std::max<int64_t>(schedule_.row_block * depth * size, 1), 1);
-    const Sym shares = min(row_blocks, fetching_tasks);
-    const int64_t lines =
-        2 * schedule_.row_block + (in_panels_.hint() > columns ? depth / std::max<int64_t>(shares.hint(), 1) : 0);
-    Lookahead lookahead(out_, lines * columns * size / Lookahead::segment_bytes,
-                        schedule_.row_block / tile_rows * columns / width_ * depth);
-    // With fewer columns, the rows take all that memory can give.
-    constexpr int64_t fewest_columns = 48;
-    if (!schedule_.looks_ahead || proves_at_most(in_panels_, fewest_columns - 1)) return lookahead;
-    out_.branch(out_.is_less(fewest_columns - 1, in_panels_), [&] {
-      fetch_for_store(out_, lookahead, result_, rows, columns_);
-      if (proves_at_most(in_panels_, schedule_.column_block)) return;
-      const Range next{columns_.end, min(columns_.end + schedule_.column_block, in_panels_), columns_.extent};
-      const Sym share = row_number - (row_blocks - shares);
+  Prefetcher make_prefetcher() const {
+    const int64_t columns = std::min(schedule_.column_block, round_up(task_.columns.extent, tiling_.width).hint());
+    const int64_t depth = std::min(schedule_.depth_block, depth_.hint());
+    const int64_t lines = 2 * most_rows_.hint() +
+                          (fetches_next_block() ? depth_.hint() / std::max<int64_t>(fetching_tasks().hint(), 1) : 0);
+    const int64_t tiles = ceil_div(most_rows_.hint(), tiling_.height()).constant() * (columns / tiling_.width);
+    const int64_t turns = tiles * depth / std::max(tiling_.largest.depth_per_step(), depth_per_turn);
+    // Rows that are cut along the depth go through the queue too.
+    const bool is_busy = !tiling_.streams_panels && depth < depth_.hint();
+    return {out_, is_busy ? turns : lines * ceil_div(columns * byte_size(dtype_), segment_bytes).constant(), turns};
+  }
+
+  /// Queues what the epilogue will touch, and this task's share of the columns that its thread is likely to pack next.
+  void look_ahead() {
+    // With fewer columns, streamed rows take all that memory can give.
+    const int64_t fewest_columns = schedule_.packs_panels && !tiling_.streams_panels ? 48 : 1;
+    out_.branch(out_.is_less(fewest_columns - 1, task_.columns.extent), [&] {
+      prefetch_for_store(out_, prefetcher_, operands_.result, task_.rows, task_.columns);
+      if (!fetches_next_block()) return;
+      const Range& own = task_.columns;
+      const Range next{own.end, min(own.end + schedule_.column_block, own.extent), own.extent};
+      const Sym shares = fetching_tasks();
+      const Sym share = task_.row_number - (row_blocks() - shares);
       out_.branch(out_.is_less(-1, share), [&] {
-        fetch_columns(out_, lookahead, packed_, next, out_.bind(out_.value_of(share), shares), shares);
+        prefetch_columns(out_, prefetcher_, operands_.columns, next, out_.bind(out_.value_of(share), shares), shares);
       });
     });
-    return lookahead;
   }
 
-  void pack() {
-    // A lone panel that will be folded is packed without gaps, so that folding touches no other lines.
-    const Sym vectors = ceil_div(columns_.size(), lanes_);
-    const Sym stride =
-        may_fold() ? min(vectors * lanes_ + max(vectors - most_folded_vectors, 0) * width_, width_) : width_;
-    if (in_panels_ != 0) pack_panels(out_, packed_, columns_, panels_, stride);
-    if (may_fold())
-      out_.branch(out_.is_less(0, last_vectors()) & out_.is_less(last_vectors(), most_folded_vectors + 1), [&] {
-        fold_panel(out_, {panels_, columns_.size() / width_ * panel_size(), stride}, packed_.rows(), last_vectors());
-      });
-    if (dots_ == 0) return;
-    out_.loop({0, round_up(dots_, schedule_.dot_columns), lanes_}, [&](const Sym& dot) {
-      const Sym column = out_.bind(out_.value_of(min(in_panels_ + dot, result_.columns() - 1)), result_.columns());
+  /// Where the panel at `column` begins in the memory that the prefetcher's stream runs through, and its size there.
+  struct Piece {
+    Value base;
+    Sym position;
+    Sym bytes;
+  };
+
+  Piece panel_source(const Range& depth, const Sym& column) const {
+    if (stored_)
+      return {stored_->base(), stored_->byte_offset(depth.begin, column), stored_->bytes(depth.size(), tiling_.width)};
+    const Matrix source = contiguous_columns(out_, operands_.columns)->matrix;
+    const int64_t size = byte_size(source.buffer.dtype);
+    return {source.buffer.base, (source.offset + column * source.stride) * size, tiling_.width * source.stride * size};
+  }
+
+  void prepare_resident_rows() {
+    const Piece first = panel_source(whole(min(depth_, schedule_.depth_block)), task_.columns.begin);
+    // A lone tile reads its panel no faster than it is fetched.
+    const Sym tiles = max(ceil_div(task_.rows.size(), tiling_.height()), 1);
+    prefetcher_.start_stream(first.base, first.position, first.bytes - slack(first, tiles));
+    rows_.pack(task_.rows, whole(depth_));
+  }
+
+  /// The tiles fetch equal shares of a piece, but the first of them reads it all. Only its own share may still be on
+  /// the way, and none of a piece that is packed or widened first.
+  Sym slack(const Piece& piece, const Sym& tiles) const {
+    return stored_ && tiling_.width == operands_.result.node->operands[1]->sizes()[2] ? piece.bytes / tiles : 0;
+  }
+
+  void prepare_resident_panels() {
+    if (stored_)
+      prefetcher_.start_stream(stored_->base(), 0, stored_->bytes(depth_, schedule_.column_block) - stream_lead);
+    if (packed_ && task_.columns.size() != 0) packed_->pack(operands_.columns, task_.columns);
+    if (task_.dots == 0) return;
+    const Slab& slab = operands_.columns;
+    const Sym all = slab.columns();
+    out_.loop({0, round_up(task_.dots, schedule_.dot_tiling.width), lanes_}, [&](const Sym& dot) {
+      const Sym column = out_.bind(out_.value_of(min(task_.columns.end + dot, all - 1)), all);
+      const Sym start = dot * dot_columns_.stride;
       // A lone element would not be written as a padded vector.
-      if (packed_.rows() == 1)
-        store(out_.address(dot_rows_, dot * dot_stride()), splat(out_.number(0, dtype_), lanes_));
-      out_.vector_loop(whole(packed_.rows()), lanes_, [&](const Sym& k) {
-        out_.write_padded(dot_rows_, dot * dot_stride() + k,
-                          cast(out_.evaluate(packed_.node, packed_.index(k, column)), dtype_));
+      if (depth_ == 1) store(out_.address(dot_columns_.buffer, start), splat(out_.number(0, dtype_), lanes_));
+      out_.vector_loop(whole(depth_), lanes_, [&](const Sym& k) {
+        out_.write_padded(dot_columns_.buffer, start + k,
+                          cast(out_.evaluate(slab.node, slab.index(k, column)), dtype_));
       });
     });
   }
 
-  /// A tile broadcasts each element of its rows once per panel. Those in half precision or fp8 are widened once for all
-  /// panels, into memory that stays in the cache.
-  bool widens_rows() const { return stored_dtype() != dtype_ && !schedule_.pairs && in_panels_ != 0; }
-  /// If neighbours in memory are in different rows, a whole block of rows is widened at once, and not a tile's.
-  bool widens_blocks() const {
-    const StridedMatrix strides = *in_memory(out_, broadcast_, 0, 0);
-    return strides.matrix.stride == 1 && strides.column_stride != 1;
-  }
-  int64_t widened_stride() const {
-    return round_up(widens_blocks() ? schedule_.row_block : schedule_.depth_block, 2 * lanes_).constant() + lanes_;
-  }
-  int64_t widened_size() const { return widened_stride() * (widens_blocks() ? schedule_.depth_block : tile_rows); }
-
-  void widen(const Range& rows, const Range& depth) {
-    const bool across = widens_blocks();
-    const Range& lines = across ? depth : rows;
-    const Range& along = across ? rows : depth;
-    out_.loop({0, lines.size(), lines.extent}, [&](const Sym& line) {
-      const Sym first = lines.begin + line;
-      const StridedMatrix source =
-          *in_memory(out_, broadcast_, across ? along.begin : first, across ? first : along.begin);
-      out_.vector_loop({0, along.size(), round_up(along.extent, lanes_) + lanes_}, lanes_, [&](const Sym& position) {
-        const Value narrow =
-            out_.read(source.matrix.buffer, source.matrix.offset + position * (across ? 1 : source.column_stride));
-        out_.write_padded(widened_, line * widened_stride() + position, cast(narrow, dtype_));
-      });
-    });
-  }
-
-  /// The same product as the panels' tiles take it.
-  TileProduct for_panels(TileProduct product, const Sym& first_row) const {
-    if (schedule_.pairs) {
-      product.depth = product.depth / 2;
-      product.depth_stride = 2;
-    } else if (widens_rows()) {
-      product.original = product.broadcast;
-      product.broadcast = widens_blocks() ? Matrix{widened_, first_row, 1} : Matrix{widened_, 0, widened_stride()};
-      product.depth_stride = widens_blocks() ? widened_stride() : 1;
+  /// Has the tiles that work on these rows fetch the next ones. They do so much `work`, or fetch nothing if that is 0.
+  void fetch_after(const Range& tile, const Range& depth, const Tiling& tiling, const Sym& columns) {
+    const std::optional<StridedMatrix> source = in_memory(out_, operands_.rows, tile.begin, depth.begin);
+    if (tiling.largest.bursts == 0 || !source || proves_at_most(tile.extent, tiling.height())) return;
+    const Matrix& rows = source->matrix;
+    const int64_t size = byte_size(rows.buffer.dtype);
+    if (depth.size().hint() * 5 >= rows.stride.hint() * 4 &&
+        proves_at_most(depth_, schedule_.depth_block) == depth_.is_constant()) {
+      const Sym bytes = tiling.height() * rows.stride * size;
+      prefetcher_.stream(rows.buffer.base, rows.offset * size, bytes, bytes,
+                         tiling.work(tiling.height(), columns, depth.size()));
+      return;
     }
-    return product;
+    const Range next{tile.end, min(tile.end + tiling.height(), tile.extent), tile.extent};
+    prefetcher_.queue(next, depth, rows.buffer.dtype, [&](const Sym& row, const Sym& k) {
+      out_.evaluate(operands_.rows.node, operands_.rows.index(row, k));
+    });
   }
 
-  /// A tile's rows stay in level 1 while the panels pass by.
-  void multiply(const Range& rows, const Sym& depth_number, Lookahead& lookahead) {
-    const Range depth = piece(depth_number, schedule_.depth_block, packed_.rows());
-    const StridedMatrix strides = *in_memory(out_, broadcast_, 0, 0);
-    const int64_t size = byte_size(stored_dtype());
-    const Sym panel_count = ceil_div(columns_.size(), width_);
-    const Sym share = lookahead.follow_rows(strides.matrix.stride * size, depth.size() * size, max(panel_count, 1),
-                                            schedule_.pairs ? DType::i32 : stored_dtype());
-    const auto distance_for = [&](const Sym& call) {
-      return strides.column_stride == 1 && schedule_.packs ? tile_rows * strides.matrix.stride * size + call * share
-                                                           : 0;
-    };
-    TileShapes shapes = tile_shapes(out_.target, dtype_, result_.rows(), in_panels_);
-    if (may_fold()) std::erase_if(shapes.vectors, [](int vectors) { return vectors <= most_folded_vectors; });
-    const auto widen_for_panels = [&](const Range& some) {
-      out_.branch(out_.is_less(0, panel_count), [&] { widen(some, depth); });
-    };
-    if (widens_rows() && widens_blocks()) widen_for_panels(rows);
+  Range tile_at(const Sym& distance, const Tiling& tiling) const {
+    const Sym first = task_.rows.begin + distance;
+    return {first, min(first + tiling.height(), task_.rows.end), task_.rows.extent};
+  }
 
-    out_.loop({0, ceil_div(rows.size(), tile_rows), schedule_.row_block / tile_rows}, [&](const Sym& tile) {
-      const Sym first_row = tile * tile_rows;
-      if (widens_rows() && !widens_blocks())
-        widen_for_panels({rows.begin + first_row, min(rows.begin + first_row + tile_rows, rows.end), rows.extent});
-      TileProduct product{.broadcast = in_memory(out_, broadcast_, rows.begin + first_row, depth.begin)->matrix,
-                          .depth_stride = strides.column_stride,
-                          .rows = rows.size() - first_row,
-                          .depth = depth.size(),
-                          .continues = depth_number,
-                          .lookahead = lookahead.state()};
-      const auto aim = [&](const Matrix& panel, const Sym& column, const Sym& fetch_distance) -> const TileProduct& {
-        product.panel = panel;
-        product.result = {block_.buffer, first_row * block_.stride + column, block_.stride};
-        product.fetch_distance = fetch_distance;
-        return product;
-      };
-      out_.loop({0, panel_count, schedule_.column_block / width_}, [&](const Sym& panel) {
-        const Sym start = panel * panel_size();
-        const Sym columns = columns_.size() - panel * width_;
-        const auto plain = [&] {
-          const Matrix source = schedule_.packs
-                                    ? Matrix{panels_, start + depth.begin / (schedule_.pairs ? 2 : 1) * width_, width_}
-                                    : in_memory(out_, packed_, depth.begin, columns_.begin + panel * width_)->matrix;
-          multiply_panel(out_, for_panels(aim(source, panel * width_, distance_for(panel)), first_row), columns,
-                         shapes);
-        };
-        const auto folded = [&] {
-          out_.loop({0, last_vectors(), most_folded_vectors}, [&](const Sym& vector) {
-            const Matrix steps{panels_, start + (depth.begin / fold * last_vectors() + vector) * width_,
-                               last_vectors() * width_};
-            multiply_folded(out_,
-                            for_panels(aim(steps, panel * width_ + vector * lanes_, distance_for(panel) * (1 - vector)),
-                                       first_row));
-          });
-        };
-        may_fold() ? out_.branch(out_.is_less(columns, most_folded_vectors * lanes_ + 1), folded, plain) : plain();
-      });
-      out_.loop({0, ceil_div(dots_, schedule_.dot_columns), lanes_}, [&](const Sym& group) {
-        const Sym column = group * schedule_.dot_columns;
-        const Sym is_first_call = 1 - min(panel_count + group, 1);
-        multiply_by_dots(out_,
-                         aim({dot_rows_, column * dot_stride() + depth.begin, dot_stride()}, columns_.size() + column,
-                             distance_for(0) * is_first_call),
-                         schedule_.dot_columns);
-      });
+  void multiply_panels(const Range& depth, const Sym& continues) {
+    const auto rows_from = [&](const Sym& distance) {
+      const Range tile = tile_at(distance, tiling_);
+      if (tiling_.streams_panels) return rows_.from(tile.begin, depth.begin, task_.rows.begin, 0);
+      if (packs_tiles_) rows_.pack(tile, depth);
+      fetch_after(tile, depth, tiling_, task_.columns.size());
+      return rows_.from(tile.begin, depth.begin, packs_tiles_ ? tile.begin : task_.rows.begin, depth.begin);
+    };
+    const auto panel_from = [&](const Sym& distance) -> Panel {
+      const Sym column = task_.columns.begin + distance;
+      if (tiling_.streams_panels) {
+        const Range columns{column, min(column + tiling_.width, task_.columns.end), task_.columns.extent};
+        const Piece piece = panel_source(depth, column);
+        const Sym tiles = max(ceil_div(task_.rows.size(), tiling_.height()), 1);
+        prefetcher_.stream(
+            piece.base, piece.position, piece.bytes - slack(piece, tiles), piece.bytes,
+            tiling_.work(task_.rows.size(), tiling_.widths.size() == 1 ? tiling_.width : columns.size(), depth.size()));
+        if (packed_) packed_->pack(operands_.columns, columns);
+      }
+      if (stored_) return stored_->from(tiling_, depth.begin, column);
+      if (packed_) return packed_->from(depth.begin, tiling_.streams_panels ? 0 : distance, task_.columns.size());
+      return {in_memory(out_, operands_.columns, depth.begin, column)->matrix};
+    };
+    out_.branch(out_.is_less(0, task_.columns.size()), [&] {
+      if (!tiling_.streams_panels && !packs_tiles_) rows_.pack(task_.rows, depth);
+      contract(out_, tiling_, {task_.rows, task_.columns, depth.size(), sums_, continues}, rows_from, panel_from,
+               prefetcher_);
     });
+  }
+
+  void multiply_by_dots(const Range& depth, const Sym& continues) {
+    const Tiling& tiling = schedule_.dot_tiling;
+    const auto rows_from = [&](const Sym& distance) {
+      const Range tile = tile_at(distance, tiling);
+      const std::optional<StridedMatrix> source = in_memory(out_, operands_.rows, tile.begin, depth.begin);
+      if (!source) {
+        rows_.pack(tile, depth);
+        return rows_.from(tile.begin, depth.begin, tile.begin, depth.begin);
+      }
+      // After the panels' tiles, these rows are in the cache.
+      out_.branch(
+          out_.is_less(task_.columns.size(), 1), [&] { fetch_after(tile, depth, tiling, task_.dots); },
+          [&] { prefetcher_.pause_stream(); });
+      return *source;
+    };
+    const auto panel_from = [&](const Sym& distance) {
+      return Panel{{dot_columns_.buffer, distance * dot_columns_.stride + depth.begin, dot_columns_.stride}};
+    };
+    const Matrix sums{sums_.buffer, task_.columns.size(), sums_.stride};
+    contract(out_, tiling, {task_.rows, {0, task_.dots, schedule_.most_dots}, depth.size(), sums, continues}, rows_from,
+             panel_from, prefetcher_);
   }
 
   Emitter& out_;
+  const MatmulSchedule& schedule_;
+  const Tiling& tiling_;
+  const Operands& operands_;
+  const Task& task_;
   const DType dtype_;
   const int lanes_;
-  const int width_;
-  Slab result_;
-  Slab broadcast_;
-  Slab packed_;
-  MatmulSchedule schedule_;
-  /// How many columns go into panels. The rest are dot products.
-  Sym in_panels_;
-  /// This task's columns of each kind.
-  Range columns_;
-  Sym dots_;
-  Buffer panels_;
-  Buffer dot_rows_;
-  Buffer widened_;
-  Matrix block_;
+  const Sym depth_;
+  const Sym most_rows_;
+  /// Whether streamed rows are packed for one tile at a time, which keeps them in level 1.
+  const bool packs_tiles_;
+  RowOperand rows_;
+  Prefetcher prefetcher_;
+  /// Without either, the panels are read where they lie.
+  std::optional<StoredPanels> stored_;
+  std::optional<PackedPanels> packed_;
+  /// It has a row for each column.
+  Matrix dot_columns_;
+  Matrix sums_;
 };
 
 }  // namespace
 
-void emit_matmul(Emitter& out) { Matmul(out).emit(); }
+void emit_matmul(Emitter& out) {
+  Operands operands = operands_of(*out.group.anchor);
+  MatmulProblem problem = problem_of(out, operands);
+  const WeightFormat* format = problem.format;
+  const bool suits_matrix_unit =
+      out.target.has_matrix_unit && format != nullptr && (format->is_integer() || format->bits == 16);
+  const int64_t fewest = suits_matrix_unit ? fewest_matrix_rows(*format) : 0;
+  problem.uses_matrix_unit = suits_matrix_unit && !proves_at_most(problem.rows, fewest - 1);
+  const MatmulSchedule schedule = choose_schedule(problem, out.target, out.group.knobs);
+  const Task task = take_task(out, schedule, operands);
+  const auto run = [&] { MatmulTask(out, schedule, operands, task).emit(); };
+  if (!problem.uses_matrix_unit) return run();
+  if (proves_at_most(fewest, problem.rows)) return with_matrix_unit(out, run);
+
+  // A call with few rows does the same tasks with vector tiles.
+  const Sym rows = std::exchange(problem.rows, min(problem.rows, fewest - 1));
+  problem.uses_matrix_unit = false;
+  MatmulSchedule for_few = choose_schedule(problem, out.target, {});
+  for_few.column_block = schedule.column_block;
+  Task with_few = task;
+  with_few.rows = whole(problem.rows);
+  out.branch(
+      out.is_less(rows, fewest), [&] { MatmulTask(out, for_few, operands, with_few).emit(); },
+      [&] { with_matrix_unit(out, run); });
+}
 
 }  // namespace fusee::kernel

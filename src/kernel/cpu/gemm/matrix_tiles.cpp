@@ -1,6 +1,6 @@
 #include "kernel/cpu/gemm/matrix_tiles.h"
 
-#include "kernel/cpu/gemm/weight_stream.h"
+#include "kernel/cpu/gemm/integer_tiles.h"
 
 namespace fusee::kernel {
 namespace {
@@ -21,40 +21,11 @@ void matrix(Builder& out, const char* name, std::vector<int> registers, const st
   out.emit(std::move(instruction));
 }
 
-Function matrix_tile(const std::string& name, int halves, int64_t cells_per_group) {
-  Builder out(name);
-  const PackedProduct in = PackedProduct::parameters_of(out);
-  for (int sum = 0; sum < 2 * halves; ++sum) matrix(out, "tilezero", {sum});
-  out.repeat(out.integer(0), in.groups, [&](Value number) {
-    const Value cells = advance(in.cells, number * out.integer(cells_per_group * row_bytes));
-    const Value words = advance(in.panel.words, number * out.integer(group_bytes));
-    for (int half = 0; half < halves; ++half) {
-      // The hint keeps them from pushing the panel out of level 1.
-      matrix(out, "tileloaddt164", {first_of_cells + half},
-             {advance(cells, half * register_rows * row_bytes), out.integer(row_bytes)});
-      for (int side = 0; side < 2; ++side) {
-        if (half == 0)
-          matrix(out, "tileloadd64", {first_of_weights + side},
-                 {advance(words, side * row_bytes), out.integer(panel_row_bytes)});
-        matrix(out, "tdpbf16ps", {2 * half + side, first_of_cells + half, first_of_weights + side});
-      }
-    }
-    const Value cursor = in.cursor + number * in.pace;
-    fetch_between(in.ahead.words, cursor, cursor + in.pace);
-  });
-  for (int sum = 0; sum < 2 * halves; ++sum) {
-    const Value rows = advance(in.result, in.result_stride * out.integer(sum / 2) * register_rows);
-    matrix(out, "tilestored64", {sum}, {advance(rows, sum % 2 * row_bytes), in.result_stride});
-  }
-  return out.finish();
-}
-
 Value as_halves(Value words) {
   return words.builder->emit({.op = Op::bitcast, .type = {DType::i16, 2 * words.lanes()}, .operands = {words.id}});
 }
 
-Function widener(const std::string& name, const WeightFormat& format) {
-  Builder out(name);
+void emit_widener(Builder& out, const WeightFormat& format) {
   const Value words = out.parameter(pointer_type);
   const Value scales = out.parameter(pointer_type);
   const Value groups = out.parameter();
@@ -86,7 +57,6 @@ Function widener(const std::string& name, const WeightFormat& format) {
       }
     }
   });
-  return out.finish();
 }
 
 }  // namespace
@@ -101,17 +71,35 @@ void with_matrix_unit(Emitter& out, FunctionRef<void()> body) {
   matrix(out, "tilerelease", {});
 }
 
-void multiply_in_matrix_unit(Emitter& out, const PackedTiles& tiles, int height, const PackedProduct& product) {
-  const std::string name = fmt::format("fusee_matrix_{}_of_{}", height, tiles.heights.back());
-  if (!out.subroutines.contains(name))
-    out.subroutines[name] = matrix_tile(name, height / register_rows, tiles.heights.back());
-  out.call(name, product.arguments());
+void emit_matrix_tile(Builder& out, const Target& /*target*/, const Microkernel& kernel, const TileArguments& in) {
+  const int halves = kernel.rows / register_rows;
+  const PrefetchTurns prefetching(in.prefetcher, kernel.rows * kernel.vectors * WeightFormat::group / depth_per_turn,
+                                  kernel.bursts, true);
+  for (int sum = 0; sum < 2 * halves; ++sum) matrix(out, "tilezero", {sum});
+  out.repeat(out.integer(0), quotient(in.depth, out.integer(WeightFormat::group)), [&](Value number) {
+    const Value cells = advance(in.rows, number * out.integer(kernel.cell_rows * row_bytes));
+    const Value words = advance(in.panel, number * out.integer(group_bytes));
+    for (int half = 0; half < halves; ++half) {
+      // The hint keeps them from pushing the panel out of level 1.
+      matrix(out, "tileloaddt164", {first_of_cells + half},
+             {advance(cells, half * register_rows * row_bytes), out.integer(row_bytes)});
+      for (int side = 0; side < 2; ++side) {
+        if (half == 0)
+          matrix(out, "tileloadd64", {first_of_weights + side},
+                 {advance(words, side * row_bytes), out.integer(panel_row_bytes)});
+        matrix(out, "tdpbf16ps", {2 * half + side, first_of_cells + half, first_of_weights + side});
+      }
+    }
+    prefetching.take(number);
+  });
+  prefetching.finish();
+  for (int sum = 0; sum < 2 * halves; ++sum)
+    matrix(out, "tilestored64", {sum}, {in.sums_at(sum / 2 * register_rows, sum % 2 * row_bytes), in.sums_stride});
 }
 
-void widen_panel(Emitter& out, const WeightFormat& format, const PackedPanel& panel, int64_t groups, Value to) {
-  const std::string name = fmt::format("fusee_widen_{}", format.name);
-  if (!out.subroutines.contains(name)) out.subroutines[name] = widener(name, format);
-  out.call(name, {panel.words, panel.scales, out.integer(groups), to});
+void widen_panel(Emitter& out, const WeightFormat& format, Value words, Value scales, int64_t groups, Value to) {
+  out.call_subroutine(fmt::format("fusee_widen_{}", format.name), [&](Builder& own) { emit_widener(own, format); },
+                      {words, scales, out.integer(groups), to});
 }
 
 }  // namespace fusee::kernel

@@ -1,8 +1,8 @@
-// The tiles for AMX. Its registers hold 16 rows of 64 bytes, which is what 16 cells of bf16 are, and half a panel's
-// group.
+// The microkernel for AMX. Its registers hold 16 rows of 64 bytes, which is what 16 cells of bf16 are, and half a
+// panel's group.
 #pragma once
 
-#include "kernel/cpu/gemm/packed_tiles.h"
+#include "kernel/cpu/gemm/microkernel.h"
 
 namespace fusee::kernel {
 
@@ -12,10 +12,7 @@ inline int64_t fewest_matrix_rows(const WeightFormat& format) { return format.is
 /// Shapes the registers for `body`, and frees them after it, since other code in this thread may shape them otherwise.
 void with_matrix_unit(Emitter& out, FunctionRef<void()> body);
 
-/// `pace` is here for each group.
-void multiply_in_matrix_unit(Emitter& out, const PackedTiles& tiles, int height, const PackedProduct& product);
-
 /// Writes a panel of integers, scaled and rounded, as half of a panel of bf16.
-void widen_panel(Emitter& out, const WeightFormat& format, const PackedPanel& panel, int64_t groups, Value to);
+void widen_panel(Emitter& out, const WeightFormat& format, Value words, Value scales, int64_t groups, Value to);
 
 }  // namespace fusee::kernel

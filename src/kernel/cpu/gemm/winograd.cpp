@@ -1,18 +1,17 @@
 // A task is a block of the image's tiles times one panel of filters, and the lanes run along channels and filters. Each
-// thread transforms the block's pixels once, into a layer of cells for each point.
+// thread transforms the block's pixels once, into a matrix of tiles by channels for each point.
 #include "graph/winograd.h"
 
 #include <cmath>
 
-#include "kernel/cpu/gemm/packed_rows.h"
+#include "kernel/cpu/gemm/panel_operand.h"
+#include "kernel/cpu/gemm/row_operand.h"
 #include "kernel/cpu/templates.h"
 
 namespace fusee::kernel {
 namespace {
 
 using Line = std::vector<Value>;
-
-constexpr int group = WeightFormat::group;
 
 /// The polynomial whose roots are the points of all pairs but `skipped`, with `pixels[first + k]` for x to the k.
 Value vanishing(const std::vector<double>& points, size_t skipped, const Line& pixels, size_t first) {
@@ -64,32 +63,42 @@ class Winograd {
         span_(side_ + 2),
         points_(winograd_points(side_)),
         grid_{anchor_.sizes()[0], ceil_div(anchor_.sizes()[2], side_), ceil_div(anchor_.sizes()[3], side_)},
-        cells_(out, {weight_format("f32"), out.target, product(grid_), out.group.knobs}, product(grid_),
-               image_->sizes()[1], out.group.knobs, span_ * span_),
-        width_(cells_.tiles.width) {
-    require(anchor_.operands[1]->sizes()[2] == width_, "the weights were packed for another processor");
-  }
+        channels_(image_->sizes()[1].constant()),
+        lanes_(channels_ % (2 * out.target.lanes()) == 0 ? 2 * out.target.lanes() : out.target.lanes()),
+        tiling_(tiling_for_streamed_panels(tall_tile(out.target, nullptr), nullptr, out.target, product(grid_),
+                                           anchor_.sizes()[1], out.group.knobs)),
+        width_(tiling_.width),
+        weights_(out, *anchor_.operands[1], nullptr, weight_format("f32")) {}
 
   void emit() {
-    const Index task = out_.task_in({cells_.block_count(), ceil_div(anchor_.sizes()[1], width_)});
-    const Range tiles = cells_.block(task[0]);
-    halfway_ = out_.scratch(DType::f32, span_ * span_ * (cells_.groups + 1) * group);
-    products_ = out_.scratch(DType::f32, cells_.most_rows() * tile_stride());
+    const Sym count = product(grid_);
+    const Sym stride = padded_row(channels_, DType::f32);
+    const int64_t block = resident_rows(out_.target, count, span_ * span_ * stride.constant() * byte_size(DType::f32),
+                                        tiling_.height(), 2 * tiling_.height(), out_.group.knobs);
+    const Index task = out_.task_in({ceil_div(count, block), ceil_div(anchor_.sizes()[1], width_)});
+    const Range tiles = even_block(out_, task[0], count, block, tiling_.height());
+    const Range filters = piece(task[1], width_, anchor_.sizes()[1]);
+    point_stride_ = padded_row(min(count, block) * stride, DType::f32);
+    transformed_ = {out_.scratch(DType::f32, span_ * span_ * point_stride_), 0, stride};
+    halfway_ = out_.scratch(DType::f32, span_ * span_ * stride);
+    products_ = out_.scratch(DType::f32, tiling_.rows_written(min(count, block)) * tile_stride());
     out_.once_per(task[0], [&] {
-      cells_.for_each_row(tiles,
-                          [&](const Sym& number, const Sym& tile) { transform_pixels(number, corner_of(tile)); });
+      out_.loop(tiles, [&](const Sym& tile) { transform_pixels(tile - tiles.begin, corner_of(tile)); });
     });
+    Prefetcher prefetcher(out_, 0, 0);
     out_.loop(whole(span_ * span_), [&](const Sym& point) {
-      const Buffer all = out_.buffer_of(anchor_.operands[1]);
-      const Sym first = (task[1] * span_ * span_ + point) * cells_.groups * group * width_;
-      const PackedPanel panel{out_.address(all, first), all.base};
-      const StoredPanel source{cells_.tiles.format, all.base, first * byte_size(all.dtype), panel};
-      cells_.for_each_tile(tiles, [&](const Sym& number, const Range& some) {
-        const Matrix result{products_, (some.begin - tiles.begin) * tile_stride() + point * width_, tile_stride()};
-        cells_.multiply(tiles, number, panel, source, result, point);
-      });
+      const Sym k = point * round_up(channels_, WeightFormat::group);
+      const Sym bytes = weights_.bytes(channels_, width_);
+      prefetcher.stream(weights_.base(), weights_.byte_offset(k, filters.begin), bytes, bytes,
+                        tiling_.work(tiles.size(), filters.size(), channels_));
+      const auto rows_from = [&](const Sym& tile) {
+        return StridedMatrix{{transformed_.buffer, point * point_stride_ + tile * stride, stride}, 1};
+      };
+      const auto panel_from = [&](const Sym& distance) { return weights_.from(tiling_, k, filters.begin + distance); };
+      contract(out_, tiling_, {tiles, filters, channels_, {products_, point * width_, tile_stride()}}, rows_from,
+               panel_from, prefetcher);
     });
-    out_.loop(tiles, [&](const Sym& tile) { store_tile(tile - tiles.begin, corner_of(tile), task[1]); });
+    out_.loop(tiles, [&](const Sym& tile) { store_tile(tile - tiles.begin, corner_of(tile), filters); });
   }
 
  private:
@@ -117,18 +126,19 @@ class Winograd {
   }
 
   void transform_pixels(const Sym& number, const Index& corner) {
-    const int64_t pixel = (cells_.groups + 1) * group;
+    const int64_t pixel = transformed_.stride.constant();
+    const Range parts = whole(ceil_div(channels_, lanes_));
     std::vector<Sym> rows;
     for (int i = 0; i < span_; ++i) rows.push_back(within(corner[1] + i, 2));
     out_.loop(whole(span_), [&](const Sym& j) {
       const Sym column = within(corner[2] + j, 3);
-      out_.loop(whole(cells_.groups), [&](const Sym& part) {
-        const Value first = out_.address(halfway_, j * pixel + part * group);
-        out_.one_vector(part, whole(image_->sizes()[1]), group, [&](const Sym& channel) {
+      out_.loop(parts, [&](const Sym& part) {
+        const Value first = out_.address(halfway_, j * pixel + part * lanes_);
+        out_.one_vector(part, whole(image_->sizes()[1]), lanes_, [&](const Sym& channel) {
           Line line;
           for (const Sym& row : rows) {
             const Value x = out_.evaluate(image_, {corner[0], channel, row, column});
-            line.push_back(splat(out_.if_active(x, x.like(0)), group));
+            line.push_back(splat(out_.if_active(x, x.like(0)), lanes_));
           }
           line = from_pixels(points_, line);
           for (int i = 0; i < span_; ++i) store(advance(first, i * span_ * pixel * byte_size(DType::f32)), line[i]);
@@ -136,15 +146,17 @@ class Winograd {
       });
     });
     out_.loop(whole(span_), [&](const Sym& i) {
-      out_.loop(whole(cells_.groups), [&](const Sym& part) {
-        const Line line = from_pixels(points_, load_line(halfway_, i * span_ * pixel + part * group, pixel, group));
-        for (int j = 0; j < span_; ++j) store(cells_.cell(number, part, i * span_ + j), line[j]);
+      out_.loop(parts, [&](const Sym& part) {
+        const Line line = from_pixels(points_, load_line(halfway_, i * span_ * pixel + part * lanes_, pixel, lanes_));
+        for (int j = 0; j < span_; ++j)
+          store(out_.address(transformed_.buffer, (i * span_ + j) * point_stride_ + number * pixel + part * lanes_),
+                line[j]);
       });
     });
   }
 
   /// Both passes work in place.
-  void store_tile(const Sym& number, const Index& corner, const Sym& panel) {
+  void store_tile(const Sym& number, const Index& corner, const Range& filters) {
     const Sym start = number * tile_stride();
     const auto transform = [&](const Sym& first, int64_t stride) {
       const Line line = to_pixels(points_, load_line(products_, first, stride, width_));
@@ -152,7 +164,6 @@ class Winograd {
     };
     out_.loop(whole(span_), [&](const Sym& j) { transform(start + j * width_, span_ * width_); });
     const Shape& sizes = anchor_.sizes();
-    const Range filters = piece(panel, width_, sizes[1]);
     out_.loop({corner[1], min(corner[1] + side_, sizes[2]), sizes[2]}, [&](const Sym& row) {
       const Sym first = start + (row - corner[1]) * span_ * width_;
       transform(first, width_);
@@ -173,8 +184,15 @@ class Winograd {
   const std::vector<double> points_;
   /// The images, and their tiles down and across.
   const Shape grid_;
-  PackedRows cells_;
+  const int64_t channels_;
+  /// So many channels are transformed at once.
+  const int lanes_;
+  const Tiling tiling_;
   const int width_;
+  const StoredPanels weights_;
+  /// The first point's matrix, and the distance to the next.
+  Matrix transformed_;
+  Sym point_stride_;
   /// A tile's pixels after the first of the two transforms.
   Buffer halfway_;
   Buffer products_;

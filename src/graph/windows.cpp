@@ -1,0 +1,25 @@
+#include "graph/windows.h"
+
+#include <algorithm>
+
+namespace fusee {
+
+Shape parts_of_dim(const Node& node, int dim) {
+  if (node.op == Prim::permute) return parts_of_dim(*node.operands[0], node.dims()[dim]);
+  if (node.op != Prim::reshape) return {node.sizes()[dim]};
+  const Node& source = *node.operands[0];
+  for (const ReshapeGroup& group : reshape_groups(source.sizes(), node.sizes())) {
+    if (group.to != Dims{dim} || group.from.empty()) continue;
+    Shape parts;
+    for (const int from : group.from) std::ranges::copy(parts_of_dim(source, from), std::back_inserter(parts));
+    return parts;
+  }
+  return {node.sizes()[dim]};
+}
+
+bool has_windows(const Node* node) {
+  while (node->is(Family::view) && node->op != Prim::window) node = node->operands[0];
+  return node->op == Prim::window;
+}
+
+}  // namespace fusee

@@ -1,0 +1,20 @@
+// Questions about matrices that are views of an image's windows, as convolutions are lowered to.
+#pragma once
+
+#include "graph/graph.h"
+
+namespace fusee {
+
+/// The sizes that a reshape merged into `dim`, outermost first. For the depth of windows they are the taps, and then
+/// the channels. A dimension that was not merged is its only part.
+Shape parts_of_dim(const Node& node, int dim);
+
+/// Whether a chain of views has windows in it.
+bool has_windows(const Node* node);
+
+/// Whether a node puts a value into a larger one that holds a single number.
+inline bool is_padding(const Node& node) {
+  return node.op == Prim::slice_scatter && node.operands[0]->op == Prim::full;
+}
+
+}  // namespace fusee

@@ -1,0 +1,187 @@
+#include "kernel/cpu/gemm/contraction.h"
+
+#include <algorithm>
+
+namespace fusee::kernel {
+namespace {
+
+using Kind = Microkernel::Kind;
+
+/// Whether a tile of this height would read rows that may not exist.
+bool is_exact(const Tiling& tiling, int height) { return tiling.largest.cell_rows == 0 && height > most_row_pointers; }
+
+/// Calls `body` with the first of the ascending `choices` whose `limit` is at least `needed`, or else with the last.
+void choose(Emitter& out, const Sym& needed, std::span<const int> choices, FunctionRef<int(std::span<const int>)> limit,
+            FunctionRef<void(int)> body) {
+  if (choices.size() == 1) return body(choices[0]);
+  out.branch(
+      out.is_less(limit(choices), needed), [&] { choose(out, needed, choices.subspan(1), limit, body); },
+      [&] { body(choices[0]); });
+}
+
+class Contraction {
+ public:
+  Contraction(Emitter& out, const Tiling& tiling, const Block& block, const Prefetcher& prefetcher)
+      : out_(out),
+        tiling_(tiling),
+        block_(block),
+        prefetcher_(prefetcher),
+        lanes_(tiling.width / tiling.largest.vectors) {}
+
+  void for_each_tile(FunctionRef<void(const Sym&)> body) const {
+    const int height = tiling_.height();
+    const Sym rows = block_.rows.size();
+    const Sym most = ceil_div(block_.rows.extent, height);
+    if (!is_exact(tiling_, height) || block_.rows.extent.is_constant())
+      return out_.loop({0, ceil_div(rows, height), most}, [&](const Sym& tile) { body(tile * height); });
+    // What is left after the tall tiles may take two lower ones.
+    const Sym in_tall_tiles = rows / height * height;
+    out_.loop({0, rows / height + ceil_div(rows - in_tall_tiles, most_row_pointers), most + 1}, [&](const Sym& tile) {
+      body(out_.bind(out_.value_of(min(tile * height, in_tall_tiles + most_row_pointers)), block_.rows.extent));
+    });
+  }
+
+  void for_each_panel(FunctionRef<void(const Sym&)> body) const {
+    out_.loop({0, ceil_div(block_.columns.size(), tiling_.width), ceil_div(block_.columns.extent, tiling_.width)},
+              [&](const Sym& panel) { body(panel * tiling_.width); });
+  }
+
+  void multiply(const Sym& row, const StridedMatrix& rows, const Sym& column, const Panel& panel) const {
+    const Sym vectors = ceil_div(block_.columns.size() - column, lanes_);
+    const auto plain = [&] {
+      if (tiling_.widths.empty()) return;
+      choose(
+          out_, vectors, tiling_.widths, [](std::span<const int> widths) { return widths[0]; },
+          [&](int width) { call(tiling_.largest.kind, width, row, rows, column, panel); });
+    };
+    const auto folded = [&] {
+      out_.loop({0, vectors, most_folded_vectors}, [&](const Sym& vector) {
+        const Matrix steps{panel.matrix.buffer, panel.folded_offset + vector * tiling_.width, vectors * tiling_.width};
+        call(Kind::folded, 1, row, rows, column + vector * lanes_, {steps});
+      });
+    };
+    tiling_.folds ? out_.branch(out_.is_less(vectors, most_folded_vectors + 1), folded, plain) : plain();
+  }
+
+ private:
+  void call(Kind kind, int vectors, const Sym& row, const StridedMatrix& rows, const Sym& column,
+            const Panel& panel) const {
+    const auto start = [&](const Matrix& matrix) { return out_.address(matrix.buffer, matrix.offset); };
+    const auto bytes = [&](const Matrix& matrix, const Sym& elements) {
+      return out_.value_of(elements * byte_size(matrix.buffer.dtype));
+    };
+    const Matrix& sums = block_.sums;
+    const Value panel_start = start(panel.matrix);
+    const TileArguments arguments{.rows = start(rows.matrix),
+                                  .row_stride = bytes(rows.matrix, rows.matrix.stride),
+                                  .depth_stride = bytes(rows.matrix, rows.column_stride),
+                                  .row_count = out_.value_of(block_.rows.size() - row),
+                                  .panel = panel_start,
+                                  .panel_stride = bytes(panel.matrix, panel.matrix.stride),
+                                  .scales = panel.scales.value_or(panel_start),
+                                  .depth = out_.value_of(round_up(block_.depth, tiling_.largest.depth_per_step())),
+                                  .sums = out_.address(sums.buffer, sums.offset + row * sums.stride + column),
+                                  .sums_stride = bytes(sums, sums.stride),
+                                  .continues = out_.value_of(block_.continues),
+                                  .prefetcher = prefetcher_.state()};
+    with_height(out_, tiling_, block_.rows.size() - row, [&](int height) {
+      Microkernel kernel = tiling_.largest;
+      kernel.kind = kind;
+      kernel.rows = height;
+      kernel.vectors = vectors;
+      kernel.rows_are_contiguous = rows.column_stride == 1;
+      if (height == tiling_.height())
+        kernel.bursts = (kernel.bursts + tiling_.sharing_tiles - 1) / tiling_.sharing_tiles;
+      call_microkernel(out_, kernel, arguments);
+    });
+  }
+
+  Emitter& out_;
+  const Tiling& tiling_;
+  const Block& block_;
+  const Prefetcher& prefetcher_;
+  /// The columns for each of a tile's vectors.
+  const int lanes_;
+};
+
+std::vector<int> heights_for(const Microkernel& largest, const Sym& rows) {
+  constexpr int matrix_register_rows = 16;
+  std::vector<int> heights;
+  if (largest.kind == Kind::matrix_unit) {
+    heights = {matrix_register_rows};
+  } else if (rows.is_constant()) {
+    heights = {static_cast<int>(rows.constant() % largest.rows)};
+  } else {
+    for (int height = largest.vectors > 2 ? 4 : 1; height < largest.rows; height *= 2) heights.push_back(height);
+  }
+  std::erase_if(heights, [&](int height) { return height == 0 || height >= largest.rows; });
+  heights.push_back(largest.rows);
+  while (heights.size() > 1 && proves_at_most(rows, heights.end()[-2])) heights.pop_back();
+  return heights;
+}
+
+}  // namespace
+
+Tiling::Tiling(const Microkernel& largest, const Target& target, const Sym& rows, const Sym& columns)
+    : largest(largest), heights(heights_for(largest, rows)) {
+  const int lanes = largest.kind == Kind::dot_products ? 1 : target.lanes(largest.sums);
+  width = largest.vectors * lanes;
+  this->largest.rows = heights.back();
+  if (largest.kind == Kind::integers || largest.kind == Kind::matrix_unit) this->largest.cell_rows = heights.back();
+  const Sym total = ceil_div(columns, lanes);
+  for (int count = 1; count <= largest.vectors; ++count) {
+    const bool is_whole = count == largest.vectors;
+    if (largest.kind != Kind::outer_products ? is_whole
+                                             : !total.is_constant() || count == total.constant() % largest.vectors ||
+                                                   (is_whole && total.constant() >= count))
+      widths.push_back(count);
+  }
+}
+
+Sym Tiling::rows_written(const Sym& rows) const {
+  return round_up(rows, height()) + (is_exact(*this, height()) ? most_row_pointers : 0);
+}
+
+Sym Tiling::work(const Sym& rows, const Sym& columns, const Sym& depth) const {
+  const Sym vectors = ceil_div(columns, largest.kind == Kind::dot_products ? width : width / largest.vectors);
+  return rows * vectors * ceil_div(depth, depth_per_turn);
+}
+
+Microkernel wide_tile(const Target& target, DType dtype) {
+  return {.sums = dtype, .row_dtype = dtype, .panel_dtype = dtype, .rows = 6, .vectors = target.vector_registers / 8};
+}
+
+Microkernel tall_tile(const Target& target, const WeightFormat* format) {
+  const bool has_32 = target.vector_registers == 32;
+  if (format == nullptr || format->bits == 32) return {.rows = has_32 ? 12 : 6, .vectors = 2};
+  // Beside the sums, the registers hold a group's 8 vectors of integers, or 2 words and what they are widened to.
+  if (format->is_integer())
+    return {.kind = Kind::integers, .row_dtype = DType::i8, .format = format, .rows = has_32 ? 16 : 4, .vectors = 1};
+  const bool in_pairs = format->bits == 16 && target.bf16_pairs != Target::Bf16Pairs::none;
+  return {.row_dtype = in_pairs ? DType::bf16 : DType::f32, .format = format, .rows = has_32 ? 12 : 5, .vectors = 2};
+}
+
+void with_height(Emitter& out, const Tiling& tiling, const Sym& remaining, FunctionRef<void(int)> body) {
+  const auto limit = [&](std::span<const int> heights) {
+    return is_exact(tiling, heights[1]) ? heights[1] - 1 : heights[0];
+  };
+  choose(out, remaining, tiling.heights, limit, body);
+}
+
+void contract(Emitter& out, const Tiling& tiling, const Block& block, FunctionRef<StridedMatrix(const Sym&)> rows_from,
+              FunctionRef<Panel(const Sym&)> panel_from, const Prefetcher& prefetcher) {
+  const Contraction loops(out, tiling, block, prefetcher);
+  if (tiling.streams_panels) {
+    loops.for_each_panel([&](const Sym& column) {
+      const Panel panel = panel_from(column);
+      loops.for_each_tile([&](const Sym& row) { loops.multiply(row, rows_from(row), column, panel); });
+    });
+  } else {
+    loops.for_each_tile([&](const Sym& row) {
+      const StridedMatrix rows = rows_from(row);
+      loops.for_each_panel([&](const Sym& column) { loops.multiply(row, rows, column, panel_from(column)); });
+    });
+  }
+}
+
+}  // namespace fusee::kernel

@@ -1,0 +1,228 @@
+// The microkernels that multiply floating-point numbers in vector registers.
+#include <limits>
+
+#include "kernel/cpu/gemm/microkernel.h"
+#include "kernel/cpu/transpose.h"
+
+namespace fusee::kernel {
+namespace {
+
+using Kind = Microkernel::Kind;
+
+/// With fewer rows a tile waits for its weights, and there is little for an epilogue to fetch.
+constexpr int fewest_rows_for_queue = 3;
+
+/// Fills a vector with copies of `count` neighbouring elements.
+Value load_repeated(Value pointer, ValueType vector, int count) {
+  const Value elements = load(pointer, {vector.dtype, count});
+  if (count == 1) return splat(elements, vector.lanes);
+  std::vector<int> picks;
+  for (int lane = 0; lane < vector.lanes; ++lane) picks.push_back(lane % count);
+  return shuffle(elements, elements, picks);
+}
+
+/// As Intel's manual describes the instruction: the upper pair first, and subnormals as zero.
+Value emulated_dot_pairs(Value a, Value b, Value sums) {
+  const auto flushed = [](Value x) {
+    return select(arithmetic(Prim::abs, x) < x.like(std::numeric_limits<float>::min()), x * 0, x);
+  };
+  const auto upper = [&](Value pair) { return flushed(bitcast(pair & pair.like(-0x10000), DType::f32)); };
+  return flushed(fma(upper(a << 16), upper(b << 16), flushed(fma(upper(a), upper(b), flushed(sums)))));
+}
+
+/// The `field`-th number in each word of bf16 or fp8.
+Value real_in(const WeightFormat& format, Value word, int field) {
+  if (format.bits == 16) return bitcast(field == 0 ? word << 16 : word & word.like(-0x10000), DType::f32);
+  // The sign stays, and the rest moves to the low end of an f32's exponent. No code is subnormal, which would be slow.
+  return bitcast(((word << (24 - 8 * field)) >> 4) & word.like(INT32_MIN + 0x07f00000), DType::f32) * 0x1p120;
+}
+
+/// The addresses of a tile's rows, as it moves along the depth.
+class RowPointers {
+ public:
+  RowPointers(const TileArguments& in, int rows) : stride_(in.row_stride), position_(stride_.like(0)) {
+    for (int row = 0; rows <= most_row_pointers && row < rows; ++row)
+      starts_.push_back(advance(in.rows, smaller(stride_.like(row), in.row_count + -1) * stride_));
+    for (int row = 0; starts_.empty() && row < rows; row += rows_per_base)
+      bases_.emplace_back(advance(in.rows, stride_ * row));
+  }
+
+  Value at(int row) const {
+    if (bases_.empty()) return advance(starts_[row], position_.get());
+    const Value base = bases_[row / rows_per_base].get();
+    return row % rows_per_base == 0 ? base : advance(base, row % rows_per_base == 1 ? stride_ : stride_ << 1);
+  }
+
+  void move(Value bytes) const {
+    position_.set(position_.get() + bytes);
+    for (const Variable& base : bases_) base.set(advance(base.get(), bytes));
+  }
+
+ private:
+  /// x86 has too few registers for a tall tile's rows, but an address can add once or twice the stride to a base.
+  static constexpr int rows_per_base = 3;
+
+  Value stride_;
+  Variable position_;
+  std::vector<Value> starts_;
+  std::vector<Variable> bases_;
+};
+
+class OuterProducts {
+ public:
+  OuterProducts(Builder& out, const Target& target, const Microkernel& kernel, const TileArguments& in)
+      : out_(out),
+        target_(target),
+        kernel_(kernel),
+        in_(in),
+        vector_{kernel.sums, target.lanes(kernel.sums)},
+        vectors_(kernel.kind == Kind::folded ? fold : kernel.vectors),
+        in_pairs_(kernel.row_dtype == DType::bf16),
+        // Two FMA units with a latency of 4 need 8 independent sums, so a small tile keeps several steps apart.
+        banks_(std::min((8 + kernel.rows * vectors_ - 1) / (kernel.rows * vectors_), 4)),
+        rows_(in, kernel.rows),
+        panel_(in.panel) {
+    while (std::ssize(sums_) < banks_ * kernel.rows * vectors_)
+      sums_.emplace_back(splat(out.number(0, vector_.dtype), vector_.lanes));
+  }
+
+  void emit() {
+    const int per_step = kernel_.depth_per_step();
+    const PrefetchTurns prefetching(in_.prefetcher, kernel_.rows * kernel_.vectors, kernel_.bursts,
+                                    kernel_.rows >= fewest_rows_for_queue);
+    const Value turns = quotient(in_.depth, out_.integer(depth_per_turn));
+    out_.repeat(out_.integer(0), turns, [&](Value turn) {
+      prefetching.take(turn);
+      multiply(depth_per_turn);
+    });
+    out_.repeat(turns * out_.integer(depth_per_turn / per_step), quotient(in_.depth, out_.integer(per_step)),
+                [&](Value) { multiply(per_step); });
+    prefetching.finish();
+    store_sums();
+  }
+
+ private:
+  const Variable& sum(int row, int vector, int bank) const {
+    return sums_[(bank * kernel_.rows + row) * vectors_ + vector];
+  }
+
+  Value panel_vector(int vector, int k) const {
+    const DType stored = kernel_.format != nullptr ? DType::i32 : kernel_.panel_dtype;
+    const Value loaded =
+        load(advance(panel_.get(), byte_size(stored) * vector * vector_.lanes), {stored, vector_.lanes});
+    if (kernel_.format == nullptr) return cast(loaded, vector_.dtype);
+    return in_pairs_ ? loaded : real_in(*kernel_.format, loaded, k % kernel_.depth_per_step());
+  }
+
+  void multiply(int depth) {
+    const int per_product = in_pairs_ ? 2 : kernel_.kind == Kind::folded ? fold : 1;
+    const int64_t element = kernel_.rows_are_contiguous ? byte_size(kernel_.row_dtype) : 0;
+    for (int k = 0; k < depth; k += per_product) {
+      std::vector<Value> columns;
+      for (int vector = 0; vector < vectors_; ++vector) columns.push_back(panel_vector(vector, k));
+      for (int row = 0; row < kernel_.rows; ++row) {
+        const Value x =
+            load_repeated(advance(rows_.at(row), k * element), columns[0].type(), in_pairs_ ? 1 : per_product);
+        for (int vector = 0; vector < vectors_; ++vector) {
+          const Variable& total = sum(row, vector, k / per_product % banks_);
+          total.set(in_pairs_ ? add_pairs(target_, x, columns[vector], total.get())
+                              : fma(x, columns[vector], total.get()));
+        }
+      }
+      if ((k + per_product) % kernel_.depth_per_step() == 0) panel_.set(advance(panel_.get(), in_.panel_stride));
+      if (element == 0) rows_.move(in_.depth_stride);
+    }
+    if (element != 0) rows_.move(out_.integer(depth * element));
+  }
+
+  std::vector<Value> totals_of(int row) const {
+    std::vector<Value> totals;
+    for (int vector = 0; vector < vectors_; ++vector) {
+      Value total = sum(row, vector, 0).get();
+      for (int bank = 1; bank < banks_; ++bank) total = total + sum(row, vector, bank).get();
+      if (kernel_.format != nullptr && kernel_.format->has_scales())
+        total = total * load(advance(in_.scales, int64_t{target_.vector_bytes} * vector), vector_);
+      totals.push_back(total);
+    }
+    if (kernel_.kind != Kind::folded) return totals;
+    transpose_registers(totals);
+    return {(totals[0] + totals[1]) + (totals[2] + totals[3])};
+  }
+
+  void store_sums() {
+    std::vector<std::pair<Value, Value>> results;
+    for (int row = 0; row < kernel_.rows; ++row)
+      for (int64_t offset = 0; const Value total : totals_of(row))
+        results.emplace_back(in_.sums_at(row, std::exchange(offset, offset + target_.vector_bytes)), total);
+    out_.branch(
+        equal(in_.continues, out_.integer(0)),
+        [&] {
+          for (const auto& [place, total] : results) store(place, total);
+        },
+        [&] {
+          for (const auto& [place, total] : results) store(place, load(place, vector_) + total);
+        });
+  }
+
+  Builder& out_;
+  const Target& target_;
+  const Microkernel& kernel_;
+  const TileArguments& in_;
+  const ValueType vector_;
+  /// Of sums, for each row.
+  const int vectors_;
+  const bool in_pairs_;
+  const int banks_;
+  const RowPointers rows_;
+  const Variable panel_;
+  std::vector<Variable> sums_;
+};
+
+}  // namespace
+
+Value add_pairs(const Target& target, Value a, Value b, Value sums) {
+  return target.bf16_pairs == Target::Bf16Pairs::native ? dot_pairs(a, b, sums) : emulated_dot_pairs(a, b, sums);
+}
+
+void emit_outer_products(Builder& out, const Target& target, const Microkernel& kernel, const TileArguments& in) {
+  OuterProducts(out, target, kernel, in).emit();
+}
+
+void emit_dot_products(Builder& out, const Target& target, const Microkernel& kernel, const TileArguments& in) {
+  const ValueType vector{kernel.sums, target.lanes(kernel.sums)};
+  const int columns = kernel.vectors;
+  std::vector<Variable> sums;
+  while (std::ssize(sums) < kernel.rows * columns) sums.emplace_back(splat(out.number(0, vector.dtype), vector.lanes));
+  const RowPointers rows(in, kernel.rows);
+  const PrefetchTurns prefetching(in.prefetcher, kernel.rows * vector.lanes / depth_per_turn, kernel.bursts, true);
+  const auto step = [&](Value number, const Mask& mask) {
+    const Value position = number * target.vector_bytes;
+    std::vector<Value> packed;
+    for (int column = 0; column < columns; ++column)
+      packed.push_back(load(advance(advance(in.panel, in.panel_stride * column), position), vector));
+    for (int row = 0; row < kernel.rows; ++row) {
+      const Value elements = cast(load(rows.at(row), {kernel.row_dtype, vector.lanes}, mask), vector.dtype);
+      for (int column = 0; column < columns; ++column) {
+        const Variable& sum = sums[row * columns + column];
+        sum.set(fma(elements, packed[column], sum.get()));
+      }
+    }
+    rows.move(out.integer(vector.lanes * byte_size(kernel.row_dtype)));
+  };
+  const Value whole_vectors = quotient(in.depth, out.integer(vector.lanes));
+  out.repeat(out.integer(0), whole_vectors, [&](Value number) {
+    prefetching.take(number);
+    step(number, {});
+  });
+  prefetching.finish();
+  const Value rest = cast(in.depth - whole_vectors * vector.lanes, DType::i32);
+  out.branch(rest.like(0) < rest, [&] { step(whole_vectors, out.lane_numbers(vector.lanes, DType::i32) < rest); });
+  for (int row = 0; row < kernel.rows; ++row)
+    for (int column = 0; column < columns; ++column) {
+      const Value place = in.sums_at(row, column * byte_size(vector.dtype));
+      const Value sum = sum_of_lanes(sums[row * columns + column].get());
+      store(place, sum + select(equal(in.continues, out.integer(0)), sum.like(0), load(place, {vector.dtype})));
+    }
+}
+
+}  // namespace fusee::kernel

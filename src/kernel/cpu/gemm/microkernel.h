@@ -1,0 +1,86 @@
+// The microkernels that matmul, convolution, Winograd and attention spend their time in. Each computes one register
+// tile: sums[row, column] = the sum over k of rows[row, k] * panel[k, column]. Elements of `rows` are broadcast, and
+// the lanes run along the panel's columns. They take their strides as arguments, so a program compiles each of them
+// once.
+#pragma once
+
+#include "graph/weight_format.h"
+#include "kernel/cpu/gemm/prefetcher.h"
+
+namespace fusee::kernel {
+
+struct Microkernel {
+  enum class Kind : uint8_t {
+    outer_products,
+    /// A tile of one vector has more loads than multiplications. Folded, its lanes hold `fold` steps of k for a quarter
+    /// of the columns each, which makes it a tile of four vectors.
+    folded,
+    /// For columns too few to fill a vector: the lanes run along k, and the panel has a padded row for each column.
+    dot_products,
+    /// Bytes times the codes of an integer format.
+    integers,
+    /// AMX, on bf16.
+    matrix_unit,
+  };
+
+  Kind kind = Kind::outer_products;
+  DType sums = DType::f32;
+  /// What the rows hold. Outer products multiply bf16 in pairs, and dot products widen whatever they load.
+  DType row_dtype = DType::f32;
+  /// If the panel has no format, its elements are of this dtype, and are widened as they are loaded.
+  DType panel_dtype = DType::f32;
+  const WeightFormat* format = nullptr;
+  int rows = 0;
+  /// For dot products, the columns.
+  int vectors = 0;
+  bool rows_are_contiguous = true;
+  /// The last two kinds read cells: for each group of the depth, one for each of so many rows.
+  int cell_rows = 0;
+  /// How many bursts of the prefetcher's stream it fetches in a turn.
+  int bursts = 0;
+
+  /// How many values of k each row of the panel stands for.
+  int depth_per_step() const;
+  /// The bytes of one row's cell.
+  int64_t cell_bytes() const;
+};
+
+inline constexpr int fold = 4;
+/// A tile of up to so many rows has a pointer for each, and so can stand in for a lower one. A taller one is exact.
+inline constexpr int most_row_pointers = 8;
+
+/// Every member is a pointer or an i64, and strides are in bytes.
+struct TileArguments {
+  Value rows;
+  Value row_stride;
+  Value depth_stride;
+  /// How many of the tile's rows exist. It may write the sums of the others too.
+  Value row_count;
+  Value panel;
+  Value panel_stride;
+  /// Those of the panel, if its format has any.
+  Value scales;
+  /// A multiple of `depth_per_step`.
+  Value depth;
+  Value sums;
+  Value sums_stride;
+  /// If not 0, the products are added to what `sums` holds. Not for cells.
+  Value continues;
+  Value prefetcher;
+
+  static TileArguments parameters_of(Builder& out);
+  Value sums_at(int row, int64_t bytes) const { return advance(advance(sums, sums_stride * row), bytes); }
+};
+
+void call_microkernel(Emitter& out, const Microkernel& kernel, const TileArguments& arguments);
+
+/// `dot_pairs`, or its emulation if the target asks for that.
+Value add_pairs(const Target& target, Value a, Value b, Value sums);
+
+// The bodies of each kind.
+void emit_outer_products(Builder& out, const Target& target, const Microkernel& kernel, const TileArguments& in);
+void emit_dot_products(Builder& out, const Target& target, const Microkernel& kernel, const TileArguments& in);
+void emit_integer_tile(Builder& out, const Target& target, const Microkernel& kernel, const TileArguments& in);
+void emit_matrix_tile(Builder& out, const Target& target, const Microkernel& kernel, const TileArguments& in);
+
+}  // namespace fusee::kernel

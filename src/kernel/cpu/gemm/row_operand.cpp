@@ -1,0 +1,125 @@
+#include "kernel/cpu/gemm/row_operand.h"
+
+#include "graph/windows.h"
+#include "kernel/cpu/gemm/integer_tiles.h"
+#include "kernel/fusion/placement.h"
+
+namespace fusee::kernel {
+namespace {
+
+constexpr int group = WeightFormat::group;
+constexpr int most_vectors_at_once = 4;
+
+/// How many neighbours along the depth one vector loop can read: a window's channels, or whole rows of its taps where
+/// those follow one another in memory.
+Sym run_length(const Slab& slab) {
+  if (slab.transposed) return slab.columns();
+  const Shape parts = parts_of_dim(*slab.node, slab.node->rank() - 1);
+  for (size_t first = 0; first + 1 < parts.size() && viewed(slab.node)->op == Prim::input; ++first) {
+    const Sym run = product(std::span(parts).subspan(first));
+    const Index index = any_index({slab.rows(), slab.columns() / run, run});
+    const Sym offset = recombine(locate(slab.node, slab.index(index[0], index[1] * run + index[2])).offset);
+    if (slope(offset, index[2]) == Sym(1)) return run;
+  }
+  return parts.back();
+}
+
+}  // namespace
+
+Sym padded_row(const Sym& length, DType dtype) {
+  const int64_t per_line = line_bytes / byte_size(dtype);
+  return (ceil_div(length, per_line) / 2 * 2 + 1) * per_line;
+}
+
+RowOperand::RowOperand(Emitter& out, Slab slab, RowPacking packing, const Tiling& tiling, const Sym& most_rows,
+                       const Sym& most_depth)
+    : out_(out), slab_(std::move(slab)), packing_(packing), tiling_(tiling) {
+  const Microkernel& tile = tiling.largest;
+  if (packing == RowPacking::in_place) return;
+  if (packing == RowPacking::cells) {
+    const Sym stride = ceil_div(most_depth, group) * tile.cell_bytes();
+    packed_ = {out.scratch(DType::u8, round_up(most_rows, tile.cell_rows) * stride), 0, stride};
+    return;
+  }
+  const bool by_rows = packing == RowPacking::by_rows;
+  const Sym stride = padded_row(by_rows ? most_depth : most_rows, tile.row_dtype);
+  // The last vector of a row may reach into the next.
+  const int64_t overhang = int64_t{most_vectors_at_once} * out.target.lanes();
+  packed_ = {out.scratch(tile.row_dtype, (by_rows ? most_rows : most_depth) * stride + overhang), 0, stride};
+}
+
+void RowOperand::pack(const Range& rows, const Range& depth) {
+  if (packing_ == RowPacking::by_rows) pack_by_rows(rows, depth);
+  if (packing_ == RowPacking::side_by_side) pack_side_by_side(rows, depth);
+  if (packing_ == RowPacking::cells) pack_cells(rows);
+}
+
+StridedMatrix RowOperand::from(const Sym& row, const Sym& k, const Sym& first_row, const Sym& first_k) const {
+  if (packing_ == RowPacking::in_place) return *in_memory(out_, slab_, row, k);
+  const bool lie_side_by_side = packing_ == RowPacking::side_by_side;
+  const Sym row_stride = lie_side_by_side ? 1 : packed_.stride;
+  const Sym depth_stride = lie_side_by_side ? packed_.stride : 1;
+  return {{packed_.buffer, (row - first_row) * row_stride + (k - first_k) * depth_stride, row_stride}, depth_stride};
+}
+
+void RowOperand::pack_by_rows(const Range& rows, const Range& depth) {
+  const DType dtype = packed_.buffer.dtype;
+  const int per_step = tiling_.largest.depth_per_step();
+  const bool is_whole = depth.begin == 0 && depth.end == depth.extent;
+  const Sym run = is_whole ? run_length(slab_) : depth.extent;
+  // A window's padding is tested once for each vector.
+  int lanes = out_.target.lanes(compute_type(dtype));
+  for (int vectors = 1; is_whole && vectors < most_vectors_at_once && proves_multiple(run, 2 * lanes); vectors *= 2)
+    lanes *= 2;
+  out_.loop(rows, [&](const Sym& row) {
+    const Sym start = (row - rows.begin) * packed_.stride - depth.begin;
+    // The tiles read whole steps.
+    if (!proves_multiple(depth.end, per_step))
+      store(out_.address(packed_.buffer, start + depth.end / per_step * per_step),
+            splat(cast(out_.number(0, DType::f32), dtype), per_step));
+    out_.loop(whole(is_whole ? depth.extent / run : 1), [&](const Sym& number) {
+      out_.vector_loop(is_whole ? whole(run) : depth, lanes, [&](const Sym& within) {
+        const Sym k = number * run + within;
+        const Value x = cast(out_.evaluate(slab_.node, slab_.index(row, k)), dtype);
+        out_.write_padded(packed_.buffer, start + k, x);
+      });
+    });
+  });
+}
+
+void RowOperand::pack_side_by_side(const Range& rows, const Range& depth) {
+  const int lanes = out_.target.lanes(packed_.buffer.dtype);
+  out_.loop(depth, [&](const Sym& k) {
+    // The block need not begin at a whole vector, so the loop counts from there.
+    const Matrix source = in_memory(out_, slab_, rows.begin, k)->matrix;
+    out_.vector_loop({0, rows.size(), rows.extent + lanes}, lanes, [&](const Sym& row) {
+      out_.write_padded(packed_.buffer, (k - depth.begin) * packed_.stride + row,
+                        cast(out_.read(source.buffer, source.offset + row), packed_.buffer.dtype));
+    });
+  });
+}
+
+/// The rows that only fill up the last tile repeat the last one, since stale bytes might be slow to multiply.
+void RowOperand::pack_cells(const Range& rows) {
+  const Microkernel& tile = tiling_.largest;
+  const Sym before = (rows.size() - 1) / tile.cell_rows * tile.cell_rows;
+  const Variable count(out_.integer(0));
+  with_height(out_, tiling_, rows.size() - before, [&](int height) { count.set(out_.value_of(before + height)); });
+  const Sym extent = round_up(rows.extent, tile.cell_rows);
+  out_.loop({0, out_.bind(count.get(), extent + 1), extent}, [&](const Sym& number) {
+    const Sym row = out_.bind(out_.value_of(min(rows.begin + number, rows.end - 1)), rows.extent);
+    const Sym within = number % tile.cell_rows;
+    out_.loop(whole(ceil_div(slab_.columns(), group)), [&](const Sym& part) {
+      const Value cell = out_.address(
+          packed_.buffer, (number - within) * packed_.stride + (part * tile.cell_rows + within) * tile.cell_bytes());
+      out_.one_vector(part, whole(slab_.columns()), group, [&](const Sym& k) {
+        const Value x = out_.evaluate(slab_.node, slab_.index(row, k));
+        const Value activations = splat(out_.if_active(x, x.like(0)), group);
+        tile.kind == Microkernel::Kind::integers ? quantize_cell(*tile.format, out_.target, cell, activations)
+                                                 : store(cell, cast(activations, tile.row_dtype));
+      });
+    });
+  });
+}
+
+}  // namespace fusee::kernel

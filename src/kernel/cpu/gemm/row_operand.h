@@ -1,0 +1,35 @@
+#pragma once
+
+#include "kernel/cpu/gemm/schedule.h"
+
+namespace fusee::kernel {
+
+/// The operand of a matmul whose elements are broadcast: where it lies, or packed into a thread's scratch memory
+/// through its prologue.
+class RowOperand {
+ public:
+  /// It holds up to `most_rows` rows, and `most_depth` elements of each.
+  RowOperand(Emitter& out, Slab slab, RowPacking packing, const Tiling& tiling, const Sym& most_rows,
+             const Sym& most_depth);
+
+  /// Replaces what it held. It does nothing for rows that are read in place.
+  void pack(const Range& rows, const Range& depth);
+  /// From an element on, given the first row and the first step of the depth that were packed.
+  StridedMatrix from(const Sym& row, const Sym& k, const Sym& first_row, const Sym& first_k) const;
+
+ private:
+  void pack_by_rows(const Range& rows, const Range& depth);
+  void pack_side_by_side(const Range& rows, const Range& depth);
+  void pack_cells(const Range& rows);
+
+  Emitter& out_;
+  const Slab slab_;
+  const RowPacking packing_;
+  const Tiling& tiling_;
+  Matrix packed_;
+};
+
+/// At least `length` elements, in an odd number of cache lines, so that rows so far apart fall into different sets.
+Sym padded_row(const Sym& length, DType dtype);
+
+}  // namespace fusee::kernel

@@ -1,0 +1,276 @@
+#include "kernel/cpu/gemm/schedule.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace fusee::kernel {
+namespace {
+
+using Kind = Microkernel::Kind;
+
+constexpr int64_t widest_block = 256;
+/// One panel of AVX-512. With fewer columns, reading the rows from memory would take longer than multiplying them.
+constexpr int64_t narrowest_block = 64;
+/// A task of this many multiplications takes some 5 microseconds.
+constexpr int64_t work_per_task = 1 << 19;
+/// Reading this much from memory takes a microsecond or two.
+constexpr int64_t weight_bytes_per_task = 16 << 10;
+/// An epilogue should write whole lines.
+constexpr int64_t fewest_columns = 32;
+/// With fewer rows for each pass over the weights, memory could not keep up. More gain nothing.
+constexpr int64_t fewest_resident_rows = 48;
+constexpr int64_t most_resident_tiles = 16;
+/// A task's sums stay in level 1 until its epilogue.
+constexpr int64_t most_sums = 6144;
+
+int64_t pieces(int64_t total, int64_t size) { return std::max<int64_t>((total + size - 1) / size, 1); }
+
+/// The smallest multiple of `unit` that cuts `total` into as few pieces as `largest` does.
+int64_t even_piece(int64_t total, int64_t largest, int64_t unit) {
+  const int64_t units = pieces(total, unit);
+  return pieces(units, pieces(units, std::max<int64_t>(largest / unit, 1))) * unit;
+}
+
+/// The choices for a block: even pieces of about half and twice the usual size, and so on.
+int64_t pick_piece(const Knobs& knobs, const char* knob, int64_t usual, int64_t total, int64_t unit) {
+  std::vector<int64_t> others;
+  for (const int64_t largest : {usual / 4, usual / 2, 2 * usual, 4 * usual})
+    if (largest < usual || usual < total) others.push_back(even_piece(total, largest, unit));
+  return knobs.pick(knob, usual, others);
+}
+
+int bursts_for(int64_t bytes_per_turn) { return static_cast<int>(pieces(bytes_per_turn, segment_bytes)); }
+
+class Scheduler {
+ public:
+  Scheduler(const MatmulProblem& problem, const Target& target, const Knobs& knobs)
+      : problem_(problem),
+        target_(target),
+        knobs_(knobs),
+        lanes_(target.lanes(problem.dtype)),
+        rows_(std::max<int64_t>(problem.rows.hint(), 1)),
+        columns_(std::max<int64_t>(problem.columns.hint(), 1)),
+        depth_(std::max<int64_t>(problem.depth.hint(), 1)),
+        // The resident operand shares level 2 with the one that streams by, and with the next block's source.
+        cached_(target.level2_bytes * 45 / 100 / byte_size(problem.dtype)) {}
+
+  MatmulSchedule choose() {
+    if (streams_panels()) {
+      keep_rows_resident();
+    } else {
+      problem_.format != nullptr ? keep_weights_resident() : keep_panels_resident();
+      choose_streamed_rows();
+    }
+    schedule_.row_unit = row_unit();
+    schedule_.row_packing = row_packing();
+    // A shallow product has too few turns to fetch much.
+    const bool has_turns = depth_ >= 8 * depth_per_turn && schedule_.packs_panels && !proves_at_most(problem_.rows, 2);
+    schedule_.looks_ahead = has_turns && knobs_.pick_switch("prefetch", true);
+    return std::move(schedule_);
+  }
+
+ private:
+  /// The larger operand streams by, unless the other would then be packed over and over.
+  bool streams_panels() const {
+    if (const WeightFormat* format = problem_.format) {
+      // Nothing overlaps the first read of resident weights, so they must be few.
+      const bool are_few = depth_ * columns_ * format->bits / 8 <= target_.level2_bytes / 4;
+      const bool has_choice = are_few && !problem_.uses_matrix_unit && rows_ >= fewest_resident_rows;
+      return !has_choice || knobs_.pick_switch("stream_weights", rows_ < columns_);
+    }
+    const bool can = problem_.dtype == DType::f32 && problem_.columns_are_contiguous && !problem_.is_plain_bf16 &&
+                     problem_.columns.is_constant() && columns_ >= 2 * lanes_ && problem_.depth.is_constant() &&
+                     (problem_.rows_are_contiguous || !problem_.row_stride);
+    if (!can) return false;
+    return problem_.row_stride ? rows_ < columns_ && rows_ * depth_ <= 2 * cached_
+                               : rows_ < columns_ || columns_ * depth_ > cached_;
+  }
+
+  int64_t row_unit() const {
+    // A block that is turned on its way out begins at a whole vector.
+    return std::lcm(schedule_.tiling.height(), problem_.stores_along_rows ? lanes_ : 1);
+  }
+
+  void keep_rows_resident() {
+    const WeightFormat* format = problem_.format;
+    Microkernel tile = tall_tile(target_, format);
+    if (problem_.uses_matrix_unit)
+      tile = {.kind = Kind::matrix_unit, .row_dtype = DType::bf16, .format = format, .rows = 32, .vectors = 2};
+    const Tiling& tiling = schedule_.tiling =
+        tiling_for_streamed_panels(tile, format, target_, problem_.rows, problem_.columns, knobs_);
+    schedule_.packs_panels = format == nullptr;
+    schedule_.row_block = resident_rows(target_, problem_.rows, depth_ * byte_size(tile.row_dtype), row_unit(),
+                                        fewest_resident_rows, knobs_);
+
+    const int64_t column_bytes = pieces(depth_ * (format != nullptr ? format->bits : 32), 8);
+    const int64_t usual = std::max<int64_t>(weight_bytes_per_task / column_bytes / fewest_columns, 1) * fewest_columns;
+    // The prefetcher runs a piece ahead, so a deep panel is cut, to leave level 2 to the rows. A task then has only
+    // one.
+    const int64_t deepest = target_.level2_bytes / 8 * depth_ / (column_bytes * tiling.width);
+    if (format != nullptr && tile.kind == Kind::outer_products && deepest < depth_ && rows_ > 2 * tiling.height()) {
+      schedule_.depth_block = even_piece(depth_, deepest, WeightFormat::group);
+      schedule_.column_block = tiling.width;
+    } else {
+      schedule_.depth_block = depth_;
+      schedule_.column_block = knobs_.pick("columns", usual, {2 * usual, 4 * usual, 8 * usual});
+    }
+  }
+
+  void keep_weights_resident() {
+    schedule_.tiling = Tiling(tall_tile(target_, problem_.format), target_, problem_.rows, problem_.columns);
+    schedule_.packs_panels = false;
+    schedule_.column_block = pieces(columns_, schedule_.tiling.width) * schedule_.tiling.width;
+    schedule_.depth_block = depth_;
+  }
+
+  void choose_dots(const Microkernel& tile) {
+    // A dot product's lanes are all busy, but it ends in a horizontal sum, which a short depth does not repay.
+    const int most = std::max(lanes_ * 3 / 8, 1);
+    const Sym rest = problem_.columns % lanes_;
+    // Rows that must be packed would be packed again.
+    const bool can = problem_.row_stride ? problem_.rows_are_contiguous : proves_at_most(problem_.columns, most);
+    bool has_dots = can && (depth_ >= 16 * lanes_ || problem_.columns == 1);
+    if (can && rest != 0) has_dots = knobs_.pick_switch("dots", has_dots);
+    if (!has_dots) return;
+    schedule_.most_dots = most;
+    Microkernel dots = tile;
+    dots.kind = Kind::dot_products;
+    if (problem_.row_stride) dots.row_dtype = problem_.row_dtype;
+    dots.vectors = rest.is_constant() ? static_cast<int>(even_piece(rest.constant(), tile.vectors, 1)) : 2;
+    dots.bursts = bursts_for(tile.rows * lanes_ * byte_size(dots.row_dtype));
+    schedule_.dot_tiling = Tiling(dots, target_, problem_.rows, most);
+  }
+
+  void keep_panels_resident() {
+    Microkernel tile = wide_tile(target_, problem_.dtype);
+    const int width = tile.vectors * lanes_;
+    choose_dots(tile);
+    const Sym in_panels = columns_in_panels(problem_.columns, lanes_, schedule_.most_dots);
+    const int64_t widest = std::clamp<int64_t>(cached_ / depth_, narrowest_block, widest_block);
+    const int64_t columns = in_panels.is_constant() ? in_panels.constant() : widest;
+    // With a single tile of rows, each panel is used once. It is read where it lies, a few long rows of it at a time,
+    // which the processor's own prefetcher can follow.
+    const bool packs = schedule_.packs_panels = !problem_.columns_are_side_by_side ||
+                                                !proves_at_most(problem_.rows, tile.rows) ||
+                                                problem_.columns % lanes_ != 0;
+    const int64_t largest = packs ? widest : std::clamp(columns / 8, widest_block, 4 * widest_block);
+    schedule_.column_block = pick_piece(knobs_, "columns", even_piece(columns, largest, width),
+                                        in_panels.is_constant() ? columns : columns_, width);
+    const int64_t deepest = std::max<int64_t>(cached_ / schedule_.column_block, 16);
+    const int64_t depth = !packs                         ? 16
+                          : problem_.depth.is_constant() ? even_piece(depth_, deepest, 16)
+                                                         : deepest / 16 * 16;
+    // Windows are packed whole.
+    schedule_.depth_block =
+        problem_.row_stride || !problem_.depth.is_constant() ? pick_piece(knobs_, "depth", depth, depth_, 16) : depth_;
+
+    const bool in_pairs = target_.bf16_pairs != Target::Bf16Pairs::none && problem_.is_plain_bf16 && packs &&
+                          problem_.rows_are_contiguous && proves_multiple(problem_.depth, 2) && in_panels != 0;
+    if (in_pairs)
+      tile = {.row_dtype = DType::bf16, .format = &weight_format("bf16"), .rows = tile.rows, .vectors = tile.vectors};
+    if (!packs) tile.panel_dtype = problem_.column_dtype;
+    Tiling& tiling = schedule_.tiling = Tiling(tile, target_, problem_.rows, in_panels);
+    // Narrower vectors load fast enough as they are.
+    const Sym last_vectors = ceil_div(in_panels % width, lanes_);
+    tiling.folds = lanes_ == 16 && packs && !in_pairs && (problem_.rows_are_contiguous || !problem_.row_stride) &&
+                   proves_multiple(problem_.depth, fold) && last_vectors != 0 &&
+                   !proves_at_most(most_folded_vectors + 1, last_vectors) && knobs_.pick_switch("folds", true);
+    if (tiling.folds) std::erase_if(tiling.widths, [](int vectors) { return vectors <= most_folded_vectors; });
+  }
+
+  void choose_streamed_rows() {
+    Tiling& tiling = schedule_.tiling;
+    if (problem_.rows_are_contiguous && tiling.largest.cell_rows == 0)
+      tiling.largest.bursts = bursts_for(tiling.height() * depth_per_turn * byte_size(problem_.row_dtype));
+    // Small tasks finish together. But panels that come from level 3 must serve many rows.
+    const int64_t columns = std::min(columns_, schedule_.column_block);
+    const int64_t most = std::clamp<int64_t>(most_sums / columns, 12, 96);
+    const int64_t rows =
+        schedule_.depth_block < depth_
+            ? 96
+            : std::clamp<int64_t>(work_per_task / (depth_ * std::max<int64_t>(columns, 2 * lanes_)), 12, most);
+    const int64_t unit = row_unit();
+    schedule_.row_block = pick_piece(knobs_, "rows", pieces(rows, unit) * unit, rows_, unit);
+  }
+
+  RowPacking row_packing() const {
+    const Microkernel& tile = schedule_.tiling.largest;
+    if (tile.cell_rows > 0) return RowPacking::cells;
+    if (!problem_.row_stride) return RowPacking::by_rows;
+    const bool is_tall = tile.rows > most_row_pointers;
+    if (problem_.row_dtype != tile.row_dtype) {
+      const bool lie_side_by_side = problem_.row_stride == Sym(1) && !problem_.rows_are_contiguous;
+      return lie_side_by_side && problem_.format == nullptr ? RowPacking::side_by_side : RowPacking::by_rows;
+    }
+    // Rows a whole number of pages apart fall into one set of level 1, which has too few ways for a tall tile.
+    const bool collide = is_tall && problem_.row_stride->hint() * byte_size(tile.row_dtype) % 4096 == 0;
+    const bool needs_contiguity = is_tall || tile.depth_per_step() > 1;
+    const bool fits =
+        (problem_.rows_are_contiguous || !needs_contiguity) && proves_multiple(problem_.depth, tile.depth_per_step());
+    return fits && !collide ? RowPacking::in_place : RowPacking::by_rows;
+  }
+
+  const MatmulProblem& problem_;
+  const Target& target_;
+  const Knobs& knobs_;
+  const int lanes_;
+  /// These three are the example's.
+  const int64_t rows_;
+  const int64_t columns_;
+  const int64_t depth_;
+  /// How many elements the resident operand may have.
+  const int64_t cached_;
+  MatmulSchedule schedule_;
+};
+
+}  // namespace
+
+MatmulSchedule choose_schedule(const MatmulProblem& problem, const Target& target, const Knobs& knobs) {
+  return Scheduler(problem, target, knobs).choose();
+}
+
+Sym columns_in_panels(const Sym& columns, int lanes, int most_dots) {
+  return most_dots == 0 ? columns : min(columns, (columns + lanes - 1 - most_dots) / lanes * lanes);
+}
+
+Tiling tiling_for_streamed_panels(const Microkernel& largest, const WeightFormat* format, const Target& target,
+                                  const Sym& rows, const Sym& columns, const Knobs& knobs) {
+  Microkernel tile = largest;
+  if (tile.kind != Kind::matrix_unit) {
+    // Tiles of one height, or nearly: a low one would wait for its loads.
+    const auto even = [&](int64_t limit) { return rows.is_constant() ? even_piece(rows.constant(), limit, 1) : limit; };
+    const int most = tile.rows;
+    tile.rows = static_cast<int>(
+        knobs.pick("height", even(most), {even(most * 7 / 8), even(most * 3 / 4), even(most * 5 / 8)}));
+  }
+  Tiling tiling(tile, target, rows, columns);
+  tiling.streams_panels = true;
+  const int64_t turn = tiling.largest.cell_rows > 0 ? WeightFormat::group : depth_per_turn;
+  tiling.largest.bursts = bursts_for(turn * tiling.width * (format != nullptr ? format->bits : 32) / 8);
+  // A request for a line that is already on its way still holds one of the core's few fill buffers.
+  const int64_t tiles = rows.hint() / tiling.height();
+  tiling.sharing_tiles = tiles >= 4 && rows.is_constant() ? 4 : tiles >= 2 ? 2 : 1;
+  return tiling;
+}
+
+int64_t resident_rows(const Target& target, const Sym& rows, int64_t row_bytes, int64_t unit, int64_t fewest,
+                      const Knobs& knobs) {
+  const int64_t least = pieces(fewest, unit);
+  const int64_t most = std::max(least, std::min(most_resident_tiles, pieces(256, unit)));
+  const int64_t fitting = std::clamp(target.level2_bytes / 2 / (row_bytes * unit), least, most) * unit;
+  const int64_t usual = rows.is_constant() ? even_piece(rows.constant(), fitting, unit) : fitting;
+  return pick_piece(knobs, "rows", usual, rows.hint(), unit);
+}
+
+Range even_block(Emitter& out, const Sym& number, const Sym& rows, int64_t most, int64_t unit) {
+  if (proves_at_most(rows, most)) return whole(rows);
+  const Sym units = ceil_div(rows, unit);
+  const Sym count = ceil_div(rows, most);
+  // Bound, the divisions stay out of the loops over the block.
+  const auto start_of = [&](const Sym& block) {
+    return out.bind(out.value_of(block * units / count), units + 1) * unit;
+  };
+  return {start_of(number), min(start_of(number + 1), rows), rows};
+}
+
+}  // namespace fusee::kernel

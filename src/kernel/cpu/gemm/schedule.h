@@ -1,0 +1,80 @@
+#pragma once
+
+#include "kernel/cpu/gemm/contraction.h"
+
+namespace fusee::kernel {
+
+/// A product as the tiles see it: rows come from the broadcast operand, and columns lie along the lanes.
+struct MatmulProblem {
+  DType dtype = DType::f32;
+  Sym rows;
+  Sym columns;
+  Sym depth;
+
+  /// What the operand with the rows holds, and its strides in elements if it is plain memory.
+  DType row_dtype = DType::f32;
+  std::optional<Sym> row_stride;
+  bool rows_are_contiguous = false;
+
+  /// Set if the operand with the columns is packed already.
+  const WeightFormat* format = nullptr;
+  DType column_dtype = DType::f32;
+  /// Whether that operand is plain memory with neighbouring columns side by side, or else with each column in one
+  /// piece.
+  bool columns_are_side_by_side = false;
+  bool columns_are_contiguous = false;
+  /// Both operands are bf16 in plain memory.
+  bool is_plain_bf16 = false;
+  bool uses_matrix_unit = false;
+
+  bool stores_along_rows = false;
+};
+
+/// How the broadcast operand gets to the tiles.
+enum class RowPacking : uint8_t {
+  in_place,
+  /// Copied row by row, in the tiles' dtype. For a convolution that is im2col.
+  by_rows,
+  /// The same for rows that lie side by side, which they then do in the copy too.
+  side_by_side,
+  cells,
+};
+
+/// A task is one block of rows times one block of columns. No choice here changes a result's bits between thread
+/// counts.
+struct MatmulSchedule {
+  Tiling tiling;
+  /// For columns beyond the last whole vector, of which it takes up to `most_dots`.
+  Tiling dot_tiling;
+  int most_dots = 0;
+
+  /// The most that a block has. Resident blocks of rows share their tiles evenly.
+  int64_t row_block = 0;
+  /// Blocks of rows begin at multiples of this.
+  int64_t row_unit = 1;
+  int64_t column_block = 0;
+  int64_t depth_block = 0;
+
+  RowPacking row_packing = RowPacking::in_place;
+  bool packs_panels = true;
+  /// Whether a task queues what its epilogue and the next task will need.
+  bool looks_ahead = true;
+};
+
+MatmulSchedule choose_schedule(const MatmulProblem& problem, const Target& target, const Knobs& knobs);
+
+/// How many columns go into panels. The rest are dot products.
+Sym columns_in_panels(const Sym& columns, int lanes, int most_dots);
+
+/// The tiling for packed panels that stream by. `format` may be null, for f32.
+Tiling tiling_for_streamed_panels(const Microkernel& largest, const WeightFormat* format, const Target& target,
+                                  const Sym& rows, const Sym& columns, const Knobs& knobs);
+
+/// How many rows of `row_bytes` each stay in level 2 beside such panels, in multiples of `unit`, and at least `fewest`.
+int64_t resident_rows(const Target& target, const Sym& rows, int64_t row_bytes, int64_t unit, int64_t fewest,
+                      const Knobs& knobs);
+
+/// The `number`-th of the blocks of at most `most` rows, which share the multiples of `unit` evenly.
+Range even_block(Emitter& out, const Sym& number, const Sym& rows, int64_t most, int64_t unit);
+
+}  // namespace fusee::kernel
