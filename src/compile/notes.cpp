@@ -29,7 +29,8 @@ double flops_of(const Node& anchor) {
   if (anchor.op == Prim::matmul || anchor.op == Prim::packed_matmul) return 2 * elements_of(anchor) * size(0, 1);
   // What the direct algorithm would need.
   if (anchor.op == Prim::winograd) return 2 * elements_of(anchor) * 9 * size(0, 3);
-  // A depthwise convolution is such a sum of products.
+  if (anchor.op == Prim::convolution) return 2 * elements_of(anchor) * elements_of(*anchor.operands[1]) / size(1, anchor.rank());
+  // A convolution of few channels is such a sum of products.
   if (anchor.op == Prim::reduce && anchor.operands[0]->op == Prim::mul) return 2 * elements_of(*anchor.operands[0]);
   if (anchor.op != Prim::attention) return 0;
   const double keys = size(1, 2);

@@ -17,6 +17,16 @@ Shape parts_of_dim(const Node& node, int dim) {
   return {node.sizes()[dim]};
 }
 
+Dims channels_last(int rank) {
+  Dims order = all_dims(rank);
+  std::rotate(order.begin() + 1, order.begin() + 2, order.end());
+  return order;
+}
+
+Shape strides_in_order(const Shape& sizes, const Dims& order) {
+  return pick(contiguous_strides(pick(sizes, order)), inverse_permutation(order));
+}
+
 bool has_windows(const Node* node) {
   while (node->is(Family::view) && node->op != Prim::window) node = node->operands[0];
   return node->op == Prim::window;

@@ -1,4 +1,4 @@
-// Questions about matrices that are views of an image's windows, as convolutions are lowered to.
+// Images, and the matrices of their windows that convolutions are lowered to.
 #pragma once
 
 #include "graph/graph.h"
@@ -8,6 +8,11 @@ namespace fusee {
 /// The sizes that a reshape merged into `dim`, outermost first. For the depth of windows they are the taps, and then
 /// the channels. A dimension that was not merged is its only part.
 Shape parts_of_dim(const Node& node, int dim);
+
+/// The order in memory that has dimension 1 innermost.
+Dims channels_last(int rank);
+/// The strides of a value without gaps whose dimensions lie in this order, the outermost first.
+Shape strides_in_order(const Shape& sizes, const Dims& order);
 
 /// Whether a chain of views has windows in it.
 bool has_windows(const Node* node);

@@ -1,7 +1,6 @@
 // Convolution, plain and transposed, in any number of dimensions.
 
-#include <algorithm>
-
+#include "dispatch/trace.h"
 #include "ops/arithmetic.h"
 #include "ops/operators.h"
 #include "ops/patches.h"
@@ -32,18 +31,57 @@ Tensor by_group(const Tensor& weight, const Sym& groups) {
   return permute(reshape(weight, {groups, weight.size(0) / groups, weight.size(1), taps}), {0, 2, 3, 1});
 }
 
-/// With strides of 1 no zeros come between the pixels, so it is a plain convolution with the taps reversed.
-Tensor transposed_as_plain(Tensor x, const Tensor& weight, const Geometry& geometry) {
-  Shape sizes = weight.sizes();
-  sizes[0] = weight.size(1) * geometry.groups;
-  sizes[1] = weight.size(0) / geometry.groups;
-  const Tensor grouped = by_group(weight, geometry.groups);
-  const Tensor reversed = reshape(transpose(slice(grouped, 2, grouped.size(2) - 1, grouped.size(2), -1), 2, 3), sizes);
-  for (int dim = 2; dim < x.rank(); ++dim) {
-    const Sym margin = geometry.dilation.at(dim - 2) * (weight.size(dim) - 1) - geometry.padding.at(dim - 2);
-    x = pad(x, dim, margin, margin + geometry.output_padding.at(dim - 2), 0);
+Sym transposed_size(const Tensor& x, const Tensor& weight, const Geometry& geometry, int i) {
+  return (x.size(i + 2) - 1) * geometry.stride.at(i) + geometry.dilation.at(i) * (weight.size(i + 2) - 1) + 1 -
+         2 * geometry.padding.at(i) + geometry.output_padding.at(i);
+}
+
+/// The weights of `transposed_by_phases`, whose filters are in the order [groups, phases..., filters].
+Tensor weights_by_phase(const Tensor& weight, const Geometry& geometry) {
+  const int spatial = weight.rank() - 2;
+  Shape split{geometry.groups, weight.size(0) / geometry.groups, weight.size(1)};
+  Shape merged{geometry.groups * product(geometry.stride) * weight.size(1), split[1]};
+  Dims order{0};
+  for (int i = 0; i < spatial; ++i) {
+    split.insert(split.end(), {merged.emplace_back(weight.size(i + 2) / geometry.stride[i]), geometry.stride[i]});
+    order.push_back(4 + 2 * i);
   }
-  return call_primitive(Prim::convolution, {x, reversed}, {geometry.stride, geometry.dilation, geometry.groups});
+  order.insert(order.end(), {2, 1});
+  Tensor taps = reshape(weight, split);
+  for (int i = 0; i < spatial; ++i) {
+    taps = slice(taps, 3 + 2 * i, merged[2 + i] - 1, merged[2 + i], -1);
+    order.push_back(3 + 2 * i);
+  }
+  return reshape(permute(taps, order), merged);
+}
+
+/// Pixel `q * stride + r` of the result takes every `stride`-th tap from the `r`-th on, in reverse. So each such phase
+/// is a plain convolution, and one with a filter for each phase gives them all, to be interleaved.
+Tensor transposed_by_phases(const Tensor& x, const Tensor& weight, const Geometry& geometry) {
+  const int spatial = x.rank() - 2;
+  const Tensor taps = weights_by_phase(weight, geometry);
+  Tensor padded = x;
+  Shape phases{x.size(0), geometry.groups};
+  phases.insert(phases.end(), geometry.stride.begin(), geometry.stride.end());
+  phases.push_back(weight.size(1));
+  Shape image{x.size(0), geometry.groups * weight.size(1)};
+  Dims order{0, 1, 2 + spatial};
+  for (int i = 0; i < spatial; ++i) {
+    // Whole steps of the padding are cut from the image, and the rest from the result.
+    const Sym& stride = geometry.stride[i];
+    const Sym reach = geometry.dilation[i] * (taps.size(i + 2) - 1);
+    const Sym before = reach - geometry.padding[i] / stride;
+    const Sym steps = ceil_div(geometry.padding[i] % stride + transposed_size(x, weight, geometry, i), stride);
+    padded = pad(padded, i + 2, before, steps + reach - before - x.size(i + 2), 0);
+    phases.push_back(steps);
+    image.push_back(steps * stride);
+    order.insert(order.end(), {3 + spatial + i, 2 + i});
+  }
+  const Tensor sums = call_primitive(Prim::convolution, {padded, taps}, {Shape(spatial, 1), geometry.dilation, geometry.groups});
+  Tensor result = reshape(permute(reshape(sums, phases), order), image);
+  for (int i = 0; i < spatial; ++i)
+    result = slice(result, i + 2, geometry.padding[i] % geometry.stride[i], transposed_size(x, weight, geometry, i));
+  return result;
 }
 
 /// One matmul gives each pixel's patch of the result, and reads the weight where it lies.
@@ -51,18 +89,26 @@ Tensor transposed_by_patches(const Tensor& x, const Tensor& weight, const Geomet
   const Tensor grouped = by_group(weight, geometry.groups);
   const Shape matrices{x.size(0), geometry.groups, grouped.size(1) * grouped.size(2), grouped.size(3)};
   const Shape pixels(x.sizes().begin() + 2, x.sizes().end());
-  const Tensor products =
-      call_primitive(Prim::matmul, {broadcast_to(reshape(grouped, with_size(matrices, 0, 1)), matrices),
-                                    reshape(x, {x.size(0), geometry.groups, grouped.size(3), product(pixels)})});
+  const Tensor rows = reshape(grouped, with_size(matrices, 0, 1));
+  const Tensor columns = reshape(x, {x.size(0), geometry.groups, grouped.size(3), product(pixels)});
+  const Tensor products = grouped.size(3) == 1 ? rows * columns : call_primitive(Prim::matmul, {broadcast_to(rows, matrices), columns});
   Shape patches = with_size(with_size(weight.sizes(), 0, x.size(0)), 1, weight.size(1) * geometry.groups);
   patches.insert(patches.end(), pixels.begin(), pixels.end());
   Tensor image = overlap_add(reshape(products, patches), geometry.stride, geometry.dilation);
-  for (int i = 0; i < std::ssize(pixels); ++i) {
-    const Sym covered = (pixels[i] - 1) * geometry.stride[i] + geometry.dilation[i] * (weight.size(i + 2) - 1) + 1;
-    image =
-        crop(image, i + 2, geometry.padding.at(i), covered - 2 * geometry.padding[i] + geometry.output_padding.at(i));
-  }
+  for (int i = 0; i < std::ssize(pixels); ++i)
+    image = crop(image, i + 2, geometry.padding.at(i), transposed_size(x, weight, geometry, i));
   return image;
+}
+
+Tensor transposed_convolution(const Tensor& x, const Tensor& weight, const Geometry& geometry) {
+  bool has_phases = true;
+  for (int i = 0; i < x.rank() - 2; ++i)
+    has_phases &= geometry.stride.at(i) == 1 || (geometry.dilation.at(i) == 1 && weight.size(i + 2) % geometry.stride[i] == 0 && geometry.padding.at(i).is_constant() && proves_at_most(geometry.padding[i] + 1, weight.size(i + 2)));
+  // Patches are many times the result, but the phases' weights are reordered, which takes many pixels to repay.
+  constexpr int64_t fewest_pixels = 512;
+  const bool has_few_weights = weight.size(0) == geometry.groups || x.numel().hint() >= fewest_pixels * x.size(1).hint();
+  const bool is_strided = product(geometry.stride) != 1;
+  return !is_strided || (has_phases && has_few_weights && x.numel() != 0 && !follows_cuda()) ? transposed_by_phases(x, weight, geometry) : transposed_by_patches(x, weight, geometry);
 }
 
 Tensor convolution(const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias, const Shape& stride,
@@ -74,10 +120,7 @@ Tensor convolution(const Tensor& x, const Tensor& weight, const std::optional<Te
   const int spatial = x.rank() - 2;
   const Geometry geometry{per_dimension(stride, spatial), per_dimension(padding, spatial),
                           per_dimension(dilation, spatial), per_dimension(output_padding, spatial), groups};
-  const bool is_strided = std::ranges::any_of(stride, [](const Sym& step) { return step != 1; });
-  const Tensor result = !transposed  ? plain(widen(x), widen(weight), geometry)
-                        : is_strided ? transposed_by_patches(widen(x), widen(weight), geometry)
-                                     : transposed_as_plain(widen(x), widen(weight), geometry);
+  const Tensor result = (transposed ? transposed_convolution : plain)(widen(x), widen(weight), geometry);
   return cast(bias ? result + placed_at(widen(*bias), 1, x.rank()) : result, x.dtype());
 }
 

@@ -10,7 +10,7 @@
 #include "core/join.h"
 #include "core/log.h"
 #include "graph/text.h"
-#include "passes/freeze/use_winograd.h"
+#include "passes/freeze/fold_weights.h"
 #include "passes/lower/choose_layouts.h"
 #include "passes/lower/lower_convolution.h"
 #include "passes/lower/lower_repack.h"
@@ -62,17 +62,18 @@ int plain(Graph& graph, Context& context) {
 
 bool on_gpu(const Context& context) { return context.target.is_gpu(); }
 bool freezes(const Context& context) { return !context.options.freezing.inputs.empty(); }
-bool freezes_on_cpu(const Context& context) { return freezes(context) && !context.target.is_gpu(); }
 bool lacks_saturation(const Context& context) { return !context.options.e4m3_saturates; }
 bool orders_gpu_sums(const Context& context) { return context.target.is_gpu() && context.options.is_deterministic; }
 
 /// Whether the CPU's products with packed weights round their activations to bf16.
 bool rounds_activations(const Context& context) {
   const std::string& format = context.options.freezing.format;
-  return freezes_on_cpu(context) && (format == "bf16" ? context.target.bf16_pairs != Target::Bf16Pairs::none
+  return freezes(context) && !context.target.is_gpu() && (format == "bf16" ? context.target.bf16_pairs != Target::Bf16Pairs::none
                                                       : context.target.has_matrix_unit && format.starts_with("int"));
 }
 
+constexpr const char* using_winograd = "use_winograd";
+constexpr const char* packing_convolutions = "pack_convolutions";
 constexpr const char* merging_projections = "merge_projections";
 
 constexpr Pass pipeline[] = {
@@ -95,13 +96,6 @@ constexpr Pass pipeline[] = {
     {"lower_segment_reduce", plain<lower_segment_reduce>, on_gpu, true, Prim::segment_reduce},
     {"lower_scatter_reduce", plain<lower_scatter_reduce>, on_gpu, true},
     {"order_additions", plain<order_additions>, orders_gpu_sums, true},
-    // These two need the convolutions whole.
-    {"use_winograd",
-     [](Graph& graph, Context& in) { return use_winograd(graph, in.options.freezing, in.target, in.sites); },
-     freezes_on_cpu},
-    {"pack_convolutions",
-     [](Graph& graph, Context& in) { return lower_frozen_convolution(graph, in.options.freezing, in.target); },
-     freezes_on_cpu},
 
     // A layer norm is an RMS norm of the centred value, so the larger pattern goes first.
     {"recognize_layer_norm", plain<recognize_layer_norm>},
@@ -114,7 +108,7 @@ constexpr Pass pipeline[] = {
     // The scatters that are left need a copy to write into.
     {"lower_scatter", plain<lower_scatter>, nullptr, true, Prim::scatter},
     // This hides the matmuls that the patterns look for.
-    {"lower_convolution", plain<lower_convolution, lower_gpu_convolution>, nullptr, true, Prim::convolution},
+    {"lower_convolution", [](Graph& graph, Context& in) { return lower_convolution(graph, in.options.freezing, in.target, is_enabled(using_winograd, in.options), in.sites); }, nullptr, true},
     // The patterns know only widened operands.
     {"narrow_products", plain<narrow_factors, narrow_products>},
     {"remove_dead_code", plain<remove_dead_code>},
@@ -125,10 +119,11 @@ constexpr Pass pipeline[] = {
     {"remove_dead_code", plain<remove_dead_code>, freezes},
     {"freeze_weights",
      [](Graph& graph, Context& in) {
-       return freeze_weights(graph, in.options.freezing, in.target, is_enabled(merging_projections, in.options),
+       return freeze_weights(graph, in.options.freezing, in.target, {is_enabled(merging_projections, in.options), is_enabled(packing_convolutions, in.options)},
                              in.notes);
      },
      freezes},
+    {"fold_weights", [](Graph& graph, Context& in) { return fold_weights(graph, in.options.freezing); }, freezes},
     {"narrow_activations", plain<narrow_activations>, rounds_activations},
 
     // The passes above add views freely.
@@ -145,7 +140,7 @@ constexpr Pass pipeline[] = {
 
 /// Optimisations that can be switched off like passes, but are part of one, or are done before the passes or when
 /// kernels are planned.
-constexpr std::string_view other_switches[] = {merging_projections, "sequence_parallel", "collective_fusion",
+constexpr std::string_view other_switches[] = {using_winograd, packing_convolutions, merging_projections, "sequence_parallel", "collective_fusion",
                                                "fuse_rows"};
 
 }  // namespace

@@ -20,7 +20,9 @@ Kernel generate(const Group& group, size_t number, const Target& target, Subrout
     if (!emit_attention_step(out)) emit_attention(out);
   } else if (group.anchor->op == Prim::argsort) {
     emit_sort(out);
-  } else if (!emit_depthwise(out)) {
+  } else if (group.anchor->op == Prim::convolution) {
+    emit_depthwise(out);
+  } else {
     emit_rows(out);
   }
   return {out.finish(), out.task_count(), out.scratch_bytes()};

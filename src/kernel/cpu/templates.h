@@ -8,8 +8,7 @@ namespace fusee::kernel {
 void emit_loop_nest(Emitter& out);
 /// Reductions, scans, norms and softmax, and fused groups of them.
 void emit_rows(Emitter& out);
-/// Returns false, and emits nothing, unless the anchor is a 2-d depthwise convolution with its columns innermost.
-bool emit_depthwise(Emitter& out);
+void emit_depthwise(Emitter& out);
 void emit_sort(Emitter& out);
 void emit_matmul(Emitter& out);
 void emit_winograd(Emitter& out);

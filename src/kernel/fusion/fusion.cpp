@@ -5,6 +5,7 @@
 #include <ranges>
 #include <set>
 
+#include "graph/windows.h"
 #include "kernel/fusion/placement.h"
 
 namespace fusee::kernel {
@@ -27,10 +28,16 @@ bool widens(const Node& node) {
 }
 
 /// Only the templates that work in blocks can turn their results on the way out.
-bool can_store_as(const Node& anchor, const Node& node) {
+bool can_store_as(const Node& anchor, const Node& node, bool for_gpu) {
   if (node.op != Prim::copy) return false;
-  const bool has_blocks = anchor.op == Prim::matmul || anchor.op == Prim::attention;
-  return has_blocks || anchor.op == Prim::reduce || node.innermost_dim() == node.operands[0]->innermost_dim();
+  const int dim = node.operands[0]->innermost_dim();
+  if (node.innermost_dim() == dim || anchor.op == Prim::reduce || anchor.op == Prim::attention) return true;
+  if (anchor.op != Prim::matmul && anchor.op != Prim::packed_matmul) return false;
+  if (for_gpu || broadcast_operand(anchor) == 1) return true;
+  // A block's rows must be neighbours in the copy, which the pixels of several images are not.
+  const Dims order = node.memory_order();
+  const Dims within(std::ranges::find(order, dim) + 1, order.end());
+  return dim < 0 || product(pick(node.sizes(), within)) == anchor.sizes()[anchor.rank() - 2];
 }
 
 /// How the kernels that take a node in would come to evaluate it.
@@ -71,7 +78,9 @@ class Planner {
     if (is_wide_concat(node) && (users_.at(&node).size() != 1 || users_.at(&node)[0]->op != Prim::copy))
       stored_.insert(&node);
     // A GPU brings its operands into shared memory, through any view.
-    if (node.op == Prim::matmul && !for_gpu_) store_as_matrix(node.operands[broadcast_operand(node)]);
+    if (node.op == Prim::matmul && !for_gpu_)
+      if (const Node* rows = node.operands[broadcast_operand(node)]; !has_windows(rows) && !scales_rows(*viewed(rows)))
+        store_as_matrix(rows);
     if (node.op == Prim::attention && !for_gpu_)
       for (int keys_or_values : {1, 2}) store_as_matrix(node.operands[keys_or_values]);
     if (node.op == Prim::update) store_readers(*node.operands[0], node);
@@ -135,7 +144,7 @@ class Planner {
       const Node* node = frontier.extract(frontier.begin()).mapped();
       const bool alone = frontier.empty();
       const bool fits = node->is(Family::elementwise) ? !may_fault(*node)
-                                                      : alone && (only_renames(*node) || can_store_as(anchor, *node));
+                                                      : alone && (only_renames(*node) || can_store_as(anchor, *node, for_gpu_));
       if (node != &anchor && (!fits || anchored_.contains(node))) break;
       taken.push_back(node);
       // The readers can widen a value, which is then stored in fewer bytes.
@@ -163,8 +172,20 @@ class Planner {
 
   bool is_free_to_repeat(const Node& node) const {
     if (index_math_cost_.contains(&node)) return true;
-    return widens(node) || node.op == Prim::dequantize ||
-           (node.op == Prim::slice_scatter && node.operands[0]->op == Prim::full);
+    return widens(node) || node.op == Prim::dequantize || is_padding(node) || scales_rows(node);
+  }
+
+  /// Whether a node is a product by factors that repeat, as in squeeze-excite, and only a convolution of 1 x 1 or a
+  /// packed matmul reads it. That applies them as it packs its rows, which saves a pass over memory.
+  bool scales_rows(const Node& node) const {
+    const auto repeats = [](const Node* operand) { return operand->op == Prim::expand && operand->sizes() != operand->operands[0]->sizes(); };
+    if (for_gpu_ || node.op != Prim::mul || std::ranges::none_of(node.operands, repeats)) return false;
+    const Node* link = &node;
+    while (users_.at(link).size() == 1 && only_renames(*users_.at(link)[0])) link = users_.at(link)[0];
+    if (users_.at(link).size() != 1) return false;
+    const Node& reader = *users_.at(link)[0];
+    return (reader.op == Prim::packed_matmul || (reader.op == Prim::matmul && broadcast_operand(reader) == 0)) &&
+           reader.operands[0] == link && reader.operands[1] != link && link->innermost_dim() == link->rank() - 1;
   }
 
   static bool rereads(const Node& node, size_t operand) {
@@ -172,7 +193,7 @@ class Planner {
     // Each thread lays out the activations by itself. For one row, that is quicker than a kernel of their own.
     if (node.op == Prim::packed_matmul) return node.sizes()[0] != 1;
     if (node.op == Prim::expand) return node.sizes() != node.operands[0]->sizes();
-    return node.op == Prim::matmul || node.op == Prim::winograd || node.op == Prim::window ||
+    return node.op == Prim::matmul || node.op == Prim::winograd || node.op == Prim::convolution || node.op == Prim::window ||
            (node.op == Prim::gather && operand == 0);
   }
 

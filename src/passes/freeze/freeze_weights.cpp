@@ -57,8 +57,8 @@ class Freezer {
         users_(users_of(graph)),
         frozen_(graph, freezing.inputs) {}
 
-  int run(bool merges) {
-    find_bundles(merges);
+  int run(const FreezingSwitches& switches) {
+    find_bundles(switches);
     int count = 0;
     for (Bundle& bundle : bundles_) {
       if (bundle.members.size() > 1) take_in_users(bundle.members);
@@ -83,16 +83,24 @@ class Freezer {
     return has_one ? &weight_format(name_of(dtype)) : nullptr;
   }
 
-  void find_bundles(bool merges) {
+  void find_bundles(const FreezingSwitches& switches) {
     const WeightFormats formats(graph_, freezing_, target_, frozen_);
     std::map<std::tuple<const Node*, const WeightFormat*, DType>, size_t> numbers;
     for (const auto& node : graph_.nodes) {
-      if (node->op != Prim::matmul || !frozen_.holds(repeated(node->operands[1], 2))) continue;
+      if (node->op != Prim::matmul || !frozen_.holds(repeated(node->operands[1], 2)) || frozen_.determines(node.get())) continue;
+      // Only a convolution's matmul has a layout by now.
+      const bool is_convolution = !target_.is_gpu() && !node->layout.order.empty();
+      if (is_convolution && !switches.packs_convolutions) continue;
       const Projection projection{node.get(), repeated(node->operands[1], 2)};
-      const WeightNote note = formats.choose(*node, *projection.weights);
-      if (!freezing_.format.empty() && std::ranges::count(notes_, note) == 0) notes_.push_back(note);
+      const std::vector<WeightNote> chosen = formats.choose(*node, *projection.weights);
+      for (const WeightNote& each : chosen)
+        if (!freezing_.format.empty() && std::ranges::count(notes_, each) == 0) notes_.push_back(each);
+      const WeightNote& note = chosen[0];
       const WeightFormat* format = note.format.empty() ? exact_format(projection) : &weight_format(note.format);
       if (format == nullptr && !target_.is_gpu()) continue;
+      counter("rewrites.pack_convolutions") += is_convolution ? 1 : 0;
+      // Each convolution has an epilogue of its own.
+      const bool merges = switches.merges_projections && !is_convolution;
       const auto key = std::tuple(merges ? node->operands[0] : node.get(), format, projection.weights->type.dtype);
       const size_t number = numbers.try_emplace(key, bundles_.size()).first->second;
       if (number == bundles_.size()) bundles_.push_back({.format = format});
@@ -203,9 +211,9 @@ class Freezer {
 
 }  // namespace
 
-int freeze_weights(Graph& graph, const Freezing& freezing, const Target& target, bool merges,
+int freeze_weights(Graph& graph, const Freezing& freezing, const Target& target, const FreezingSwitches& switches,
                    std::vector<WeightNote>& notes) {
-  return Freezer(graph, freezing, target, notes).run(merges);
+  return Freezer(graph, freezing, target, notes).run(switches);
 }
 
 }  // namespace fusee

@@ -18,10 +18,16 @@ struct Freezing {
   std::vector<size_t> kept_exact;
 };
 
-/// Has matmuls read frozen weights in a packed form, from new inputs that `graph.packings` describes. With `merges`,
-/// those that share their activations become one, as Q, K and V do. Returns the number of matmuls that it replaced.
+struct FreezingSwitches {
+  /// Matmuls that share their activations become one, as Q, K and V do.
+  bool merges_projections = true;
+  bool packs_convolutions = true;
+};
+
+/// Has matmuls read frozen weights in a packed form, from new inputs that `graph.packings` describes. Returns the
+/// number of matmuls that it replaced.
 /// With a format, it adds to `notes` what became of each weight.
-int freeze_weights(Graph& graph, const Freezing& freezing, const Target& target, bool merges,
+int freeze_weights(Graph& graph, const Freezing& freezing, const Target& target, const FreezingSwitches& switches,
                    std::vector<WeightNote>& notes);
 
 }  // namespace fusee

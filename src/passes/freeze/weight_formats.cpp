@@ -5,6 +5,7 @@
 
 #include "graph/resemblance.h"
 #include "graph/weight_format.h"
+#include "graph/windows.h"
 #include "passes/analysis/discrete_choices.h"
 
 namespace fusee {
@@ -31,22 +32,31 @@ WeightFormats::WeightFormats(const Graph& graph, const Freezing& freezing, const
   });
 }
 
-WeightNote WeightFormats::choose(const Node& matmul, const Node& weights) const {
-  const size_t input = frozen_.position_of(underlying(&weights));
-  if (freezing_.format.empty()) return {.input = input};
-  if (std::string reason = reason_to_keep(matmul, weights, input); !reason.empty())
-    return {.input = input, .reason = std::move(reason)};
+std::vector<WeightNote> WeightFormats::choose(const Node& matmul, const Node& weights) const {
+  const std::vector<size_t> sources = frozen_.sources_of(&weights);
+  WeightNote note;
+  if (!freezing_.format.empty()) note.reason = reason_to_keep(matmul, weights, sources);
   const Shape& sizes = weights.sizes();
   const bool is_wide_head = !feeds_product_.contains(&matmul) && sizes[1].constant() > wide_ratio * sizes[0].constant();
-  return {.input = input, .format = freezing_.format == "int4" && is_wide_head ? "int6" : freezing_.format};
+  if (note.reason.empty()) note.format = freezing_.format == "int4" && is_wide_head ? "int6" : freezing_.format;
+  std::vector<WeightNote> notes;
+  for (const size_t source : sources) notes.emplace_back(note).input = source;
+  return notes;
 }
 
-std::string WeightFormats::reason_to_keep(const Node& matmul, const Node& weights, size_t input) const {
-  if (std::ranges::count(freezing_.kept_exact, input) > 0) return "keep_exact";
-  if (std::ranges::count(freezing_.non_parameters, input) > 0) return "not a parameter";
+std::string WeightFormats::reason_to_keep(const Node& matmul, const Node& weights, const std::vector<size_t>& sources) const {
+  const auto is_among = [](const std::vector<size_t>& inputs) {
+    return [&inputs](size_t source) { return std::ranges::count(inputs, source) > 0; };
+  };
+  if (std::ranges::any_of(sources, is_among(freezing_.kept_exact))) return "keep_exact";
+  if (std::ranges::all_of(sources, is_among(freezing_.non_parameters))) return "not a parameter";
   // A sum of less than a group of products averages out no errors. Such a matrix is often a table of frequencies.
   if (weights.sizes()[0].constant() < WeightFormat::group || product(weights.sizes()).constant() < fewest_elements)
     return "small";
+  // A group of the depth must not span two taps, or its elements would be gathered.
+  const Node& rows = *matmul.operands[0];
+  if (!target_.is_gpu() && has_windows(&rows) && !proves_multiple(parts_of_dim(rows, rows.rank() - 1).back(), WeightFormat::group))
+    return "channels not a multiple of 32";
   if (feeds_choice_.contains(&matmul)) return "feeds a choice";
   // A GPU reads f16 as well as it would bf16.
   const DType dtype = weights.type.dtype;

@@ -12,11 +12,12 @@ class WeightFormats {
  public:
   WeightFormats(const Graph& graph, const Freezing& freezing, const Target& target, const FrozenInputs& frozen);
 
-  /// For a matmul whose right operand repeats `weights`, a frozen matrix [depth, columns].
-  WeightNote choose(const Node& matmul, const Node& weights) const;
+  /// For a matmul whose right operand repeats `weights`, a frozen matrix [depth, columns]. Each input that it
+  /// follows from gets the same note.
+  std::vector<WeightNote> choose(const Node& matmul, const Node& weights) const;
 
  private:
-  std::string reason_to_keep(const Node& matmul, const Node& weights, size_t input) const;
+  std::string reason_to_keep(const Node& matmul, const Node& weights, const std::vector<size_t>& sources) const;
 
   const Freezing& freezing_;
   const Target& target_;

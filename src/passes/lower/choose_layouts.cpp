@@ -1,15 +1,18 @@
-// A matmul reads its weights in place, so its lanes run along the tokens or pixels, and its result has those innermost.
-// That order flows forwards through everything that follows. Values that are broadcast into a computation, such as
-// masks and rotary tables, then take the order of their readers.
+// A matmul reads live weights in place, so its lanes run along the tokens, and its result has those innermost. Products
+// with frozen weights, and all convolutions, have their features or channels innermost instead. That order flows forwards
+// through everything that follows. Values that are broadcast into a computation, such as masks and rotary tables, then
+// take the order of their readers.
 
 #include "passes/lower/choose_layouts.h"
 
 #include <algorithm>
+#include <map>
 #include <ranges>
 #include <unordered_set>
 
 #include "graph/rewrite.h"
-#include "passes/lower/lower_convolution.h"
+#include "graph/windows.h"
+#include "ops/shapes.h"
 #include "passes/simplify/remove_dead_code.h"
 
 namespace fusee {
@@ -18,6 +21,9 @@ namespace {
 /// Rows shorter than this are not worth padding.
 constexpr int64_t shortest_padded_row = 16;
 constexpr int64_t shortest_turned_row = 8;
+constexpr int64_t most_padded_channels = 8;
+/// A value is not copied for the sake of a smaller part than one in so many.
+constexpr int64_t most_unread = 8;
 
 /// How much it costs to go against a value's order: a matmul's result counts most, and then the number of elements.
 using Weight = std::pair<bool, int64_t>;
@@ -51,6 +57,8 @@ class LayoutChooser {
  public:
   LayoutChooser(const Graph& graph, bool for_gpu) : for_gpu_(for_gpu) {
     for (const auto& node : std::views::reverse(graph.nodes)) {
+      if (node->op == Prim::matmul && !for_gpu && !node->layout.order.empty()) convolutions_.insert(node.get());
+      has_updates_ |= node->op == Prim::update;
       const bool passes_on = node->is(Family::elementwise) || node->op == Prim::reshape || node->op == Prim::permute;
       if (node->op != Prim::copy && (!passes_on || read_later_.contains(node.get())))
         read_later_.insert(node->operands.begin(), node->operands.end());
@@ -64,7 +72,8 @@ class LayoutChooser {
 
   /// A large operand that lies the other way is turned once, in blocks, instead of being gathered element by element.
   Node* with_operands_turned(Graph& graph, const Node& node) {
-    if (node.op == Prim::winograd) return reading_channels_last(graph, node);
+    if (node.op == Prim::winograd || node.op == Prim::convolution) return reading_along(graph, node, 1);
+    if (node.op == Prim::packed_matmul || convolutions_.contains(&node)) return reading_along(graph, node, node.rank() - 1);
     // An epilogue that ends in a copy runs in that copy's order, whatever its own.
     if (!read_later_.contains(&node) && weights_[&node].first) return nullptr;
     const int dim = node.innermost_dim();
@@ -75,10 +84,7 @@ class LayoutChooser {
       if (own == dim || own < 0 || operand->sizes()[own].hint() < shortest_turned_row ||
           byte_size(operand->type.dtype) < 4 || weights_[operand].second < product(node.sizes()).hint())
         continue;
-      const Dims& order = node.layout.order;
-      operand = graph.add(Prim::copy, {operand},
-                          {pick(contiguous_strides(pick(node.sizes(), order)), inverse_permutation(order))});
-      flow_forwards(*operand);
+      operand = copy_of(graph, operand, node.layout.order);
     }
     if (operands == node.operands) return nullptr;
     Node* turned = graph.add(node.op, operands, node.attributes);
@@ -107,12 +113,47 @@ class LayoutChooser {
   }
 
  private:
-  Node* reading_channels_last(Graph& graph, const Node& node) {
-    const size_t known = graph.nodes.size();
-    Node* image = with_channels_last(graph, node.operands[0]);
-    if (image == node.operands[0]) return nullptr;
-    Node* turned = graph.add(node.op, {image, node.operands[1]}, node.attributes);
-    for (const auto& added : graph.nodes | std::views::drop(known)) flow_forwards(*added);
+  Node* copy_of(Graph& graph, Node* value, const Dims& order) {
+    Node*& copy = copies_[{value, order}];
+    // Where values are overwritten, a rewrite may be undone, and its copies with it.
+    if (copy == nullptr || has_updates_) {
+      copy = graph.add(Prim::copy, {value}, {strides_in_order(value->sizes(), order)});
+      flow_forwards(*copy);
+    }
+    return copy;
+  }
+
+  /// The same node on a copy of what its first operand views, unless neighbours along `dim` are so in memory too.
+  Node* reading_along(Graph& graph, const Node& node, int dim) {
+    Node* source = node.operands[0];
+    // With few channels, padding is copied too. Each row of a window is then one piece of memory.
+    const bool copies_padding = has_windows(source) && proves_at_most(parts_of_dim(*source, dim).back(), most_padded_channels);
+    std::vector<const Node*> chain;
+    Index first(source->rank());
+    Index second = with_size(first, dim, 1);
+    if (source->sizes()[dim] == 1) return nullptr;
+    for (; source->is(Family::view) || (is_padding(*source) && !copies_padding); source = source->operands.back()) {
+      chain.push_back(source);
+      if (source->is(Family::view)) std::tie(first, second) = std::pair(source_index(*source, first), source_index(*source, second));
+    }
+    int along = source->rank() - 1;
+    while (along >= 0 && first[along] == second[along]) --along;
+    if (along < 0 || (source->innermost_dim() == along && !is_padding(*source)) ||
+        product(source->sizes()).hint() > most_unread * product(node.operands[0]->sizes()).hint())
+      return nullptr;
+
+    Dims order = source->memory_order();
+    std::erase(order, along);
+    order.push_back(along);
+    Node* operand = copy_of(graph, source, order);
+    for (const Node* link : std::views::reverse(chain)) {
+      std::vector<Node*> operands = link->operands;
+      operands.back() = operand;
+      flow_forwards(*(operand = graph.add(link->op, std::move(operands), link->attributes)));
+    }
+    Node* turned = graph.replay(node, operand);
+    turned->layout = node.layout;
+    weights_[turned] = weights_[&node];
     return turned;
   }
 
@@ -146,6 +187,7 @@ class LayoutChooser {
   Layout matmul_layout(const Node& matmul) {
     weights_[&matmul] = {true, product(matmul.sizes()).hint()};
     if (for_gpu_) return {all_dims(matmul.rank())};
+    if (convolutions_.contains(&matmul)) return matmul.layout;
     Layout layout{broadcasts_right_operand(matmul) ? with_last_two_swapped(matmul.rank()) : all_dims(matmul.rank())};
     const Sym& row = matmul.sizes()[layout.order.back()];
     layout.padded_dims = proves_at_most(row, shortest_padded_row) ? 0 : 1;
@@ -179,7 +221,9 @@ class LayoutChooser {
       weights_[&node] = {true, product(node.sizes()).hint()};
       return {all_dims(node.rank())};
     }
-    if (node.op == Prim::winograd || (node.op == Prim::convolution && !is_depthwise(node))) {
+    // On a GPU, a depthwise convolution becomes a reduction, which keeps its image's order.
+    const bool keeps_order = for_gpu_ && node.op == Prim::convolution && node.operands[1]->sizes()[1] == 1 && node.groups() != 1;
+    if (node.op == Prim::winograd || (node.op == Prim::convolution && !keeps_order)) {
       weights_[&node] = {true, product(node.sizes()).hint()};
       return {channels_last(node.rank())};
     }
@@ -199,8 +243,12 @@ class LayoutChooser {
   }
 
   const bool for_gpu_;
+  bool has_updates_ = false;
   std::unordered_map<const Node*, Weight> weights_;
   std::unordered_map<const Node*, Dims> wishes_;
+  /// The matmuls that `lower_convolution` made, with their layouts.
+  std::unordered_set<const Node*> convolutions_;
+  std::map<std::pair<const Node*, Dims>, Node*> copies_;
   /// Nodes that lead to something other than a copy.
   std::unordered_set<const Node*> read_later_;
 };
@@ -224,13 +272,9 @@ int choose_layouts(Graph& graph) {
   return count_reordered(graph);
 }
 
-void predict_layouts(Graph& graph, FunctionRef<bool(const Node&)> has_channels_last) {
+void predict_gpu_layouts(Graph& graph) {
   LayoutChooser chooser(graph, true);
-  for (const auto& node : graph.nodes) {
-    chooser.flow_forwards(*node);
-    if (node->op == Prim::convolution && !is_depthwise(*node) && !has_channels_last(*node))
-      node->layout = {all_dims(node->rank())};
-  }
+  for (const auto& node : graph.nodes) chooser.flow_forwards(*node);
 }
 
 int choose_gpu_layouts(Graph& graph) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "core/function_ref.h"
 #include "graph/graph.h"
 
 namespace fusee {
@@ -9,8 +8,7 @@ namespace fusee {
 int choose_layouts(Graph& graph);
 /// A GPU's matmuls give rows, and so its convolutions give the channels innermost.
 int choose_gpu_layouts(Graph& graph);
-/// Gives each node the layout that would follow from its operands' if matmuls gave rows, and changes nothing else.
-/// `has_channels_last` says which convolutions become such matmuls.
-void predict_layouts(Graph& graph, FunctionRef<bool(const Node&)> has_channels_last);
+/// Gives each node the layout that would follow from its operands' on a GPU, and changes nothing else.
+void predict_gpu_layouts(Graph& graph);
 
 }  // namespace fusee

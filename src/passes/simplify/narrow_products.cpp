@@ -53,7 +53,10 @@ int narrow_factors(Graph& graph) {
     for (Node*& factor : std::span(operands).subspan(node.op == Prim::matmul ? 0 : 1, 2))
       if (factor->type.dtype == DType::f32 && is_narrow_float(original_dtype(factor)))
         factor = narrowed(graph, *factor);
-    return operands == node.operands ? nullptr : graph.add(node.op, std::move(operands), node.attributes);
+    if (operands == node.operands) return nullptr;
+    Node* narrow = graph.add(node.op, std::move(operands), node.attributes);
+    narrow->layout = node.layout;
+    return narrow;
   });
 }
 

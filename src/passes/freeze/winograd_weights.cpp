@@ -1,17 +1,14 @@
-#include "passes/freeze/use_winograd.h"
+#include "passes/freeze/winograd_weights.h"
 
 #include <algorithm>
 
-#include "dispatch/trace.h"
-#include "graph/rewrite.h"
+#include "graph/windows.h"
 #include "graph/text.h"
 #include "graph/winograd.h"
 #include "ops/arithmetic.h"
 #include "ops/primitives.h"
 #include "ops/shapes.h"
-#include "passes/freeze/frozen_inputs.h"
 #include "passes/freeze/packed_weights.h"
-#include "passes/lower/lower_convolution.h"
 
 namespace fusee {
 namespace {
@@ -28,15 +25,15 @@ constexpr double transform_cost = 16;
 constexpr double window_cost = 16;
 constexpr double turning_cost = 24;
 
-bool suits(const Node& node, const FrozenInputs& frozen) {
+bool suits(const Node& node) {
   const Shape ones{1, 1};
   return node.op == Prim::convolution && node.type.dtype == DType::f32 && node.steps() == ones &&
-         node.dilations() == ones && node.groups() == 1 && frozen.holds(node.operands[1]) &&
+         node.dilations() == ones && node.groups() == 1 &&
          node.operands[1]->sizes()[2] == taps && node.operands[1]->sizes()[3] == taps &&
          product(node.sizes()).hint() > 0;
 }
 
-double cost_of(const Node& convolution, int side, int width) {
+double cost_of(const Node& convolution, int side, int lanes) {
   const Shape& sizes = convolution.sizes();
   const auto example = [](const Sym& size) { return static_cast<double>(size.hint()); };
   const Sym& own_channels = convolution.operands[1]->sizes()[1];
@@ -44,8 +41,8 @@ double cost_of(const Node& convolution, int side, int width) {
   if (side == direct)
     return taps * taps * example(own_channels) *
            (example(sizes[1]) * std::max(pixels, weight_cost) + window_cost * pixels);
-  const double channels = example(round_up(own_channels, WeightFormat::group));
-  const double filters = example(round_up(sizes[1], width));
+  const double channels = example(round_up(own_channels, lanes));
+  const double filters = example(round_up(sizes[1], lanes));
   const double tiles = example(sizes[0] * ceil_div(sizes[2], side) * ceil_div(sizes[3], side));
   return (side + 2) * (side + 2) *
              (channels * filters * std::max(tiles, weight_cost) + transform_cost * tiles * (channels + filters)) +
@@ -58,12 +55,9 @@ std::string key_for(const Graph& graph, const Node& convolution) {
   alone.sizes = graph.sizes;
   std::vector<const Node*> paddings;
   const Node* image = convolution.operands[0];
-  for (; image->op == Prim::slice_scatter && image->operands[0]->op == Prim::full; image = image->operands[1])
+  for (; is_padding(*image); image = image->operands[1])
     paddings.insert(paddings.begin(), image);
-  const auto by_pixels = [](const Node* node) {
-    const Dims order = channels_last(node->rank());
-    return pick(contiguous_strides(pick(node->sizes(), order)), inverse_permutation(order));
-  };
+  const auto by_pixels = [](const Node* node) { return strides_in_order(node->sizes(), channels_last(node->rank())); };
   Node* x = alone.input(image->type, by_pixels(image));
   Node* weight = alone.input(convolution.operands[1]->type, contiguous_strides(convolution.operands[1]->sizes()));
   for (const Node* padding : paddings)
@@ -71,15 +65,6 @@ std::string key_for(const Graph& graph, const Node& convolution) {
   Node* result = alone.add(Prim::convolution, {x, weight}, convolution.attributes);
   alone.outputs = {alone.add(Prim::copy, {result}, {by_pixels(result)})};
   return to_text(alone);
-}
-
-int pick_side(const Graph& graph, const Node& convolution, int width, Sites* sites) {
-  std::vector<int> sides{direct, 2, 4};
-  std::ranges::stable_sort(sides, {}, [&](int side) { return cost_of(convolution, side, width); });
-  if (sites == nullptr) return sides[0];
-  std::vector<std::string> names;
-  for (const int side : sides) names.push_back(side == direct ? "direct" : fmt::format("winograd {}", side));
-  return sides[sites->visit(key_for(graph, convolution), nullptr).pick("algorithm", names)];
 }
 
 /// For each point, what the three taps are multiplied by: its powers, over its distances from all other points.
@@ -96,8 +81,19 @@ std::vector<double> filter_transform(int side) {
   return factors;
 }
 
-/// From [filters, channels, 3, 3] to a packed matrix of [filters, points x channels].
-Tensors transformed(const Tensor& weight, int side, int width) {
+}  // namespace
+
+int choose_winograd_side(const Graph& graph, const Node& convolution, const Target& target, Sites* sites) {
+  if (!suits(convolution)) return direct;
+  std::vector<int> sides{direct, 2, 4};
+  std::ranges::stable_sort(sides, {}, [&](int side) { return cost_of(convolution, side, target.lanes()); });
+  if (sites == nullptr) return sides[0];
+  std::vector<std::string> names;
+  for (const int side : sides) names.push_back(side == direct ? "direct" : fmt::format("winograd {}", side));
+  return sides[sites->visit(key_for(graph, convolution), nullptr).pick("algorithm", names)];
+}
+
+Tensors winograd_weights(const Tensor& weight, int side, const Target& target) {
   const std::vector<double> along_one = filter_transform(side);
   const int span = side + 2;
   std::vector<double> factors;
@@ -112,28 +108,8 @@ Tensors transformed(const Tensor& weight, int side, int width) {
   const Tensor points =
       call_primitive(Prim::matmul, {broadcast_to(table, {filters, span * span, taps * taps}), by_tap});
   const Tensor padded = pad(cast(points, DType::f32), 2, 0, channels - weight.size(1), 0.0);
-  return pack_weights(reshape(padded, {filters, span * span * channels}), weight_format("f32"), width);
-}
-
-}  // namespace
-
-int use_winograd(Graph& graph, const Freezing& freezing, const Target& target, Sites* sites) {
-  if (target.is_gpu() || freezing.inputs.empty() || !freezing.format.empty()) return 0;
-  const int width = weight_format("f32").width(target.lanes());
-  FrozenInputs frozen(graph, freezing.inputs);
-  std::vector<std::pair<const Node*, int>> sides;
-  for (const auto& node : graph.nodes)
-    if (suits(*node, frozen)) sides.emplace_back(node.get(), pick_side(graph, *node, width, sites));
-  std::unordered_map<const Node*, std::pair<int, Node*>> packed;
-  for (const auto& [node, side] : sides) {
-    const auto transform = [&](const Tensors& weights) { return transformed(weights[0], side, width); };
-    if (side != direct) packed[node] = {side, frozen.add_packing({node->operands[1]}, transform)[0].node};
-  }
-  return rewrite(graph, [&](Node& node) -> Node* {
-    if (!packed.contains(&node)) return nullptr;
-    const auto [side, words] = packed.at(&node);
-    return graph.add(Prim::winograd, {node.operands[0], words}, {Sym(side), node.sizes()[1]});
-  });
+  const WeightFormat& format = weight_format("f32");
+  return pack_weights(reshape(padded, {filters, span * span * channels}), format, format.width(target.lanes()));
 }
 
 }  // namespace fusee
