@@ -29,7 +29,8 @@ double flops_of(const Node& anchor) {
   if (anchor.op == Prim::matmul || anchor.op == Prim::packed_matmul) return 2 * elements_of(anchor) * size(0, 1);
   // What the direct algorithm would need.
   if (anchor.op == Prim::winograd) return 2 * elements_of(anchor) * 9 * size(0, 3);
-  if (anchor.op == Prim::convolution) return 2 * elements_of(anchor) * elements_of(*anchor.operands[1]) / size(1, anchor.rank());
+  if (anchor.op == Prim::convolution)
+    return 2 * elements_of(anchor) * elements_of(*anchor.operands[1]) / size(1, anchor.rank());
   // A convolution of few channels is such a sum of products.
   if (anchor.op == Prim::reduce && anchor.operands[0]->op == Prim::mul) return 2 * elements_of(*anchor.operands[0]);
   if (anchor.op != Prim::attention) return 0;
@@ -52,7 +53,6 @@ class Walk {
     if (main_->op == Prim::reduce) note.operation = main_->kind();
     if (main_->op == Prim::libm) note.operation = main_->function();
     note.dtype = root.type.dtype;
-    note.flops = flops_of(*main_);
     note.computes_in_f64 = main_->type.dtype == DType::f64;
     note.other_bytes = written * static_cast<double>(byte_size(root.type.dtype));
     for (const auto& [source, count] : read_)
@@ -76,6 +76,7 @@ class Walk {
   }
 
   void visit_operands(const Node& node, double count) {
+    note.flops += flops_of(node);
     const bool reads_all = node.is(Family::anchor) || node.op == Prim::call_out;
     // An update reads neither its base nor its destination.
     for (const Node* operand : std::span(node.operands).subspan(node.op == Prim::update ? 2 : 0))

@@ -27,6 +27,16 @@ Shape strides_in_order(const Shape& sizes, const Dims& order) {
   return pick(contiguous_strides(pick(sizes, order)), inverse_permutation(order));
 }
 
+bool pads_image(const Node& node) {
+  return is_padding(node) && node.dim() >= 2 && node.step() == 1 && node.operands[0]->number() == 0.0;
+}
+
+Index pixel_in_matrix(const Index& index, const Shape& sizes) {
+  Sym pixel = index[0];
+  for (size_t dim = 2; dim < sizes.size(); ++dim) pixel = pixel * sizes[dim] + index[dim];
+  return {pixel, index[1]};
+}
+
 bool has_windows(const Node* node) {
   while (node->is(Family::view) && node->op != Prim::window) node = node->operands[0];
   return node->op == Prim::window;

@@ -21,5 +21,10 @@ bool has_windows(const Node* node);
 inline bool is_padding(const Node& node) {
   return node.op == Prim::slice_scatter && node.operands[0]->op == Prim::full;
 }
+/// Whether it puts zeros around an image of [batch, channels, pixels...].
+bool pads_image(const Node& node);
+
+/// Where an element of such an image lies in the matrix of its pixels by its channels.
+Index pixel_in_matrix(const Index& index, const Shape& sizes);
 
 }  // namespace fusee

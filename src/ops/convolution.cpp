@@ -77,7 +77,8 @@ Tensor transposed_by_phases(const Tensor& x, const Tensor& weight, const Geometr
     image.push_back(steps * stride);
     order.insert(order.end(), {3 + spatial + i, 2 + i});
   }
-  const Tensor sums = call_primitive(Prim::convolution, {padded, taps}, {Shape(spatial, 1), geometry.dilation, geometry.groups});
+  const Tensor sums =
+      call_primitive(Prim::convolution, {padded, taps}, {Shape(spatial, 1), geometry.dilation, geometry.groups});
   Tensor result = reshape(permute(reshape(sums, phases), order), image);
   for (int i = 0; i < spatial; ++i)
     result = slice(result, i + 2, geometry.padding[i] % geometry.stride[i], transposed_size(x, weight, geometry, i));
@@ -91,7 +92,8 @@ Tensor transposed_by_patches(const Tensor& x, const Tensor& weight, const Geomet
   const Shape pixels(x.sizes().begin() + 2, x.sizes().end());
   const Tensor rows = reshape(grouped, with_size(matrices, 0, 1));
   const Tensor columns = reshape(x, {x.size(0), geometry.groups, grouped.size(3), product(pixels)});
-  const Tensor products = grouped.size(3) == 1 ? rows * columns : call_primitive(Prim::matmul, {broadcast_to(rows, matrices), columns});
+  const Tensor products =
+      grouped.size(3) == 1 ? rows * columns : call_primitive(Prim::matmul, {broadcast_to(rows, matrices), columns});
   Shape patches = with_size(with_size(weight.sizes(), 0, x.size(0)), 1, weight.size(1) * geometry.groups);
   patches.insert(patches.end(), pixels.begin(), pixels.end());
   Tensor image = overlap_add(reshape(products, patches), geometry.stride, geometry.dilation);
@@ -103,12 +105,17 @@ Tensor transposed_by_patches(const Tensor& x, const Tensor& weight, const Geomet
 Tensor transposed_convolution(const Tensor& x, const Tensor& weight, const Geometry& geometry) {
   bool has_phases = true;
   for (int i = 0; i < x.rank() - 2; ++i)
-    has_phases &= geometry.stride.at(i) == 1 || (geometry.dilation.at(i) == 1 && weight.size(i + 2) % geometry.stride[i] == 0 && geometry.padding.at(i).is_constant() && proves_at_most(geometry.padding[i] + 1, weight.size(i + 2)));
+    has_phases &= geometry.stride.at(i) == 1 ||
+                  (geometry.dilation.at(i) == 1 && weight.size(i + 2) % geometry.stride[i] == 0 &&
+                   geometry.padding.at(i).is_constant() && proves_at_most(geometry.padding[i] + 1, weight.size(i + 2)));
   // Patches are many times the result, but the phases' weights are reordered, which takes many pixels to repay.
   constexpr int64_t fewest_pixels = 512;
-  const bool has_few_weights = weight.size(0) == geometry.groups || x.numel().hint() >= fewest_pixels * x.size(1).hint();
+  const bool has_few_weights =
+      weight.size(0) == geometry.groups || x.numel().hint() >= fewest_pixels * x.size(1).hint();
   const bool is_strided = product(geometry.stride) != 1;
-  return !is_strided || (has_phases && has_few_weights && x.numel() != 0 && !follows_cuda()) ? transposed_by_phases(x, weight, geometry) : transposed_by_patches(x, weight, geometry);
+  return !is_strided || (has_phases && has_few_weights && x.numel() != 0 && !follows_cuda())
+             ? transposed_by_phases(x, weight, geometry)
+             : transposed_by_patches(x, weight, geometry);
 }
 
 Tensor convolution(const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias, const Shape& stride,
@@ -120,7 +127,8 @@ Tensor convolution(const Tensor& x, const Tensor& weight, const std::optional<Te
   const int spatial = x.rank() - 2;
   const Geometry geometry{per_dimension(stride, spatial), per_dimension(padding, spatial),
                           per_dimension(dilation, spatial), per_dimension(output_padding, spatial), groups};
-  const Tensor result = (transposed ? transposed_convolution : plain)(widen(x), widen(weight), geometry);
+  const Tensor result =
+      transposed ? transposed_convolution(widen(x), widen(weight), geometry) : plain(widen(x), widen(weight), geometry);
   return cast(bias ? result + placed_at(widen(*bias), 1, x.rank()) : result, x.dtype());
 }
 

@@ -68,8 +68,9 @@ bool orders_gpu_sums(const Context& context) { return context.target.is_gpu() &&
 /// Whether the CPU's products with packed weights round their activations to bf16.
 bool rounds_activations(const Context& context) {
   const std::string& format = context.options.freezing.format;
-  return freezes(context) && !context.target.is_gpu() && (format == "bf16" ? context.target.bf16_pairs != Target::Bf16Pairs::none
-                                                      : context.target.has_matrix_unit && format.starts_with("int"));
+  return freezes(context) && !context.target.is_gpu() &&
+         (format == "bf16" ? context.target.bf16_pairs != Target::Bf16Pairs::none
+                           : context.target.has_matrix_unit && format.starts_with("int"));
 }
 
 constexpr const char* using_winograd = "use_winograd";
@@ -108,7 +109,12 @@ constexpr Pass pipeline[] = {
     // The scatters that are left need a copy to write into.
     {"lower_scatter", plain<lower_scatter>, nullptr, true, Prim::scatter},
     // This hides the matmuls that the patterns look for.
-    {"lower_convolution", [](Graph& graph, Context& in) { return lower_convolution(graph, in.options.freezing, in.target, is_enabled(using_winograd, in.options), in.sites); }, nullptr, true},
+    {"lower_convolution",
+     [](Graph& graph, Context& in) {
+       return lower_convolution(graph, in.options.freezing, in.target, is_enabled(using_winograd, in.options),
+                                in.sites);
+     },
+     nullptr, true},
     // The patterns know only widened operands.
     {"narrow_products", plain<narrow_factors, narrow_products>},
     {"remove_dead_code", plain<remove_dead_code>},
@@ -119,8 +125,9 @@ constexpr Pass pipeline[] = {
     {"remove_dead_code", plain<remove_dead_code>, freezes},
     {"freeze_weights",
      [](Graph& graph, Context& in) {
-       return freeze_weights(graph, in.options.freezing, in.target, {is_enabled(merging_projections, in.options), is_enabled(packing_convolutions, in.options)},
-                             in.notes);
+       return freeze_weights(
+           graph, in.options.freezing, in.target,
+           {is_enabled(merging_projections, in.options), is_enabled(packing_convolutions, in.options)}, in.notes);
      },
      freezes},
     {"fold_weights", [](Graph& graph, Context& in) { return fold_weights(graph, in.options.freezing); }, freezes},
@@ -140,8 +147,8 @@ constexpr Pass pipeline[] = {
 
 /// Optimisations that can be switched off like passes, but are part of one, or are done before the passes or when
 /// kernels are planned.
-constexpr std::string_view other_switches[] = {using_winograd, packing_convolutions, merging_projections, "sequence_parallel", "collective_fusion",
-                                               "fuse_rows"};
+constexpr std::string_view other_switches[] = {using_winograd,      packing_convolutions, merging_projections,
+                                               "sequence_parallel", "collective_fusion",  "fuse_rows"};
 
 }  // namespace
 

@@ -145,10 +145,14 @@ const std::string linear =
 const CompileOptions frozen{.passes = {.freezing = {{1}}}};
 
 TEST(Knobs, OfAMatmulKeepItsResult) {
-  EXPECT_NE(try_knobs(linear, {}).find("columns depth rows prefetch"), std::string::npos);
+  const std::string names = try_knobs(linear, {});
+  for (const char* knob : {"columns", "depth", "rows", "prefetch"})
+    EXPECT_NE(names.find(knob), std::string::npos) << names;
 }
 
-TEST(Knobs, OfAPackedMatmulKeepItsResult) { EXPECT_EQ(try_knobs(linear, frozen), "columns height tiles"); }
+TEST(Knobs, OfAPackedMatmulKeepItsResult) {
+  EXPECT_EQ(try_knobs(linear, frozen), "stream_weights height rows columns prefetch");
+}
 
 TEST(Knobs, OfAGpusMatmulKeepItsResult) { EXPECT_EQ(try_knobs(linear, options_for(DeviceKind::opencl), 3), "tile"); }
 
@@ -157,7 +161,7 @@ TEST(Knobs, OfAConvolutionKeepItsResult) {
       "%x = input(f32, [1, 64, 27, 29], [50112, 1, 1856, 64]) %w = input(f32, [70, 64, 3, 3], [576, 9, 3, 1]) "
       "%c = convolution(%x, %w; [1, 1], [1, 1], 1) %y = copy(%c; [47250, 1, 1890, 70]) return %y",
       frozen);
-  EXPECT_TRUE(names.starts_with("algorithm height tiles")) << names;
+  EXPECT_TRUE(names.starts_with("algorithm height rows")) << names;
 }
 
 TEST(Knobs, OfAttentionAndRowsKeepTheirResults) {

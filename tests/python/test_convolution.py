@@ -120,4 +120,5 @@ def test_batch_norm_is_an_epilogue():
         return F.batch_norm(fn(x, weight, None), *norm).relu()
 
     bare = launches(fn, x, weight, None, within=OPERATOR_BOUND)
-    assert launches(fused, x, weight, statistics(7), within=OPERATOR_BOUND) == bare > 0
+    # Two small kernels work out each channel's factor and offset.
+    assert launches(fused, x, weight, statistics(7), within=OPERATOR_BOUND) == bare + 2 > 2

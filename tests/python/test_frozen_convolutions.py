@@ -24,6 +24,11 @@ def packed(model, x, options=DIRECT):
         (lambda: nn.Conv2d(40, 1, 1, stride=2, padding=1), (1, 8, 9)),
         (lambda: nn.Conv2d(64, 33, (3, 2), stride=(2, 1), padding=(1, 2), dilation=(1, 3)), (3, 11, 6)),
         (lambda: nn.Conv2d(32, 32, 3), (1, 3, 3)),
+        (lambda: nn.Conv2d(3, 24, 7, stride=2, padding=3), (2, 41, 37)),
+        (lambda: nn.Conv2d(24, 40, 3, padding=1), (2, 19, 13)),
+        (lambda: nn.Conv2d(520, 70, 3, padding=1), (1, 7, 7)),
+        (lambda: nn.Conv1d(1, 64, 10, stride=5), (2, 400)),
+        (lambda: nn.Conv1d(48, 16, 3, stride=2), (1, 301)),
         (lambda: nn.Conv1d(32, 20, 5, padding=2, padding_mode="circular"), (2, 50)),
         (lambda: nn.Conv3d(32, 8, 2, padding=1), (1, 3, 4, 5)),
         (lambda: nn.Conv2d(32, 32, 1), (0, 4, 4)),
@@ -45,14 +50,16 @@ def test_they_are_quantised_at_sizes_that_vary(form):
     assert (counted["graphs"], counted["rewrites.pack_convolutions"], counted["rewrites.use_winograd"]) == (1, 1, 0)
 
 
-def test_between_layers_that_are_not_packed():
-    layers = [nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.MaxPool2d(2), nn.Conv2d(32, 64, 1), nn.ReLU()]
-    model = nn.Sequential(*layers, nn.Conv2d(64, 64, 3, groups=2), nn.Conv2d(64, 10, 3), nn.AdaptiveAvgPool2d(1))
-    assert packed(model.eval(), torch.randn(2, 3, 22, 20)) == 2
+def test_between_layers_of_other_kinds():
+    layers = [nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.MaxPool2d(2), nn.Conv2d(32, 80, 1), nn.ReLU()]
+    layers += [nn.Conv2d(80, 80, 3, groups=2), nn.Conv2d(80, 80, 3, groups=80), nn.Conv2d(80, 10, 3)]
+    assert packed(nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1)).eval(), torch.randn(2, 3, 22, 20)) == 3
 
 
-def test_not_beside_depthwise_ones():
-    assert packed(nn.Sequential(nn.Conv2d(32, 32, 1), nn.Conv2d(32, 32, 3, groups=32)), torch.randn(1, 32, 8, 8)) == 0
+@pytest.mark.parametrize("channels", [3, 24])
+def test_groups_of_the_depth_that_would_span_taps_stay_exact(channels):
+    layer = nn.Conv2d(channels, 48, 5, padding=1)
+    assert packed(layer, torch.randn(2, channels, 9, 8), {"quantize": "int8"}) == 1
 
 
 def test_it_can_be_switched_off():

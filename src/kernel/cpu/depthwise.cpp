@@ -1,11 +1,14 @@
-// Convolutions whose groups are no wider than two vectors. A task is a patch of one image's results, for a few blocks of
-// channels. For each block it copies the patch's pixels to scratch, with their padding, so that the stencil needs no
-// masks, and then computes and stores a row at a time.
+// Convolutions whose groups are no wider than two vectors. A task is a patch of one image's results, for a few blocks
+// of channels. For each block it copies the patch's pixels to scratch, with their padding, so that the stencil needs no
+// masks, and then computes and stores a row at a time. If the image is the result of a matmul in the same group, as in
+// an inverted residual block, the patch is computed instead, and so never leaves the cache.
 
 #include <algorithm>
 #include <array>
 
 #include "graph/windows.h"
+#include "kernel/cpu/gemm/panel_operand.h"
+#include "kernel/cpu/gemm/row_operand.h"
 #include "kernel/cpu/stencil.h"
 #include "kernel/cpu/templates.h"
 
@@ -57,18 +60,28 @@ class Depthwise {
         channels_(anchor_.sizes()[1]),
         width_(vectors_per_pixel * out.target.lanes()) {
     describe_axes();
+    for (const auto& node : out.group.graph.nodes)
+      if (node->op == Prim::packed_matmul) expansion_ = node.get();
     Axis& down = axes_[0];
     Axis& across = axes_[1];
     // Sizes that vary get the tiles of a large image.
-    const int64_t columns = across.results.is_constant() ? across.results.constant() : std::max<int64_t>(across.results.hint(), 16);
+    const int64_t columns =
+        across.results.is_constant() ? across.results.constant() : std::max<int64_t>(across.results.hint(), 16);
     const int64_t in_patch = evenly(columns, widest_patch / across.stride);
-    stencil_ = {down.taps, across.taps, across.stride, across.dilation, weights_->sizes()[1].constant(),
+    stencil_ = {down.taps,
+                across.taps,
+                across.stride,
+                across.dilation,
+                weights_->sizes()[1].constant(),
                 stencil_pixels(out.target, in_patch, across.taps)};
     across.patch = round_up(in_patch, stencil_.pixels).constant();
     pitch_ = across.span(across.patch).constant();
     const int64_t shared_rows = std::max<int64_t>(down.span(1).constant() - down.stride, 0);
-    const int64_t rows = std::max(pixels_per_patch / pitch_, rows_per_shared_row * shared_rows) / down.stride;
-    const int64_t usual = down.results.is_constant() ? evenly(down.results.constant(), rows) : std::max<int64_t>(rows, 1);
+    const int64_t rows =
+        std::max(pixels_per_patch / pitch_, rows_per_shared_row * shared_rows * (expansion_ != nullptr ? 2 : 1)) /
+        down.stride;
+    const int64_t usual =
+        down.results.is_constant() ? evenly(down.results.constant(), rows) : std::max<int64_t>(rows, 1);
     down.patch = out.group.knobs.pick("rows", usual, {(usual + 1) / 2, 2 * usual, 4 * usual});
   }
 
@@ -87,7 +100,7 @@ class Depthwise {
     out_.once_per(task[1] * patches[1] + task[2], [&] { clear_margins(); });
     out_.loop(piece(task[3], per_task, blocks), [&](const Sym& block) {
       copy_weights(block);
-      copy_patch(block);
+      expansion_ != nullptr ? compute_patch(block) : copy_patch(block);
       out_.loop(spans_[0].results, [&](const Sym& row) { compute_row(block, row); });
     });
   }
@@ -95,8 +108,7 @@ class Depthwise {
  private:
   void describe_axes() {
     const auto axis_of = [&](int dim) -> Axis& { return axes_[dim + 2 - anchor_.rank()]; };
-    for (; is_padding(*image_) && image_->dim() >= 2 && image_->step() == 1 && image_->operands[0]->number() == 0.0;
-         image_ = image_->operands[1])
+    for (; pads_image(*image_); image_ = image_->operands[1])
       axis_of(image_->dim()).padding = axis_of(image_->dim()).padding + image_->start();
     for (int dim = 2; dim < anchor_.rank(); ++dim) {
       Axis& axis = axis_of(dim);
@@ -124,7 +136,8 @@ class Depthwise {
 
   /// Gives `body` a block's channels, and their places within a pixel.
   void with_channels(const Sym& block, FunctionRef<void(const Sym&, const Sym&)> body) {
-    out_.one_vector(block, whole(channels_), width_, [&](const Sym& channel) { body(channel, channel - block * width_); });
+    out_.one_vector(block, whole(channels_), width_,
+                    [&](const Sym& channel) { body(channel, channel - block * width_); });
   }
 
   Sym place_of(const Sym& row, const Sym& column) const {
@@ -138,7 +151,8 @@ class Depthwise {
     const Sym rows = axes_[0].span(axes_[0].patch);
     out_.loop({0, axes_[0].span(down.results.size()), rows}, [&](const Sym& row) {
       const auto clear = [&](const Sym& begin, const Sym& end) {
-        out_.loop({begin, end, pitch_}, [&](const Sym& column) { store(out_.address(patch_, (row * pitch_ + column) * width_), zeros); });
+        out_.loop({begin, end, pitch_},
+                  [&](const Sym& column) { store(out_.address(patch_, (row * pitch_ + column) * width_), zeros); });
       };
       const auto within = [&](const Sym& column) { return min(max(column - across.origin, 0), pitch_); };
       out_.branch(
@@ -156,7 +170,8 @@ class Depthwise {
       out_.loop(whole(stencil_.tap_rows), [&](const Sym& row) {
         out_.loop(whole(stencil_.group), [&](const Sym& channel) {
           out_.loop(whole(stencil_.tap_columns), [&](const Sym& column) {
-            out_.write_padded(own_weights_, ((row * stencil_.group + channel) * stencil_.tap_columns + column) * width_ + lane,
+            out_.write_padded(own_weights_,
+                              ((row * stencil_.group + channel) * stencil_.tap_columns + column) * width_ + lane,
                               out_.evaluate(weights_, index(filter, channel, row, column)));
           });
         });
@@ -164,11 +179,47 @@ class Depthwise {
     });
   }
 
+  void copy_pixel(const Sym& channel, const Sym& lane, const Sym& row, const Sym& column) {
+    out_.write_padded(patch_, place_of(row, column) + lane,
+                      out_.evaluate(image_, index(number_, channel, row, column)));
+  }
+
   void copy_patch(const Sym& block) {
     with_channels(block, [&](const Sym& channel, const Sym& lane) {
       out_.loop(spans_[0].pixels, [&](const Sym& row) {
-        out_.loop(spans_[1].pixels, [&](const Sym& column) {
-          out_.write_padded(patch_, place_of(row, column) + lane, out_.evaluate(image_, index(number_, channel, row, column)));
+        out_.loop(spans_[1].pixels, [&](const Sym& column) { copy_pixel(channel, lane, row, column); });
+      });
+    });
+  }
+
+  void compute_patch(const Sym& block) {
+    const Slab slab{expansion_->operands[0]};
+    const Range& columns = spans_[1].pixels;
+    const Tiling tiling(tall_tile(out_.target, nullptr), out_.target, columns.size(), channels_);
+    const auto memory = in_memory(out_, slab);
+    const RowPacking packing =
+        memory && memory->column_stride == 1 && slab.dtype() == DType::f32 ? RowPacking::in_place : RowPacking::by_rows;
+    RowOperand rows(out_, slab, packing, tiling, pitch_, slab.columns());
+    const StoredPanels weights(out_, *expansion_->operands[1], nullptr, weight_format(expansion_->format()));
+    const Matrix sums{out_.scratch(DType::f32, tiling.rows_written(pitch_) * width_), 0, width_};
+    const Prefetcher idle(out_, 0, 0);
+    const Range filters = piece(block, width_, channels_);
+    out_.loop(spans_[0].pixels, [&](const Sym& row) {
+      const auto place = [&](const Sym& channel, const Sym& column) {
+        return pixel_in_matrix(index(number_, channel, row, column), image_->sizes());
+      };
+      const Range pixels{place(0, columns.begin)[0], place(0, columns.end)[0], slab.rows()};
+      rows.pack(pixels, whole(slab.columns()));
+      contract(
+          out_, tiling, {columns, filters, slab.columns(), sums},
+          [&](const Sym& distance) { return rows.from(pixels.begin + distance, 0, pixels.begin, 0); },
+          [&](const Sym&) { return weights.from(tiling, 0, filters.begin); }, idle);
+      with_channels(block, [&](const Sym& channel, const Sym& lane) {
+        out_.loop(columns, [&](const Sym& column) {
+          out_.given = {
+              {expansion_, place(channel, column), out_.read(sums.buffer, (column - columns.begin) * width_ + lane)}};
+          copy_pixel(channel, lane, row, column);
+          out_.given.clear();
         });
       });
     });
@@ -184,7 +235,8 @@ class Depthwise {
                   out_.value_of(ceil_div(piece(block, width_, channels_).size(), out_.target.lanes())));
     with_channels(block, [&](const Sym& channel, const Sym& lane) {
       out_.loop(columns, [&](const Sym& column) {
-        out_.store_anchor(index(number_, channel, row, column), out_.read(sums_, (column - columns.begin) * width_ + lane));
+        out_.store_anchor(index(number_, channel, row, column),
+                          out_.read(sums_, (column - columns.begin) * width_ + lane));
       });
     });
   }
@@ -194,6 +246,8 @@ class Depthwise {
   /// Without its padding.
   const Node* image_;
   const Node* weights_;
+  /// The packed matmul that the image comes from, or null.
+  const Node* expansion_ = nullptr;
   const Sym channels_;
   /// The channels in a block.
   const int width_;

@@ -26,7 +26,8 @@ class StencilBody {
         vector_{DType::f32, target.lanes()},
         pixel_bytes_(int64_t{vectors_per_pixel} * target.vector_bytes),
         // A short run has too few sums to hide the latency of an FMA, so it takes both vectors at once.
-        vectors_at_once_(stencil.pixels * vectors_per_pixel <= most_pixels(target, stencil.tap_columns) ? vectors_per_pixel : 1) {}
+        vectors_at_once_(
+            stencil.pixels * vectors_per_pixel <= most_pixels(target, stencil.tap_columns) ? vectors_per_pixel : 1) {}
 
   void emit() {
     const Value image = out_.parameter(pointer_type);
@@ -49,7 +50,8 @@ class StencilBody {
         });
         for (int64_t pixel = 0; pixel < stencil_.pixels; ++pixel)
           for (int64_t part = 0; part < vectors_at_once_; ++part)
-            store(advance(advance(results, first + own), pixel * pixel_bytes_ + part * target_.vector_bytes), sum(pixel, part).get());
+            store(advance(advance(results, first + own), pixel * pixel_bytes_ + part * target_.vector_bytes),
+                  sum(pixel, part).get());
       });
     });
   }
@@ -79,11 +81,12 @@ class StencilBody {
     const Value first = advance(pixels, own);
     for (int64_t channel = 0; channel < group; ++channel) {
       std::vector<int> picks;
-      for (int lane = 0; lane < vector_.lanes; ++lane) picks.push_back(static_cast<int>(lane / group * group + channel));
-        add_taps(advance(weights, channel * weight_step), [&](int64_t pixel, int64_t vector) {
-          const Value x = load(advance(first, pixel * pixel_bytes_ + vector * target_.vector_bytes), vector_);
-          return group == 1 ? x : shuffle(x, x, picks);
-        });
+      for (int lane = 0; lane < vector_.lanes; ++lane)
+        picks.push_back(static_cast<int>(lane / group * group + channel));
+      add_taps(advance(weights, channel * weight_step), [&](int64_t pixel, int64_t vector) {
+        const Value x = load(advance(first, pixel * pixel_bytes_ + vector * target_.vector_bytes), vector_);
+        return group == 1 ? x : shuffle(x, x, picks);
+      });
     }
   }
 

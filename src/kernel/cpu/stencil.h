@@ -23,8 +23,9 @@ struct Stencil {
 /// The number of such pixels that cuts a row of `width` most evenly.
 int64_t stencil_pixels(const Target& target, int64_t width, int64_t tap_columns);
 
-/// Computes `runs` times `stencil.pixels` neighbouring sums of one row, for the first `vectors` of each pixel. `image` is
-/// the first pixel's window, whose rows of taps are `tap_row_bytes` apart. `weights` are [tap rows, group, tap columns].
+/// Computes `runs` times `stencil.pixels` neighbouring sums of one row, for the first `vectors` of each pixel. `image`
+/// is the first pixel's window, whose rows of taps are `tap_row_bytes` apart. `weights` are [tap rows, group, tap
+/// columns].
 void apply_stencil(Emitter& out, const Stencil& stencil, Value image, Value tap_row_bytes, Value weights, Value sums,
                    Value runs, Value vectors);
 

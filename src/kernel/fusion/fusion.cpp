@@ -5,6 +5,7 @@
 #include <ranges>
 #include <set>
 
+#include "core/counters.h"
 #include "graph/windows.h"
 #include "kernel/fusion/placement.h"
 
@@ -20,6 +21,8 @@ constexpr size_t widest_inlined_concat = 32;
 constexpr size_t parts_per_kernel = 8;
 /// Each element passes through the branches or masks of a kernel's concats and slice_scatters.
 constexpr size_t most_choices = 32;
+/// A deeper matmul takes so long that storing its result hardly counts, and patches that overlap would repeat too much.
+constexpr int64_t deepest_expansion = 64;
 
 bool only_renames(const Node& node) { return node.op == Prim::reshape || node.op == Prim::permute; }
 
@@ -52,10 +55,15 @@ struct Demand {
 
 class Planner {
  public:
-  Planner(const Graph& graph, bool for_gpu, std::unordered_set<const Node*> required)
-      : graph_(graph), for_gpu_(for_gpu), users_(users_of(graph)), stored_(std::move(required)) {
+  Planner(const Graph& graph, const Target& target, std::unordered_set<const Node*> required)
+      : graph_(graph),
+        target_(target),
+        for_gpu_(target.is_gpu()),
+        users_(users_of(graph)),
+        stored_(std::move(required)) {
     for (const auto& node : graph.nodes) {
       if (node->op == Prim::wait) waits_.insert(positions_.size());
+      has_updates_ |= node->op == Prim::update;
       positions_.emplace(node.get(), positions_.size());
     }
   }
@@ -64,7 +72,8 @@ class Planner {
     for (const auto& node : graph_.nodes) store_what_it_requires(*node);
     // Later anchors choose first: what joins two of them can only follow the second.
     for (const auto& node : std::views::reverse(graph_.nodes))
-      if (node->is(Family::anchor)) stored_.insert(claim_epilogue(*node));
+      if (node->is(Family::anchor))
+        if (const Node* end = claim_epilogue(*node); !expands_for_depthwise(*node, *end)) stored_.insert(end);
     for (const auto& node : graph_.nodes) note_index_math(*node);
     for (const auto& node : std::views::reverse(graph_.nodes)) store_or_inline(*node);
     return std::move(stored_);
@@ -143,8 +152,9 @@ class Planner {
     while (!frontier.empty() && frontier.begin()->first < end && std::ssize(taken) < longest_epilogue) {
       const Node* node = frontier.extract(frontier.begin()).mapped();
       const bool alone = frontier.empty();
-      const bool fits = node->is(Family::elementwise) ? !may_fault(*node)
-                                                      : alone && (only_renames(*node) || can_store_as(anchor, *node, for_gpu_));
+      const bool fits = node->is(Family::elementwise)
+                            ? !may_fault(*node)
+                            : alone && (only_renames(*node) || can_store_as(anchor, *node, for_gpu_));
       if (node != &anchor && (!fits || anchored_.contains(node))) break;
       taken.push_back(node);
       // The readers can widen a value, which is then stored in fewer bytes.
@@ -154,8 +164,35 @@ class Planner {
     }
     taken.resize(kept);
     anchored_.insert(taken.begin(), taken.end());
+    for (size_t i = 1; i < taken.size(); ++i) earlier_in_epilogue_[taken[i]] = taken[i - 1];
     if (anchor.op == Prim::matmul) after_matmul_.insert(taken.back());
     return taken.back();
+  }
+
+  /// Whether a packed matmul, with its epilogue up to `end`, gives an image too large for level 2 that only a depthwise
+  /// convolution reads. That kernel then computes each patch of the image as it needs it.
+  bool expands_for_depthwise(const Node& matmul, const Node& end) const {
+    if (matmul.op != Prim::packed_matmul || matmul.format() != "f32" || end.rank() != 4 ||
+        end.type.dtype != DType::f32 || product(end.sizes()).hint() * byte_size(DType::f32) < target_.level2_bytes ||
+        !proves_at_most(matmul.operands[0]->sizes()[1], deepest_expansion))
+      return false;
+    const Node* link = &end;
+    const auto only_user = [&] {
+      return users_.at(link).size() == 1 && !stored_.contains(link) ? users_.at(link)[0] : nullptr;
+    };
+    while (only_user() != nullptr && pads_image(*only_user())) link = only_user();
+    const Node* reader = only_user();
+    if (reader == nullptr || reader->op != Prim::convolution || reader->operands[0] != link || has_updates_)
+      return false;
+
+    // The matmul's rows must be the image's pixels in order, and its columns the channels.
+    const Index pixel = any_index(end.sizes());
+    Index index = pixel;
+    for (const Node* node = &end; node != &matmul; node = earlier_in_epilogue_.at(node))
+      if (node->is(Family::view)) index = source_index(*node, index);
+    const bool fits = index == pixel_in_matrix(pixel, end.sizes());
+    counter("rewrites.fuse_expansions") += fits ? 1 : 0;
+    return fits;
   }
 
   /// Values that follow from positions alone are quicker to compute again than to load.
@@ -178,7 +215,9 @@ class Planner {
   /// Whether a node is a product by factors that repeat, as in squeeze-excite, and only a convolution of 1 x 1 or a
   /// packed matmul reads it. That applies them as it packs its rows, which saves a pass over memory.
   bool scales_rows(const Node& node) const {
-    const auto repeats = [](const Node* operand) { return operand->op == Prim::expand && operand->sizes() != operand->operands[0]->sizes(); };
+    const auto repeats = [](const Node* operand) {
+      return operand->op == Prim::expand && operand->sizes() != operand->operands[0]->sizes();
+    };
     if (for_gpu_ || node.op != Prim::mul || std::ranges::none_of(node.operands, repeats)) return false;
     const Node* link = &node;
     while (users_.at(link).size() == 1 && only_renames(*users_.at(link)[0])) link = users_.at(link)[0];
@@ -193,8 +232,8 @@ class Planner {
     // Each thread lays out the activations by itself. For one row, that is quicker than a kernel of their own.
     if (node.op == Prim::packed_matmul) return node.sizes()[0] != 1;
     if (node.op == Prim::expand) return node.sizes() != node.operands[0]->sizes();
-    return node.op == Prim::matmul || node.op == Prim::winograd || node.op == Prim::convolution || node.op == Prim::window ||
-           (node.op == Prim::gather && operand == 0);
+    return node.op == Prim::matmul || node.op == Prim::winograd || node.op == Prim::convolution ||
+           node.op == Prim::window || (node.op == Prim::gather && operand == 0);
   }
 
   /// Whether an `expand` repeats one value along each row of a matmul's epilogue.
@@ -246,13 +285,17 @@ class Planner {
   }
 
   const Graph& graph_;
+  const Target& target_;
   const bool for_gpu_;
+  bool has_updates_ = false;
   const Users users_;
   std::unordered_map<const Node*, size_t> positions_;
   std::set<size_t> waits_;
   std::unordered_set<const Node*> stored_;
   /// Anchors and their epilogues.
   std::unordered_set<const Node*> anchored_;
+  /// For each node of an epilogue, the one before it.
+  std::unordered_map<const Node*, const Node*> earlier_in_epilogue_;
   /// The nodes in which matmuls' epilogues end.
   std::unordered_set<const Node*> after_matmul_;
   std::unordered_map<const Node*, int> index_math_cost_;
@@ -286,7 +329,7 @@ bool may_fault(const Node& node) {
 
 std::unordered_set<const Node*> choose_stored(const Graph& graph, const Target& target,
                                               std::unordered_set<const Node*> required) {
-  return Planner(graph, target.gpu.has_value(), std::move(required)).plan();
+  return Planner(graph, target, std::move(required)).plan();
 }
 
 }  // namespace fusee::kernel

@@ -87,7 +87,8 @@ class Freezer {
     const WeightFormats formats(graph_, freezing_, target_, frozen_);
     std::map<std::tuple<const Node*, const WeightFormat*, DType>, size_t> numbers;
     for (const auto& node : graph_.nodes) {
-      if (node->op != Prim::matmul || !frozen_.holds(repeated(node->operands[1], 2)) || frozen_.determines(node.get())) continue;
+      if (node->op != Prim::matmul || !frozen_.holds(repeated(node->operands[1], 2)) || frozen_.determines(node.get()))
+        continue;
       // Only a convolution's matmul has a layout by now.
       const bool is_convolution = !target_.is_gpu() && !node->layout.order.empty();
       if (is_convolution && !switches.packs_convolutions) continue;

@@ -18,18 +18,22 @@ constexpr int deepest_recipe = 256;
 bool is_static(const Attribute& attribute) {
   const auto* size = std::get_if<Sym>(&attribute);
   const auto* shape = std::get_if<Shape>(&attribute);
-  return (size == nullptr || size->is_constant()) && (shape == nullptr || std::ranges::all_of(*shape, &Sym::is_constant));
+  return (size == nullptr || size->is_constant()) &&
+         (shape == nullptr || std::ranges::all_of(*shape, &Sym::is_constant));
 }
 
 /// A fault belongs to the call, where it names the user's line.
 bool fits_recipe(const Node& node) {
-  const bool may_fault = node.op == Prim::check_index || ((node.op == Prim::div || node.op == Prim::rem) && !is_float(node.type.dtype));
-  return !node.is(Family::storage) && !may_fault && std::ranges::all_of(node.attributes, is_static) && product(node.sizes()) != 0;
+  const bool may_fault =
+      node.op == Prim::check_index || ((node.op == Prim::div || node.op == Prim::rem) && !is_float(node.type.dtype));
+  return !node.is(Family::storage) && !may_fault && std::ranges::all_of(node.attributes, is_static) &&
+         product(node.sizes()) != 0;
 }
 
 }  // namespace
 
-FrozenInputs::FrozenInputs(Graph& graph, const std::vector<size_t>& positions) : graph_(graph), inputs_(graph.inputs()) {
+FrozenInputs::FrozenInputs(Graph& graph, const std::vector<size_t>& positions)
+    : graph_(graph), inputs_(graph.inputs()) {
   for (const size_t position : positions) positions_[inputs_.at(position)] = position;
   // In this order, each node finds its operands' answers.
   for (const auto& node : graph.nodes) origin_of(node.get());
@@ -42,7 +46,8 @@ FrozenInputs::Origin FrozenInputs::origin_of(const Node* node) const {
   for (const Node* operand : node->operands) {
     if (origin.depth < 0) break;
     const Origin earlier = origin_of(operand);
-    origin.depth = earlier.depth < 0 || earlier.depth == deepest_recipe ? -1 : std::max(origin.depth, earlier.depth + 1);
+    origin.depth =
+        earlier.depth < 0 || earlier.depth == deepest_recipe ? -1 : std::max(origin.depth, earlier.depth + 1);
     origin.has_weights |= earlier.has_weights;
   }
   return origins_[node] = origin;
@@ -66,7 +71,8 @@ std::vector<size_t> FrozenInputs::sources_of(const Node* node) const {
     const Node* next = pending.back();
     pending.pop_back();
     if (next->op == Prim::input) sources.push_back(positions_.at(next));
-    std::ranges::copy_if(next->operands, std::back_inserter(pending), [&](const Node* x) { return seen.insert(x).second; });
+    std::ranges::copy_if(next->operands, std::back_inserter(pending),
+                         [&](const Node* x) { return seen.insert(x).second; });
   }
   std::ranges::sort(sources);
   return sources;

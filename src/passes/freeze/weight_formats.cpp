@@ -44,7 +44,8 @@ std::vector<WeightNote> WeightFormats::choose(const Node& matmul, const Node& we
   return notes;
 }
 
-std::string WeightFormats::reason_to_keep(const Node& matmul, const Node& weights, const std::vector<size_t>& sources) const {
+std::string WeightFormats::reason_to_keep(const Node& matmul, const Node& weights,
+                                          const std::vector<size_t>& sources) const {
   const auto is_among = [](const std::vector<size_t>& inputs) {
     return [&inputs](size_t source) { return std::ranges::count(inputs, source) > 0; };
   };
@@ -55,7 +56,8 @@ std::string WeightFormats::reason_to_keep(const Node& matmul, const Node& weight
     return "small";
   // A group of the depth must not span two taps, or its elements would be gathered.
   const Node& rows = *matmul.operands[0];
-  if (!target_.is_gpu() && has_windows(&rows) && !proves_multiple(parts_of_dim(rows, rows.rank() - 1).back(), WeightFormat::group))
+  if (!target_.is_gpu() && has_windows(&rows) &&
+      !proves_multiple(parts_of_dim(rows, rows.rank() - 1).back(), WeightFormat::group))
     return "channels not a multiple of 32";
   if (feeds_choice_.contains(&matmul)) return "feeds a choice";
   // A GPU reads f16 as well as it would bf16.

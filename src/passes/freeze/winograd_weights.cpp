@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "graph/windows.h"
 #include "graph/text.h"
+#include "graph/windows.h"
 #include "graph/winograd.h"
 #include "ops/arithmetic.h"
 #include "ops/primitives.h"
@@ -28,22 +28,23 @@ constexpr double turning_cost = 24;
 bool suits(const Node& node) {
   const Shape ones{1, 1};
   return node.op == Prim::convolution && node.type.dtype == DType::f32 && node.steps() == ones &&
-         node.dilations() == ones && node.groups() == 1 &&
-         node.operands[1]->sizes()[2] == taps && node.operands[1]->sizes()[3] == taps &&
-         product(node.sizes()).hint() > 0;
+         node.dilations() == ones && node.groups() == 1 && node.operands[1]->sizes()[2] == taps &&
+         node.operands[1]->sizes()[3] == taps && product(node.sizes()).hint() > 0;
 }
 
 double cost_of(const Node& convolution, int side, int lanes) {
   const Shape& sizes = convolution.sizes();
   const auto example = [](const Sym& size) { return static_cast<double>(size.hint()); };
   const Sym& own_channels = convolution.operands[1]->sizes()[1];
-  const double pixels = example(sizes[0] * sizes[2] * sizes[3]);
+  // A batch that may vary is recorded as 2 when it is 1, which is the likelier.
+  const Sym batch = !sizes[0].is_constant() && sizes[0].hint() == 2 ? 1 : sizes[0];
+  const double pixels = example(batch * sizes[2] * sizes[3]);
   if (side == direct)
     return taps * taps * example(own_channels) *
            (example(sizes[1]) * std::max(pixels, weight_cost) + window_cost * pixels);
   const double channels = example(round_up(own_channels, lanes));
   const double filters = example(round_up(sizes[1], lanes));
-  const double tiles = example(sizes[0] * ceil_div(sizes[2], side) * ceil_div(sizes[3], side));
+  const double tiles = example(batch * ceil_div(sizes[2], side) * ceil_div(sizes[3], side));
   return (side + 2) * (side + 2) *
              (channels * filters * std::max(tiles, weight_cost) + transform_cost * tiles * (channels + filters)) +
          turning_cost * pixels * (channels + filters);
@@ -55,8 +56,7 @@ std::string key_for(const Graph& graph, const Node& convolution) {
   alone.sizes = graph.sizes;
   std::vector<const Node*> paddings;
   const Node* image = convolution.operands[0];
-  for (; is_padding(*image); image = image->operands[1])
-    paddings.insert(paddings.begin(), image);
+  for (; is_padding(*image); image = image->operands[1]) paddings.insert(paddings.begin(), image);
   const auto by_pixels = [](const Node* node) { return strides_in_order(node->sizes(), channels_last(node->rank())); };
   Node* x = alone.input(image->type, by_pixels(image));
   Node* weight = alone.input(convolution.operands[1]->type, contiguous_strides(convolution.operands[1]->sizes()));

@@ -1,7 +1,7 @@
 // A matmul reads live weights in place, so its lanes run along the tokens, and its result has those innermost. Products
-// with frozen weights, and all convolutions, have their features or channels innermost instead. That order flows forwards
-// through everything that follows. Values that are broadcast into a computation, such as masks and rotary tables, then
-// take the order of their readers.
+// with frozen weights, and all convolutions, have their features or channels innermost instead. That order flows
+// forwards through everything that follows. Values that are broadcast into a computation, such as masks and rotary
+// tables, then take the order of their readers.
 
 #include "passes/lower/choose_layouts.h"
 
@@ -10,6 +10,7 @@
 #include <ranges>
 #include <unordered_set>
 
+#include "graph/index_values.h"
 #include "graph/rewrite.h"
 #include "graph/windows.h"
 #include "ops/shapes.h"
@@ -73,7 +74,11 @@ class LayoutChooser {
   /// A large operand that lies the other way is turned once, in blocks, instead of being gathered element by element.
   Node* with_operands_turned(Graph& graph, const Node& node) {
     if (node.op == Prim::winograd || node.op == Prim::convolution) return reading_along(graph, node, 1);
-    if (node.op == Prim::packed_matmul || convolutions_.contains(&node)) return reading_along(graph, node, node.rank() - 1);
+    if (node.op == Prim::packed_matmul || convolutions_.contains(&node))
+      return reading_along(graph, node, node.rank() - 1);
+    if (node.op == Prim::argsort && node.dims().size() == 1 &&
+        node.sizes()[node.dims()[0]].hint() >= shortest_turned_row)
+      return reading_along(graph, node, node.dims()[0]);
     // An epilogue that ends in a copy runs in that copy's order, whatever its own.
     if (!read_later_.contains(&node) && weights_[&node].first) return nullptr;
     const int dim = node.innermost_dim();
@@ -82,7 +87,7 @@ class LayoutChooser {
     for (Node*& operand : operands) {
       const int own = operand->innermost_dim();
       if (own == dim || own < 0 || operand->sizes()[own].hint() < shortest_turned_row ||
-          byte_size(operand->type.dtype) < 4 || weights_[operand].second < product(node.sizes()).hint())
+          weights_[operand].second < product(node.sizes()).hint())
         continue;
       operand = copy_of(graph, operand, node.layout.order);
     }
@@ -127,14 +132,16 @@ class LayoutChooser {
   Node* reading_along(Graph& graph, const Node& node, int dim) {
     Node* source = node.operands[0];
     // With few channels, padding is copied too. Each row of a window is then one piece of memory.
-    const bool copies_padding = has_windows(source) && proves_at_most(parts_of_dim(*source, dim).back(), most_padded_channels);
+    const bool copies_padding =
+        has_windows(source) && proves_at_most(parts_of_dim(*source, dim).back(), most_padded_channels);
     std::vector<const Node*> chain;
     Index first(source->rank());
     Index second = with_size(first, dim, 1);
     if (source->sizes()[dim] == 1) return nullptr;
     for (; source->is(Family::view) || (is_padding(*source) && !copies_padding); source = source->operands.back()) {
       chain.push_back(source);
-      if (source->is(Family::view)) std::tie(first, second) = std::pair(source_index(*source, first), source_index(*source, second));
+      if (source->is(Family::view))
+        std::tie(first, second) = std::pair(source_index(*source, first), source_index(*source, second));
     }
     int along = source->rank() - 1;
     while (along >= 0 && first[along] == second[along]) --along;
@@ -153,8 +160,17 @@ class LayoutChooser {
     }
     Node* turned = graph.replay(node, operand);
     turned->layout = node.layout;
-    weights_[turned] = weights_[&node];
+    if (convolutions_.contains(&node)) convolutions_.insert(turned);
+    flow_forwards(*turned);
     return turned;
+  }
+
+  /// Whether a gather takes whole runs along its operand's innermost dimension, as resizing takes an image's channels.
+  static bool keeps_innermost(const Node& gather) {
+    const int dim = gather.operands[0]->innermost_dim();
+    if (gather.operands[0]->rank() != gather.rank() || dim < 0) return false;
+    const Index index = every_position(gather.sizes());
+    return index_value(*gather.operands[dim + 1], index) == index[dim];
   }
 
   static Dims with_last_two_swapped(int rank) {
@@ -214,6 +230,7 @@ class LayoutChooser {
     }
     const bool is_fetched = node.op == Prim::gather || node.op == Prim::collective;
     if (is_fetched) weights_[&node] = {false, product(node.sizes()).hint()};
+    if (node.op == Prim::gather && keeps_innermost(node)) return {node.operands[0]->layout.order};
     if (node.is(Family::source) || is_fetched || node.op == Prim::call_out) return {all_dims(node.rank())};
     if (node.is(Family::view)) return view_layout(node);
     if (node.op == Prim::matmul) return matmul_layout(node);
@@ -222,7 +239,8 @@ class LayoutChooser {
       return {all_dims(node.rank())};
     }
     // On a GPU, a depthwise convolution becomes a reduction, which keeps its image's order.
-    const bool keeps_order = for_gpu_ && node.op == Prim::convolution && node.operands[1]->sizes()[1] == 1 && node.groups() != 1;
+    const bool keeps_order =
+        for_gpu_ && node.op == Prim::convolution && node.operands[1]->sizes()[1] == 1 && node.groups() != 1;
     if (node.op == Prim::winograd || (node.op == Prim::convolution && !keeps_order)) {
       weights_[&node] = {true, product(node.sizes()).hint()};
       return {channels_last(node.rank())};

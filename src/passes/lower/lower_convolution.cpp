@@ -47,7 +47,8 @@ Shape joined(Shape front, const Shape& back) {
 /// A copy, unless it lies so already. Padding stays outside that, since a kernel adds it for nothing.
 Node* with_channels_last(Graph& graph, Node* x) {
   if (x->innermost_dim() == 1) return x;
-  if (is_padding(*x)) return graph.add(x->op, {x->operands[0], with_channels_last(graph, x->operands[1])}, x->attributes);
+  if (is_padding(*x))
+    return graph.add(x->op, {x->operands[0], with_channels_last(graph, x->operands[1])}, x->attributes);
   return graph.add(Prim::copy, {x}, {strides_in_order(x->sizes(), channels_last(x->rank()))});
 }
 
@@ -93,7 +94,8 @@ class Convolution {
         return as_matmul(plan.packed);
       case Algorithm::winograd:
         counter("rewrites.use_winograd") += 1;
-        return graph_.add(Prim::winograd, {node_.operands[0], plan.packed[0].node}, {Sym(plan.winograd_side), filters_});
+        return graph_.add(Prim::winograd, {node_.operands[0], plan.packed[0].node},
+                          {Sym(plan.winograd_side), filters_});
       case Algorithm::depthwise:
         counter("rewrites.depthwise_convolutions") += 1;
         return as_depthwise(plan.packed);
@@ -160,9 +162,11 @@ class Convolution {
     if (channels_ != 1) std::rotate(order.begin() + 2, order.begin() + 3, order.end() - spatial_);
     windows = graph_.reshape(graph_.permute(windows, order), with_size(all, 2, 1));
     Node* weight = graph_.reshape(node_.operands[1], joined(joined({1, groups_, filters_}, Shape(spatial_, 1)), terms));
-    Node* products = graph_.add(Prim::mul, {graph_.add(Prim::expand, {windows}, {all}), graph_.add(Prim::expand, {weight}, {all})});
+    Node* products =
+        graph_.add(Prim::mul, {graph_.add(Prim::expand, {windows}, {all}), graph_.add(Prim::expand, {weight}, {all})});
     const Dims dims = all_dims(products->rank());
-    return graph_.add(Prim::reduce, {products}, {Shape(dims.end() - std::ssize(terms), dims.end()), std::string("sum")});
+    return graph_.add(Prim::reduce, {products},
+                      {Shape(dims.end() - std::ssize(terms), dims.end()), std::string("sum")});
   }
 
   /// The matmul's batch. `freeze_weights` looks for a lone matrix, which on a GPU would gain nothing here.
@@ -183,12 +187,14 @@ class Convolution {
     const bool by_channels = !target_.is_gpu() || (product(taps_) != 1 && proves_multiple(channels_, widest_load));
     const auto aligned = [&](Node* x) { return by_channels && target_.is_gpu() ? with_channels_last(graph_, x) : x; };
     Node* windows = windows_of(aligned(node_.operands[0]));
-    Node* columns = packed.empty() ? as_matrices(traced_tensor(aligned(node_.operands[1])), by_channels).node : packed[0].node;
+    Node* columns =
+        packed.empty() ? as_matrices(traced_tensor(aligned(node_.operands[1])), by_channels).node : packed[0].node;
 
     Dims order = all_dims(windows->rank());
     std::swap(order[0], order[1]);
     std::rotate(order.begin() + 2, order.begin() + 3, by_channels ? order.end() : order.end() - spatial_);
-    Node* rows = graph_.reshape(graph_.permute(windows, order), joined(matmul_batch(), {batch_ * product(pixels_), depth_}));
+    Node* rows =
+        graph_.reshape(graph_.permute(windows, order), joined(matmul_batch(), {batch_ * product(pixels_), depth_}));
     Node* sums = graph_.add(Prim::matmul, {rows, columns});
     if (!target_.is_gpu()) sums->layout = {groups_ == 1 ? Dims{0, 1} : Dims{1, 0, 2}};
     return graph_.permute(graph_.reshape(sums, {groups_, batch_, product(pixels_), filters_}), {1, 0, 3, 2});
@@ -223,7 +229,8 @@ class Convolution {
 
 }  // namespace
 
-int lower_convolution(Graph& graph, const Freezing& freezing, const Target& target, bool allows_winograd, Sites* sites) {
+int lower_convolution(Graph& graph, const Freezing& freezing, const Target& target, bool allows_winograd,
+                      Sites* sites) {
   std::vector<const Node*> convolutions;
   for (const auto& node : graph.nodes)
     if (node->op == Prim::convolution) convolutions.push_back(node.get());

@@ -32,7 +32,7 @@ class Contraction {
     const int height = tiling_.height();
     const Sym rows = block_.rows.size();
     const Sym most = ceil_div(block_.rows.extent, height);
-    if (!is_exact(tiling_, height) || block_.rows.extent.is_constant())
+    if (!is_exact(tiling_, height) || tiling_.has_fixed_rows)
       return out_.loop({0, ceil_div(rows, height), most}, [&](const Sym& tile) { body(tile * height); });
     // What is left after the tall tiles may take two lower ones.
     const Sym in_tall_tiles = rows / height * height;
@@ -123,7 +123,7 @@ std::vector<int> heights_for(const Microkernel& largest, const Sym& rows) {
 }  // namespace
 
 Tiling::Tiling(const Microkernel& largest, const Target& target, const Sym& rows, const Sym& columns)
-    : largest(largest), heights(heights_for(largest, rows)) {
+    : largest(largest), heights(heights_for(largest, rows)), has_fixed_rows(rows.is_constant()) {
   const int lanes = largest.kind == Kind::dot_products ? 1 : target.lanes(largest.sums);
   width = largest.vectors * lanes;
   this->largest.rows = heights.back();

@@ -19,6 +19,8 @@ struct Tiling {
   /// The numbers of rows and of vectors that tiles are generated for, in ascending order.
   std::vector<int> heights;
   std::vector<int> widths;
+  /// If so, one of those heights is exactly what the tallest leaves over.
+  bool has_fixed_rows = false;
   /// Whether the panels stream by. Otherwise the rows do, a tile's at a time.
   bool streams_panels = false;
   /// Whether a last panel of up to `most_folded_vectors` is folded.

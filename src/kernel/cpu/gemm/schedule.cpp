@@ -64,7 +64,8 @@ class Scheduler {
     schedule_.row_unit = row_unit();
     schedule_.row_packing = row_packing();
     // A shallow product has too few turns to fetch much.
-    const bool has_turns = depth_ >= 8 * depth_per_turn && schedule_.packs_panels && !proves_at_most(problem_.rows, 2);
+    const bool has_turns = depth_ >= 8 * depth_per_turn && (schedule_.packs_panels || problem_.format != nullptr) &&
+                           !proves_at_most(problem_.rows, 2);
     schedule_.looks_ahead = has_turns && knobs_.pick_switch("prefetch", true);
     return std::move(schedule_);
   }
