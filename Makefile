@@ -16,7 +16,7 @@ CPP_FILES = $(shell find src include python tests/cpp tests/deploy tests/fuzz be
 # It lives in the environment, so that a new environment gets a new install.
 INSTALLED := .venv/fusee-installed
 
-.PHONY: help build demo test test-slow conformance sanitize fuzz install bench bench-operators bench-language bench-deploy bench-serving bench-distributed gpu-check gpu-bundle lint format wheel install-check clean
+.PHONY: help build demo test test-slow conformance sanitize fuzz install bench bench-operators bench-scaling bench-language bench-deploy bench-serving bench-distributed gpu-check gpu-bundle lint format wheel install-check clean
 .PHONY: setup setup-demo setup-test setup-bench setup-bench-language setup-lint setup-wheel
 # Set-up must come before the build; the builds are parallel within themselves.
 .NOTPARALLEL:
@@ -56,6 +56,9 @@ bench: setup-bench build ## Time the fixed set of models, or any from timm or tr
 
 bench-operators: setup build ## Time over 250 operators and fusions beside eager, worst first (ARGS=--help)
 	@$(PY) -m bench.operators $(ARGS)
+
+bench-scaling: setup-bench build ## Predict a frozen model's speed-up on 16 and 64 threads from its tasks' times (ARGS=--help)
+	@$(PY) -m bench.scaling $(ARGS)
 
 bench-language: setup-bench setup-bench-language build ## Time generation beside llama.cpp, warm starts and fusions (ARGS=--help)
 	@$(PY) -m bench.language $(ARGS)
