@@ -12,6 +12,7 @@ from fusee import _native
 from fusee._compiled_module import CompiledModule
 from fusee._gpu_switches import gpu_switches
 from fusee._options import parse_options
+from fusee._padded_encoder import with_eager_padding
 from fusee._tuning import tuning_settings
 
 
@@ -45,7 +46,7 @@ def export(model: Any, args: Any, kwargs: Any, path: Any, dynamic_shapes: Any, g
         raise FileNotFoundError(f"fusee: cannot write {path}: there is no folder {folder}.")
     if not isinstance(model, torch.export.ExportedProgram):
         model = model.module if isinstance(model, CompiledModule) else model
-        with torch.no_grad():
+        with torch.no_grad(), with_eager_padding():
             model = torch.export.export(model, tuple(args), kwargs, dynamic_shapes=dynamic_shapes)
     # The folder that takes the result has room for the weights, which that for temporary files may not.
     with tempfile.TemporaryDirectory(prefix=".fusee-", dir=folder) as scratch:

@@ -18,7 +18,7 @@ _TRUSTED = (
 )
 _EXCEPTED = (
     *("numpy.random", "numpy.lib._npyio_impl", "numpy.lib.npyio", "importlib.resources"),
-    *("torch.nn.attention.flex_attention", "fusee._decoding_step"),
+    *("torch.nn.attention.flex_attention", "fusee._decoding_step", "fusee._padded_encoder"),
     *(f"torch.distributed.{name}" for name in ("_composable", "algorithms", "checkpoint", "fsdp", "pipelining", "rpc")),
 )
 # Functions of the same standing in modules that are otherwise followed, as their module and their name.

@@ -26,6 +26,7 @@ from fusee._contents import PLAIN_VALUES, Parts, Unwatchable, digest, open_conte
 from fusee._dtensors import is_dtensor
 from fusee._frozen import ReleasedWeight
 from fusee._native import attributes_of
+from fusee._padded_encoder import unpatched
 from fusee._reading import Reading, kind_of
 from fusee._routing import Router
 from fusee._watch import ABSENT, Watch
@@ -293,7 +294,7 @@ class Snapshot:
         for path, items, name, place in unread:
             if place is None:
                 parts += self._entry(path, items, name)
-            elif (id(items), name) not in self._entries and (value := items.get(name, ABSENT)) is not ABSENT:
+            elif (id(items), name) not in self._entries and (value := unpatched(items.get(name, ABSENT))) is not ABSENT:
                 self._entries.add((id(items), name))
                 self.watch.value(place, value)
                 parts.append((f"{path}.{name}", value))

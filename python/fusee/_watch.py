@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from fusee import _native
+from fusee._padded_encoder import unpatched
 
 # Stands for a key, a slot or a cell that holds nothing.
 ABSENT = type("Absent", (), {"__repr__": lambda _: "absent"})()
@@ -92,7 +93,8 @@ class Watch:
     def changes(self) -> list[Change]:
         if _native.is_unchanged(self._whole, self._entries, self._objects, self._probes, None):
             return []
-        return [*self._changes_in_containers(), *self._changes_in_places()]
+        changes = [*self._changes_in_containers(), *self._changes_in_places()]
+        return [change for change in changes if change.new is change.old or unpatched(change.new) is not change.old]
 
     def _changes_in_containers(self) -> Iterator[Change]:
         flat = iter(self._whole)

@@ -22,6 +22,7 @@ from fusee._effects import Abandon, Effects
 from fusee._following import Follower, tracing_calls
 from fusee._gpu_switches import gpu_switches
 from fusee._outcome import Outcome
+from fusee._padded_encoder import with_eager_padding
 from fusee._piece import tensors_in
 from fusee._purity import is_library
 from fusee._reading import kind_of
@@ -76,12 +77,13 @@ def as_compiling() -> Iterator[None]:
     """Libraries ask `torch.compiler.is_compiling` before they look at a tensor's values. Newer flags are per thread."""
     compiler: Any = torch.compiler
     if not hasattr(compiler, "_is_compiling_flag"):
-        with compiler._compile_session_context():
+        with compiler._compile_session_context(), with_eager_padding():
             yield
         return
     old, compiler._is_compiling_flag = compiler._is_compiling_flag, True
     try:
-        yield
+        with with_eager_padding():
+            yield
     finally:
         compiler._is_compiling_flag = old
 
