@@ -124,11 +124,13 @@ Node* split(Graph& graph, const Node& reduce, const Target& target) {
 
 /// With the channels innermost, a group's elements lie in short runs all over the image. Statistics are then taken for
 /// each channel first, in passes over whole pixels.
-Node* split_group_norm(Graph& graph, const Node& norm) {
+Node* split_group_norm(Graph& graph, const Node& norm, const Target& target) {
   Node* x = norm.operands[0];
   const Rows rows(norm);
-  if (norm.dims().size() < 2 || elements_along(*x, rows.outer) < 8 * fewest_rows_per_band ||
-      product(x->sizes()).hint() < 8 * elements_per_chunk)
+  // Runs that fill less than half a vector would be gathered, which is slower than more kernels even for a small image.
+  const bool is_gathered = !rows.inner.empty() && elements_along(*x, rows.inner) < target.lanes() / 2;
+  if (norm.dims().size() < 2 || elements_along(*x, rows.outer) < (is_gathered ? 1 : 8) * fewest_rows_per_band ||
+      product(x->sizes()).hint() < (is_gathered ? 1 : 8) * elements_per_chunk)
     return nullptr;
   const Dims order = norm.memory_order();
   const auto add = [&](Prim op, std::vector<Node*> operands, Attributes attributes = {}) {
@@ -166,9 +168,9 @@ int split_reductions(Graph& graph, const Target& target) {
     if (rewrites > 0) remove_dead_code(graph);
     return rewrites;
   };
-  const int norms = target.is_gpu()
-                        ? 0
-                        : split_all(Prim::layer_norm, [&](const Node& norm) { return split_group_norm(graph, norm); });
+  const int norms = target.is_gpu() ? 0 : split_all(Prim::layer_norm, [&](const Node& norm) {
+    return split_group_norm(graph, norm, target);
+  });
   return norms + split_all(Prim::reduce, [&](const Node& reduce) { return split(graph, reduce, target); });
 }
 
