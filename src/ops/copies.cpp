@@ -47,14 +47,10 @@ Tensor pad_with_edges(const Tensor& x, const Shape& amounts) {
     require(assume_at_most(reflects ? max(max(before, after), 0) : 0, last),
             "the padding is too wide for its dimension");
     // Slices are loaded in vectors, where positions would be gathered.
-    if (before.is_constant() && after.is_constant() && before.constant() >= 0 && after.constant() >= 0) {
-      const auto edge = [&](const Sym& width, const Sym& mirrored_from, const Sym& outermost) {
-        if (reflects) return slice(v, dim, mirrored_from, width, -1);
-        return broadcast_to(slice(v, dim, outermost, 1), with_size(v.sizes(), dim, width));
-      };
+    if (reflects && before.is_constant() && after.is_constant() && std::min(before.constant(), after.constant()) >= 0) {
       Tensors parts{v};
-      if (before != 0) parts.insert(parts.begin(), edge(before, before, 0));
-      if (after != 0) parts.push_back(edge(after, last - 1, last));
+      if (before != 0) parts.insert(parts.begin(), slice(v, dim, before, before, -1));
+      if (after != 0) parts.push_back(slice(v, dim, last - 1, after, -1));
       return concat(std::move(parts), dim);
     }
     const Tensor position = iota(v.size(dim) + before + after) - before;

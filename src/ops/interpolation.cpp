@@ -38,7 +38,9 @@ struct Resize {
   }
 
   Tensor pixels(const Tensor& x, const Tensor& positions) const {
-    return take(x, dim, minimum(maximum(cast(positions, DType::i64), 0), length - 1));
+    // Narrow integers take half the registers.
+    const DType dtype = proves_at_most(length, 1 << 24) ? DType::i32 : DType::i64;
+    return take(x, dim, cast(minimum(maximum(cast(positions, dtype), 0), length - 1), DType::i64));
   }
 };
 

@@ -329,6 +329,8 @@ class Translator {
         return splat(in[0], instruction.type);
       case Op::shuffle:
         return LLVMBuildShuffleVector(out_, in[0], in[1], constants(integer_type(32), instruction.picks), "");
+      case Op::lookup:
+        return intrinsic(from.lanes == 16 ? "llvm.x86.avx512.permvar.sf.512" : "llvm.x86.avx2.permps", {}, in);
       case Op::extract:
         return LLVMBuildExtractElement(out_, in[0], in[1], "");
       case Op::any:

@@ -19,6 +19,13 @@ Index through(const Node& view, const Index& index) {
                                   : reshape_index(index, view.operands[0]->sizes(), view.sizes());
 }
 
+/// Whether a gather takes the same positions from many rows, which in images are seldom far apart.
+bool resamples(const Node& gather) {
+  return std::ranges::all_of(std::span(gather.operands).subspan(1), [](const Node* index) {
+    return product(viewed(index)->sizes()).hint() < product(index->sizes()).hint();
+  });
+}
+
 }  // namespace
 
 /// The values of nodes within one loop body, each computed once.
@@ -129,6 +136,11 @@ class Evaluator::Evaluation {
     Mask in_range;
     const Index source = gathered_index(gather, index, in_range);
     const auto element = [&] { return at(gather.operands[0], source); };
+    if (!in_range && resamples(gather)) {
+      Value value;
+      out_.with_near_lanes([&] { value = element(); });
+      return value;
+    }
     if (!in_range) return element();
     return choose(*in_range, gather.type.dtype, element, [&] { return out_.number(0, gather.type.dtype); });
   }
@@ -213,6 +225,7 @@ void Evaluator::attach_buffers(FunctionRef<Value(int)> base) {
     const bool never_changes = for_gpu ? group.settled.contains(node.get()) : !written;
     const Value address = base(static_cast<int>(buffers_.size()));
     buffers_[node.get()] = {address, node->type.dtype, never_changes};
+    if (!for_gpu) spans_[address.id] = span_of(node->sizes(), node->strides());
   }
 }
 

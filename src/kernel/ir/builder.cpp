@@ -181,6 +181,8 @@ Value shuffle(Value a, Value b, std::vector<int> picks) {
   return a.builder->emit({.op = Op::shuffle, .type = type, .operands = {a.id, b.id}, .picks = std::move(picks)});
 }
 
+Value lookup(Value table, Value lanes) { return lanewise(Op::lookup, table.dtype(), {table, lanes}); }
+
 Value half_of(Value vector, int which) {
   if (vector.lanes() == 2) return extract(vector, vector.builder->integer(which));
   std::vector<int> picks(vector.lanes() / 2);

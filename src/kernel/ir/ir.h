@@ -37,6 +37,7 @@ enum class Op : uint8_t {
   select,        ///< [condition, if true, if false]
   splat,         ///< [scalar]
   shuffle,       ///< [a, b]: the lanes that `picks` names, counted through both. On a GPU, any number of operands.
+  lookup,        ///< [table, i32 lane numbers], each taken modulo the lanes. Only on x86, in one register of f32.
   extract,       ///< [vector, lane]
   any,           ///< [mask]
   advance,       ///< [pointer, bytes]

@@ -1,6 +1,7 @@
 #include "kernel/ir/loops.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "kernel/ir/math.h"
@@ -149,6 +150,12 @@ void Loops::with_lanes(Value condition, FunctionRef<void()> body) {
   lanes_ = outer;
 }
 
+void Loops::with_near_lanes(FunctionRef<void()> body) {
+  const bool outer = std::exchange(lanes_.are_near, true);
+  body();
+  lanes_.are_near = outer;
+}
+
 Sym Loops::by_lane(const Sym& expression) {
   const Sym merged = expressions_.emplace_back(recombine(expression));
   return lanes() == 1 ? merged : replace(merged, lanes_.counter, lanes_.expansion);
@@ -275,6 +282,11 @@ Loops::Access Loops::access(const Buffer& buffer, const Sym& offset) {
   return {pointer, varying, alignment};
 }
 
+Sym Loops::readable_span(const Buffer& buffer) const {
+  const auto found = spans_.find(buffer.base.id);
+  return found == spans_.end() ? 0 : found->second;
+}
+
 // A gather can take 50 cycles. Convolution and pooling read runs of neighbours, or of every second element, that break
 // only at the ends of an image's rows, and a few masked loads fetch those.
 std::optional<Value> Loops::read_in_runs(const Buffer& buffer, const Access& place) {
@@ -305,6 +317,8 @@ std::optional<Value> Loops::read_in_runs(const Buffer& buffer, const Access& pla
   const Sym first_run = replace(position, lanes_.lane, 0) / length;
   const int64_t runs = jump == 0 ? 1 : (lanes() - 2) / length.constant() + 2;
   if (varies(start) || varies(first_run) || runs > most_runs) return std::nullopt;
+  // The loads of a short table that repeats would start before it, which is slow if no page lies there.
+  if (runs > 1 && proves_at_most(readable_span(buffer), lanes()) && readable_span(buffer) != 0) return std::nullopt;
 
   const int spacing = static_cast<int>(step->constant());
   std::vector<int> spread;
@@ -325,6 +339,39 @@ std::optional<Value> Loops::read_in_runs(const Buffer& buffer, const Access& pla
   return shuffle(*merged, *merged, picks);
 }
 
+// If all lanes lie within a few vectors, those are loaded whole and the lanes picked from them.
+Value Loops::read_near(const Buffer& buffer, Value offsets, const Mask& active) {
+  const int lanes = target.lanes();
+  if (offsets.lanes() > lanes) {
+    const auto half = [&](int which) {
+      return read_near(buffer, half_of(offsets, which), active ? Mask(half_of(*active, which)) : Mask());
+    };
+    std::vector<int> both(offsets.lanes());
+    std::iota(both.begin(), both.end(), 0);
+    const Value lower_half = half(0);
+    return shuffle(lower_half, half(1), both);
+  }
+  constexpr int vectors = 4;
+  const Value first = extract(offsets, 0);
+  const Value distances = offsets - first;
+  const auto is_outside = [](Value x, Value last) { return (x < x.like(0)) | (last < x); };
+  const Value is_far = is_outside(distances, distances.like(vectors * lanes - 1));
+  const Value start = cast(first, DType::i64);
+  const Variable result(splat(number(0, DType::f32), lanes));
+  branch(
+      any(active ? *active & is_far : is_far) |
+          is_outside(start, lower(readable_span(buffer) - vectors * lanes, DType::i64)),
+      [&] { result.set(gather(buffer.base, offsets, DType::f32, active)); },
+      [&] {
+        const Value picks = cast(distances, DType::i32);
+        for (int skipped = 0; skipped < vectors * lanes; skipped += lanes) {
+          const Value table = load(advance(buffer.base, (start + skipped) * sizeof(float)), {DType::f32, lanes});
+          result.set(select(picks < picks.like(skipped), result.get(), lookup(table, picks)));
+        }
+      });
+  return result.get();
+}
+
 Value Loops::read(const Buffer& buffer, const Sym& offset) {
   const Access place = access(buffer, offset);
   if (place.by_lane == 0 && for_gpu)
@@ -338,6 +385,9 @@ Value Loops::read(const Buffer& buffer, const Sym& offset) {
     return reversed(load(advance(place.pointer, (1 - lanes()) * byte_size(buffer.dtype)), {buffer.dtype, lanes()},
                          mask() ? Mask(reversed(splat(*mask(), lanes()))) : Mask(), buffer.never_changes));
   if (const std::optional<Value> value = read_in_runs(buffer, place)) return *value;
+  // Of the CPUs, only x86 has masked loads, and `lookup`.
+  if (lanes_.are_near && !for_gpu && target.has_masked_loads && buffer.dtype == DType::f32 && lanes() >= target.lanes())
+    return read_near(buffer, lower_narrowest(by_lane(offset)), mask() ? Mask(splat(*mask(), lanes())) : Mask());
   return gather(place.pointer, lower_narrowest(place.by_lane), buffer.dtype, mask());
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "core/launch_integer.h"
 #include "graph/target.h"
 #include "kernel/ir/builder.h"
@@ -54,6 +56,9 @@ class Loops : public Builder {
   /// Runs `body` with only those lanes active for which `condition` holds.
   void with_lanes(Value condition, FunctionRef<void()> body);
 
+  /// Runs `body`, in whose gathers the lanes are likely to read a little after the first one, as in resizing.
+  void with_near_lanes(FunctionRef<void()> body);
+
   int lanes() const { return lanes_.count; }
   const Mask& mask() const { return lanes_.mask; }
   Value if_active(Value active, Value inactive) const { return mask() ? select(*mask(), active, inactive) : active; }
@@ -85,6 +90,8 @@ class Loops : public Builder {
   /// On a CPU: the call's sizes by id, and memory that is always safe to read.
   std::vector<Value> sizes_;
   Value readable_;
+  /// How many elements of a tensor can be read, by the id of its address.
+  std::map<int, Sym> spans_;
 
  private:
   struct Binding {
@@ -100,6 +107,7 @@ class Loops : public Builder {
     Sym lane;
     Mask mask;
     bool may_be_empty = false;
+    bool are_near = false;
   };
 
   /// Each lane lies `by_lane` elements from `pointer`.
@@ -128,6 +136,9 @@ class Loops : public Builder {
   Access access(const Buffer& buffer, const Sym& offset);
   bool is_contiguous(const Access& place) const { return lanes() == 1 || place.by_lane == lanes_.lane; }
   std::optional<Value> read_in_runs(const Buffer& buffer, const Access& place);
+  /// 0 if it is not known.
+  Sym readable_span(const Buffer& buffer) const;
+  Value read_near(const Buffer& buffer, Value offsets, const Mask& active);
 
   std::vector<Binding> bindings_;
   int depth_ = 0;
