@@ -195,3 +195,20 @@ def test_copies_that_interleave_reverse_or_transpose(dtype, instruction_set):
     table["flip"] = lambda x: x.flip(1)
     table["transpose"] = lambda x: x.t().clone(memory_format=torch.contiguous_format)
     agree(together(table), torch.randint(3 if dtype == torch.bool else 250, (70, 83)).to(dtype), **EXACT)
+
+
+def test_operands_that_lie_different_ways(instruction_set):
+    table = {
+        "twice": lambda a, b, flags: torch.where(flags, a, b) * a - b,
+        "flipped": lambda a, b, flags: (b + a.flip(1)) * (a + b),
+        "joined": lambda a, b, flags: torch.cat([b[:, :21] * 2, a[:, :3], -b], 1),
+    }
+    a, b = torch.randint(99, (83, 70)).float().t(), torch.randint(99, (70, 83)).double()
+    agree(together(table), a, b, b > 50, **EXACT)
+
+
+def test_columns_that_lie_near_and_far_apart(instruction_set):
+    """The last vectors of a tensor are gathered, however near their lanes are."""
+    near = [torch.arange(100) // 3, torch.arange(0, 300, 3), torch.arange(230, 300), torch.arange(0, 300, 5)]
+    columns = torch.cat([*near, torch.arange(40).flip(0), torch.randint(300, (45,))])
+    agree(lambda x, columns: x.index_select(1, columns), torch.randn(3, 300), columns, **EXACT)

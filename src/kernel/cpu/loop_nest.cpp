@@ -48,41 +48,136 @@ Index placed(const Nest& nest, Index counters, const Index& more, const Shape& s
   return index;
 }
 
-/// Computes square blocks along one loop, and writes them along the innermost.
-void emit_turning_copy(Emitter& out, const Nest& nest, size_t read_level) {
-  constexpr int64_t side = 64;
-  const Node& root = out.group.root();
-  Shape grid = nest.extents;
-  for (size_t level : {read_level, grid.size() - 1}) grid[level] = ceil_div(grid[level], side);
-  Index counters = out.task_in(grid);
-  const Range read = piece(counters[read_level], side, nest.extents[read_level]);
-  const Range written = piece(counters.back(), side, nest.extents.back());
-  const auto index_at = [&](const Sym& along_reads, const Sym& along_writes) {
-    counters[read_level] = along_reads;
-    counters.back() = along_writes;
-    Index index(root.rank());
-    nest.place(counters, root.sizes(), index);
+/// A value that a kernel reads, and the views on the way to it from the kernel's result.
+struct Read {
+  const Node* node;
+  std::vector<const Node*> views;
+
+  Index index_for(Index index) const {
+    for (const Node* view : views) index = source_index(*view, index);
     return index;
+  }
+  bool operator==(const Read&) const = default;
+};
+
+Read through_views(Read read) {
+  for (; read.node->is(Family::view); read.node = read.node->operands[0]) read.views.push_back(read.node);
+  return read;
+}
+
+/// The values that a copy computes along the loop at `level`, where they are contiguous, and then transposes.
+struct Turns {
+  size_t level = 0;
+  std::vector<Read> reads;
+};
+
+/// The whole result if all that it reads lies the other way, and else those of its inputs that do.
+Turns choose_turns(const Emitter& out, const Nest& nest) {
+  constexpr int64_t shortest = 8;
+  constexpr size_t most_inputs = 4;
+  const Node& root = out.group.root();
+  if (root.op != Prim::copy) return {};
+  std::vector<Read> reads{through_views({root.operands[0]})};
+  if (const std::optional<size_t> level = loop_to_turn(out, nest, shortest)) return {*level, reads};
+  Turns turns;
+  if (nest.extents.back().hint() < shortest) return turns;
+  const Index index = any_index(root.sizes());
+  for (size_t i = 0; i < reads.size() && i < out.group.graph.nodes.size(); ++i) {
+    const Read read = reads[i];
+    if (read.node->is(Family::elementwise))
+      for (const Node* operand : read.node->operands)
+        if (Read next = through_views({operand, read.views}); std::ranges::count(reads, next) == 0)
+          reads.push_back(next);
+    if (read.node->op != Prim::input || turns.reads.size() == most_inputs) continue;
+    const Sym offset = offset_of(read.index_for(index), read.node->strides());
+    const auto step_at = [&](size_t level) { return slope(offset, index[nest.loops[level].back()]); };
+    if (const std::optional<Sym> step = step_at(nest.loops.size() - 1); !step || step->hint() < shortest) continue;
+    for (size_t level = 0; level + 1 < nest.loops.size(); ++level)
+      if (step_at(level) == Sym(1) && nest.extents[level].hint() >= shortest &&
+          (turns.reads.empty() || level == turns.level)) {
+        turns.level = level;
+        turns.reads.push_back(read);
+        break;
+      }
+  }
+  return turns;
+}
+
+/// Works in square blocks of the innermost loop and the one along which the turned values are contiguous.
+void emit_turning_copy(Emitter& out, const Nest& nest, const Turns& turns) {
+  constexpr int64_t side = 64;
+  Shape grid = nest.extents;
+  for (size_t level : {turns.level, grid.size() - 1}) grid[level] = ceil_div(grid[level], side);
+  Index counters = out.task_in(grid);
+  const Range rows = piece(counters[turns.level], side, nest.extents[turns.level]);
+  const Range columns = piece(counters.back(), side, nest.extents.back());
+  const auto index_at = [&](const Sym& row, const Sym& column) {
+    counters[turns.level] = row;
+    counters.back() = column;
+    return placed(nest, counters, {}, out.group.root().sizes());
   };
   // Elements are turned in lanes of at least 32 bits.
-  const DType dtype = root.type.dtype;
-  const DType bits = !is_narrow_float(dtype) ? dtype : byte_size(dtype) == 2 ? DType::i16 : DType::u8;
-  const DType carrier = byte_size(dtype) < 4 ? DType::i32 : dtype;
-  const int lanes = out.target.lanes(carrier);
-  const Buffer block = out.scratch(carrier, side * side);
-  const Buffer turned = out.scratch(carrier, side * side);
-  out.loop(written, [&](const Sym& row) {
-    out.vector_loop(read, lanes, [&](const Sym& column) {
-      out.write(block, (row - written.begin) * side + column - read.begin,
-                cast(bitcast(out.evaluate(root.operands[0], index_at(column, row)), bits), carrier));
+  const auto bits_of = [](DType dtype) {
+    return !is_narrow_float(dtype) ? dtype : byte_size(dtype) == 2 ? DType::i16 : DType::u8;
+  };
+  const int lanes = out.target.lanes();
+  const Buffer memory = out.scratch(DType::i64, side * side);
+  std::vector<Buffer> turned;
+  for (const Read& read : turns.reads) {
+    const DType dtype = read.node->type.dtype;
+    const Buffer block{memory.base, byte_size(dtype) < 4 ? DType::i32 : dtype};
+    out.loop(columns, [&](const Sym& column) {
+      out.vector_loop(rows, lanes, [&](const Sym& row) {
+        const Value value = out.evaluate(read.node, read.index_for(index_at(row, column)));
+        out.write(block, (column - columns.begin) * side + row - rows.begin,
+                  cast(bitcast(value, bits_of(dtype)), block.dtype));
+      });
+    });
+    turned.push_back(out.scratch(block.dtype, side * side));
+    transpose(out, {block, 0, side}, {turned.back(), 0, side}, columns.size(), rows.size());
+  }
+  out.loop(rows, [&](const Sym& row) {
+    out.vector_loop(columns, lanes, [&](const Sym& column) {
+      const Index index = index_at(row, column);
+      for (size_t i = 0; i < turned.size(); ++i) {
+        const DType dtype = turns.reads[i].node->type.dtype;
+        const Value value = out.read(turned[i], (row - rows.begin) * side + column - columns.begin);
+        out.given.push_back(
+            {turns.reads[i].node, turns.reads[i].index_for(index), bitcast(cast(value, bits_of(dtype)), dtype)});
+      }
+      out.store_root(index);
+      out.given.clear();
     });
   });
-  transpose(out, {block, 0, side}, {turned, 0, side}, written.size(), read.size());
-  out.loop(read, [&](const Sym& row) {
-    out.vector_loop(written, lanes, [&](const Sym& column) {
-      out.write(out.buffer_of(&root), offset_of(index_at(row, column), strides_of(root)),
-                bitcast(cast(out.read(turned, (row - read.begin) * side + column - written.begin), bits), dtype));
-    });
+}
+
+/// Whether a copy joins parts along its innermost loop that are worth a loop each, since their vectors would straddle.
+bool joins_short_rows(const Emitter& out, const Nest& nest) {
+  constexpr size_t most_parts = 4;
+  const Node& root = out.group.root();
+  const Node& concat = *root.operands[0];
+  return root.op == Prim::copy && concat.op == Prim::concat && concat.operands.size() <= most_parts &&
+         nest.loops.back() == Dims{concat.dim()} && proves_at_most(nest.extents.back(), elements_per_task / 8);
+}
+
+/// No vector then computes two parts, under masks.
+void emit_parts_in_turn(Emitter& out, const Nest& nest) {
+  const Node& root = out.group.root();
+  const Node& concat = *root.operands[0];
+  const Shape outer(nest.extents.begin(), nest.extents.end() - 1);
+  const Sym per_task = max(task_length(out.group) / max(nest.extents.back(), 1), 1);
+  out.loop(piece(out.task_in({ceil_div(product(outer), per_task)})[0], per_task, product(outer)), [&](const Sym& row) {
+    Sym start = 0;
+    for (const Node* part : concat.operands) {
+      const auto index_at = [&](const Sym& column) {
+        return placed(nest, unflatten(row, outer), {column}, root.sizes());
+      };
+      out.vector_loop(whole(part->sizes()[concat.dim()]), out.target.lanes(), [&](const Sym& column) {
+        out.write(out.buffer_of(&root), offset_of(index_at(start + column), root.strides()),
+                  out.evaluate(part, index_at(column)));
+      });
+      start = start + part->sizes()[concat.dim()];
+    }
   });
 }
 
@@ -179,7 +274,7 @@ void emit_loop_nest(Emitter& out) {
   if (const Dims colliding = colliding_dims(out.group); !colliding.empty())
     return emit_colliding_stores(out, probe, colliding);
   Nest nest = probe.nest(may_collide(out.group) ? all_dims(destination.rank()) : order_in_memory(destination));
-  if (const std::optional<size_t> level = loop_to_turn(out, nest, 8)) return emit_turning_copy(out, nest, *level);
+  if (const Turns turns = choose_turns(out, nest); !turns.reads.empty()) return emit_turning_copy(out, nest, turns);
 
   // A very short innermost dimension would leave most lanes idle.
   const int lanes = out.target.lanes();
@@ -195,6 +290,7 @@ void emit_loop_nest(Emitter& out) {
       std::swap(nest.extents[last], nest.extents[last - 1]);
     }
   }
+  if (nest.extents.back().hint() > lanes && joins_short_rows(out, nest)) return emit_parts_in_turn(out, nest);
   for_each_row(out, nest.extents, task_length(out.group), [&](const Index& row, const Range& columns) {
     out.vector_loop(columns, lanes, [&](const Sym& column) { out.store_root(placed(nest, row, {column}, sizes)); });
   });
