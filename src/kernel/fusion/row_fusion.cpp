@@ -67,6 +67,15 @@ bool writes_rows(const Node& update) {
   return true;
 }
 
+/// A fused group's lanes run along the rows. Gathering those of many costs more than the launches that it saves.
+bool has_many_strided_rows(const Node& statistic) {
+  constexpr int64_t many = 64;
+  const Shape& sizes = statistic.operands[0]->sizes();
+  Dims order = statistic.memory_order();
+  std::erase_if(order, [&](int dim) { return sizes[dim] == 1; });
+  return !order.empty() && !contains(statistic.dims(), order.back()) && sizes[order.back()].hint() >= many;
+}
+
 class Fuser {
  public:
   Fuser(const Graph& graph, std::unordered_set<const Node*>& stored) : graph_(graph), stored_(stored) {
@@ -121,6 +130,7 @@ class Fuser {
       job.cost += node.traits().cost;
       job.has_statistic |= is_row_statistic(node);
       job.can_fuse &= (!node.is(Family::anchor) || is_row_statistic(node)) && !is_wide_concat(node);
+      job.can_fuse &= !is_row_statistic(node) || !has_many_strided_rows(node);
       job.quantizes |= node.op == Prim::cast && is_float(node.operands[0]->type.dtype) &&
                        byte_size(node.type.dtype) == 1 && node.type.dtype != DType::boolean;
       job.concatenates |= node.op == Prim::concat && is_float(node.type.dtype);
