@@ -112,7 +112,8 @@ class Passes final : public Row {
     const Running running(how.identity, lanes_.count);
     const auto add = [&](const Index& index, Value x) {
       const Value position = node_.type.dtype == DType::i64 ? out_.value_of(position_in_row(node_, index)) : Value();
-      const Partial next = how.combine(running.get(), term(x, position));
+      const bool is_in_order = how.append && node_.dims().size() == 1;
+      const Partial next = (is_in_order ? how.append : how.combine)(running.get(), term(x, position));
       running.set(lanes_.run_along_row && out_.mask() ? select(*out_.mask(), next, running.get()) : next);
     };
     const auto across_lanes = [&](const Partial& own) { return lanes_.run_along_row ? fold_lanes(how, own) : own; };

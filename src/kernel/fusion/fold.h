@@ -15,6 +15,8 @@ struct Fold {
   std::function<Partial(const Partial&, const Partial&)> combine;
   /// It adds floating-point numbers, so that a long run of it has to carry its rounding errors along.
   bool drifts = false;
+  /// If set, a quicker `combine` for one more element that comes after all that the first operand stands for.
+  std::function<Partial(const Partial&, const Partial&)> append;
 };
 
 Fold fold_by(Value identity, std::function<Value(Value, Value)> combine);

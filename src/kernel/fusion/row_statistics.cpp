@@ -85,8 +85,16 @@ Fold fold_for(Loops& out, const std::string& kind, DType dtype) {
   if (kind == "prod") return fold_by(out.number(1, dtype), std::multiplies());
   if (!kind.starts_with("arg")) return sums(out, dtype);
   const bool for_maximum = kind == "argmax";
-  return {{extreme_of(out, dtype, !for_maximum), extreme_of(out, out.position_type(), true)},
-          [=](const Partial& a, const Partial& b) { return select(beats(for_maximum, b[0], b[1], a[0], a[1]), b, a); }};
+  const auto combine = [=](const Partial& a, const Partial& b) {
+    return select(beats(for_maximum, b[0], b[1], a[0], a[1]), b, a);
+  };
+  const auto append = [=](const Partial& a, const Partial& b) {
+    return select((for_maximum ? b[0] <= a[0] : a[0] <= b[0]) | is_nan(a[0]), a, b);
+  };
+  // If no element beats the identity, all are equal to it, and the first one wins.
+  return {.identity = {extreme_of(out, dtype, !for_maximum), out.integer(0, out.position_type())},
+          .combine = combine,
+          .append = append};
 }
 
 }  // namespace fusee::kernel
