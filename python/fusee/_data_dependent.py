@@ -204,8 +204,9 @@ def _runs(answers: Answers, vector: torch.Tensor) -> tuple[torch.Tensor, torch.T
     """The first element of each run of equal ones, each element's run, and the runs' lengths."""
     places = torch.arange(vector.shape[0], device=vector.device)
     is_first = (places == 0) | (vector != torch.constant_pad_nd(vector, [1, 0])[:-1])
-    firsts, run = vector[is_first], is_first.cumsum(0) - 1
-    return firsts, run, run.new_zeros(firsts.shape).index_add(0, run, torch.ones_like(run))
+    starts = is_first.nonzero()[:, 0]
+    ends = torch.cat([starts, starts.new_full([1], vector.shape[0])])[1:]
+    return vector[starts], is_first.cumsum(0) - 1, ends - starts
 
 
 def _unique_consecutive(

@@ -81,7 +81,7 @@ Tensor bucketize(const Operand& values, const Tensor& boundaries, bool narrow, b
 
 Tensor occurs(const Tensor& values, const Tensor& row) {
   if (is_equal(row.size(0), 0) || values.numel() == 0) return full({DType::boolean, values.sizes()}, false);
-  if (proves_at_most(row.size(0), most_compared))
+  if (assume_at_most(row.size(0), most_compared))
     return squeeze(reduce(equal(unsqueeze(values, -1), row), {values.rank()}, "max"), {values.rank()});
   const Tensor sorted = sorted_rows(row)[0];
   const Tensor place = bisect(sorted, values.sizes(), [&](const Tensor& probe) { return less(probe, values); });

@@ -65,8 +65,8 @@ def test_one_program_sorts_any_length():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32, torch.int64], ids=str)
-def test_long_rows_whose_keys_differ_in_few_or_in_all_digits(dtype, instruction_set):
-    size = 1031
+@pytest.mark.parametrize("size", [1031, 17_001])
+def test_long_rows_whose_keys_differ_in_few_or_in_all_digits(dtype, size, instruction_set):
     if dtype.is_floating_point:
         wide = torch.randn(size, dtype=dtype) * 10 ** torch.randint(-30, 30, (size,)).to(dtype)
     else:

@@ -8,8 +8,10 @@
 namespace fusee::kernel {
 namespace {
 
-constexpr int digit_bits = 8;
-constexpr int buckets = 1 << digit_bits;
+/// Wide digits save passes, but their buckets repay only a long row.
+constexpr int narrow_digit = 8;
+constexpr int wide_digit = 11;
+constexpr int long_row = 8 << wide_digit;
 /// Counting takes time with the square of the length. Up to so many vectors, that is less than the buckets take.
 constexpr int most_counted_vectors = 8;
 
@@ -40,7 +42,7 @@ class Sort {
         zero_(out.integer(0)),
         origin_type_(proves_at_most(space_.length, INT32_MAX / 2) ? DType::i32 : DType::i64),
         row_(records_for(space_.length)),
-        counts_(out.scratch(origin_type_, buckets)) {}
+        counts_(out.scratch(origin_type_, 1 << wide_digit)) {}
 
   void emit() {
     const Sym rows = product(space_.across.extents);
@@ -157,13 +159,17 @@ class Sort {
     const Value least = fold(records, length, element(records.keys, zero_), smaller, [](Value key) { return key; });
     const Value used_bits = fold(records, length, least, operator|, [&](Value key) { return key - least; });
     const Variable sorted(zero_);
-    out_.repeat(zero_, zero_.like(static_cast<double>(byte_size(least.dtype()))), [&](Value pass) {
+    const Value digit_bits = select(length < length.like(long_row), zero_.like(narrow_digit), zero_.like(wide_digit));
+    const Value buckets = arithmetic(Prim::shift_left, zero_.like(1), digit_bits);
+    const Value passes = quotient(digit_bits + static_cast<double>(8 * byte_size(least.dtype()) - 1), digit_bits);
+    out_.repeat(zero_, passes, [&](Value pass) {
       const auto digit_of = [&](Value bits) {
-        return arithmetic(Prim::shift_right, bits, cast(pass * digit_bits, bits.dtype())) & bits.like(buckets - 1);
+        return arithmetic(Prim::shift_right, bits, cast(pass * digit_bits, bits.dtype())) &
+               cast(buckets + -1, bits.dtype());
       };
       out_.branch((least.like(0) < digit_of(used_bits)) & goes_on(length, pass), [&] {
         const Value from = sorted.get();
-        distribute(records, from, length - from, length, [&](Value key) { return digit_of(key - least); });
+        distribute(records, from, length - from, length, buckets, [&](Value key) { return digit_of(key - least); });
         sorted.set(length - from);
       });
     });
@@ -171,9 +177,11 @@ class Sort {
   }
 
   /// One pass of the radix sort.
-  void distribute(const Records& records, Value from, Value to, Value length, FunctionRef<Value(Value)> digit) const {
-    out_.vector_loop(whole(buckets), lanes_,
-                     [&](const Sym& bucket) { out_.write(counts_, bucket, out_.integer(0, origin_type_)); });
+  void distribute(const Records& records, Value from, Value to, Value length, Value buckets,
+                  FunctionRef<Value(Value)> digit) const {
+    for_each_vector(buckets, [&](Value start, Value) {
+      store(place(counts_, start), splat(out_.integer(0, origin_type_), lanes_));
+    });
     const auto count = [&](Value key) {
       const Value counter = place(counts_, digit(key));
       const Value before = load(counter, {origin_type_});
@@ -182,7 +190,7 @@ class Sort {
     };
     out_.repeat(from, from + length, [&](Value position) { count(element(records.keys, position)); });
     const Variable start(cast(to, origin_type_));
-    out_.repeat(zero_, zero_.like(buckets), [&](Value bucket) {
+    out_.repeat(zero_, buckets, [&](Value bucket) {
       const Value size = element(counts_, bucket);
       store(place(counts_, bucket), start.get());
       start.set(start.get() + size);
