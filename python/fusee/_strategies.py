@@ -73,7 +73,7 @@ class Transfers:
 class SharedVariant:
     """Stands in for a variant. Its first strategy is loaded at once, and each other when it is first chosen."""
 
-    runs_alone = False
+    runs_alone, runner = False, None
 
     def __init__(
         self, strategies: Strategies, load: Callable[[str], Variant], size_positions: list[int], device: torch.device
