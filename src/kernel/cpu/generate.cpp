@@ -20,6 +20,8 @@ Kernel generate(const Group& group, size_t number, const Target& target, Subrout
     if (!emit_attention_step(out)) emit_attention(out);
   } else if (group.anchor->op == Prim::argsort) {
     emit_sort(out);
+  } else if (group.anchor->op == Prim::segment_reduce) {
+    emit_segment_reduce(out);
   } else if (group.anchor->op == Prim::convolution) {
     emit_depthwise(out);
   } else {

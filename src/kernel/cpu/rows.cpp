@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "kernel/cpu/segments.h"
 #include "kernel/cpu/templates.h"
 #include "kernel/fusion/row_parts.h"
 #include "kernel/fusion/row_space.h"
@@ -308,7 +307,6 @@ class Part {
 }  // namespace
 
 void emit_rows(Emitter& out) {
-  if (out.group.anchor != nullptr && out.group.anchor->op == Prim::segment_reduce) return emit_segment_reduce(out);
   const std::vector<RowPart> plan = row_parts(out.group, out.target);
   std::vector<Part> parts;
   Sym elements = 0;

@@ -1,8 +1,6 @@
 // Reduces runs of a matrix's rows, whose bounds are data. A task takes whole segments, and keeps a few vectors of a
 // segment's result in registers while it walks down the rows.
 
-#include "kernel/cpu/segments.h"
-
 #include <algorithm>
 #include <bit>
 

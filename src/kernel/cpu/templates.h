@@ -10,6 +10,7 @@ void emit_loop_nest(Emitter& out);
 void emit_rows(Emitter& out);
 void emit_depthwise(Emitter& out);
 void emit_sort(Emitter& out);
+void emit_segment_reduce(Emitter& out);
 void emit_matmul(Emitter& out);
 void emit_winograd(Emitter& out);
 void emit_attention(Emitter& out);
