@@ -136,7 +136,8 @@ Tensor lerp(const Tensor& start, const Tensor& end, const Operand& weight) {
   const Tensor to = widen(end);
   const Tensor share = promoted({weight}, from.dtype())[0];
   // Starting from the nearer end makes both ends exact.
-  return cast(where(less(abs(share), 0.5), from + share * (to - from), to - (to - from) * (1 - share)), start.dtype());
+  const Tensor is_near = less(abs(share), 0.5);
+  return cast(where(is_near, from, to) + where(is_near, share, share - 1) * (to - from), start.dtype());
 }
 
 template <Prim op>

@@ -270,6 +270,8 @@ class Planner {
       if (is_wide_concat(node))
         passed = {.kernel = node.operands[i - i % parts_per_kernel], .repeats = demands_.contains(node.operands[i])};
       if (!node.is(Family::elementwise) && node.op != Prim::copy) passed.route = &node;
+      // Each part of a concat is read at an index of its own.
+      if (node.op == Prim::concat) passed.route = node.operands[i];
       passed.repeats |= rereads(node, i) && !starts_row;
       passed.per_row |= starts_row;
       const auto [entry, is_first] = demands_.try_emplace(node.operands[i], passed);
