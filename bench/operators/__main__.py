@@ -23,7 +23,7 @@ from bench.rounds import alternate
 
 SIZES = ("small", "large")
 LAYOUTS = ("contiguous", "strided")
-SAMPLE_SECONDS = 0.003
+SAMPLE_SECONDS = 0.002
 #: A case is a cliff if eager takes longer than this, and Fusee has less than this share of its speed.
 CLIFF_SECONDS, CLIFF_SPEED = 100e-6, 0.9
 #: Of the largest value of a result.
