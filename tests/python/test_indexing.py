@@ -201,6 +201,9 @@ def test_operands_that_lie_different_ways(instruction_set):
     table = {
         "twice": lambda a, b, flags: torch.where(flags, a, b) * a - b,
         "flipped": lambda a, b, flags: (b + a.flip(1)) * (a + b),
+        "resampled": lambda a, b, flags: a.index_select(1, flags.sum(0) // 2),
+        "every third and fourth": lambda a, b, flags: (b.float().flatten()[::3] + 1, a[1::4].t() * 2),
+        "reduced": lambda a, b, flags: (a[:, None, :2] - a[:, :2]).amax(-1).contiguous(),
         "joined": lambda a, b, flags: torch.cat([b[:, :21] * 2, a[:, :3], -b], 1),
     }
     a, b = torch.randint(99, (83, 70)).float().t(), torch.randint(99, (70, 83)).double()

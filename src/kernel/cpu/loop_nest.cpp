@@ -209,6 +209,29 @@ void emit_interleaving_copy(Emitter& out, const Nest& nest, int parts) {
   });
 }
 
+/// Walks down a few rows for each vector of columns, so that what a gather works out from its indices serves them all.
+void emit_resampling_copy(Emitter& out, const Nest& nest) {
+  constexpr int64_t rows_at_once = 8;
+  const Shape outer(nest.extents.begin(), nest.extents.end() - 1);
+  const Sym& length = nest.extents.back();
+  const int64_t width = std::max<int64_t>(task_length(out.group) / 2, out.target.lanes());
+  const Index task = out.task_in({ceil_div(product(outer), rows_at_once), ceil_div(length, width)});
+  out.vector_loop(piece(task[1], width, length), out.target.lanes(), [&](const Sym& column) {
+    out.loop(piece(task[0], rows_at_once, product(outer)), [&](const Sym& row) {
+      out.store_root(placed(nest, unflatten(row, outer), {column}, out.group.root().sizes()));
+    });
+  });
+}
+
+/// Whether all rows gather the same columns.
+bool resamples_rows(const Group& group, const Nest& nest) {
+  const auto gathers = [&](const Dims& dims) { return !dims.empty() && gathers_along(group, dims.back()); };
+  return group.root().op == Prim::copy && nest.loops.size() > 1 && gathers(nest.loops.back()) &&
+         !gathers(nest.loops.end()[-2]) && std::ranges::all_of(group.graph.nodes, [](const auto& node) {
+           return node->op != Prim::gather || resamples(*node);
+         });
+}
+
 /// Whether neighbours along `dim` go to places that indices choose one by one.
 bool scatters_along(const Emitter& out, const Node& destination, int dim) {
   if (destination.op != Prim::gather) return false;
@@ -290,6 +313,7 @@ void emit_loop_nest(Emitter& out) {
       std::swap(nest.extents[last], nest.extents[last - 1]);
     }
   }
+  if (resamples_rows(out.group, nest)) return emit_resampling_copy(out, nest);
   if (nest.extents.back().hint() > lanes && joins_short_rows(out, nest)) return emit_parts_in_turn(out, nest);
   for_each_row(out, nest.extents, task_length(out.group), [&](const Index& row, const Range& columns) {
     out.vector_loop(columns, lanes, [&](const Sym& column) { out.store_root(placed(nest, row, {column}, sizes)); });

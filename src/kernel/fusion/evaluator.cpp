@@ -6,6 +6,7 @@
 #include "graph/index_values.h"
 #include "kernel/fusion/fusion.h"
 #include "kernel/fusion/placement.h"
+#include "kernel/fusion/store_order.h"
 #include "kernel/ir/math.h"
 
 namespace fusee::kernel {
@@ -17,13 +18,6 @@ constexpr int64_t bad_index = -(int64_t{1} << 40);
 Index through(const Node& view, const Index& index) {
   return view.op == Prim::permute ? pick(index, view.dims())
                                   : reshape_index(index, view.operands[0]->sizes(), view.sizes());
-}
-
-/// Whether a gather takes the same positions from many rows, which in images are seldom far apart.
-bool resamples(const Node& gather) {
-  return std::ranges::all_of(std::span(gather.operands).subspan(1), [](const Node* index) {
-    return product(viewed(index)->sizes()).hint() < product(index->sizes()).hint();
-  });
 }
 
 }  // namespace

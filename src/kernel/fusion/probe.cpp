@@ -30,10 +30,10 @@ Probe::Probe(const Group& group, const Target& target, const Shape& sizes, Body 
   expressions_ = trial.expressions();
 }
 
-bool Probe::is_contiguous_along(int dim) const {
+bool Probe::steps_at_most(int dim, int64_t widest) const {
   return std::ranges::all_of(expressions_, [&](const Sym& expression) {
     const std::optional<Sym> step = slope(expression, index_[dim]);
-    return step == Sym(0) || step == Sym(1);
+    return step && step->is_constant() && step->constant() >= 0 && step->constant() <= widest;
   });
 }
 

@@ -24,7 +24,9 @@ class Probe {
   /// Drops dimensions of size 1, and merges neighbours that every access treats as one.
   Nest nest(const Dims& order) const;
   /// Whether a vector along this dimension needs no gather.
-  bool is_contiguous_along(int dim) const;
+  bool is_contiguous_along(int dim) const { return steps_at_most(dim, 1); }
+  /// Whether all that it reads and writes moves forward along this dimension, by at most so many elements a step.
+  bool steps_at_most(int dim, int64_t widest) const;
   bool depends_on(int dim) const;
 
  private:

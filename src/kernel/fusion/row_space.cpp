@@ -1,5 +1,6 @@
 #include "kernel/fusion/row_space.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace fusee::kernel {
@@ -23,6 +24,15 @@ RowSpace::RowSpace(const Group& group, const Target& target)
   for (int dim : anchor.memory_order()) {
     (contains(dims, dim) ? inside : outside).push_back(dim);
     if (sizes[dim] != 1) lies_along_rows = contains(dims, dim);
+  }
+  // The layout follows one operand, but the others or the result may leave only another dimension without gathers.
+  if ((!lies_along_rows || proves_at_most(length, widest_loaded_step)) && !target.is_gpu()) {
+    const auto needs_no_gather = [&](int dim) { return probe.steps_at_most(dim, widest_loaded_step); };
+    const auto suits = [&](int dim) { return sizes[dim].hint() >= target.lanes() && needs_no_gather(dim); };
+    std::erase_if(outside, [&](int dim) { return sizes[dim] == 1; });
+    if (const auto found = std::ranges::find_if(outside, suits);
+        found != outside.end() && !needs_no_gather(outside.back()))
+      std::rotate(found, found + 1, outside.end());
   }
   within = probe.nest(inside);
   across = probe.nest(outside);

@@ -60,16 +60,35 @@ Dims order_in_memory(const Node& destination) {
   return dims_by_stride(strides);
 }
 
+bool resamples(const Node& gather) {
+  std::vector<const Node*> from_data(gather.operands.begin() + 1, gather.operands.end());
+  std::erase_if(from_data,
+                [&](const Node* index) { return index_value(*index, every_position(gather.sizes())).has_value(); });
+  return from_data.size() == 1 && product(viewed(from_data[0])->sizes()).hint() < product(gather.sizes()).hint();
+}
+
+bool gathers_along(const Group& group, int dim) {
+  const Shape& sizes = group.root().sizes();
+  return std::ranges::any_of(group.graph.nodes, [&](const auto& node) {
+    return node->op == Prim::gather && node->sizes() == sizes &&
+           std::ranges::any_of(std::span(node->operands).subspan(1), [&](const Node* index) {
+             return !is_constant_along(index, dim) && !index_value(*index, every_position(sizes));
+           });
+  });
+}
+
 std::optional<size_t> loop_to_turn(const Evaluator& out, const Nest& nest, int64_t shortest) {
   const Node& root = out.group.root();
   const auto is_long = [&](size_t level) { return !proves_at_most(nest.extents[level], shortest - 1); };
   if (root.op != Prim::copy || nest.loops.size() < 2 || !is_long(nest.loops.size() - 1)) return std::nullopt;
   const Probe reads(out, root.sizes(),
                     [&](Evaluator& trial, const Index& index) { trial.evaluate(root.operands[0], index); });
-  if (reads.is_contiguous_along(nest.loops.back().back())) return std::nullopt;
+  const auto is_contiguous_along = [&](int dim) {
+    return reads.is_contiguous_along(dim) && (out.for_gpu || !gathers_along(out.group, dim));
+  };
+  if (is_contiguous_along(nest.loops.back().back())) return std::nullopt;
   for (size_t level = nest.loops.size() - 1; level-- > 0;)
-    if (is_long(level) && reads.is_contiguous_along(nest.loops[level].back()) &&
-        reads.depends_on(nest.loops[level].back()))
+    if (is_long(level) && is_contiguous_along(nest.loops[level].back()) && reads.depends_on(nest.loops[level].back()))
       return level;
   return std::nullopt;
 }

@@ -18,6 +18,12 @@ Dims colliding_dims(const Group& group);
 /// A destination's dimensions, from the outermost in memory to the innermost.
 Dims order_in_memory(const Node& destination);
 
+/// Whether a gather takes the same positions from many rows, along one dimension. In images those are seldom far apart.
+bool resamples(const Node& gather);
+
+/// Whether a gather of the result's shape has indices that change along `dim`, by more than arithmetic on positions.
+bool gathers_along(const Group& group, int dim);
+
 /// The loop along which a copy's operand is contiguous, if that is not the innermost one, along which it is written.
 /// Loops that are known to be shorter than `shortest` do not count.
 std::optional<size_t> loop_to_turn(const Evaluator& out, const Nest& nest, int64_t shortest);

@@ -311,7 +311,9 @@ std::optional<Value> Loops::read_in_runs(const Buffer& buffer, const Access& pla
   }
   constexpr int64_t most_runs = 4;
   const std::optional<Sym> step = slope(straight, lanes_.lane);
-  if ((step != Sym(1) && step != Sym(2)) || !length.is_constant() || slope(position, lanes_.lane) != Sym(1))
+  const int64_t widest_step = jump == 0 && byte_size(buffer.dtype) == 4 && !for_gpu ? widest_loaded_step : 2;
+  if (!step || !step->is_constant() || step->constant() < 1 || step->constant() > widest_step ||
+      !length.is_constant() || slope(position, lanes_.lane) != Sym(1))
     return std::nullopt;
   const Sym start = replace(straight, lanes_.lane, 0);
   const Sym first_run = replace(position, lanes_.lane, 0) / length;
@@ -340,11 +342,11 @@ std::optional<Value> Loops::read_in_runs(const Buffer& buffer, const Access& pla
 }
 
 // If all lanes lie within a few vectors, those are loaded whole and the lanes picked from them.
-Value Loops::read_near(const Buffer& buffer, Value offsets, const Mask& active) {
+Value Loops::read_near(const Buffer& buffer, Value origin, Value offsets, const Mask& active) {
   const int lanes = target.lanes();
   if (offsets.lanes() > lanes) {
     const auto half = [&](int which) {
-      return read_near(buffer, half_of(offsets, which), active ? Mask(half_of(*active, which)) : Mask());
+      return read_near(buffer, origin, half_of(offsets, which), active ? Mask(half_of(*active, which)) : Mask());
     };
     std::vector<int> both(offsets.lanes());
     std::iota(both.begin(), both.end(), 0);
@@ -356,12 +358,12 @@ Value Loops::read_near(const Buffer& buffer, Value offsets, const Mask& active) 
   const Value distances = offsets - first;
   const auto is_outside = [](Value x, Value last) { return (x < x.like(0)) | (last < x); };
   const Value is_far = is_outside(distances, distances.like(vectors * lanes - 1));
-  const Value start = cast(first, DType::i64);
+  const Value start = origin + cast(first, DType::i64);
   const Variable result(splat(number(0, DType::f32), lanes));
   branch(
       any(active ? *active & is_far : is_far) |
           is_outside(start, lower(readable_span(buffer) - vectors * lanes, DType::i64)),
-      [&] { result.set(gather(buffer.base, offsets, DType::f32, active)); },
+      [&] { result.set(gather(advance(buffer.base, origin * sizeof(float)), offsets, DType::f32, active)); },
       [&] {
         const Value picks = cast(distances, DType::i32);
         for (int skipped = 0; skipped < vectors * lanes; skipped += lanes) {
@@ -387,7 +389,8 @@ Value Loops::read(const Buffer& buffer, const Sym& offset) {
   if (const std::optional<Value> value = read_in_runs(buffer, place)) return *value;
   // Of the CPUs, only x86 has masked loads, and `lookup`.
   if (lanes_.are_near && !for_gpu && target.has_masked_loads && buffer.dtype == DType::f32 && lanes() >= target.lanes())
-    return read_near(buffer, lower_narrowest(by_lane(offset)), mask() ? Mask(splat(*mask(), lanes())) : Mask());
+    return read_near(buffer, lower(by_lane(offset) - place.by_lane, DType::i64), lower_narrowest(place.by_lane),
+                     mask() ? Mask(splat(*mask(), lanes())) : Mask());
   return gather(place.pointer, lower_narrowest(place.by_lane), buffer.dtype, mask());
 }
 

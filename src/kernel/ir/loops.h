@@ -14,6 +14,9 @@ struct Buffer {
   bool never_changes = false;
 };
 
+/// Elements up to so far apart, such as the channels of a pixel, may be read by a few loads instead of a gather.
+inline constexpr int64_t widest_loaded_step = 4;
+
 /// Part of a dimension: the positions from `begin` up to `end`, all of which are below `extent`.
 struct Range {
   Sym begin;
@@ -138,7 +141,7 @@ class Loops : public Builder {
   std::optional<Value> read_in_runs(const Buffer& buffer, const Access& place);
   /// 0 if it is not known.
   Sym readable_span(const Buffer& buffer) const;
-  Value read_near(const Buffer& buffer, Value offsets, const Mask& active);
+  Value read_near(const Buffer& buffer, Value origin, Value offsets, const Mask& active);
 
   std::vector<Binding> bindings_;
   int depth_ = 0;
