@@ -149,7 +149,7 @@ Tensors embedding_bag(const Tensor& table, const Tensor& ids, const Tensor& offs
   require<Unsupported>(ids.rank() == 1 && mode >= 0 && mode <= 2, "embedding_bag needs a vector and a known mode");
   const Sym bags = offsets.size(0) - (includes_last_offset ? 1 : 0);
   const Sym& count = ids.size(0);
-  if (count == 0 || bags == 0) return {full({table.dtype(), {bags, table.size(1)}}, 0)};
+  if (is_equal(count, 0) || bags == 0) return {full({table.dtype(), {bags, table.size(1)}}, 0)};
   const Tensor starts = checked(offsets, count + 1);
   const Tensor bounds = includes_last_offset ? starts : pad(starts, 0, 0, 1, count);
   const Tensor is_padding = unsqueeze(equal(ids, padding_id), 1);

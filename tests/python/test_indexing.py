@@ -204,6 +204,7 @@ def test_operands_that_lie_different_ways(instruction_set):
         "resampled": lambda a, b, flags: a.index_select(1, flags.sum(0) // 2),
         "every third and fourth": lambda a, b, flags: (b.float().flatten()[::3] + 1, a[1::4].t() * 2),
         "reduced": lambda a, b, flags: (a[:, None, :2] - a[:, :2]).amax(-1).contiguous(),
+        "stacked": lambda a, b, flags: (torch.cat([b, a * b, -a]), torch.cat([b.float(), a], 1), torch.stack([a, b])),
         "joined": lambda a, b, flags: torch.cat([b[:, :21] * 2, a[:, :3], -b], 1),
     }
     a, b = torch.randint(99, (83, 70)).float().t(), torch.randint(99, (70, 83)).double()
