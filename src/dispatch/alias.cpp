@@ -40,7 +40,7 @@ Node* scatter_through(Graph& graph, Node* root, const std::vector<Node*>& steps,
     value = graph.reshape(value, {1});
     positions = graph.reshape(positions, {1});
   }
-  return graph.reshape(graph.add(Prim::scatter, {graph.reshape(root, {count}), value, positions}, {replacing}),
+  return graph.reshape(graph.add(Prim::scatter, {graph.reshape(root, {count}), value, positions}, {false}),
                        root->sizes());
 }
 

@@ -18,8 +18,6 @@ using Attributes = std::vector<Attribute>;
 // clang-format off
 #define FUSEE_ATTRIBUTES(X) \
   X(bytes,              std::string, "bytes") \
-  X(combine,            std::string, "combine") \
-  X(count,              Sym,         "count") \
   X(counts,             Shape,       "counts") \
   X(dilation,           Sym,         "dilation") \
   X(dilations,          Shape,       "dilation") \

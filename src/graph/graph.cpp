@@ -30,6 +30,11 @@ const Attribute& Node::attribute(const AttributePositions& positions, std::strin
   return attributes[position];
 }
 
+std::string Node::combine() const {
+  if (op == Prim::scatter) return std::get<bool>(attributes[0]) ? "sum" : replacing;
+  return op == Prim::scatter_reduce ? kind() : std::get<std::string>(attribute(positions_of("combine"), "combine"));
+}
+
 Dims Node::dims() const {
   Dims result;
   for (const Sym& dim : std::get<Shape>(attribute(positions_of("dims"), "dims")))

@@ -14,7 +14,7 @@ namespace fusee {
 
 struct LinkedKernel;
 
-/// The `combine` of a `scatter` or an `update` that only writes.
+/// The `combine` of an `update` that only writes.
 inline const std::string replacing = "replace";
 
 /// How a value should lie in memory, if it is stored.
@@ -50,7 +50,9 @@ struct Node {
   FUSEE_INTEGER_ATTRIBUTES(FUSEE_ACCESSOR)
 #undef FUSEE_ACCESSOR
   Dims dims() const;
-  /// Whether a `scatter` or an `update` combines its values with what was there, instead of replacing that.
+  /// How a `scatter`, a `scatter_reduce` or an `update` puts its values: `replacing`, or a kind of reduction.
+  std::string combine() const;
+  /// Whether it combines its values with what was there, instead of replacing that.
   bool accumulates() const { return combine() != replacing; }
   /// What a `full` node holds: a double, or a Sym.
   const Attribute& value() const { return attribute(positions_of("value"), "value"); }

@@ -246,14 +246,17 @@ class Inference {
     const int last = type.rank() - 1;
     switch (traits_.op) {
       case Prim::scatter:
+      case Prim::scatter_reduce:
         expect(agree(index_shape(2), in_[1].sizes) && in_[1].dtype == type.dtype, "needs a value for each index");
-        expect(get<std::string>(0) == replacing || is_fold(get<std::string>(0)), "combines in no known way");
+        expect(traits_.op == Prim::scatter || (is_fold(get<std::string>(0)) && get<std::string>(0) != "sum"),
+               "is of no known kind");
         return type;
       case Prim::reduce:
         return reduce();
       case Prim::argsort:
+      case Prim::top_k:
         expect(dims(0).size() == 1, "sorts along one dimension");
-        type.sizes[dims(0)[0]] = get<Sym>(2);
+        if (traits_.op == Prim::top_k) type.sizes[dims(0)[0]] = get<Sym>(2);
         return {DType::i64, type.sizes};
       case Prim::segment_reduce:
         expect(type.rank() == 2 && in_[1].rank() == 1 && in_[1].dtype == DType::i64, "needs a matrix and i64 bounds");

@@ -67,11 +67,13 @@ enum class Domain : uint8_t { any, numbers, floats, bits, comparison };
   X(slice_scatter, assembly,     2, any,        false,  2, "int dim, SymInt start, SymInt step") \
   X(gather,        assembly,    -1, any,        false,  2, "") \
   X(repack,        assembly,     1, any,        false,  2, "ScalarType dtype") \
-  X(scatter,       anchor,      -1, any,        false,  0, "str combine") \
+  X(scatter,       anchor,      -1, any,        false,  0, "bool accumulate") \
+  X(scatter_reduce, anchor,     -1, any,        false,  0, "str kind") \
   X(reduce,        anchor,       1, numbers,    false,  0, "int[] dims, str kind") \
   X(segment_reduce, anchor,      2, any,        false,  0, "str kind") \
   X(scan,          anchor,       1, numbers,    false,  0, "int[] dims, str kind") \
-  X(argsort,       anchor,       1, numbers,    false,  0, "int[] dims, bool descending, SymInt count") \
+  X(argsort,       anchor,       1, numbers,    false,  0, "int[] dims, bool descending") \
+  X(top_k,         anchor,       1, numbers,    false,  0, "int[] dims, bool descending, SymInt count") \
   X(layer_norm,    anchor,       1, floats,     false,  0, "int[] dims, float eps") \
   X(rms_norm,      anchor,       1, floats,     false,  0, "int[] dims, float eps") \
   X(softmax,       anchor,       1, floats,     false,  0, "int[] dims, bool zero_masked_rows") \

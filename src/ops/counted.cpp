@@ -19,8 +19,7 @@ Tensor running_sum(const Tensor& vector) {
 Tensor spread(const Sym& size, int64_t background, const Tensor& values, const Tensor& places, bool adds) {
   const Tensor base = full({DType::i64, {size + 1}}, Sym(background));
   if (places.numel() == 0) return slice(base, 0, 0, size);
-  return slice(call_primitive(Prim::scatter, {base, values, minimum(places, size)}, {adds ? "sum" : replacing}), 0, 0,
-               size);
+  return slice(call_primitive(Prim::scatter, {base, values, minimum(places, size)}, {adds}), 0, 0, size);
 }
 
 Tensor nonzero(const Tensor& x, const Sym& count, int64_t filler) {

@@ -78,8 +78,7 @@ Tensor scatter(const Tensor& x, Tensors indices, const Operand& values, bool acc
   const Tensor placed = full({base.dtype(), indices[0].sizes()}, fitting(values, x.dtype()));
   if (sorts) return cast(reshape(scatter_in_order(base, placed, std::move(indices), "sum"), x.sizes()), x.dtype());
   indices.insert(indices.begin(), {base, placed});
-  return cast(reshape(call_primitive(Prim::scatter, std::move(indices), {accumulate ? "sum" : replacing}), x.sizes()),
-              x.dtype());
+  return cast(reshape(call_primitive(Prim::scatter, std::move(indices), {accumulate}), x.sizes()), x.dtype());
 }
 
 Tensor index(const Tensor& x, const Subscripts& subscripts) {

@@ -41,11 +41,6 @@ Tensor segmented_scan(Tensor values, const Tensor& places, const std::string& ki
   return values;
 }
 
-Tensor scatter(const Tensor& x, const Tensor& values, Tensors indices, const std::string& combine) {
-  indices.insert(indices.begin(), {x, values});
-  return call_primitive(Prim::scatter, std::move(indices), {combine});
-}
-
 /// Combines `values` with the elements of `x` at `indices`, which are distinct where `counts` holds.
 Tensor combine_once(const Tensor& x, const Tensor& values, Tensors indices, const Tensor& counts, int spare_dim,
                     const std::string& kind) {
@@ -87,7 +82,7 @@ Tensor scatter_in_order(const Tensor& x, const Tensor& values, Tensors indices, 
     for (int column : columns) columns_agree = columns_agree && is_constant_along(node_of(indices[dim]), column);
   }
   if (columns_agree && assume_at_most(1, sizes[1])) places = slice(places, 1, 0, 1);
-  const Tensor sorted = call_primitive(Prim::argsort, {places}, {Shape{0}, false, sizes[0]});
+  const Tensor sorted = call_primitive(Prim::argsort, {places}, {Shape{0}, false});
   places = rows_at(places, sorted);
   const Tensor ends_run = not_equal(places, slice(pad(places, 0, 0, 1, -1), 0, 1, sizes[0]));
   const Tensor totals = segmented_scan(rows_at(as_matrix(values), sorted), places, kind);

@@ -30,9 +30,7 @@ Tensor combined(const Tensor& x, int dim, const Tensor& index, const Tensor& val
   for (int d = 0; d < x.rank(); ++d)
     require<Unsupported>(d == dim ? assume_at_most(1, x.size(d)) : assume_at_most(index.size(d), x.size(d)),
                          "an index does not fit its tensor");
-  Tensors operands = indices_along(dim, checked(index, x.size(dim)));
-  operands.insert(operands.begin(), {x, values});
-  return call_primitive(Prim::scatter, std::move(operands), {kind});
+  return scatter(x, values, indices_along(dim, checked(index, x.size(dim))), kind);
 }
 
 /// How many values go to each place in a tensor of `sizes`. Where the index is broadcast, so is this.

@@ -153,6 +153,13 @@ Tensor take(const Tensor& x, int dim, const Tensor& index) {
   return gather(x, std::move(indices));
 }
 
+Tensor scatter(const Tensor& x, const Tensor& values, Tensors indices, const std::string& combine) {
+  indices.insert(indices.begin(), {x, values});
+  if (combine != replacing && combine != "sum")
+    return call_primitive(Prim::scatter_reduce, std::move(indices), {combine});
+  return call_primitive(Prim::scatter, std::move(indices), {combine == "sum"});
+}
+
 Tensors indices_along(int dim, const Tensor& index) {
   Tensors indices;
   for (int other = 0; other < index.rank(); ++other)

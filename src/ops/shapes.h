@@ -35,6 +35,8 @@ Tensor positions(const Shape& sizes, int dim);
 Tensor gather(const Tensor& x, Tensors indices);
 /// Replaces `dim` by the dimensions of `index`, whose values must be in range.
 Tensor take(const Tensor& x, int dim, const Tensor& index);
+/// `x` with `values` put at `indices`, as `Node::combine` names the ways.
+Tensor scatter(const Tensor& x, const Tensor& values, Tensors indices, const std::string& combine);
 /// An index for each dimension: `index` for `dim`, and each element's own position for the others.
 Tensors indices_along(int dim, const Tensor& index);
 

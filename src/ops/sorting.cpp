@@ -16,7 +16,8 @@ Tensor as_numbers(const Tensor& x) { return x.dtype() == DType::boolean ? cast(x
 /// The positions of the first `count` elements in sorted order.
 Tensor order_of(const Tensor& x, int dim, bool descending, const Sym& count) {
   if (x.numel() == 0 || x.size(dim) == 1 || count == 0) return full({DType::i64, with_size(x.sizes(), dim, count)}, 0);
-  return call_primitive(Prim::argsort, {as_numbers(x)}, {Shape{dim}, descending, count});
+  if (count == x.size(dim)) return call_primitive(Prim::argsort, {as_numbers(x)}, {Shape{dim}, descending});
+  return call_primitive(Prim::top_k, {as_numbers(x)}, {Shape{dim}, descending, count});
 }
 
 Tensor picked(const Tensor& x, int dim, const Tensor& order) {

@@ -33,7 +33,7 @@ TEST(Reinplace, PeelsNestedViews) {
 TEST(Reinplace, ScattersThroughAGather) {
   const std::string start =
       "%x = input(f32, [4], [1]) %v = input(f32, [9], [1]) %n = input(i64, [9], [1]) %i = check_index(%n; 4, true) ";
-  expect_rewrite(reinplace, start + "%new = scatter(%x, %v, %i; \"sum\") %u = update(%x, %x, %new; \"replace\") return",
+  expect_rewrite(reinplace, start + "%new = scatter(%x, %v, %i; true) %u = update(%x, %x, %new; \"replace\") return",
                  start + "%place = gather(%x, %i) %u = update(%x, %place, %v; \"sum\") return");
 }
 
@@ -108,8 +108,7 @@ class RandomMutations {
     if (kind == 0) return graph.permute(written(graph.permute(target, {1, 0}), depth), {1, 0});
     if (kind == 1) return graph.reshape(written(graph.reshape(target, {sizes[1], sizes[0]}), depth), sizes);
     if (kind == 2 && sizes == Shape{4, 4})
-      return graph.add(Prim::scatter, {target, value({5}), part(indices_, {5}), part(indices_, {5})},
-                       {below(2) == 0 ? "sum" : replacing});
+      return graph.add(Prim::scatter, {target, value({5}), part(indices_, {5}), part(indices_, {5})}, {below(2) == 0});
     const int dim = below(2);
     const int start = below(sizes[dim].constant());
     Node* slice =

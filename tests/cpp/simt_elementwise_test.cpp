@@ -50,9 +50,9 @@ std::string scattered(const std::string& dtype, bool accumulate) {
   return fmt::format(R"(%x = input({0}, [4], [1])
 %v = input({0}, [700], [1])
 %i = input(i64, [700], [1])
-%y = scatter(%x, %v, %i; "{1}")
+%y = scatter(%x, %v, %i; {1})
 return %y)",
-                     dtype, accumulate ? "sum" : replacing);
+                     dtype, accumulate);
 }
 
 TEST(SimtElementwise, VectorsRunOnThroughRowsOfAnyLength) {
@@ -106,7 +106,7 @@ TEST(SimtElementwise, OrderedAdditionsSortRowsOnce) {
   const Graph graph = with_ordered_additions(
       "%x = input(f32, [4, 8], [8, 1]) %v = input(f32, [50, 8], [8, 1]) %i = input(i64, [50, 1], [1, 1]) "
       "%rows = expand(%i; [50, 8]) %j = iota(8) %k = reshape(%j; [1, 8]) %columns = expand(%k; [50, 8]) "
-      "%y = scatter(%x, %v, %rows, %columns; \"sum\") return %y");
+      "%y = scatter(%x, %v, %rows, %columns; true) return %y");
   EXPECT_EQ((*std::ranges::find(graph.nodes, Prim::argsort, &Node::op))->sizes(), (Shape{50, 1}));
   expect_simulation_agrees(to_text(graph), cuda(90), 1e-5);
 }

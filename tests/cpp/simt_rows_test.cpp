@@ -89,7 +89,7 @@ TEST(SimtRows, HugeExamplesGetWideOffsets) {
   const std::string huge = "size s0 >= 1 hint 3000000\nsize s1 >= 1 hint 2000\n";
   for (const char* body :
        {R"(%y = reduce(%x; [0], "argmax"))", R"(%y = scan(%x; [1], "sum"))", "%y = softmax(%x; [1], false)",
-        "%y = argsort(%x; [1], false, s1)", "%y = permute(%x; [1, 0])", "%y = neg(%x)"})
+        "%y = argsort(%x; [1], false)", "%y = permute(%x; [1, 0])", "%y = neg(%x)"})
     expect_simulation_agrees(huge + of_matrix("f32", "s0", "s1", body), cuda(90), 1e-5, {{5, 301}});
 }
 
@@ -127,15 +127,11 @@ TEST(SimtRows, HalfPrecisionNormMeetsOnceAndLoadsItsWeightsEarly) {
 
 TEST(SimtSort, IsStableAtAnyLength) {
   for (const char* dtype : {"i64", "f32"})
-    for (const int dim : {0, 1}) {
-      const auto sorted = [&](const auto& rows, const auto& columns) {
-        const std::string body =
-            fmt::format("%y = argsort(%x; [{}], {}, {})", dim, dim == 0, dim == 0 ? rows : columns);
-        return of_matrix(dtype, rows, columns, body);
-      };
+    for (const char* body : {"%y = argsort(%x; [1], false)", "%y = argsort(%x; [0], true)"}) {
       for (const auto& [rows, columns] : {std::pair(5, 3), std::pair(2, 1100), std::pair(300, 2)})
-        expect_simulation_agrees(sorted(rows, columns), cuda(90), 0);
-      expect_simulation_agrees(symbols + sorted("s0", "s1"), plain_gpu(32), 0, {{6, 40}, {1, 1}, {1, 4500}});
+        expect_simulation_agrees(of_matrix(dtype, rows, columns, body), cuda(90), 0);
+      expect_simulation_agrees(symbols + of_matrix(dtype, "s0", "s1", body), plain_gpu(32), 0,
+                               {{6, 40}, {1, 1}, {1, 4500}});
     }
 }
 

@@ -18,7 +18,7 @@ Kernel generate(const Group& group, size_t number, const Target& target, Subrout
     emit_winograd(out);
   } else if (group.anchor->op == Prim::attention) {
     if (!emit_attention_step(out)) emit_attention(out);
-  } else if (group.anchor->op == Prim::argsort) {
+  } else if (group.anchor->op == Prim::argsort || group.anchor->op == Prim::top_k) {
     emit_sort(out);
   } else if (group.anchor->op == Prim::segment_reduce) {
     emit_segment_reduce(out);

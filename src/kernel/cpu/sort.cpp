@@ -58,7 +58,7 @@ class Sort {
   }
 
   void emit(const Sym& row) {
-    const Sym& wanted = space_.anchor.count();
+    const Sym& wanted = space_.anchor.sizes()[space_.dims[0]];
     out_.vector_loop(whole(space_.length), lanes_, [&](const Sym& position) {
       const Value x = out_.evaluate(space_.operand, space_.index_at(row, position));
       out_.write(row_.keys, position, sort_key(x, space_.anchor.is_descending()));

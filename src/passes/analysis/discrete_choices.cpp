@@ -64,7 +64,7 @@ class Choices {
     // Narrower integers are quantised activations, not positions.
     if (node.op == Prim::cast) return node.type.dtype == DType::i32 || node.type.dtype == DType::i64;
     if (node.traits().domain == Domain::comparison) return !tests_finiteness(node) && !is_activation(node);
-    return node.op == Prim::argsort;
+    return node.op == Prim::argsort || node.op == Prim::top_k;
   }
 
   /// Whether a mask only picks among functions of the element that it tested, as in `where(x > 0, x, x / 10)`.

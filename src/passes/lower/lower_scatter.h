@@ -4,7 +4,7 @@
 
 namespace fusee {
 
-/// Rewrites each `scatter` as an update of a copy.
+/// Rewrites each `scatter` and `scatter_reduce` as an update of a copy.
 int lower_scatter(Graph& graph);
 
 }  // namespace fusee

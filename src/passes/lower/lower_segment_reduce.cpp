@@ -11,13 +11,12 @@ namespace {
 
 Tensor scattered(const Tensor& rows, const Tensor& bounds, const std::string& kind) {
   const Sym& count = rows.size(0);
-  const Tensor marks = call_primitive(Prim::scatter, {full({DType::i64, {count + 1}}, 0), full(bounds.type, 1), bounds},
-                                      {std::string("sum")});
+  const Tensor marks = scatter(full({DType::i64, {count + 1}}, 0), full(bounds.type, 1), {bounds}, "sum");
   // A row's place is the number of bounds up to it, so the first and the last take the rows that no segment has.
   const Tensor places = call_primitive(Prim::scan, {slice(marks, 0, 0, count)}, {Shape{0}, std::string("sum")});
   const Tensor start = full({rows.dtype(), {bounds.size(0) + 1, rows.size(1)}}, identity_of(kind, rows.dtype()));
-  const Tensors operands{start, rows, broadcast_to(unsqueeze(places, 1), rows.sizes()), positions(rows.sizes(), 1)};
-  return slice(call_primitive(Prim::scatter, operands, {kind}), 0, 1, bounds.size(0) - 1);
+  const Tensors indices = indices_along(0, broadcast_to(unsqueeze(places, 1), rows.sizes()));
+  return slice(scatter(start, rows, indices, kind), 0, 1, bounds.size(0) - 1);
 }
 
 }  // namespace

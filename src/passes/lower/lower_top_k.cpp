@@ -18,7 +18,7 @@ constexpr int64_t shortest_chunk = 4;
 Tensor picked(const Tensor& x, int dim, const Tensor& order) { return gather(x, indices_along(dim, order)); }
 
 Tensor first_of_order(const Tensor& x, int dim, bool descending, const Sym& count) {
-  return slice(call_primitive(Prim::argsort, {x}, {Shape{dim}, descending, x.size(dim)}), dim, 0, count);
+  return slice(call_primitive(Prim::argsort, {x}, {Shape{dim}, descending}), dim, 0, count);
 }
 
 /// The element that sorts first. NaN sorts last in ascending order, but would win a minimum.
@@ -56,17 +56,16 @@ Tensor best_positions(const Tensor& x, int dim, bool largest, const Sym& count) 
   return first_of_order(x, dim, largest, count);
 }
 
-bool is_top_k(const Node& node) { return node.op == Prim::argsort && node.sizes() != node.operands[0]->sizes(); }
-
 }  // namespace
 
 int lower_top_k(Graph& graph) {
   const TraceScope trace(graph);
   const int rewrites = rewrite(graph, [&](Node& node) -> Node* {
-    if (!is_top_k(node)) return nullptr;
-    return best_positions(traced_tensor(node.operands[0]), node.dims()[0], node.is_descending(), node.count()).node;
+    if (node.op != Prim::top_k) return nullptr;
+    const int dim = node.dims()[0];
+    return best_positions(traced_tensor(node.operands[0]), dim, node.is_descending(), node.sizes()[dim]).node;
   });
-  std::erase_if(graph.nodes, [](const auto& node) { return is_top_k(*node); });
+  std::erase_if(graph.nodes, [](const auto& node) { return node->op == Prim::top_k; });
   return rewrites;
 }
 

@@ -4,7 +4,7 @@
 
 namespace fusee {
 
-/// Rewrites each `argsort` that gives only the first few positions as whole sorts of fewer elements, for a GPU.
+/// Rewrites each `top_k` as whole sorts of fewer elements, for a GPU.
 int lower_top_k(Graph& graph);
 
 }  // namespace fusee

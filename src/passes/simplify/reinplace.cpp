@@ -221,7 +221,7 @@ class Reinplacer {
       operands[0] = destination;
       destination = graph_.add(Prim::gather, std::move(operands));
     }
-    const std::string& combine = link.node->op == Prim::scatter ? link.node->combine() : replacing;
+    const std::string combine = link.node->op == Prim::scatter ? link.node->combine() : replacing;
     plan.storage = graph_.add(Prim::update, {plan.storage, destination, value}, {combine});
   }
 
