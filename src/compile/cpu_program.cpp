@@ -11,14 +11,35 @@
 
 namespace fusee {
 
+namespace {
+
+/// The inputs that stay in the level 2 caches of two cores: all of a small model's, and the weights of a recurrent layer.
+std::unordered_set<const Node*> cached_inputs(const Graph& graph, const Target& target) {
+  constexpr size_t fewest_steps = 8;
+  const int64_t capacity = target.level2_bytes * 3 / 2;
+  const auto bytes_of = [](const Node* input) { return product(input->sizes()).hint() * byte_size(input->type.dtype); };
+  const Users users = users_of(graph);
+  const std::vector<Node*> inputs = graph.inputs();
+  int64_t total = 0;
+  for (const Node* input : inputs) total += bytes_of(input);
+  std::unordered_set<const Node*> cached;
+  for (const Node* input : inputs)
+    if (total <= capacity || (bytes_of(input) <= capacity && users.at(input).size() >= fewest_steps)) cached.insert(input);
+  return cached;
+}
+
+}  // namespace
+
 Program cpu_program(const Graph& graph, const cpu::InstructionSet& set, const Planning& planning) {
   Stopwatch watch;
   StepPlanner planner(graph, kernel::choose_stored(graph, set.target), planning);
   std::vector<kernel::Function> functions;
   kernel::Subroutines subroutines;
   std::unordered_map<std::string, KernelStep> steps_by_text;
-  planner.plan([&](const StepPlanner::Work& work) {
-    const kernel::Group& group = work.group;
+  const std::unordered_set<const Node*> cached = cached_inputs(graph, set.target);
+  planner.plan([&](StepPlanner::Work work) {
+    kernel::Group& group = work.group;
+    group.has_cached_weights = std::ranges::any_of(group.sources, [&](const Node* source) { return source->type.dtype == DType::i32 && cached.contains(source); });
     const auto [entry, is_new] = steps_by_text.try_emplace(work.text);
     if (is_new) {
       kernel::Kernel generated = kernel::generate(group, functions.size(), set.target, subroutines);

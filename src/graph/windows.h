@@ -14,6 +14,9 @@ Dims channels_last(int rank);
 /// The strides of a value without gaps whose dimensions lie in this order, the outermost first.
 Shape strides_in_order(const Shape& sizes, const Dims& order);
 
+/// The example's batch of images. One that may vary is recorded as 2 when it is 1, which is the likelier.
+inline int64_t likely_batch(const Sym& batch) { return !batch.is_constant() && batch.hint() == 2 ? 1 : batch.hint(); }
+
 /// Whether a chain of views has windows in it.
 bool has_windows(const Node* node);
 

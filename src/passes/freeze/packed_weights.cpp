@@ -86,7 +86,7 @@ Codes as_fp8(const Tensor& weights) {
 Codes codes_of(const Tensor& weights, const WeightFormat& format) {
   if (format.is_integer()) return as_integers(weights, format);
   if (format.bits == 8) return as_fp8(weights);
-  return {format.bits == 16 ? bits_of(cast(weights, DType::bf16), DType::u16) : bits_of(weights, DType::i32)};
+  return {bits_of(cast(weights, DType::bf16), DType::u16)};
 }
 
 }  // namespace
@@ -98,6 +98,7 @@ Tensors pack_weights(const Tensor& matrix, const WeightFormat& format, int width
                             groups * group - matrix.size(1), 0.0);
   // Turned once, so that all later passes have their lanes along the columns.
   const Tensor turned = permute(reshape(padded, {panels, width, groups, group}), {0, 2, 3, 1});
+  if (format.bits == 32) return {reshape(call_primitive(Prim::bitcast, {turned}, {DType::i32}), {panels, groups * group, width})};
   const auto [codes, scales] =
       codes_of(call_primitive(Prim::copy, {turned}, {contiguous_strides(turned.sizes())}), format);
   Tensors planes;

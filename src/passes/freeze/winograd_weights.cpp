@@ -36,8 +36,7 @@ double cost_of(const Node& convolution, int side, int lanes) {
   const Shape& sizes = convolution.sizes();
   const auto example = [](const Sym& size) { return static_cast<double>(size.hint()); };
   const Sym& own_channels = convolution.operands[1]->sizes()[1];
-  // A batch that may vary is recorded as 2 when it is 1, which is the likelier.
-  const Sym batch = !sizes[0].is_constant() && sizes[0].hint() == 2 ? 1 : sizes[0];
+  const int64_t batch = likely_batch(sizes[0]);
   const double pixels = example(batch * sizes[2] * sizes[3]);
   if (side == direct)
     return taps * taps * example(own_channels) *

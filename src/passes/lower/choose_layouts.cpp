@@ -1,5 +1,5 @@
 // A matmul reads live weights in place, so its lanes run along the tokens, and its result has those innermost. Products
-// with frozen weights, and all convolutions, have their features or channels innermost instead. That order flows
+// with frozen weights, and most convolutions, have their features or channels innermost instead. That order flows
 // forwards through everything that follows. Values that are broadcast into a computation, such as masks and rotary
 // tables, then take the order of their readers.
 
@@ -76,6 +76,8 @@ class LayoutChooser {
     if (node.op == Prim::winograd || node.op == Prim::convolution) return reading_along(graph, node, 1);
     if (node.op == Prim::packed_matmul || convolutions_.contains(&node))
       return reading_along(graph, node, node.rank() - 1);
+    if (node.op == Prim::matmul && has_windows(node.operands[1]) && node.layout.order.back() == node.rank() - 1)
+      return reading_along(graph, node, node.rank() - 1, 1);
     if (node.op == Prim::argsort && node.dims().size() == 1 &&
         node.sizes()[node.dims()[0]].hint() >= shortest_turned_row)
       return reading_along(graph, node, node.dims()[0]);
@@ -128,12 +130,11 @@ class LayoutChooser {
     return copy;
   }
 
-  /// The same node on a copy of what its first operand views, unless neighbours along `dim` are so in memory too.
-  Node* reading_along(Graph& graph, const Node& node, int dim) {
-    Node* source = node.operands[0];
+  /// The same node on a copy of what an operand views, unless neighbours along `dim` are so in memory too.
+  Node* reading_along(Graph& graph, const Node& node, int dim, int which = 0) {
+    Node* source = node.operands[which];
     // With few channels, padding is copied too. Each row of a window is then one piece of memory.
-    const bool copies_padding =
-        has_windows(source) && proves_at_most(parts_of_dim(*source, dim).back(), most_padded_channels);
+    const bool copies_padding = which == 0 && has_windows(source) && proves_at_most(parts_of_dim(*source, dim).back(), most_padded_channels);
     std::vector<const Node*> chain;
     Index first(source->rank());
     Index second = with_size(first, dim, 1);
@@ -146,7 +147,7 @@ class LayoutChooser {
     int along = source->rank() - 1;
     while (along >= 0 && first[along] == second[along]) --along;
     if (along < 0 || (source->innermost_dim() == along && !is_padding(*source)) ||
-        product(source->sizes()).hint() > most_unread * product(node.operands[0]->sizes()).hint())
+        product(source->sizes()).hint() > most_unread * product(node.operands[which]->sizes()).hint())
       return nullptr;
 
     Dims order = source->memory_order();
@@ -158,7 +159,9 @@ class LayoutChooser {
       operands.back() = operand;
       flow_forwards(*(operand = graph.add(link->op, std::move(operands), link->attributes)));
     }
-    Node* turned = graph.replay(node, operand);
+    std::vector<Node*> operands = node.operands;
+    operands[which] = operand;
+    Node* turned = graph.add(node.op, std::move(operands), node.attributes);
     turned->layout = node.layout;
     if (convolutions_.contains(&node)) convolutions_.insert(turned);
     flow_forwards(*turned);

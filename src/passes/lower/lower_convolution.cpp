@@ -1,4 +1,4 @@
-// Every algorithm but the sum of windows has the channels innermost, so that neighbouring layers agree on their layout.
+// The algorithms keep the channels innermost where they can, so that neighbouring layers agree on their layout.
 #include "passes/lower/lower_convolution.h"
 
 #include <algorithm>
@@ -18,6 +18,8 @@ namespace {
 enum class Algorithm : uint8_t {
   /// The windows of each pixel, times the weights.
   matmul,
+  /// Its transpose, which reads live weights where they lie, and has its lanes along the pixels.
+  transposed_matmul,
   winograd,
   /// The CPU's kernel for groups that are no wider than two vectors.
   depthwise,
@@ -70,7 +72,8 @@ class Convolution {
   Plan plan(FrozenInputs& frozen, bool allows_winograd, Sites* sites) const {
     Plan plan{algorithm()};
     const Node* weight = node_.operands[1];
-    if (target_.is_gpu() || !frozen.holds(weight) || frozen.determines(&node_)) return plan;
+    if (target_.is_gpu() || frozen.determines(&node_)) return plan;
+    if (!frozen.holds(weight)) return plan.algorithm == Algorithm::matmul && has_few_pixels() ? Plan{Algorithm::transposed_matmul} : plan;
     const auto pack = [&](FunctionRef<Tensors(const Tensor&)> make) {
       plan.packed = frozen.add_packing({weight}, [&](const Tensors& weights) { return make(weights[0]); });
     };
@@ -92,6 +95,8 @@ class Convolution {
     switch (plan.algorithm) {
       case Algorithm::matmul:
         return as_matmul(plan.packed);
+      case Algorithm::transposed_matmul:
+        return as_transposed_matmul();
       case Algorithm::winograd:
         counter("rewrites.use_winograd") += 1;
         return graph_.add(Prim::winograd, {node_.operands[0], plan.packed[0].node},
@@ -113,6 +118,12 @@ class Convolution {
       return Algorithm::sum_of_windows;
     if (suits_depthwise_kernel()) return Algorithm::depthwise;
     return groups_ != 1 && are_few(channels_) && are_few(filters_) ? Algorithm::sum_of_windows : Algorithm::matmul;
+  }
+
+  /// Whether transposing the windows and the result moves fewer elements than transposing the weights.
+  bool has_few_pixels() const {
+    const int64_t pixels = likely_batch(batch_) * product(pixels_).hint();
+    return pixels * (depth_ + filters_).hint() < (depth_ * filters_).hint();
   }
 
   bool suits_depthwise_kernel() const {
@@ -200,11 +211,24 @@ class Convolution {
     return graph_.permute(graph_.reshape(sums, {groups_, batch_, product(pixels_), filters_}), {1, 0, 3, 2});
   }
 
+  /// Each image is a matrix of its own, unless it is a single pixel.
+  Node* as_transposed_matmul() const {
+    Node* windows = windows_of(node_.operands[0]);
+    Dims taps_first = all_dims(windows->rank());
+    std::rotate(taps_first.begin() + 3, taps_first.begin() + 3 + spatial_, taps_first.end());
+    Node* columns = graph_.reshape(graph_.permute(windows, taps_first), {batch_, groups_, depth_, product(pixels_)});
+    const Dims order = product(pixels_) == 1 ? Dims{3, 1, 2, 0} : all_dims(4);
+    columns = graph_.permute(columns, order);
+    Node* rows = graph_.add(Prim::expand, {graph_.reshape(node_.operands[1], {1, groups_, filters_, depth_})},
+                            {Shape{columns->sizes()[0], groups_, filters_, depth_}});
+    return graph_.permute(graph_.add(Prim::matmul, {rows, columns}), order);
+  }
+
   /// As [batch, groups, channels, pixels..., taps...].
   Node* windows_of(Node* x) const {
     for (int i = 0; i < spatial_; ++i) {
       const Sym& stride = node_.steps()[i];
-      if (taps_[i] != 1) {
+      if (taps_[i] != 1 || (stride != 1 && !target_.is_gpu())) {
         x = graph_.add(Prim::window, {x}, {Sym(i + 2), pixels_[i], stride, taps_[i], node_.dilations()[i]});
       } else if (stride != 1) {
         x = graph_.add(Prim::slice, {x}, {Sym(i + 2), Sym(0), pixels_[i], stride});

@@ -43,6 +43,8 @@ MatmulProblem problem_of(Emitter& out, const Operands& operands) {
                         .columns = result.columns(),
                         .depth = rows.columns(),
                         .row_dtype = rows.dtype(),
+                        .run = run_length(rows),
+                        .weights_are_cached = out.group.has_cached_weights,
                         .stores_along_rows = stores_along_rows(out, result)};
   if (const auto memory = in_memory(out, rows)) {
     problem.row_stride = memory->matrix.stride;
@@ -55,7 +57,6 @@ MatmulProblem problem_of(Emitter& out, const Operands& operands) {
   const auto memory = in_memory(out, columns);
   problem.column_dtype = columns.dtype();
   problem.columns_are_side_by_side = memory && memory->column_stride == 1;
-  problem.columns_are_contiguous = contiguous_columns(out, columns).has_value();
   problem.is_plain_bf16 = memory && problem.row_stride && rows.dtype() == DType::bf16 && columns.dtype() == DType::bf16;
   return problem;
 }
@@ -108,8 +109,7 @@ class MatmulTask {
       stored_.emplace(out, *anchor.operands[1], anchor.operands.size() > 2 ? anchor.operands[2] : nullptr,
                       weight_format(anchor.format()));
     if (schedule.packs_panels)
-      packed_.emplace(out, tiling_,
-                      tiling_.streams_panels ? tiling_.width : min(task.columns.extent, schedule.column_block), depth_);
+      packed_.emplace(out, tiling_, min(task.columns.extent, schedule.column_block), depth_);
     const int most_dots = task.dots == 0 ? 0 : schedule.most_dots + schedule.dot_tiling.width;
     dot_columns_ = {out.scratch(dtype_, most_dots * (round_up(depth_, lanes_) + lanes_)), 0,
                     round_up(depth_, lanes_) + lanes_};
@@ -140,13 +140,13 @@ class MatmulTask {
   }
   Sym row_blocks() const { return ceil_div(task_.rows.extent, schedule_.row_block); }
   bool fetches_next_block() const {
-    return schedule_.packs_panels && !tiling_.streams_panels &&
+    return schedule_.packs_panels &&
            !proves_at_most(task_.columns.extent, schedule_.column_block + schedule_.most_dots);
   }
 
   Prefetcher make_prefetcher() const {
     const int64_t columns = std::min(schedule_.column_block, round_up(task_.columns.extent, tiling_.width).hint());
-    const int64_t depth = std::min(schedule_.depth_block, depth_.hint());
+    const int64_t depth = min(schedule_.depth_block, depth_).hint();
     const int64_t lines = 2 * most_rows_.hint() +
                           (fetches_next_block() ? depth_.hint() / std::max<int64_t>(fetching_tasks().hint(), 1) : 0);
     const int64_t tiles = ceil_div(most_rows_.hint(), tiling_.height()).constant() * (columns / tiling_.width);
@@ -159,7 +159,7 @@ class MatmulTask {
   /// Queues what the epilogue will touch, and this task's share of the columns that its thread is likely to pack next.
   void look_ahead() {
     // With fewer columns, streamed rows take all that memory can give.
-    const int64_t fewest_columns = schedule_.packs_panels && !tiling_.streams_panels ? 48 : 1;
+    const int64_t fewest_columns = schedule_.packs_panels ? 48 : 1;
     out_.branch(out_.is_less(fewest_columns - 1, task_.columns.extent), [&] {
       prefetch_for_store(out_, prefetcher_, operands_.result, task_.rows, task_.columns);
       if (!fetches_next_block()) return;
@@ -173,37 +173,21 @@ class MatmulTask {
     });
   }
 
-  /// Where the panel at `column` begins in the memory that the prefetcher's stream runs through, and its size there.
-  struct Piece {
-    Value base;
-    Sym position;
-    Sym bytes;
-  };
-
-  Piece panel_source(const Range& depth, const Sym& column) const {
-    if (stored_)
-      return {stored_->base(), stored_->byte_offset(depth.begin, column), stored_->bytes(depth.size(), tiling_.width)};
-    const Matrix source = contiguous_columns(out_, operands_.columns)->matrix;
-    const int64_t size = byte_size(source.buffer.dtype);
-    return {source.buffer.base, (source.offset + column * source.stride) * size, tiling_.width * source.stride * size};
+  /// How far the stream must be ahead when a panel of weights begins. The tiles fetch equal shares of the next, but the
+  /// first of them reads all of this one. Only its own share may still be on the way, and none if the panel is widened.
+  Sym lead_for(const Sym& depth) const {
+    const Sym bytes = stored_->bytes(depth, tiling_.width);
+    return stored_->is_widened(tiling_) ? bytes : bytes - bytes / max(ceil_div(task_.rows.size(), tiling_.height()), 1);
   }
 
   void prepare_resident_rows() {
-    const Piece first = panel_source(whole(min(depth_, schedule_.depth_block)), task_.columns.begin);
-    // A lone tile reads its panel no faster than it is fetched.
-    const Sym tiles = max(ceil_div(task_.rows.size(), tiling_.height()), 1);
-    prefetcher_.start_stream(first.base, first.position, first.bytes - slack(first, tiles));
+    if (tiling_.largest.bursts > 0)
+      prefetcher_.start_stream(stored_->base(), stored_->byte_offset(0, task_.columns.begin), lead_for(min(depth_, schedule_.depth_block)));
     rows_.pack(task_.rows, whole(depth_));
   }
 
-  /// The tiles fetch equal shares of a piece, but the first of them reads it all. Only its own share may still be on
-  /// the way, and none of a piece that is packed or widened first.
-  Sym slack(const Piece& piece, const Sym& tiles) const {
-    return stored_ && tiling_.width == operands_.result.node->operands[1]->sizes()[2] ? piece.bytes / tiles : 0;
-  }
-
   void prepare_resident_panels() {
-    if (stored_)
+    if (stored_ && !out_.group.has_cached_weights)
       prefetcher_.start_stream(stored_->base(), 0, stored_->bytes(depth_, schedule_.column_block) - stream_lead);
     if (packed_ && task_.columns.size() != 0) packed_->pack(operands_.columns, task_.columns);
     if (task_.dots == 0) return;
@@ -227,8 +211,8 @@ class MatmulTask {
     if (tiling.largest.bursts == 0 || !source || proves_at_most(tile.extent, tiling.height())) return;
     const Matrix& rows = source->matrix;
     const int64_t size = byte_size(rows.buffer.dtype);
-    if (depth.size().hint() * 5 >= rows.stride.hint() * 4 &&
-        proves_at_most(depth_, schedule_.depth_block) == depth_.is_constant()) {
+    // The stream would fetch the gaps between rows too.
+    if (depth_.hint() <= schedule_.depth_block.hint() && depth_.hint() * 5 >= rows.stride.hint() * 4) {
       const Sym bytes = tiling.height() * rows.stride * size;
       prefetcher_.stream(rows.buffer.base, rows.offset * size, bytes, bytes,
                          tiling.work(tiling.height(), columns, depth.size()));
@@ -255,17 +239,13 @@ class MatmulTask {
     };
     const auto panel_from = [&](const Sym& distance) -> Panel {
       const Sym column = task_.columns.begin + distance;
-      if (tiling_.streams_panels) {
-        const Range columns{column, min(column + tiling_.width, task_.columns.end), task_.columns.extent};
-        const Piece piece = panel_source(depth, column);
-        const Sym tiles = max(ceil_div(task_.rows.size(), tiling_.height()), 1);
-        prefetcher_.stream(
-            piece.base, piece.position, piece.bytes - slack(piece, tiles), piece.bytes,
-            tiling_.work(task_.rows.size(), tiling_.widths.size() == 1 ? tiling_.width : columns.size(), depth.size()));
-        if (packed_) packed_->pack(operands_.columns, columns);
+      if (tiling_.streams_panels && tiling_.largest.bursts > 0) {
+        const Sym columns = tiling_.widths.size() == 1 ? tiling_.width : min(task_.columns.end - column, tiling_.width);
+        prefetcher_.stream(stored_->base(), stored_->byte_offset(depth.begin, column), lead_for(depth.size()),
+                           stored_->bytes(depth.size(), tiling_.width), tiling_.work(task_.rows.size(), columns, depth.size()));
       }
       if (stored_) return stored_->from(tiling_, depth.begin, column);
-      if (packed_) return packed_->from(depth.begin, tiling_.streams_panels ? 0 : distance, task_.columns.size());
+      if (packed_) return packed_->from(depth.begin, distance, task_.columns.size());
       return {in_memory(out_, operands_.columns, depth.begin, column)->matrix};
     };
     out_.branch(out_.is_less(0, task_.columns.size()), [&] {

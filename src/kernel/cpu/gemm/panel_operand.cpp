@@ -17,7 +17,21 @@ Value packed_element(Emitter& out, const Slab& slab, DType packed_as, const Sym&
   return bits(row * 2) | (bits(row * 2 + 1) << 16);
 }
 
-}  // namespace
+/// The depth of windows with their pixels along the lanes is channels times taps. Whether a tap falls on padding is the
+/// same for all channels.
+Sym taps_per_channel(const Slab& slab) {
+  if (slab.transposed || !has_windows(slab.node)) return 1;
+  const Shape parts = parts_of_dim(*slab.node, slab.node->rank() - 2);
+  return product(std::span(parts).subspan(1));
+}
+
+/// A slab's columns, each in one piece of memory. With several `taps`, that piece has the order of a convolution's
+/// weights, [channels, taps], while the depth runs over [taps, channels].
+struct ContiguousColumns {
+  /// It has a row for each column.
+  Matrix matrix;
+  Sym taps;
+};
 
 std::optional<ContiguousColumns> contiguous_columns(Emitter& out, const Slab& slab) {
   if (const auto source = in_memory(out, slab)) {
@@ -33,6 +47,26 @@ std::optional<ContiguousColumns> contiguous_columns(Emitter& out, const Slab& sl
   if (slope(offset, index[0]) != Sym(1) || slope(offset, index[1]) != taps || !stride) return std::nullopt;
   const Location first = locate(slab.node, slab.index(0, 0));
   return ContiguousColumns{{out.buffer_of(first.base), first.offset, *stride}, taps};
+}
+
+}  // namespace
+
+void prefetch_columns(Emitter& out, Prefetcher& prefetcher, const Slab& slab, const Range& columns, const Sym& share, const Sym& shares) {
+  const auto part = [&](const Range& all) {
+    const Sym size = ceil_div(all.size(), shares);
+    return Range{all.begin + share * size, min(all.begin + (share + 1) * size, all.end), all.extent};
+  };
+  if (const std::optional<ContiguousColumns> source = contiguous_columns(out, slab)) {
+    const Matrix& from = source->matrix;
+    return prefetcher.queue(part(columns), whole(slab.rows()), slab.dtype(), [&](const Sym& column, const Sym& k) {
+      out.read(from.buffer, from.offset + column * from.stride + k);
+    });
+  }
+  // The other taps of a channel read much the same lines as the middle one.
+  const Sym taps = taps_per_channel(slab);
+  prefetcher.queue(part(whole(slab.rows() / taps)), columns, slab.dtype(), [&](const Sym& channel, const Sym& column) {
+    out.evaluate(slab.node, slab.index(channel * taps + taps / 2, column));
+  });
 }
 
 PackedPanels::PackedPanels(Emitter& out, const Tiling& tiling, const Sym& most_columns, const Sym& depth)
@@ -56,7 +90,7 @@ void PackedPanels::pack(const Slab& slab, const Range& columns) {
       own.matrix.offset = own.matrix.offset + (columns.begin + panel * width) * own.matrix.stride;
       const Sym count = min(columns.size() - panel * width, width);
       const Matrix to{buffer_, panel * size_, stride};
-      own.taps == 1 ? transpose(out_, own.matrix, to, count, rows_) : transpose_taps(own, count, to);
+      own.taps == 1 ? transpose(out_, own.matrix, to, count, rows_) : transpose_taps(own.matrix, own.taps, count, to);
     });
   } else {
     copy(slab, columns, stride);
@@ -73,36 +107,41 @@ Panel PackedPanels::from(const Sym& k, const Sym& column, const Sym& count) cons
 
 void PackedPanels::copy(const Slab& slab, const Range& columns, const Sym& stride) {
   const int width = tiling_.width;
+  const Sym taps = taps_per_channel(slab);
   const auto copy_vector = [&](const Sym& row, const Sym& column) {
-    out_.write_padded(buffer_, (column / width - columns.begin / width) * size_ + row * stride + column % width,
-                      packed_element(out_, slab, buffer_.dtype, row, column));
+    const Sym offset = (column / width - columns.begin / width) * size_ + row * stride + column % width;
+    // Stores that miss level 1 complete one at a time, and those of windows are too far apart to be foreseen.
+    constexpr int channels_ahead = 8;
+    if (taps != 1) out_.fetch(buffer_, offset + channels_ahead * taps * stride);
+    out_.write_padded(buffer_, offset, packed_element(out_, slab, buffer_.dtype, row, column));
   };
   if (in_memory(out_, slab))
     return out_.loop(whole(rows_), [&](const Sym& row) {
       out_.vector_loop(columns, lanes_, [&](const Sym& column) { copy_vector(row, column); });
     });
-  // This way round, a vector's offsets and its mask are worked out once for all rows.
+  // With the channels innermost, a vector's offsets and its mask are worked out once for all of them.
   out_.vector_loop(columns, lanes_, [&](const Sym& column) {
-    out_.loop(whole(rows_), [&](const Sym& row) { copy_vector(row, column); });
+    out_.loop(whole(taps), [&](const Sym& tap) {
+      out_.loop(whole(rows_ / taps), [&](const Sym& channel) { copy_vector(channel * taps + tap, column); });
+    });
   });
 }
 
 /// Transposes a few channels with all their taps, and then sorts those rows by tap.
-void PackedPanels::transpose_taps(const ContiguousColumns& source, const Sym& columns, const Matrix& panel) {
+void PackedPanels::transpose_taps(const Matrix& from, const Sym& taps, const Sym& columns, const Matrix& panel) {
   const int width = tiling_.width;
-  const Sym channels = rows_ / source.taps;
-  const Buffer turned = out_.scratch(buffer_.dtype, source.taps * lanes_ * width);
+  const Sym channels = rows_ / taps;
+  const Buffer turned = out_.scratch(buffer_.dtype, taps * lanes_ * width);
   out_.loop(whole(ceil_div(channels, lanes_)), [&](const Sym& number) {
     const Range some = piece(number, lanes_, channels);
-    const Matrix& from = source.matrix;
-    transpose(out_, {from.buffer, from.offset + some.begin * source.taps, from.stride}, {turned, 0, width}, columns,
-              some.size() * source.taps);
-    out_.loop(whole(source.taps), [&](const Sym& tap) {
+    transpose(out_, {from.buffer, from.offset + some.begin * taps, from.stride}, {turned, 0, width}, columns,
+              some.size() * taps);
+    out_.loop(whole(taps), [&](const Sym& tap) {
       out_.loop(some, [&](const Sym& channel) {
         const Buffer to{out_.address(panel.buffer, panel.offset + (tap * channels + channel) * panel.stride),
                         buffer_.dtype};
         out_.vector_loop({0, round_up(columns, lanes_), width}, lanes_, [&](const Sym& column) {
-          out_.write(to, column, out_.read(turned, ((channel - some.begin) * source.taps + tap) * width + column));
+          out_.write(to, column, out_.read(turned, ((channel - some.begin) * taps + tap) * width + column));
         });
       });
     });
@@ -151,7 +190,7 @@ Value StoredPanels::scales_of(const Sym& panel) const {
 Panel StoredPanels::from(const Tiling& tiling, const Sym& k, const Sym& column) const {
   const Sym& width = sizes_[2];
   const Sym number = column / width;
-  if (width == tiling.width)
+  if (!is_widened(tiling))
     return {{words_, byte_offset(k, column) / word_bytes, width},
             scales_ != nullptr ? std::optional(scales_of(number)) : std::nullopt};
   // Two panels of integers become one of bf16. A last one without a neighbour fills both halves.

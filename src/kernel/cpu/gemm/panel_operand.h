@@ -6,15 +6,9 @@
 
 namespace fusee::kernel {
 
-/// A slab's columns, each in one piece of memory. With several `taps`, that piece has the order of a convolution's
-/// weights, [channels, taps], while the depth runs over [taps, channels].
-struct ContiguousColumns {
-  /// It has a row for each column.
-  Matrix matrix;
-  Sym taps;
-};
-
-std::optional<ContiguousColumns> contiguous_columns(Emitter& out, const Slab& slab);
+/// Queues the `share`-th of `shares` parts of some columns.
+void prefetch_columns(Emitter& out, Prefetcher& prefetcher, const Slab& slab, const Range& columns,
+                      const Sym& share = 0, const Sym& shares = 1);
 
 /// Panels that a thread packs into its scratch memory, through the operand's prologue.
 class PackedPanels {
@@ -27,7 +21,7 @@ class PackedPanels {
 
  private:
   void copy(const Slab& slab, const Range& columns, const Sym& stride);
-  void transpose_taps(const ContiguousColumns& source, const Sym& columns, const Matrix& panel);
+  void transpose_taps(const Matrix& from, const Sym& taps, const Sym& columns, const Matrix& panel);
   void fold_last(const Sym& columns, const Sym& stride);
   Sym last_vectors(const Sym& columns) const { return ceil_div(columns % tiling_.width, lanes_); }
 
@@ -49,6 +43,7 @@ class StoredPanels {
   /// The panel that begins at `column`, from step `k` on. For a matrix unit, integers are widened first.
   Panel from(const Tiling& tiling, const Sym& k, const Sym& column) const;
 
+  bool is_widened(const Tiling& tiling) const { return sizes_[2] != tiling.width; }
   Value base() const { return words_.base; }
   /// Where that place lies in the words, and the size of so many steps and columns.
   Sym byte_offset(const Sym& k, const Sym& column) const;

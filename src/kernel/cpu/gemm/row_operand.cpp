@@ -10,8 +10,8 @@ namespace {
 constexpr int group = WeightFormat::group;
 constexpr int most_vectors_at_once = 4;
 
-/// How many neighbours along the depth one vector loop can read: a window's channels, or whole rows of its taps where
-/// those follow one another in memory.
+}  // namespace
+
 Sym run_length(const Slab& slab) {
   if (slab.transposed) return slab.columns();
   const Shape parts = parts_of_dim(*slab.node, slab.node->rank() - 1);
@@ -23,8 +23,6 @@ Sym run_length(const Slab& slab) {
   }
   return parts.back();
 }
-
-}  // namespace
 
 Sym padded_row(const Sym& length, DType dtype) {
   const int64_t per_line = line_bytes / byte_size(dtype);
@@ -65,8 +63,9 @@ StridedMatrix RowOperand::from(const Sym& row, const Sym& k, const Sym& first_ro
 void RowOperand::pack_by_rows(const Range& rows, const Range& depth) {
   const DType dtype = packed_.buffer.dtype;
   const int per_step = tiling_.largest.depth_per_step();
-  const bool is_whole = depth.begin == 0 && depth.end == depth.extent;
-  const Sym run = is_whole ? run_length(slab_) : depth.extent;
+  const Sym run = run_length(slab_);
+  const bool has_runs = run != depth.extent;
+  const bool is_whole = has_runs || (depth.begin == 0 && depth.end == depth.extent);
   // A window's padding is tested once for each vector.
   int lanes = out_.target.lanes(compute_type(dtype));
   for (int vectors = 1; is_whole && vectors < most_vectors_at_once && proves_multiple(run, 2 * lanes); vectors *= 2)
@@ -77,7 +76,7 @@ void RowOperand::pack_by_rows(const Range& rows, const Range& depth) {
     if (!proves_multiple(depth.end, per_step))
       store(out_.address(packed_.buffer, start + depth.end / per_step * per_step),
             splat(cast(out_.number(0, DType::f32), dtype), per_step));
-    out_.loop(whole(is_whole ? depth.extent / run : 1), [&](const Sym& number) {
+    out_.loop(has_runs ? Range{depth.begin / run, depth.end / run, depth.extent / run} : whole(1), [&](const Sym& number) {
       out_.vector_loop(is_whole ? whole(run) : depth, lanes, [&](const Sym& within) {
         const Sym k = number * run + within;
         const Value x = cast(out_.evaluate(slab_.node, slab_.index(row, k)), dtype);

@@ -12,7 +12,7 @@ class RowOperand {
   RowOperand(Emitter& out, Slab slab, RowPacking packing, const Tiling& tiling, const Sym& most_rows,
              const Sym& most_depth);
 
-  /// Replaces what it held. It does nothing for rows that are read in place.
+  /// Replaces what it held. It does nothing for rows that are read in place. Runs are not cut.
   void pack(const Range& rows, const Range& depth);
   /// From an element on, given the first row and the first step of the depth that were packed.
   StridedMatrix from(const Sym& row, const Sym& k, const Sym& first_row, const Sym& first_k) const;
@@ -28,6 +28,10 @@ class RowOperand {
   const Tiling& tiling_;
   Matrix packed_;
 };
+
+/// How many neighbours along the depth one vector loop can read: a window's channels, or whole rows of its taps where
+/// those follow one another in memory.
+Sym run_length(const Slab& slab);
 
 /// At least `length` elements, in an odd number of cache lines, so that rows so far apart fall into different sets.
 Sym padded_row(const Sym& length, DType dtype);

@@ -55,7 +55,7 @@ class Scheduler {
         cached_(target.level2_bytes * 45 / 100 / byte_size(problem.dtype)) {}
 
   MatmulSchedule choose() {
-    if (streams_panels()) {
+    if (problem_.format != nullptr && streams_weights()) {
       keep_rows_resident();
     } else {
       problem_.format != nullptr ? keep_weights_resident() : keep_panels_resident();
@@ -71,20 +71,11 @@ class Scheduler {
   }
 
  private:
-  /// The larger operand streams by, unless the other would then be packed over and over.
-  bool streams_panels() const {
-    if (const WeightFormat* format = problem_.format) {
-      // Nothing overlaps the first read of resident weights, so they must be few.
-      const bool are_few = depth_ * columns_ * format->bits / 8 <= target_.level2_bytes / 4;
-      const bool has_choice = are_few && !problem_.uses_matrix_unit && rows_ >= fewest_resident_rows;
-      return !has_choice || knobs_.pick_switch("stream_weights", rows_ < columns_);
-    }
-    const bool can = problem_.dtype == DType::f32 && problem_.columns_are_contiguous && !problem_.is_plain_bf16 &&
-                     problem_.columns.is_constant() && columns_ >= 2 * lanes_ && problem_.depth.is_constant() &&
-                     (problem_.rows_are_contiguous || !problem_.row_stride);
-    if (!can) return false;
-    return problem_.row_stride ? rows_ < columns_ && rows_ * depth_ <= 2 * cached_
-                               : rows_ < columns_ || columns_ * depth_ > cached_;
+  /// The larger operand streams by. Nothing overlaps the first read of resident weights, so they must be few.
+  bool streams_weights() const {
+    const bool are_few = depth_ * columns_ * problem_.format->bits / 8 <= target_.level2_bytes / 4;
+    const bool has_choice = are_few && !problem_.uses_matrix_unit && rows_ >= fewest_resident_rows;
+    return !has_choice || knobs_.pick_switch("stream_weights", rows_ < columns_);
   }
 
   int64_t row_unit() const {
@@ -98,17 +89,18 @@ class Scheduler {
     if (problem_.uses_matrix_unit)
       tile = {.kind = Kind::matrix_unit, .row_dtype = DType::bf16, .format = format, .rows = 32, .vectors = 2};
     const Tiling& tiling = schedule_.tiling =
-        tiling_for_streamed_panels(tile, format, target_, problem_.rows, problem_.columns, knobs_);
-    schedule_.packs_panels = format == nullptr;
+        tiling_for_streamed_weights(tile, *format, target_, problem_.rows, problem_.columns, knobs_);
+    if (problem_.weights_are_cached) schedule_.tiling.largest.bursts = 0;
+    schedule_.packs_panels = false;
     schedule_.row_block = resident_rows(target_, problem_.rows, depth_ * byte_size(tile.row_dtype), row_unit(),
                                         fewest_resident_rows, knobs_);
 
-    const int64_t column_bytes = pieces(depth_ * (format != nullptr ? format->bits : 32), 8);
+    const int64_t column_bytes = pieces(depth_ * format->bits, 8);
     const int64_t usual = std::max<int64_t>(weight_bytes_per_task / column_bytes / fewest_columns, 1) * fewest_columns;
     // The prefetcher runs a piece ahead, so a deep panel is cut, to leave level 2 to the rows. A task then has only
     // one.
     const int64_t deepest = target_.level2_bytes / 8 * depth_ / (column_bytes * tiling.width);
-    if (format != nullptr && tile.kind == Kind::outer_products && deepest < depth_ && rows_ > 2 * tiling.height()) {
+    if (tile.kind == Kind::outer_products && deepest < depth_ && rows_ > 2 * tiling.height()) {
       schedule_.depth_block = even_piece(depth_, deepest, WeightFormat::group);
       schedule_.column_block = tiling.width;
     } else {
@@ -158,12 +150,11 @@ class Scheduler {
     schedule_.column_block = pick_piece(knobs_, "columns", even_piece(columns, largest, width),
                                         in_panels.is_constant() ? columns : columns_, width);
     const int64_t deepest = std::max<int64_t>(cached_ / schedule_.column_block, 16);
-    const int64_t depth = !packs                         ? 16
-                          : problem_.depth.is_constant() ? even_piece(depth_, deepest, 16)
-                                                         : deepest / 16 * 16;
-    // Windows are packed whole.
-    schedule_.depth_block =
-        problem_.row_stride || !problem_.depth.is_constant() ? pick_piece(knobs_, "depth", depth, depth_, 16) : depth_;
+    const bool has_runs = !problem_.row_stride && problem_.run != problem_.depth;
+    const int64_t unit = has_runs ? problem_.run.hint() : 16;
+    const int64_t depth = !packs && !has_runs ? 16 : problem_.depth.is_constant() ? even_piece(depth_, deepest, unit) : deepest / 16 * 16;
+    schedule_.depth_block = !has_runs ? Sym(pick_piece(knobs_, "depth", depth, depth_, unit))
+                            : problem_.depth.is_constant() && unit % fold == 0 ? Sym(depth) : max(problem_.depth, 1);
 
     const bool in_pairs = target_.bf16_pairs != Target::Bf16Pairs::none && problem_.is_plain_bf16 && packs &&
                           problem_.rows_are_contiguous && proves_multiple(problem_.depth, 2) && in_panels != 0;
@@ -187,7 +178,7 @@ class Scheduler {
     const int64_t columns = std::min(columns_, schedule_.column_block);
     const int64_t most = std::clamp<int64_t>(most_sums / columns, 12, 96);
     const int64_t rows =
-        schedule_.depth_block < depth_
+        schedule_.depth_block.hint() < depth_
             ? 96
             : std::clamp<int64_t>(work_per_task / (depth_ * std::max<int64_t>(columns, 2 * lanes_)), 12, most);
     const int64_t unit = row_unit();
@@ -234,20 +225,22 @@ Sym columns_in_panels(const Sym& columns, int lanes, int most_dots) {
   return most_dots == 0 ? columns : min(columns, (columns + lanes - 1 - most_dots) / lanes * lanes);
 }
 
-Tiling tiling_for_streamed_panels(const Microkernel& largest, const WeightFormat* format, const Target& target,
+Tiling tiling_for_streamed_weights(const Microkernel& largest, const WeightFormat& format, const Target& target,
                                   const Sym& rows, const Sym& columns, const Knobs& knobs) {
   Microkernel tile = largest;
   if (tile.kind != Kind::matrix_unit) {
     // Tiles of one height, or nearly: a low one would wait for its loads.
     const auto even = [&](int64_t limit) { return rows.is_constant() ? even_piece(rows.constant(), limit, 1) : limit; };
-    const int most = tile.rows;
+    // Two more rows fit beside weights in f32, and so many divide the pixels of the usual images.
+    const bool can_grow = tile.format == nullptr && target.vector_registers == 32;
+    const int most = tile.rows + (can_grow && (rows.is_constant() || proves_multiple(rows, 7)) ? 2 : 0);
     tile.rows = static_cast<int>(
         knobs.pick("height", even(most), {even(most * 7 / 8), even(most * 3 / 4), even(most * 5 / 8)}));
   }
   Tiling tiling(tile, target, rows, columns);
   tiling.streams_panels = true;
   const int64_t turn = tiling.largest.cell_rows > 0 ? WeightFormat::group : depth_per_turn;
-  tiling.largest.bursts = bursts_for(turn * tiling.width * (format != nullptr ? format->bits : 32) / 8);
+  tiling.largest.bursts = bursts_for(turn * tiling.width * format.bits / 8);
   // A request for a line that is already on its way still holds one of the core's few fill buffers.
   const int64_t tiles = rows.hint() / tiling.height();
   tiling.sharing_tiles = tiles >= 4 && rows.is_constant() ? 4 : tiles >= 2 ? 2 : 1;

@@ -15,17 +15,19 @@ struct MatmulProblem {
   DType row_dtype = DType::f32;
   std::optional<Sym> row_stride;
   bool rows_are_contiguous = false;
+  /// If rows come in shorter runs than the depth, blocks of the depth are multiples of those.
+  Sym run;
 
   /// Set if the operand with the columns is packed already.
   const WeightFormat* format = nullptr;
   DType column_dtype = DType::f32;
-  /// Whether that operand is plain memory with neighbouring columns side by side, or else with each column in one
-  /// piece.
+  /// Whether that operand is plain memory, with neighbouring columns side by side.
   bool columns_are_side_by_side = false;
-  bool columns_are_contiguous = false;
   /// Both operands are bf16 in plain memory.
   bool is_plain_bf16 = false;
   bool uses_matrix_unit = false;
+  /// Whether packed weights are likely to be in level 2 already.
+  bool weights_are_cached = false;
 
   bool stores_along_rows = false;
 };
@@ -53,7 +55,7 @@ struct MatmulSchedule {
   /// Blocks of rows begin at multiples of this.
   int64_t row_unit = 1;
   int64_t column_block = 0;
-  int64_t depth_block = 0;
+  Sym depth_block;
 
   RowPacking row_packing = RowPacking::in_place;
   bool packs_panels = true;
@@ -66,9 +68,8 @@ MatmulSchedule choose_schedule(const MatmulProblem& problem, const Target& targe
 /// How many columns go into panels. The rest are dot products.
 Sym columns_in_panels(const Sym& columns, int lanes, int most_dots);
 
-/// The tiling for packed panels that stream by. `format` may be null, for f32.
-Tiling tiling_for_streamed_panels(const Microkernel& largest, const WeightFormat* format, const Target& target,
-                                  const Sym& rows, const Sym& columns, const Knobs& knobs);
+/// The tiling for packed weights that stream by.
+Tiling tiling_for_streamed_weights(const Microkernel& largest, const WeightFormat& format, const Target& target, const Sym& rows, const Sym& columns, const Knobs& knobs);
 
 /// How many rows of `row_bytes` each stay in level 2 beside such panels, in multiples of `unit`, and at least `fewest`.
 int64_t resident_rows(const Target& target, const Sym& rows, int64_t row_bytes, int64_t unit, int64_t fewest,

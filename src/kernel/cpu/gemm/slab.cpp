@@ -22,20 +22,6 @@ std::optional<StridedMatrix> in_memory(Emitter& out, const Slab& slab, const Sym
       strides->column};
 }
 
-void prefetch_columns(Emitter& out, Prefetcher& prefetcher, const Slab& slab, const Range& columns, const Sym& share,
-                      const Sym& shares) {
-  const auto part = [&](const Range& all) {
-    const Sym size = ceil_div(all.size(), shares);
-    return Range{all.begin + share * size, min(all.begin + (share + 1) * size, all.end), all.extent};
-  };
-  const auto touch = [&](const Sym& row, const Sym& column) { out.evaluate(slab.node, slab.index(row, column)); };
-  const DType dtype = slab.node->type.dtype;
-  if (const auto source = in_memory(out, slab); source && source->matrix.stride == 1)
-    return prefetcher.queue(part(columns), whole(slab.rows()), dtype,
-                            [&](const Sym& column, const Sym& row) { touch(row, column); });
-  prefetcher.queue(part(whole(slab.rows())), columns, dtype, touch);
-}
-
 void prefetch_for_store(Emitter& out, Prefetcher& prefetcher, const Slab& anchor, const Range& rows,
                         const Range& columns) {
   const DType dtype = anchor.node->type.dtype;

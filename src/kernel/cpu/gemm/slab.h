@@ -26,9 +26,6 @@ struct StridedMatrix {
 /// The slab's memory from an element on, if it is a plain strided view.
 std::optional<StridedMatrix> in_memory(Emitter& out, const Slab& slab, const Sym& row = 0, const Sym& column = 0);
 
-/// Queues the `share`-th of `shares` parts of some columns.
-void prefetch_columns(Emitter& out, Prefetcher& prefetcher, const Slab& slab, const Range& columns,
-                      const Sym& share = 0, const Sym& shares = 1);
 /// Queues the memory that `store_block` will read and write.
 void prefetch_for_store(Emitter& out, Prefetcher& prefetcher, const Slab& anchor, const Range& rows,
                         const Range& columns);
