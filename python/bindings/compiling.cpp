@@ -100,7 +100,7 @@ void bind_compiling(nb::module_& module) {
   module.def("specialize", [](const FinishedGraph& finished, const std::map<int, int64_t>& sizes) {
     return FinishedGraph{std::make_shared<const Graph>(specialize(*finished.graph, sizes))};
   });
-  module.def("compile_recipe", compile_recipe, Unlocked());
+  module.def("compile_recipes", compile_recipes, Unlocked());
   module.def("matches_name", matches_name);
   module.def("describe_unmatched", describe_unmatched);
   module.def("has_cache", has_cache);

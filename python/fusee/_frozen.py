@@ -167,14 +167,15 @@ class Packer:
     def _pack(self, jobs: list[tuple[str, Tensors]]) -> list[Tensors] | None:
         start = time.perf_counter()
         runners: dict[str, _native.Runner] = {}
+        recipes = list(dict.fromkeys(recipe for recipe, _ in jobs))
+        programs = dict(zip(recipes, _native.compile_recipes(recipes, self._compiling), strict=True))
         made = []
         with torch.inference_mode(False):
             for recipe, weights in jobs:
                 if recipe not in runners:
                     signature = _native.Signature()
                     signature.inputs = signature.unchecked = list(range(len(weights)))
-                    program = _native.compile_recipe(recipe, self._compiling)
-                    runners[recipe] = _native.Runner(program, signature, TORCH_DTYPES, self._device)
+                    runners[recipe] = _native.Runner(programs[recipe], signature, TORCH_DTYPES, self._device)
                 if not runners[recipe].fits(weights):
                     return None
                 made.append(runners[recipe].run(weights, print))

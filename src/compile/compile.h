@@ -42,5 +42,7 @@ Program compile(Graph graph, const CompileOptions& options);
 
 /// The program for a packing's recipe. That is Fusee's own, so the options' passes have no business with it.
 Program compile_recipe(const std::string& text, CompileOptions options);
+/// The same for several, on several threads.
+std::vector<Program> compile_recipes(const std::vector<std::string>& texts, const CompileOptions& options);
 
 }  // namespace fusee
