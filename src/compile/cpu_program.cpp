@@ -13,7 +13,8 @@ namespace fusee {
 
 namespace {
 
-/// The inputs that stay in the level 2 caches of two cores: all of a small model's, and the weights of a recurrent layer.
+/// The inputs that stay in the level 2 caches of two cores: all of a small model's, and the weights of a recurrent
+/// layer.
 std::unordered_set<const Node*> cached_inputs(const Graph& graph, const Target& target) {
   constexpr size_t fewest_steps = 8;
   const int64_t capacity = target.level2_bytes * 3 / 2;
@@ -24,7 +25,8 @@ std::unordered_set<const Node*> cached_inputs(const Graph& graph, const Target& 
   for (const Node* input : inputs) total += bytes_of(input);
   std::unordered_set<const Node*> cached;
   for (const Node* input : inputs)
-    if (total <= capacity || (bytes_of(input) <= capacity && users.at(input).size() >= fewest_steps)) cached.insert(input);
+    if (total <= capacity || (bytes_of(input) <= capacity && users.at(input).size() >= fewest_steps))
+      cached.insert(input);
   return cached;
 }
 
@@ -39,7 +41,8 @@ Program cpu_program(const Graph& graph, const cpu::InstructionSet& set, const Pl
   const std::unordered_set<const Node*> cached = cached_inputs(graph, set.target);
   planner.plan([&](StepPlanner::Work work) {
     kernel::Group& group = work.group;
-    group.has_cached_weights = std::ranges::any_of(group.sources, [&](const Node* source) { return source->type.dtype == DType::i32 && cached.contains(source); });
+    group.has_cached_weights = std::ranges::any_of(
+        group.sources, [&](const Node* source) { return source->type.dtype == DType::i32 && cached.contains(source); });
     const auto [entry, is_new] = steps_by_text.try_emplace(work.text);
     if (is_new) {
       kernel::Kernel generated = kernel::generate(group, functions.size(), set.target, subroutines);

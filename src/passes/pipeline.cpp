@@ -138,7 +138,7 @@ constexpr Pass pipeline[] = {
     {"merge_duplicates", plain<merge_duplicates>},
     {"remove_dead_code", plain<remove_dead_code>},
     // A layout suits a value's readers, so these must be final.
-    {"choose_layouts", plain<choose_layouts, choose_gpu_layouts>},
+    {"choose_layouts", [](Graph& graph, Context& in) { return choose_layouts(graph, in.target); }},
     // How a reduction is best cut depends on its layout.
     {"split_reductions", [](Graph& graph, Context& in) { return split_reductions(graph, in.target); }},
     // Any pass that adds nodes would put them in the way.

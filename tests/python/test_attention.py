@@ -5,7 +5,18 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import DEVICE, OPERATOR_BOUND, agree, agree_at_sizes, assert_matches, compiled, counting, needs_fusee
+from agreement import (
+    DEVICE,
+    OPERATOR_BOUND,
+    agree,
+    agree_at_sizes,
+    assert_matches,
+    compiled,
+    counting,
+    cpu_only,
+    needs_fusee,
+)
+from test_frozen_weights import SETS
 
 attention = F.scaled_dot_product_attention
 
@@ -135,6 +146,22 @@ def test_attention_inside_another_function():
 
 def test_bfloat16():
     agree(plain_and_causal, *(t.bfloat16() for t in operands(17, 300, 16)), within=2e-2)
+
+
+@needs_fusee
+@cpu_only
+@pytest.mark.parametrize("name", [name for name in SETS if "amx" in name or "bf16" in name])
+@pytest.mark.parametrize("size", [(16, 16, 32), (197, 197, 64), (70, 130, 40)], ids=str)
+def test_products_in_bfloat16(size, name, monkeypatch):
+    monkeypatch.setenv("FUSEE_CPU", name)
+
+    def fn(q, k, v, mask):
+        return {**plain_and_causal(q, k, v), "masked": masked(q, k, v, mask)}
+
+    q, k, v = (t.bfloat16() for t in operands(*size))
+    agree(fn, q, k, v, padding(*size[:2]), within=2e-2)
+    # These instructions take subnormals for zero, which shows that they multiplied the values.
+    assert compiled(lambda q, k, v: attention(q, k, v))(q, k, torch.full_like(v, 2.0**-130)).count_nonzero() == 0
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs tensor cores")

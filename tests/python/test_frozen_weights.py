@@ -21,7 +21,7 @@ FORMATS = [None, "bf16", "fp8", "int8", "int4"]
 ERRORS = {None: 1e-6, "bf16": 3e-3, "fp8": 0.034, "int8": 0.016, "int4": 0.105}
 BITS = {None: 32, "bf16": 16, "fp8": 8.25, "int8": 8.5, "int4": 4.5}
 HOST_SETS = list(_native.instruction_sets())
-SETS = HOST_SETS + ["avx512bf16-emulated"] * ("avx512" in HOST_SETS)
+SETS = HOST_SETS + ["avx512bf16-emulated", "amx-emulated"] * ("avx512" in HOST_SETS)
 
 
 @pytest.fixture(params=[*SETS, "opencl"] if DEVICE == "cpu" else [DEVICE])
@@ -186,6 +186,8 @@ def test_they_compile_for_cuda(form):
     trace = fakes.record(model, fakes.like(torch.zeros(4, dtype=torch.int64)), options=Options(quantize=form)).trace
     target = _native.cuda_target(90)
     program = trace.program({}, target)
-    recipes = [_native.compile_recipe(each.recipe, _native.CompileOptions({}, target)) for each in program.packings[:1]]
+    recipes = _native.compile_recipes(
+        [each.recipe for each in program.packings[:1]], _native.CompileOptions({}, target)
+    )
     assert bool(recipes) == (form != "bf16")
     assert all(function.binary for each in (program, *recipes) for function in each.device_functions)

@@ -18,9 +18,6 @@ int64_t level2_bytes() {
   return reported > 0 ? reported : usual;
 }
 
-/// Runs the code for AVX512-BF16 and VNNI without those instructions, on any processor with AVX-512.
-constexpr const char* emulating = "avx512bf16-emulated";
-
 std::vector<InstructionSet> known_sets() {
   const int64_t cache = level2_bytes();
   using Pairs = Target::Bf16Pairs;
@@ -36,13 +33,17 @@ std::vector<InstructionSet> known_sets() {
     return {
         {name, 16, 32, false, false, cache, {}, Pairs::none, bytes}, "aarch64-unknown-linux-gnu", "generic", features};
   };
-  InstructionSet amx =
-      avx512("amx", Pairs::native, Bytes::quads, "-prefer-256-bit,+avx512vnni,+avx512bf16,+amx-tile,+amx-bf16");
-  amx.target.has_matrix_unit = true;
+  const auto with_amx = [](InstructionSet set) {
+    set.target.has_matrix_unit = true;
+    return set;
+  };
   return {
-      amx,
+      with_amx(
+          avx512("amx", Pairs::native, Bytes::quads, "-prefer-256-bit,+avx512vnni,+avx512bf16,+amx-tile,+amx-bf16")),
       avx512("avx512bf16", Pairs::native, Bytes::quads, "-prefer-256-bit,+avx512vnni,+avx512bf16"),
-      avx512(emulating, Pairs::emulated, Bytes::none, "-prefer-256-bit"),
+      // These two run the code of those without its instructions, on any processor with AVX-512.
+      with_amx(avx512("amx-emulated", Pairs::emulated, Bytes::none, "-prefer-256-bit")),
+      avx512("avx512bf16-emulated", Pairs::emulated, Bytes::none, "-prefer-256-bit"),
       avx512("avx512vnni", Pairs::none, Bytes::quads, "-prefer-256-bit,+avx512vnni"),
       avx512("avx512", Pairs::none, Bytes::pairs, "-prefer-256-bit"),
       avx2("avxvnni", Bytes::quads, "+fast-gather,+avxvnni"),
@@ -72,7 +73,7 @@ InstructionSet default_instruction_set() {
   const InstructionSet capped = instruction_set_named(cap);
   require(std::string_view(capped.triple) == best.triple, "FUSEE_CPU is {}, but this processor runs {}", cap,
           join(available));
-  return std::ranges::count(available, cap == emulating ? "avx512" : cap) > 0 ? capped : best;
+  return std::ranges::count(available, cap.ends_with("-emulated") ? "avx512" : cap) > 0 ? capped : best;
 }
 
 }  // namespace fusee::cpu

@@ -61,7 +61,7 @@ class Depthwise {
         width_(vectors_per_pixel * out.target.lanes()) {
     describe_axes();
     for (const auto& node : out.group.graph.nodes)
-      if (node->op == Prim::packed_matmul) expansion_ = node.get();
+      if (node->op == Prim::packed_matmul || node->op == Prim::matmul) expansion_ = node.get();
     Axis& down = axes_[0];
     Axis& across = axes_[1];
     // Sizes that vary get the tiles of a large image.
@@ -192,18 +192,24 @@ class Depthwise {
     });
   }
 
+  Panel expansion_weights(const Tiling& tiling, const Range& filters) {
+    const Node& weights = *expansion_->operands[1];
+    if (expansion_->op == Prim::packed_matmul)
+      return StoredPanels(out_, weights, nullptr, weight_format(expansion_->format())).from(tiling, 0, filters.begin);
+    PackedPanels panels(out_, tiling, width_, weights.sizes()[0]);
+    panels.pack({&weights}, filters);
+    return panels.from(0, 0, width_);
+  }
+
   void compute_patch(const Sym& block) {
     const Slab slab{expansion_->operands[0]};
     const Range& columns = spans_[1].pixels;
     const Tiling tiling(tall_tile(out_.target, nullptr), out_.target, columns.size(), channels_);
-    const auto memory = in_memory(out_, slab);
-    const RowPacking packing =
-        memory && memory->column_stride == 1 && slab.dtype() == DType::f32 ? RowPacking::in_place : RowPacking::by_rows;
-    RowOperand rows(out_, slab, packing, tiling, pitch_, slab.columns());
-    const StoredPanels weights(out_, *expansion_->operands[1], nullptr, weight_format(expansion_->format()));
+    RowOperand rows(out_, slab, tiling, pitch_, slab.columns());
     const Matrix sums{out_.scratch(DType::f32, tiling.rows_written(pitch_) * width_), 0, width_};
     const Prefetcher idle(out_, 0, 0);
     const Range filters = piece(block, width_, channels_);
+    const Panel panel = expansion_weights(tiling, filters);
     out_.loop(spans_[0].pixels, [&](const Sym& row) {
       const auto place = [&](const Sym& channel, const Sym& column) {
         return pixel_in_matrix(index(number_, channel, row, column), image_->sizes());
@@ -213,7 +219,7 @@ class Depthwise {
       contract(
           out_, tiling, {columns, filters, slab.columns(), sums},
           [&](const Sym& distance) { return rows.from(pixels.begin + distance, 0, pixels.begin, 0); },
-          [&](const Sym&) { return weights.from(tiling, 0, filters.begin); }, idle);
+          [&](const Sym&) { return panel; }, idle);
       with_channels(block, [&](const Sym& channel, const Sym& lane) {
         out_.loop(columns, [&](const Sym& column) {
           out_.given = {
@@ -246,7 +252,7 @@ class Depthwise {
   /// Without its padding.
   const Node* image_;
   const Node* weights_;
-  /// The packed matmul that the image comes from, or null.
+  /// The matmul that the image comes from, or null.
   const Node* expansion_ = nullptr;
   const Sym channels_;
   /// The channels in a block.

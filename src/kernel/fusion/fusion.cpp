@@ -169,11 +169,15 @@ class Planner {
     return taken.back();
   }
 
-  /// Whether a packed matmul, with its epilogue up to `end`, gives an image too large for level 2 that only a depthwise
+  /// Whether a matmul, with its epilogue up to `end`, gives an image too large for level 2 that only a depthwise
   /// convolution reads. That kernel then computes each patch of the image as it needs it.
   bool expands_for_depthwise(const Node& matmul, const Node& end) const {
-    if (matmul.op != Prim::packed_matmul || matmul.format() != "f32" || end.rank() != 4 ||
-        end.type.dtype != DType::f32 || product(end.sizes()).hint() * byte_size(DType::f32) < target_.level2_bytes ||
+    const bool has_f32_panels = matmul.op == Prim::packed_matmul
+                                    ? matmul.format() == "f32"
+                                    : matmul.op == Prim::matmul && matmul.rank() == 2 &&
+                                          matmul.type.dtype == DType::f32 && broadcast_operand(matmul) == 0;
+    if (for_gpu_ || !has_f32_panels || end.rank() != 4 || end.type.dtype != DType::f32 ||
+        product(end.sizes()).hint() * byte_size(DType::f32) < target_.level2_bytes ||
         !proves_at_most(matmul.operands[0]->sizes()[1], deepest_expansion))
       return false;
     const Node* link = &end;

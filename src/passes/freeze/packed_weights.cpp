@@ -98,7 +98,8 @@ Tensors pack_weights(const Tensor& matrix, const WeightFormat& format, int width
                             groups * group - matrix.size(1), 0.0);
   // Turned once, so that all later passes have their lanes along the columns.
   const Tensor turned = permute(reshape(padded, {panels, width, groups, group}), {0, 2, 3, 1});
-  if (format.bits == 32) return {reshape(call_primitive(Prim::bitcast, {turned}, {DType::i32}), {panels, groups * group, width})};
+  if (format.bits == 32)
+    return {reshape(call_primitive(Prim::bitcast, {turned}, {DType::i32}), {panels, groups * group, width})};
   const auto [codes, scales] =
       codes_of(call_primitive(Prim::copy, {turned}, {contiguous_strides(turned.sizes())}), format);
   Tensors planes;

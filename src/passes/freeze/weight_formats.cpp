@@ -57,7 +57,8 @@ std::string WeightFormats::reason_to_keep(const Node& matmul, const Node& weight
   // A group of the depth must not span two taps, or its elements would be gathered.
   const Node& rows = *matmul.operands[0];
   const Shape parts = parts_of_dim(rows, rows.rank() - 1);
-  if (!target_.is_gpu() && has_windows(&rows) && parts.size() > 1 && !proves_multiple(parts.back(), WeightFormat::group))
+  if (!target_.is_gpu() && has_windows(&rows) && parts.size() > 1 &&
+      !proves_multiple(parts.back(), WeightFormat::group))
     return "channels not a multiple of 32";
   if (feeds_choice_.contains(&matmul)) return "feeds a choice";
   // A GPU reads f16 as well as it would bf16.

@@ -14,6 +14,7 @@
 #include "graph/rewrite.h"
 #include "graph/windows.h"
 #include "ops/shapes.h"
+#include "passes/simplify/narrow_products.h"
 #include "passes/simplify/remove_dead_code.h"
 
 namespace fusee {
@@ -72,7 +73,10 @@ class LayoutChooser {
   }
 
   /// A large operand that lies the other way is turned once, in blocks, instead of being gathered element by element.
-  Node* with_operands_turned(Graph& graph, const Node& node) {
+  Node* with_operands_turned(Graph& graph, const Node& node, const Target& target) {
+    if (attends_in_bulk(node) && node.operands[0]->type.dtype == DType::bf16 &&
+        target.bf16_pairs != Target::Bf16Pairs::none)
+      return with_pairs_side_by_side(graph, node);
     if (node.op == Prim::winograd || node.op == Prim::convolution) return reading_along(graph, node, 1);
     if (node.op == Prim::packed_matmul || convolutions_.contains(&node))
       return reading_along(graph, node, node.rank() - 1);
@@ -134,7 +138,8 @@ class LayoutChooser {
   Node* reading_along(Graph& graph, const Node& node, int dim, int which = 0) {
     Node* source = node.operands[which];
     // With few channels, padding is copied too. Each row of a window is then one piece of memory.
-    const bool copies_padding = which == 0 && has_windows(source) && proves_at_most(parts_of_dim(*source, dim).back(), most_padded_channels);
+    const bool copies_padding =
+        which == 0 && has_windows(source) && proves_at_most(parts_of_dim(*source, dim).back(), most_padded_channels);
     std::vector<const Node*> chain;
     Index first(source->rank());
     Index second = with_size(first, dim, 1);
@@ -164,6 +169,18 @@ class LayoutChooser {
     Node* turned = graph.add(node.op, std::move(operands), node.attributes);
     turned->layout = node.layout;
     if (convolutions_.contains(&node)) convolutions_.insert(turned);
+    flow_forwards(*turned);
+    return turned;
+  }
+
+  /// Products in bf16 take pairs along their depth, which is the keys' features, and the values' positions.
+  Node* with_pairs_side_by_side(Graph& graph, const Node& attention) {
+    const int rank = attention.rank();
+    std::vector<Node*> operands = attention.operands;
+    for (const auto& [which, order] : {std::pair(1, all_dims(rank)), std::pair(2, with_last_two_swapped(rank))})
+      if (operands[which]->innermost_dim() != order.back()) operands[which] = copy_of(graph, operands[which], order);
+    if (operands == attention.operands) return nullptr;
+    Node* turned = graph.add(attention.op, std::move(operands), attention.attributes);
     flow_forwards(*turned);
     return turned;
   }
@@ -239,7 +256,8 @@ class LayoutChooser {
     if (node.op == Prim::matmul) return matmul_layout(node);
     if (node.op == Prim::packed_matmul) {
       weights_[&node] = {true, product(node.sizes()).hint()};
-      return {all_dims(node.rank())};
+      // Rows a multiple of 1 KiB apart would share a few sets of the cache.
+      return {all_dims(node.rank()), proves_multiple(node.sizes()[1], 256) && node.sizes()[0] != 1 ? 1 : 0};
     }
     // On a GPU, a depthwise convolution becomes a reduction, which keeps its image's order.
     const bool keeps_order =
@@ -282,13 +300,13 @@ int count_reordered(const Graph& graph) {
 
 }  // namespace
 
-int choose_layouts(Graph& graph) {
-  LayoutChooser chooser(graph, false);
-  rewrite(graph, [&](Node& node) {
+int choose_layouts(Graph& graph, const Target& target) {
+  LayoutChooser chooser(graph, target.is_gpu());
+  const int copies = rewrite(graph, [&](Node& node) {
     chooser.flow_forwards(node);
-    return chooser.with_operands_turned(graph, node);
+    return target.is_gpu() ? nullptr : chooser.with_operands_turned(graph, node, target);
   });
-  remove_dead_code(graph);
+  if (copies > 0) remove_dead_code(graph);
   for (const auto& node : std::views::reverse(graph.nodes)) chooser.flow_backwards(*node);
   return count_reordered(graph);
 }
@@ -296,13 +314,6 @@ int choose_layouts(Graph& graph) {
 void predict_gpu_layouts(Graph& graph) {
   LayoutChooser chooser(graph, true);
   for (const auto& node : graph.nodes) chooser.flow_forwards(*node);
-}
-
-int choose_gpu_layouts(Graph& graph) {
-  LayoutChooser chooser(graph, true);
-  for (const auto& node : graph.nodes) chooser.flow_forwards(*node);
-  for (const auto& node : std::views::reverse(graph.nodes)) chooser.flow_backwards(*node);
-  return count_reordered(graph);
 }
 
 }  // namespace fusee

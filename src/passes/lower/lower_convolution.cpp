@@ -73,7 +73,8 @@ class Convolution {
     Plan plan{algorithm()};
     const Node* weight = node_.operands[1];
     if (target_.is_gpu() || frozen.determines(&node_)) return plan;
-    if (!frozen.holds(weight)) return plan.algorithm == Algorithm::matmul && has_few_pixels() ? Plan{Algorithm::transposed_matmul} : plan;
+    if (!frozen.holds(weight))
+      return plan.algorithm == Algorithm::matmul && has_few_pixels() ? Plan{Algorithm::transposed_matmul} : plan;
     const auto pack = [&](FunctionRef<Tensors(const Tensor&)> make) {
       plan.packed = frozen.add_packing({weight}, [&](const Tensors& weights) { return make(weights[0]); });
     };

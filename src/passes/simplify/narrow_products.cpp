@@ -45,6 +45,13 @@ Node* product_in_f16(Graph& graph, const Node& matmul) {
 
 }  // namespace
 
+bool attends_in_bulk(const Node& node) {
+  constexpr int64_t fewest_queries = 16;
+  if (node.op != Prim::attention) return false;
+  const int64_t queries = node.sizes()[node.rank() - 2].hint();
+  return queries >= fewest_queries && node.operands[1]->sizes()[node.rank() - 2].hint() <= 2 * queries;
+}
+
 int narrow_factors(Graph& graph) {
   return rewrite(graph, [&](Node& node) -> Node* {
     if (node.op != Prim::matmul && node.op != Prim::attention) return nullptr;
@@ -53,6 +60,10 @@ int narrow_factors(Graph& graph) {
     for (Node*& factor : std::span(operands).subspan(node.op == Prim::matmul ? 0 : 1, 2))
       if (factor->type.dtype == DType::f32 && is_narrow_float(original_dtype(factor)))
         factor = narrowed(graph, *factor);
+    const auto was_bf16 = [](const Node* factor) { return original_dtype(factor) == DType::bf16; };
+    if (attends_in_bulk(node) && std::ranges::all_of(std::span(operands).first(3), was_bf16) &&
+        operands[0]->type.dtype == DType::f32)
+      operands[0] = narrowed(graph, *operands[0]);
     if (operands == node.operands) return nullptr;
     Node* narrow = graph.add(node.op, std::move(operands), node.attributes);
     narrow->layout = node.layout;
@@ -73,9 +84,15 @@ int narrow_activations(Graph& graph) {
         node->operands[0]->type.dtype == DType::f32 && is_read_once(node->operands[0]))
       products.insert(node.get());
   return rewrite(graph, [&](Node& node) -> Node* {
-    if (!products.contains(&node)) return nullptr;
+    const auto is_computed = [](const Node* factor) {
+      return factor->type.dtype == DType::f32 && !viewed(factor)->is(Family::source) &&
+             !viewed(factor)->is(Family::storage);
+    };
+    const bool is_attention =
+        attends_in_bulk(node) && std::ranges::all_of(std::span(node.operands).first(3), is_computed);
+    if (!is_attention && !products.contains(&node)) return nullptr;
     std::vector<Node*> operands = node.operands;
-    operands[0] = narrowed(graph, *operands[0], in_bf16);
+    for (Node*& factor : std::span(operands).first(is_attention ? 3 : 1)) factor = narrowed(graph, *factor, in_bf16);
     return graph.add(node.op, std::move(operands), node.attributes);
   });
 }

@@ -13,4 +13,7 @@ int narrow_factors(Graph& graph);
 /// Stores in bf16 what only a packed matmul reads, which would round it anyway.
 int narrow_activations(Graph& graph);
 
+/// Whether a node is an attention with so many queries for its keys that copying those, for products in bf16, pays.
+bool attends_in_bulk(const Node& node);
+
 }  // namespace fusee

@@ -1,11 +1,13 @@
 // A task is one panel of one head's queries. The lanes run along the queries, so keys and values are the broadcast
-// operands of both products, read where they lie, and the softmax needs no work across lanes.
+// operands of both products, and the softmax needs no work across lanes. In bf16, both products take pairs if the
+// processor can, and the softmax's weights are rounded to bf16, as they are in PyTorch.
 
 #include <algorithm>
 #include <cmath>
 
-#include "core/error.h"
+#include "kernel/cpu/gemm/matrix_tiles.h"
 #include "kernel/cpu/gemm/panel_operand.h"
+#include "kernel/cpu/gemm/row_operand.h"
 #include "kernel/cpu/templates.h"
 #include "kernel/ir/math.h"
 
@@ -15,16 +17,42 @@ namespace {
 /// The scores of this many tiles of keys are held at a time. They fit in level 1 beside the queries.
 constexpr int64_t usual_key_tiles = 22;
 
+/// Keys that are packed come in blocks of whole tiles, vectors and cells.
+constexpr int64_t packed_key_unit = 96;
+
+Microkernel tile_for(Emitter& out) {
+  const Node& anchor = *out.group.anchor;
+  const Microkernel tile = wide_tile(out.target, anchor.type.dtype);
+  const auto is_contiguous = [&](int operand, bool transposed) {
+    const auto memory = in_memory(out, {anchor.operands[operand], Index(anchor.rank() - 2), transposed});
+    return memory && memory->column_stride == 1;
+  };
+  const auto is_bf16 = [](const Node* factor) { return factor->type.dtype == DType::bf16; };
+  const Sym& features = anchor.operands[0]->sizes().back();
+  if (out.target.bf16_pairs == Target::Bf16Pairs::none ||
+      !std::ranges::all_of(std::span(anchor.operands).first(3), is_bf16) || !proves_multiple(features, 2) ||
+      !is_contiguous(1, false) || !is_contiguous(2, true))
+    return tile;
+  return out.target.has_matrix_unit && proves_multiple(features, WeightFormat::group) ? matrix_tile() : in_pairs(tile);
+}
+
+int64_t key_block_for(const Emitter& out, const Microkernel& tile) {
+  const Node& anchor = *out.group.anchor;
+  if (anchor.operands[2]->type.dtype == anchor.type.dtype)
+    return tile.rows * out.group.knobs.pick("key_tiles", usual_key_tiles, {8, 11, 16, 33, 44});
+  return out.group.knobs.pick("keys", packed_key_unit, {2 * packed_key_unit, 3 * packed_key_unit});
+}
+
 class Attention {
  public:
-  explicit Attention(Emitter& out)
+  Attention(Emitter& out, const Microkernel& tile)
       : out_(out),
         anchor_(*out.group.anchor),
         dtype_(anchor_.type.dtype),
         lanes_(out.target.lanes(dtype_)),
-        tile_(wide_tile(out.target, dtype_)),
+        tile_(tile),
         width_(tile_.vectors * lanes_),
-        key_block_(tile_.rows * out.group.knobs.pick("key_tiles", usual_key_tiles, {8, 11, 16, 33, 44})),
+        key_block_(key_block_for(out, tile)),
         mask_(anchor_.operands.size() == 4 ? anchor_.operands[3] : nullptr) {}
 
   void emit() {
@@ -38,12 +66,13 @@ class Attention {
     key_ = {anchor_.operands[1], batch, false};
     value_ = {anchor_.operands[2], batch, true};
 
-    const Sym features = round_up(value_.rows(), tile_.rows);
     const Tiling for_scores(tile_, out_.target, key_.rows(), query_count);
     const Tiling for_results(tile_, out_.target, value_.rows(), query_count);
     PackedPanels query_panel(out_, for_scores, width_, query.rows());
     scores_ = out_.scratch(dtype_, key_block_ * width_);
-    weighted_ = out_.scratch(dtype_, features * width_);
+    weights_ = tile_.format != nullptr ? out_.scratch(DType::i32, key_block_ / 2 * width_) : scores_;
+    weighted_ = out_.scratch(dtype_, for_results.rows_written(value_.rows()) * width_);
+    pairs_per_step_ = for_results.largest.depth_per_step() / 2;
     highest_ = out_.scratch(dtype_, width_);
     total_ = out_.scratch(dtype_, width_);
 
@@ -58,7 +87,7 @@ class Attention {
       const Range keys{block * key_block_, min((block + 1) * key_block_, key_count), key_.rows()};
       multiply(for_scores, key_, keys, whole(key_.columns()), query_panel.from(0, 0, width_), scores_, 0, prefetcher);
       for_each_query([&](const Sym& position, const Sym& column) { weigh(keys, block, position, column); });
-      multiply(for_results, value_, whole(value_.rows()), keys, {{scores_, 0, width_}}, weighted_, block, prefetcher);
+      multiply(for_results, value_, whole(value_.rows()), keys, {{weights_, 0, width_}}, weighted_, block, prefetcher);
     });
     for_each_query([&](const Sym&, const Sym& column) {
       const Value total = out_.read(total_, column);
@@ -121,35 +150,15 @@ class Attention {
     return out_.bind(reach.get(), key_.rows() + 1);
   }
 
-  /// Part of the keys or of the values: where it lies, or else widened into scratch.
-  StridedMatrix block_of(const Slab& slab, const Range& rows, const Range& columns) {
-    const auto source = in_memory(out_, slab, rows.begin, columns.begin);
-    require(source.has_value(), "attention's keys or values are not in memory");
-    const Matrix& narrow = source->matrix;
-    if (narrow.buffer.dtype == dtype_) return *source;
-    const bool along_rows = narrow.stride == 1;
-    const auto most = [&](bool of_rows) {
-      return of_rows != slab.transposed ? Sym(key_block_) : slab.node->sizes().back();
-    };
-    const Sym stride = round_up(most(along_rows), lanes_) + lanes_;
-    const Buffer wide = out_.scratch(dtype_, most(!along_rows) * stride);
-    const Sym line_step = along_rows ? source->column_stride : narrow.stride;
-    const Sym step = along_rows ? narrow.stride : source->column_stride;
-    out_.loop({0, (along_rows ? columns : rows).size(), most(!along_rows)}, [&](const Sym& line) {
-      out_.vector_loop({0, (along_rows ? rows : columns).size(), stride}, lanes_, [&](const Sym& position) {
-        const Value element = out_.read(narrow.buffer, narrow.offset + line * line_step + position * step);
-        out_.write_padded(wide, line * stride + position, cast(element, dtype_));
-      });
-    });
-    return {{wide, 0, along_rows ? 1 : stride}, along_rows ? stride : 1};
-  }
-
   void multiply(const Tiling& tiling, const Slab& slab, const Range& rows, const Range& depth, const Panel& panel,
                 const Buffer& result, const Sym& continues, const Prefetcher& prefetcher) {
-    const StridedMatrix source = block_of(slab, rows, depth);
+    const auto most = [&](const Range& range, bool are_keys) {
+      return are_keys ? min(range.extent, key_block_) : range.extent;
+    };
+    RowOperand operand(out_, slab, tiling, most(rows, !slab.transposed), most(depth, slab.transposed));
+    operand.pack(rows, depth);
     const auto rows_from = [&](const Sym& row) {
-      const Matrix& first = source.matrix;
-      return StridedMatrix{{first.buffer, first.offset + row * first.stride, first.stride}, source.column_stride};
+      return operand.from(rows.begin + row, depth.begin, rows.begin, depth.begin);
     };
     contract(
         out_, tiling, {rows, queries_, depth.size(), {result, 0, width_}, continues}, rows_from,
@@ -179,11 +188,27 @@ class Attention {
     const Value shift = select(equal(highest.get(), number(-INFINITY)), number(0), highest.get());
     const Value decay = exp_of_negative(earlier - shift);
     const Variable total(out_.read(total_, column) * decay);
-    out_.loop(keys, [&](const Sym& key) {
-      const Value weight = exp_of_negative(out_.read(scores_, place(key)) - shift);
-      out_.write_padded(scores_, place(key), weight);
-      total.set(total.get() + weight);
-    });
+    const auto weight_of = [&](const Sym& key) { return exp_of_negative(out_.read(scores_, place(key)) - shift); };
+    if (tile_.format == nullptr) {
+      out_.loop(keys, [&](const Sym& key) {
+        const Value weight = weight_of(key);
+        out_.write_padded(weights_, place(key), weight);
+        total.set(total.get() + weight);
+      });
+    } else {
+      out_.loop({0, round_up(ceil_div(keys.size(), 2), pairs_per_step_), key_block_ / 2}, [&](const Sym& pair) {
+        const auto rounded = [&](const Sym& key) {
+          const Value weight = select(out_.is_less(key, keys.end), weight_of(key), number(0));
+          total.set(total.get() + weight);
+          // Should this turn a NaN into a number, the total still has it.
+          return bitcast(weight, DType::i32) + 0x8000;
+        };
+        const Value low = rounded(keys.begin + 2 * pair);
+        const Value high = rounded(keys.begin + 2 * pair + 1);
+        out_.write_padded(weights_, pair * width_ + column,
+                          ((low >> 16) & low.like(0xffff)) | (high & high.like(-0x10000)));
+      });
+    }
     out_.write_padded(highest_, column, highest.get());
     out_.write_padded(total_, column, total.get());
     if (block != 0) out_.branch(out_.is_less(0, block), [&] { rescale(column, decay); });
@@ -206,8 +231,11 @@ class Attention {
   Slab key_;
   Slab value_;
   Range queries_;
+  int pairs_per_step_ = 0;
   // In scratch, each with a column per query.
   Buffer scores_;
+  /// The same as the scores, unless they are pairs of bf16.
+  Buffer weights_;
   Buffer weighted_;
   Buffer highest_;
   Buffer total_;
@@ -215,6 +243,10 @@ class Attention {
 
 }  // namespace
 
-void emit_attention(Emitter& out) { Attention(out).emit(); }
+void emit_attention(Emitter& out) {
+  const Microkernel tile = tile_for(out);
+  const auto run = [&] { Attention(out, tile).emit(); };
+  tile.kind == Microkernel::Kind::matrix_unit ? with_matrix_unit(out, run) : run();
+}
 
 }  // namespace fusee::kernel

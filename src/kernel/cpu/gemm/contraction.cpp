@@ -157,9 +157,17 @@ Microkernel tall_tile(const Target& target, const WeightFormat* format) {
   // Beside the sums, the registers hold a group's 8 vectors of integers, or 2 words and what they are widened to.
   if (format->is_integer())
     return {.kind = Kind::integers, .row_dtype = DType::i8, .format = format, .rows = has_32 ? 16 : 4, .vectors = 1};
-  const bool in_pairs = format->bits == 16 && target.bf16_pairs != Target::Bf16Pairs::none;
-  return {.row_dtype = in_pairs ? DType::bf16 : DType::f32, .format = format, .rows = has_32 ? 12 : 5, .vectors = 2};
+  const Microkernel tile{.format = format, .rows = has_32 ? 12 : 5, .vectors = 2};
+  return format->bits == 16 && target.bf16_pairs != Target::Bf16Pairs::none ? in_pairs(tile) : tile;
 }
+
+Microkernel in_pairs(Microkernel tile) {
+  tile.row_dtype = DType::bf16;
+  tile.format = &weight_format("bf16");
+  return tile;
+}
+
+Microkernel matrix_tile() { return in_pairs({.kind = Kind::matrix_unit, .rows = 32, .vectors = 2}); }
 
 void with_height(Emitter& out, const Tiling& tiling, const Sym& remaining, FunctionRef<void(int)> body) {
   const auto limit = [&](std::span<const int> heights) {

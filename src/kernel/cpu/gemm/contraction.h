@@ -43,6 +43,11 @@ Microkernel wide_tile(const Target& target, DType dtype);
 /// as often. `format` may be null.
 Microkernel tall_tile(const Target& target, const WeightFormat* format);
 
+/// The same tile on pairs of bf16.
+Microkernel in_pairs(Microkernel tile);
+/// AMX's, of 2 x 2 registers.
+Microkernel matrix_tile();
+
 struct Block {
   Range rows;
   Range columns;

@@ -5,6 +5,7 @@
 #include "kernel/cpu/gemm/matrix_tiles.h"
 #include "kernel/cpu/gemm/panel_operand.h"
 #include "kernel/cpu/gemm/row_operand.h"
+#include "kernel/cpu/gemm/schedule.h"
 #include "kernel/cpu/templates.h"
 #include "kernel/fusion/placement.h"
 
@@ -100,16 +101,16 @@ class MatmulTask {
         lanes_(out.target.lanes(dtype_)),
         depth_(operands.rows.columns()),
         most_rows_(min(task.rows.extent, schedule.row_block)),
-        packs_tiles_(!tiling_.streams_panels && schedule.row_packing != RowPacking::side_by_side),
-        rows_(out, operands.rows, schedule.row_packing, tiling_, packs_tiles_ ? tiling_.height() : most_rows_,
+        packs_tiles_(!tiling_.streams_panels &&
+                     row_packing_for(out, operands.rows, tiling_) != RowPacking::side_by_side),
+        rows_(out, operands.rows, tiling_, packs_tiles_ ? tiling_.height() : most_rows_,
               tiling_.streams_panels ? depth_ : min(depth_, schedule.depth_block)),
         prefetcher_(make_prefetcher()) {
     const Node& anchor = *operands.result.node;
     if (anchor.op == Prim::packed_matmul)
       stored_.emplace(out, *anchor.operands[1], anchor.operands.size() > 2 ? anchor.operands[2] : nullptr,
                       weight_format(anchor.format()));
-    if (schedule.packs_panels)
-      packed_.emplace(out, tiling_, min(task.columns.extent, schedule.column_block), depth_);
+    if (schedule.packs_panels) packed_.emplace(out, tiling_, min(task.columns.extent, schedule.column_block), depth_);
     const int most_dots = task.dots == 0 ? 0 : schedule.most_dots + schedule.dot_tiling.width;
     dot_columns_ = {out.scratch(dtype_, most_dots * (round_up(depth_, lanes_) + lanes_)), 0,
                     round_up(depth_, lanes_) + lanes_};
@@ -182,7 +183,8 @@ class MatmulTask {
 
   void prepare_resident_rows() {
     if (tiling_.largest.bursts > 0)
-      prefetcher_.start_stream(stored_->base(), stored_->byte_offset(0, task_.columns.begin), lead_for(min(depth_, schedule_.depth_block)));
+      prefetcher_.start_stream(stored_->base(), stored_->byte_offset(0, task_.columns.begin),
+                               lead_for(min(depth_, schedule_.depth_block)));
     rows_.pack(task_.rows, whole(depth_));
   }
 
@@ -242,7 +244,8 @@ class MatmulTask {
       if (tiling_.streams_panels && tiling_.largest.bursts > 0) {
         const Sym columns = tiling_.widths.size() == 1 ? tiling_.width : min(task_.columns.end - column, tiling_.width);
         prefetcher_.stream(stored_->base(), stored_->byte_offset(depth.begin, column), lead_for(depth.size()),
-                           stored_->bytes(depth.size(), tiling_.width), tiling_.work(task_.rows.size(), columns, depth.size()));
+                           stored_->bytes(depth.size(), tiling_.width),
+                           tiling_.work(task_.rows.size(), columns, depth.size()));
       }
       if (stored_) return stored_->from(tiling_, depth.begin, column);
       if (packed_) return packed_->from(depth.begin, distance, task_.columns.size());

@@ -21,6 +21,54 @@ void matrix(Builder& out, const char* name, std::vector<int> registers, const st
   out.emit(std::move(instruction));
 }
 
+bool is_emulated(const Target& target) { return target.bf16_pairs == Target::Bf16Pairs::emulated; }
+
+/// The unit's eight registers, or vectors that stand in for them where it is emulated.
+class TileRegisters {
+ public:
+  TileRegisters(Builder& out, const Target& target) : out_(out), target_(target) {
+    constexpr int count = 8;
+    for (int i = 0; is_emulated(target) && i < count * register_rows; ++i) rows_.emplace_back(zeros());
+  }
+
+  void clear(int tile) const {
+    if (rows_.empty()) return matrix(out_, "tilezero", {tile});
+    for (int i = 0; i < register_rows; ++i) row(tile, i).set(zeros());
+  }
+
+  /// With `is_read_once`, the lines do not push others out of level 1.
+  void read(int tile, Value pointer, Value stride, bool is_read_once = false) const {
+    if (rows_.empty()) return matrix(out_, is_read_once ? "tileloaddt164" : "tileloadd64", {tile}, {pointer, stride});
+    for (int i = 0; i < register_rows; ++i) row(tile, i).set(load(advance(pointer, stride * i), {DType::i32, lanes}));
+  }
+
+  void write(int tile, Value pointer, Value stride) const {
+    if (rows_.empty()) return matrix(out_, "tilestored64", {tile}, {pointer, stride});
+    for (int i = 0; i < register_rows; ++i) store(advance(pointer, stride * i), row(tile, i).get());
+  }
+
+  void multiply(int sums, int cells, int weights) const {
+    if (rows_.empty()) return matrix(out_, "tdpbf16ps", {sums, cells, weights});
+    out_.repeat(out_.integer(0), out_.integer(register_rows), [&](Value pair) {
+      Value columns = row(weights, 0).get();
+      for (int i = 1; i < register_rows; ++i)
+        columns = select(equal(pair, pair.like(i)), row(weights, i).get(), columns);
+      for (int i = 0; i < register_rows; ++i) {
+        const Value x = splat(extract(row(cells, i).get(), pair), lanes);
+        row(sums, i).set(bitcast(add_pairs(target_, x, columns, bitcast(row(sums, i).get(), DType::f32)), DType::i32));
+      }
+    });
+  }
+
+ private:
+  Value zeros() const { return splat(out_.integer(0, DType::i32), lanes); }
+  const Variable& row(int tile, int number) const { return rows_[tile * register_rows + number]; }
+
+  Builder& out_;
+  const Target& target_;
+  std::vector<Variable> rows_;
+};
+
 Value as_halves(Value words) {
   return words.builder->emit({.op = Op::bitcast, .type = {DType::i16, 2 * words.lanes()}, .operands = {words.id}});
 }
@@ -62,6 +110,7 @@ void emit_widener(Builder& out, const WeightFormat& format) {
 }  // namespace
 
 void with_matrix_unit(Emitter& out, FunctionRef<void()> body) {
+  if (is_emulated(out.target)) return body();
   // Palette 1, then from byte 16 on each register's bytes in a row, and from byte 48 on its rows.
   constexpr int64_t shapes[] = {1, 0, 0x0040004000400040, 0x0040004000400040, 0, 0, 0x1010101010101010, 0};
   const Buffer settings = out.scratch(DType::i64, std::ssize(shapes));
@@ -71,30 +120,35 @@ void with_matrix_unit(Emitter& out, FunctionRef<void()> body) {
   matrix(out, "tilerelease", {});
 }
 
-void emit_matrix_tile(Builder& out, const Target& /*target*/, const Microkernel& kernel, const TileArguments& in) {
+void emit_matrix_tile(Builder& out, const Target& target, const Microkernel& kernel, const TileArguments& in) {
+  const TileRegisters tiles(out, target);
   const int halves = kernel.rows / register_rows;
+  const auto place_of = [&](int sum) { return in.sums_at(sum / 2 * register_rows, sum % 2 * row_bytes); };
   const PrefetchTurns prefetching(in.prefetcher, kernel.rows * kernel.vectors * WeightFormat::group / depth_per_turn,
                                   kernel.bursts, true);
-  for (int sum = 0; sum < 2 * halves; ++sum) matrix(out, "tilezero", {sum});
+  out.branch(
+      equal(in.continues, out.integer(0)),
+      [&] {
+        for (int sum = 0; sum < 2 * halves; ++sum) tiles.clear(sum);
+      },
+      [&] {
+        for (int sum = 0; sum < 2 * halves; ++sum) tiles.read(sum, place_of(sum), in.sums_stride);
+      });
   out.repeat(out.integer(0), quotient(in.depth, out.integer(WeightFormat::group)), [&](Value number) {
     const Value cells = advance(in.rows, number * out.integer(kernel.cell_rows * row_bytes));
     const Value words = advance(in.panel, number * out.integer(group_bytes));
     for (int half = 0; half < halves; ++half) {
-      // The hint keeps them from pushing the panel out of level 1.
-      matrix(out, "tileloaddt164", {first_of_cells + half},
-             {advance(cells, half * register_rows * row_bytes), out.integer(row_bytes)});
+      tiles.read(first_of_cells + half, advance(cells, half * register_rows * row_bytes), out.integer(row_bytes), true);
       for (int side = 0; side < 2; ++side) {
         if (half == 0)
-          matrix(out, "tileloadd64", {first_of_weights + side},
-                 {advance(words, side * row_bytes), out.integer(panel_row_bytes)});
-        matrix(out, "tdpbf16ps", {2 * half + side, first_of_cells + half, first_of_weights + side});
+          tiles.read(first_of_weights + side, advance(words, side * row_bytes), out.integer(panel_row_bytes));
+        tiles.multiply(2 * half + side, first_of_cells + half, first_of_weights + side);
       }
     }
     prefetching.take(number);
   });
   prefetching.finish();
-  for (int sum = 0; sum < 2 * halves; ++sum)
-    matrix(out, "tilestored64", {sum}, {in.sums_at(sum / 2 * register_rows, sum % 2 * row_bytes), in.sums_stride});
+  for (int sum = 0; sum < 2 * halves; ++sum) tiles.write(sum, place_of(sum), in.sums_stride);
 }
 
 void widen_panel(Emitter& out, const WeightFormat& format, Value words, Value scales, int64_t groups, Value to) {

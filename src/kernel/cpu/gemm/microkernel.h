@@ -64,7 +64,7 @@ struct TileArguments {
   Value depth;
   Value sums;
   Value sums_stride;
-  /// If not 0, the products are added to what `sums` holds. Not for cells.
+  /// If not 0, the products are added to what `sums` holds. Not for integers.
   Value continues;
   Value prefetcher;
 

@@ -51,7 +51,8 @@ std::optional<ContiguousColumns> contiguous_columns(Emitter& out, const Slab& sl
 
 }  // namespace
 
-void prefetch_columns(Emitter& out, Prefetcher& prefetcher, const Slab& slab, const Range& columns, const Sym& share, const Sym& shares) {
+void prefetch_columns(Emitter& out, Prefetcher& prefetcher, const Slab& slab, const Range& columns, const Sym& share,
+                      const Sym& shares) {
   const auto part = [&](const Range& all) {
     const Sym size = ceil_div(all.size(), shares);
     return Range{all.begin + share * size, min(all.begin + (share + 1) * size, all.end), all.extent};
@@ -73,7 +74,8 @@ PackedPanels::PackedPanels(Emitter& out, const Tiling& tiling, const Sym& most_c
     : out_(out),
       tiling_(tiling),
       lanes_(out.target.lanes(tiling.largest.sums)),
-      rows_(ceil_div(depth, tiling.largest.depth_per_step())),
+      depth_per_row_(tiling.largest.format != nullptr ? 2 : 1),
+      rows_(depth / depth_per_row_),
       size_(round_up(rows_, lanes_) * tiling.width),
       buffer_(out.scratch(tiling.largest.format != nullptr ? DType::i32 : tiling.largest.sums,
                           ceil_div(most_columns, tiling.width) * size_)) {}
@@ -100,7 +102,7 @@ void PackedPanels::pack(const Slab& slab, const Range& columns) {
 
 Panel PackedPanels::from(const Sym& k, const Sym& column, const Sym& count) const {
   const Sym start = column / tiling_.width * size_;
-  return {{buffer_, start + k / tiling_.largest.depth_per_step() * tiling_.width, tiling_.width},
+  return {{buffer_, start + k / depth_per_row_ * tiling_.width, tiling_.width},
           std::nullopt,
           start + k / fold * last_vectors(count) * tiling_.width};
 }

@@ -28,7 +28,9 @@ class PackedPanels {
   Emitter& out_;
   const Tiling& tiling_;
   const int lanes_;
-  /// Of a panel. With pairs of bf16, each holds two steps.
+  /// Two, for pairs of bf16.
+  const int depth_per_row_;
+  /// Of a panel.
   const Sym rows_;
   /// The elements from one panel to the next.
   const Sym size_;

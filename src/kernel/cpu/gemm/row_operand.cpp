@@ -29,17 +29,33 @@ Sym padded_row(const Sym& length, DType dtype) {
   return (ceil_div(length, per_line) / 2 * 2 + 1) * per_line;
 }
 
-RowOperand::RowOperand(Emitter& out, Slab slab, RowPacking packing, const Tiling& tiling, const Sym& most_rows,
-                       const Sym& most_depth)
-    : out_(out), slab_(std::move(slab)), packing_(packing), tiling_(tiling) {
+RowPacking row_packing_for(Emitter& out, const Slab& slab, const Tiling& tiling) {
   const Microkernel& tile = tiling.largest;
-  if (packing == RowPacking::in_place) return;
-  if (packing == RowPacking::cells) {
+  if (tile.cell_rows > 0) return RowPacking::cells;
+  const std::optional<StridedMatrix> memory = in_memory(out, slab);
+  if (!memory) return RowPacking::by_rows;
+  const bool is_tall = tile.rows > most_row_pointers;
+  const bool are_contiguous = memory->column_stride == 1;
+  const bool takes_any_strides = !is_tall && tile.depth_per_step() == 1;
+  if (slab.dtype() != tile.row_dtype)
+    return takes_any_strides && memory->matrix.stride == 1 && !are_contiguous ? RowPacking::side_by_side
+                                                                              : RowPacking::by_rows;
+  // Rows a whole number of pages apart fall into one set of level 1, which has too few ways for a tall tile.
+  const bool collide = is_tall && memory->matrix.stride.hint() * byte_size(tile.row_dtype) % 4096 == 0;
+  const bool fit = takes_any_strides || (are_contiguous && proves_multiple(slab.columns(), tile.depth_per_step()));
+  return fit && !collide ? RowPacking::in_place : RowPacking::by_rows;
+}
+
+RowOperand::RowOperand(Emitter& out, Slab slab, const Tiling& tiling, const Sym& most_rows, const Sym& most_depth)
+    : out_(out), slab_(std::move(slab)), packing_(row_packing_for(out, slab_, tiling)), tiling_(tiling) {
+  const Microkernel& tile = tiling.largest;
+  if (packing_ == RowPacking::in_place) return;
+  if (packing_ == RowPacking::cells) {
     const Sym stride = ceil_div(most_depth, group) * tile.cell_bytes();
     packed_ = {out.scratch(DType::u8, round_up(most_rows, tile.cell_rows) * stride), 0, stride};
     return;
   }
-  const bool by_rows = packing == RowPacking::by_rows;
+  const bool by_rows = packing_ == RowPacking::by_rows;
   const Sym stride = padded_row(by_rows ? most_depth : most_rows, tile.row_dtype);
   // The last vector of a row may reach into the next.
   const int64_t overhang = int64_t{most_vectors_at_once} * out.target.lanes();
@@ -49,7 +65,7 @@ RowOperand::RowOperand(Emitter& out, Slab slab, RowPacking packing, const Tiling
 void RowOperand::pack(const Range& rows, const Range& depth) {
   if (packing_ == RowPacking::by_rows) pack_by_rows(rows, depth);
   if (packing_ == RowPacking::side_by_side) pack_side_by_side(rows, depth);
-  if (packing_ == RowPacking::cells) pack_cells(rows);
+  if (packing_ == RowPacking::cells) pack_cells(rows, depth);
 }
 
 StridedMatrix RowOperand::from(const Sym& row, const Sym& k, const Sym& first_row, const Sym& first_k) const {
@@ -76,13 +92,14 @@ void RowOperand::pack_by_rows(const Range& rows, const Range& depth) {
     if (!proves_multiple(depth.end, per_step))
       store(out_.address(packed_.buffer, start + depth.end / per_step * per_step),
             splat(cast(out_.number(0, DType::f32), dtype), per_step));
-    out_.loop(has_runs ? Range{depth.begin / run, depth.end / run, depth.extent / run} : whole(1), [&](const Sym& number) {
-      out_.vector_loop(is_whole ? whole(run) : depth, lanes, [&](const Sym& within) {
-        const Sym k = number * run + within;
-        const Value x = cast(out_.evaluate(slab_.node, slab_.index(row, k)), dtype);
-        out_.write_padded(packed_.buffer, start + k, x);
-      });
-    });
+    out_.loop(has_runs ? Range{depth.begin / run, depth.end / run, depth.extent / run} : whole(1),
+              [&](const Sym& number) {
+                out_.vector_loop(is_whole ? whole(run) : depth, lanes, [&](const Sym& within) {
+                  const Sym k = number * run + within;
+                  const Value x = cast(out_.evaluate(slab_.node, slab_.index(row, k)), dtype);
+                  out_.write_padded(packed_.buffer, start + k, x);
+                });
+              });
   });
 }
 
@@ -99,7 +116,7 @@ void RowOperand::pack_side_by_side(const Range& rows, const Range& depth) {
 }
 
 /// The rows that only fill up the last tile repeat the last one, since stale bytes might be slow to multiply.
-void RowOperand::pack_cells(const Range& rows) {
+void RowOperand::pack_cells(const Range& rows, const Range& depth) {
   const Microkernel& tile = tiling_.largest;
   const Sym before = (rows.size() - 1) / tile.cell_rows * tile.cell_rows;
   const Variable count(out_.integer(0));
@@ -108,10 +125,12 @@ void RowOperand::pack_cells(const Range& rows) {
   out_.loop({0, out_.bind(count.get(), extent + 1), extent}, [&](const Sym& number) {
     const Sym row = out_.bind(out_.value_of(min(rows.begin + number, rows.end - 1)), rows.extent);
     const Sym within = number % tile.cell_rows;
-    out_.loop(whole(ceil_div(slab_.columns(), group)), [&](const Sym& part) {
-      const Value cell = out_.address(
-          packed_.buffer, (number - within) * packed_.stride + (part * tile.cell_rows + within) * tile.cell_bytes());
-      out_.one_vector(part, whole(slab_.columns()), group, [&](const Sym& k) {
+    const Sym first = depth.begin / group;
+    out_.loop({first, ceil_div(depth.end, group), ceil_div(depth.extent, group)}, [&](const Sym& part) {
+      const Value cell =
+          out_.address(packed_.buffer, (number - within) * packed_.stride +
+                                           ((part - first) * tile.cell_rows + within) * tile.cell_bytes());
+      out_.one_vector(part, depth, group, [&](const Sym& k) {
         const Value x = out_.evaluate(slab_.node, slab_.index(row, k));
         const Value activations = splat(out_.if_active(x, x.like(0)), group);
         tile.kind == Microkernel::Kind::integers ? quantize_cell(*tile.format, out_.target, cell, activations)

@@ -1,18 +1,30 @@
 #pragma once
 
-#include "kernel/cpu/gemm/schedule.h"
+#include "kernel/cpu/gemm/contraction.h"
 
 namespace fusee::kernel {
 
-/// The operand of a matmul whose elements are broadcast: where it lies, or packed into a thread's scratch memory
+/// How the broadcast operand gets to the tiles.
+enum class RowPacking : uint8_t {
+  in_place,
+  /// Copied row by row, in the tiles' dtype. For a convolution that is im2col.
+  by_rows,
+  /// The same for rows that lie side by side, which they then do in the copy too.
+  side_by_side,
+  cells,
+};
+
+RowPacking row_packing_for(Emitter& out, const Slab& slab, const Tiling& tiling);
+
+/// The operand of a product whose elements are broadcast: where it lies, or packed into a thread's scratch memory
 /// through its prologue.
 class RowOperand {
  public:
   /// It holds up to `most_rows` rows, and `most_depth` elements of each.
-  RowOperand(Emitter& out, Slab slab, RowPacking packing, const Tiling& tiling, const Sym& most_rows,
-             const Sym& most_depth);
+  RowOperand(Emitter& out, Slab slab, const Tiling& tiling, const Sym& most_rows, const Sym& most_depth);
 
-  /// Replaces what it held. It does nothing for rows that are read in place. Runs are not cut.
+  /// Replaces what it held. It does nothing for rows that are read in place. A block of the depth begins at a
+  /// multiple of a vector, of a cell or of a run.
   void pack(const Range& rows, const Range& depth);
   /// From an element on, given the first row and the first step of the depth that were packed.
   StridedMatrix from(const Sym& row, const Sym& k, const Sym& first_row, const Sym& first_k) const;
@@ -20,7 +32,7 @@ class RowOperand {
  private:
   void pack_by_rows(const Range& rows, const Range& depth);
   void pack_side_by_side(const Range& rows, const Range& depth);
-  void pack_cells(const Range& rows);
+  void pack_cells(const Range& rows, const Range& depth);
 
   Emitter& out_;
   const Slab slab_;

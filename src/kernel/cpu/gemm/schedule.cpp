@@ -62,7 +62,6 @@ class Scheduler {
       choose_streamed_rows();
     }
     schedule_.row_unit = row_unit();
-    schedule_.row_packing = row_packing();
     // A shallow product has too few turns to fetch much.
     const bool has_turns = depth_ >= 8 * depth_per_turn && (schedule_.packs_panels || problem_.format != nullptr) &&
                            !proves_at_most(problem_.rows, 2);
@@ -85,9 +84,7 @@ class Scheduler {
 
   void keep_rows_resident() {
     const WeightFormat* format = problem_.format;
-    Microkernel tile = tall_tile(target_, format);
-    if (problem_.uses_matrix_unit)
-      tile = {.kind = Kind::matrix_unit, .row_dtype = DType::bf16, .format = format, .rows = 32, .vectors = 2};
+    const Microkernel tile = problem_.uses_matrix_unit ? matrix_tile() : tall_tile(target_, format);
     const Tiling& tiling = schedule_.tiling =
         tiling_for_streamed_weights(tile, *format, target_, problem_.rows, problem_.columns, knobs_);
     if (problem_.weights_are_cached) schedule_.tiling.largest.bursts = 0;
@@ -152,19 +149,21 @@ class Scheduler {
     const int64_t deepest = std::max<int64_t>(cached_ / schedule_.column_block, 16);
     const bool has_runs = !problem_.row_stride && problem_.run != problem_.depth;
     const int64_t unit = has_runs ? problem_.run.hint() : 16;
-    const int64_t depth = !packs && !has_runs ? 16 : problem_.depth.is_constant() ? even_piece(depth_, deepest, unit) : deepest / 16 * 16;
+    const int64_t depth = !packs && !has_runs            ? 16
+                          : problem_.depth.is_constant() ? even_piece(depth_, deepest, unit)
+                                                         : deepest / 16 * 16;
     schedule_.depth_block = !has_runs ? Sym(pick_piece(knobs_, "depth", depth, depth_, unit))
-                            : problem_.depth.is_constant() && unit % fold == 0 ? Sym(depth) : max(problem_.depth, 1);
+                            : problem_.depth.is_constant() && unit % fold == 0 ? Sym(depth)
+                                                                               : max(problem_.depth, 1);
 
-    const bool in_pairs = target_.bf16_pairs != Target::Bf16Pairs::none && problem_.is_plain_bf16 && packs &&
-                          problem_.rows_are_contiguous && proves_multiple(problem_.depth, 2) && in_panels != 0;
-    if (in_pairs)
-      tile = {.row_dtype = DType::bf16, .format = &weight_format("bf16"), .rows = tile.rows, .vectors = tile.vectors};
+    const bool has_pairs = target_.bf16_pairs != Target::Bf16Pairs::none && problem_.is_plain_bf16 && packs &&
+                           problem_.rows_are_contiguous && proves_multiple(problem_.depth, 2) && in_panels != 0;
+    if (has_pairs) tile = in_pairs(tile);
     if (!packs) tile.panel_dtype = problem_.column_dtype;
     Tiling& tiling = schedule_.tiling = Tiling(tile, target_, problem_.rows, in_panels);
     // Narrower vectors load fast enough as they are.
     const Sym last_vectors = ceil_div(in_panels % width, lanes_);
-    tiling.folds = lanes_ == 16 && packs && !in_pairs && (problem_.rows_are_contiguous || !problem_.row_stride) &&
+    tiling.folds = lanes_ == 16 && packs && !has_pairs && (problem_.rows_are_contiguous || !problem_.row_stride) &&
                    proves_multiple(problem_.depth, fold) && last_vectors != 0 &&
                    !proves_at_most(most_folded_vectors + 1, last_vectors) && knobs_.pick_switch("folds", true);
     if (tiling.folds) std::erase_if(tiling.widths, [](int vectors) { return vectors <= most_folded_vectors; });
@@ -183,23 +182,6 @@ class Scheduler {
             : std::clamp<int64_t>(work_per_task / (depth_ * std::max<int64_t>(columns, 2 * lanes_)), 12, most);
     const int64_t unit = row_unit();
     schedule_.row_block = pick_piece(knobs_, "rows", pieces(rows, unit) * unit, rows_, unit);
-  }
-
-  RowPacking row_packing() const {
-    const Microkernel& tile = schedule_.tiling.largest;
-    if (tile.cell_rows > 0) return RowPacking::cells;
-    if (!problem_.row_stride) return RowPacking::by_rows;
-    const bool is_tall = tile.rows > most_row_pointers;
-    if (problem_.row_dtype != tile.row_dtype) {
-      const bool lie_side_by_side = problem_.row_stride == Sym(1) && !problem_.rows_are_contiguous;
-      return lie_side_by_side && problem_.format == nullptr ? RowPacking::side_by_side : RowPacking::by_rows;
-    }
-    // Rows a whole number of pages apart fall into one set of level 1, which has too few ways for a tall tile.
-    const bool collide = is_tall && problem_.row_stride->hint() * byte_size(tile.row_dtype) % 4096 == 0;
-    const bool needs_contiguity = is_tall || tile.depth_per_step() > 1;
-    const bool fits =
-        (problem_.rows_are_contiguous || !needs_contiguity) && proves_multiple(problem_.depth, tile.depth_per_step());
-    return fits && !collide ? RowPacking::in_place : RowPacking::by_rows;
   }
 
   const MatmulProblem& problem_;
@@ -226,7 +208,7 @@ Sym columns_in_panels(const Sym& columns, int lanes, int most_dots) {
 }
 
 Tiling tiling_for_streamed_weights(const Microkernel& largest, const WeightFormat& format, const Target& target,
-                                  const Sym& rows, const Sym& columns, const Knobs& knobs) {
+                                   const Sym& rows, const Sym& columns, const Knobs& knobs) {
   Microkernel tile = largest;
   if (tile.kind != Kind::matrix_unit) {
     // Tiles of one height, or nearly: a low one would wait for its loads.

@@ -32,16 +32,6 @@ struct MatmulProblem {
   bool stores_along_rows = false;
 };
 
-/// How the broadcast operand gets to the tiles.
-enum class RowPacking : uint8_t {
-  in_place,
-  /// Copied row by row, in the tiles' dtype. For a convolution that is im2col.
-  by_rows,
-  /// The same for rows that lie side by side, which they then do in the copy too.
-  side_by_side,
-  cells,
-};
-
 /// A task is one block of rows times one block of columns. No choice here changes a result's bits between thread
 /// counts.
 struct MatmulSchedule {
@@ -57,7 +47,6 @@ struct MatmulSchedule {
   int64_t column_block = 0;
   Sym depth_block;
 
-  RowPacking row_packing = RowPacking::in_place;
   bool packs_panels = true;
   /// Whether a task queues what its epilogue and the next task will need.
   bool looks_ahead = true;
@@ -69,7 +58,8 @@ MatmulSchedule choose_schedule(const MatmulProblem& problem, const Target& targe
 Sym columns_in_panels(const Sym& columns, int lanes, int most_dots);
 
 /// The tiling for packed weights that stream by.
-Tiling tiling_for_streamed_weights(const Microkernel& largest, const WeightFormat& format, const Target& target, const Sym& rows, const Sym& columns, const Knobs& knobs);
+Tiling tiling_for_streamed_weights(const Microkernel& largest, const WeightFormat& format, const Target& target,
+                                   const Sym& rows, const Sym& columns, const Knobs& knobs);
 
 /// How many rows of `row_bytes` each stay in level 2 beside such panels, in multiples of `unit`, and at least `fewest`.
 int64_t resident_rows(const Target& target, const Sym& rows, int64_t row_bytes, int64_t unit, int64_t fewest,

@@ -6,6 +6,7 @@
 
 #include "kernel/cpu/gemm/panel_operand.h"
 #include "kernel/cpu/gemm/row_operand.h"
+#include "kernel/cpu/gemm/schedule.h"
 #include "kernel/cpu/templates.h"
 
 namespace fusee::kernel {
@@ -65,8 +66,8 @@ class Winograd {
         grid_{anchor_.sizes()[0], ceil_div(anchor_.sizes()[2], side_), ceil_div(anchor_.sizes()[3], side_)},
         channels_(image_->sizes()[1].constant()),
         lanes_(channels_ % (2 * out.target.lanes()) == 0 ? 2 * out.target.lanes() : out.target.lanes()),
-        tiling_(tiling_for_streamed_weights(tall_tile(out.target, nullptr), weight_format("f32"), out.target, product(grid_),
-                                           anchor_.sizes()[1], out.group.knobs)),
+        tiling_(tiling_for_streamed_weights(tall_tile(out.target, nullptr), weight_format("f32"), out.target,
+                                            product(grid_), anchor_.sizes()[1], out.group.knobs)),
         width_(tiling_.width),
         weights_(out, *anchor_.operands[1], nullptr, weight_format("f32")) {}
 
