@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import os
 import re
 import statistics
 import sys
@@ -113,6 +114,8 @@ def main() -> None:
         parser.error("no operator has such a name; --list prints them")
     if options.list:
         return print("\n".join(names))
+    # From the cache, a large case would get the program that was scheduled for the small one.
+    os.environ["FUSEE_CACHE_BYTES"] = "0"
     warnings.filterwarnings("ignore", ".*searchsorted.*non-contiguous")
     threads = machine.pin(options.threads)
     torch.set_num_threads(threads)
