@@ -17,6 +17,9 @@ from fusee._values import Values
 
 aten = torch.ops.aten
 
+# So many bins take no time to speak of, however few the elements are.
+_FREE_BINS = 4096
+
 
 class Question(NamedTuple):
     """Names a number within one node of Dynamo's graph, which may call several operators that ask."""
@@ -218,10 +221,28 @@ def _unique_consecutive(
     return firsts, run.view(x.shape) if return_inverse else run[:0], lengths if return_counts else lengths[:0]
 
 
+def _dense_range(answers: Answers, integers: torch.Tensor) -> tuple[torch.Tensor, Any]:
+    """The least element, and how many values lie from there to the greatest: 0 if those are too many to count."""
+    limits = torch.iinfo(torch.int64)
+    low = torch.cat([integers, integers.new_full([1], limits.max)]).amin()
+    high = torch.maximum(low, torch.cat([integers, integers.new_full([1], limits.min)]).amax())
+    # A difference that overflows is negative.
+    is_dense = (high - low >= 0) & (high - low <= integers.shape[0] + _FREE_BINS)
+    return low, answers.ask("span", torch.where(is_dense, high - low + 1, 0))
+
+
 def _unique(
     answers: Answers, x: torch.Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
 ) -> Any:
     vector = x.flatten()
+    if x.dtype in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64):
+        low, span = _dense_range(answers, vector.long())
+        if span > 0:  # Counting is quicker than sorting.
+            bins = vector.long() - low
+            counts = bins.new_zeros([span]).index_add(0, bins, torch.ones_like(bins))
+            present = counts.nonzero()[:, 0]
+            inverse = (counts.bool().cumsum(0) - 1)[bins].view(x.shape) if return_inverse else bins[:0]
+            return (present + low).to(x.dtype), inverse, counts[present] if return_counts else bins[:0]
     order = answers.keep(vector.argsort(stable=True)) if return_inverse else None
     ascending = answers.keep(vector.sort()[0]) if order is None else vector[order]
     firsts, run, lengths = _runs(answers, ascending)

@@ -39,6 +39,17 @@ def test_one_compile_serves_every_count(first):
     agree_once_compiled(fn, at_counts(first))
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64], ids=str)
+def test_unique_integers_that_lie_close_together_or_far_apart(dtype):
+    def fn(x):
+        return x.unique(return_inverse=True, return_counts=True)
+
+    run, limits = compiled(fn), torch.iinfo(dtype)
+    close = torch.randint(-9, 9, (6, 5)).to(dtype)
+    for x in (close, close * 11, torch.where(close > 0, limits.max, limits.min).to(dtype), close * 0 + limits.max):
+        agree(fn, x, run=run)
+
+
 def test_ways_to_select():
     table = {
         "where": lambda x: torch.where(x > 0),
