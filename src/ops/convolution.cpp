@@ -20,7 +20,10 @@ struct Geometry {
   Sym groups;
 };
 
-Tensor plain(Tensor x, const Tensor& weight, const Geometry& geometry) {
+Tensor plain(Tensor x, Tensor weight, const Geometry& geometry) {
+  // Groups with as many filters as channels have a kernel of their own, which must know that.
+  if (geometry.groups != 1 && x.size(1).is_constant() && is_equal(weight.size(0), x.size(1)))
+    weight = reshape(weight, with_size(weight.sizes(), 0, x.size(1)));
   for (int i = 0; i < x.rank() - 2; ++i) x = pad(x, i + 2, geometry.padding.at(i), geometry.padding.at(i), 0);
   return call_primitive(Prim::convolution, {x, weight}, {geometry.stride, geometry.dilation, geometry.groups});
 }
@@ -36,14 +39,14 @@ Sym transposed_size(const Tensor& x, const Tensor& weight, const Geometry& geome
          2 * geometry.padding.at(i) + geometry.output_padding.at(i);
 }
 
-/// The weights of `transposed_by_phases`, whose filters are in the order [groups, phases..., filters].
-Tensor weights_by_phase(const Tensor& weight, const Geometry& geometry) {
+/// The weights of a plain convolution that gives all phases, with its filters in the order [groups, phases..., filters].
+Tensor weights_by_phase(const Tensor& weight, const Shape& phases, const Sym& groups) {
   const int spatial = weight.rank() - 2;
-  Shape split{geometry.groups, weight.size(0) / geometry.groups, weight.size(1)};
-  Shape merged{geometry.groups * product(geometry.stride) * weight.size(1), split[1]};
+  Shape split{groups, weight.size(0) / groups, weight.size(1)};
+  Shape merged{groups * product(phases) * weight.size(1), split[1]};
   Dims order{0};
   for (int i = 0; i < spatial; ++i) {
-    split.insert(split.end(), {merged.emplace_back(weight.size(i + 2) / geometry.stride[i]), geometry.stride[i]});
+    split.insert(split.end(), {merged.emplace_back(weight.size(i + 2) / phases[i]), phases[i]});
     order.push_back(4 + 2 * i);
   }
   order.insert(order.end(), {2, 1});
@@ -55,33 +58,51 @@ Tensor weights_by_phase(const Tensor& weight, const Geometry& geometry) {
   return reshape(permute(taps, order), merged);
 }
 
+/// Gives [batch, groups, phases, filters, steps...].
+Tensor convolve_phases(Tensor x, const Tensor& weight, const Shape& phases, const Shape& steps, const Geometry& geometry) {
+  const Tensor taps = weights_by_phase(weight, phases, geometry.groups);
+  Shape sizes{x.size(0), geometry.groups, product(phases), weight.size(1)};
+  for (int i = 0; i < std::ssize(steps); ++i) {
+    // Whole steps of the padding are cut from the image, and the rest from the result.
+    const Sym reach = geometry.dilation[i] * (taps.size(i + 2) - 1);
+    const Sym before = reach - geometry.padding[i] / geometry.stride[i];
+    x = pad(x, i + 2, before, steps[i] + reach - before - x.size(i + 2), 0);
+    sizes.push_back(steps[i]);
+  }
+  return reshape(call_primitive(Prim::convolution, {x, taps}, {Shape(steps.size(), 1), geometry.dilation, geometry.groups}), sizes);
+}
+
 /// Pixel `q * stride + r` of the result takes every `stride`-th tap from the `r`-th on, in reverse. So each such phase
-/// is a plain convolution, and one with a filter for each phase gives them all, to be interleaved.
+/// is a plain convolution, and their results are interleaved. Phases with equally many taps share one convolution.
 Tensor transposed_by_phases(const Tensor& x, const Tensor& weight, const Geometry& geometry) {
   const int spatial = x.rank() - 2;
-  const Tensor taps = weights_by_phase(weight, geometry);
-  Tensor padded = x;
-  Shape phases{x.size(0), geometry.groups};
-  phases.insert(phases.end(), geometry.stride.begin(), geometry.stride.end());
-  phases.push_back(weight.size(1));
+  const Shape& stride = geometry.stride;
+  Shape steps;
+  Shape split{x.size(0), geometry.groups};
+  split.insert(split.end(), stride.begin(), stride.end());
+  split.push_back(weight.size(1));
   Shape image{x.size(0), geometry.groups * weight.size(1)};
   Dims order{0, 1, 2 + spatial};
+  bool are_alike = true;
   for (int i = 0; i < spatial; ++i) {
-    // Whole steps of the padding are cut from the image, and the rest from the result.
-    const Sym& stride = geometry.stride[i];
-    const Sym reach = geometry.dilation[i] * (taps.size(i + 2) - 1);
-    const Sym before = reach - geometry.padding[i] / stride;
-    const Sym steps = ceil_div(geometry.padding[i] % stride + transposed_size(x, weight, geometry, i), stride);
-    padded = pad(padded, i + 2, before, steps + reach - before - x.size(i + 2), 0);
-    phases.push_back(steps);
-    image.push_back(steps * stride);
+    steps.push_back(ceil_div(geometry.padding[i] % stride[i] + transposed_size(x, weight, geometry, i), stride[i]));
+    split.push_back(steps[i]);
+    image.push_back(steps[i] * stride[i]);
     order.insert(order.end(), {3 + spatial + i, 2 + i});
+    are_alike &= weight.size(i + 2) % stride[i] == 0;
   }
-  const Tensor sums =
-      call_primitive(Prim::convolution, {padded, taps}, {Shape(spatial, 1), geometry.dilation, geometry.groups});
-  Tensor result = reshape(permute(reshape(sums, phases), order), image);
+  Tensors parts;
+  if (are_alike) parts.push_back(convolve_phases(x, weight, stride, steps, geometry));
+  for (int64_t phase = 0; !are_alike && phase < product(stride).constant(); ++phase) {
+    Tensor taps = weight;
+    const Index first = unflatten(phase, stride);
+    for (int i = 0; i < spatial; ++i)
+      taps = slice(taps, i + 2, first[i], ceil_div(weight.size(i + 2) - first[i], stride[i]), stride[i]);
+    parts.push_back(convolve_phases(x, taps, Shape(spatial, 1), steps, geometry));
+  }
+  Tensor result = reshape(permute(reshape(concat(parts, 2), split), order), image);
   for (int i = 0; i < spatial; ++i)
-    result = slice(result, i + 2, geometry.padding[i] % geometry.stride[i], transposed_size(x, weight, geometry, i));
+    result = slice(result, i + 2, geometry.padding[i] % stride[i], transposed_size(x, weight, geometry, i));
   return result;
 }
 
@@ -103,19 +124,18 @@ Tensor transposed_by_patches(const Tensor& x, const Tensor& weight, const Geomet
 }
 
 Tensor transposed_convolution(const Tensor& x, const Tensor& weight, const Geometry& geometry) {
-  bool has_phases = true;
-  for (int i = 0; i < x.rank() - 2; ++i)
-    has_phases &= geometry.stride.at(i) == 1 ||
-                  (geometry.dilation.at(i) == 1 && weight.size(i + 2) % geometry.stride[i] == 0 &&
-                   geometry.padding.at(i).is_constant() && proves_at_most(geometry.padding[i] + 1, weight.size(i + 2)));
+  if (product(geometry.stride) == 1) return transposed_by_phases(x, weight, geometry);
   // Patches are many times the result, but the phases' weights are reordered, which takes many pixels to repay.
   constexpr int64_t fewest_pixels = 512;
-  const bool has_few_weights =
-      weight.size(0) == geometry.groups || x.numel().hint() >= fewest_pixels * x.size(1).hint();
-  const bool is_strided = product(geometry.stride) != 1;
-  return !is_strided || (has_phases && has_few_weights && x.numel() != 0 && !follows_cuda())
-             ? transposed_by_phases(x, weight, geometry)
-             : transposed_by_patches(x, weight, geometry);
+  constexpr int64_t most_phases = 16;
+  bool by_phases = !follows_cuda() && product(geometry.stride).is_constant() && product(geometry.stride).constant() <= most_phases && x.numel() != 0 &&
+                   (weight.size(0) == geometry.groups || x.numel().hint() >= fewest_pixels * x.size(1).hint());
+  for (int i = 0; i < x.rank() - 2; ++i) {
+    const Sym& taps = weight.size(i + 2);
+    by_phases &= (geometry.stride.at(i) == 1 || geometry.dilation.at(i) == 1) && proves_at_most(geometry.stride[i], taps) &&
+                 proves_at_most(geometry.padding.at(i) + 1, taps);
+  }
+  return by_phases ? transposed_by_phases(x, weight, geometry) : transposed_by_patches(x, weight, geometry);
 }
 
 Tensor convolution(const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias, const Shape& stride,

@@ -34,7 +34,8 @@ def count(model, *args, options=None):
 
 @needs_fusee
 @cpu_only
-def test_geometries(instruction_set):
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_geometries(layout, instruction_set):
     table = {
         "3x3": depthwise(3, 3, padding=1),
         "7x7": depthwise(7, 7, padding=3),
@@ -48,7 +49,8 @@ def test_geometries(instruction_set):
         "other padding": lambda x, w: depthwise(3, 3)(pad(x, (1, 2, 2, 1), value=3.0), w),
         "one dimension": lambda x, w: conv1d(x.flatten(2), w[:CHANNELS, :, 0], padding=4, groups=CHANNELS),
     }
-    counted = count(together(table), torch.randn(2, CHANNELS, 19, 37), torch.randn(2 * CHANNELS, 1, 7, 11))
+    x = torch.randn(2, CHANNELS, 19, 37).contiguous(memory_format=layout)
+    counted = count(together(table), x, torch.randn(2 * CHANNELS, 1, 7, 11))
     assert counted["rewrites.depthwise_convolutions"] == len(table)
 
 
@@ -68,10 +70,11 @@ def test_patches_and_threads():
     agree_on_threads(together(table), arguments, [1, 3], **WITHIN)
 
 
-def test_any_size():
+@pytest.mark.parametrize("sizes", [((20, 9), (4, 5), (70, 301)), ((20, 59), (4, 5), (70, 301))], ids=["narrow", "wide"])
+def test_any_size(sizes):
     weight = nn.Parameter(torch.randn(CHANNELS, 1, 3, 3))
     both = lambda x: (depthwise(3, 3, padding=1)(x, weight), depthwise(3, 3, stride=2, padding=1)(x, weight))
-    agree_at_sizes(both, [(torch.randn(2, CHANNELS, *size),) for size in ((20, 9), (4, 5), (70, 301))], **WITHIN)
+    agree_at_sizes(both, [(torch.randn(2, CHANNELS, *size),) for size in sizes], **WITHIN)
 
 
 def test_nan_reaches_only_its_windows_and_its_group():
@@ -98,7 +101,9 @@ def test_transposed():
         "by phases": lambda x, w: conv_transpose2d(x, w, stride=2, padding=1, groups=24),
         "output padding": lambda x, w: conv_transpose2d(x, w, stride=(2, 4), output_padding=(1, 3), groups=24),
         "one dimension": lambda x, w: conv_transpose1d(x.flatten(2), w[:, :, 0], stride=2, padding=3, groups=24),
-        "by patches": lambda x, w: conv_transpose2d(x, w, stride=3, padding=2, groups=24),
+        "unlike phases": lambda x, w: conv_transpose2d(x, w, stride=3, padding=2, groups=24),
+        "dense, unlike": lambda x, w: conv_transpose2d(x, w[..., :3, :3].repeat(1, 9, 1, 1), stride=2, padding=1),
+        "by patches": lambda x, w: conv_transpose2d(x, w, stride=2, dilation=2, groups=24),
         "dense": lambda x, w: conv_transpose2d(x, w.repeat(1, 5, 1, 1), stride=2, padding=1),
         "grouped": lambda x, w: conv_transpose2d(x, w.repeat(1, 3, 1, 1), stride=2, padding=2, groups=2),
     }

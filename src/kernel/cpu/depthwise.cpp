@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "graph/windows.h"
 #include "kernel/cpu/gemm/panel_operand.h"
@@ -58,7 +59,8 @@ class Depthwise {
         image_(anchor_.operands[0]),
         weights_(anchor_.operands[1]),
         channels_(anchor_.sizes()[1]),
-        width_(vectors_per_pixel * out.target.lanes()) {
+        width_(vectors_per_pixel * out.target.lanes()),
+        is_planar_(anchor_.innermost_dim() == anchor_.rank() - 1) {
     describe_axes();
     for (const auto& node : out.group.graph.nodes)
       if (node->op == Prim::packed_matmul || node->op == Prim::matmul) expansion_ = node.get();
@@ -74,7 +76,8 @@ class Depthwise {
                 across.dilation,
                 weights_->sizes()[1].constant(),
                 stencil_pixels(out.target, in_patch, across.taps)};
-    across.patch = round_up(in_patch, stencil_.pixels).constant();
+    // Vectors along a row begin where its patches do.
+    across.patch = round_up(in_patch, is_planar_ && across.results != in_patch ? std::lcm(stencil_.pixels, out.target.lanes()) : stencil_.pixels).constant();
     pitch_ = across.span(across.patch).constant();
     const int64_t shared_rows = std::max<int64_t>(down.span(1).constant() - down.stride, 0);
     const int64_t rows =
@@ -94,7 +97,9 @@ class Depthwise {
     const Index task = out_.task_in({anchor_.sizes()[0], patches[0], patches[1], ceil_div(blocks, per_task)});
     number_ = task[0];
     spans_ = {span_of(axes_[0], task[1]), span_of(axes_[1], task[2])};
-    patch_ = out_.scratch(DType::f32, axes_[0].span(axes_[0].patch) * pitch_ * width_);
+    patch_ = out_.scratch(DType::f32, (axes_[0].span(axes_[0].patch) * pitch_ + out_.target.lanes()) * width_);
+    const Sym stride = padded_row(pitch_ + 2 * out_.target.lanes(), DType::f32);
+    if (is_planar_) turned_ = {out_.scratch(DType::f32, width_ * stride), 0, stride};
     own_weights_ = out_.scratch(DType::f32, taps * width_);
     sums_ = out_.scratch(DType::f32, axes_[1].patch * width_);
     out_.once_per(task[1] * patches[1] + task[2], [&] { clear_margins(); });
@@ -184,7 +189,31 @@ class Depthwise {
                       out_.evaluate(image_, index(number_, channel, row, column)));
   }
 
+  /// Gives `body` each of a block's channels with vectors of a row's columns, and their place in `turned_`.
+  void along_row(const Sym& block, const Range& columns, FunctionRef<void(const Sym&, const Sym&, const Sym&)> body) {
+    const int lanes = out_.target.lanes();
+    const Sym first = columns.begin / lanes * lanes;
+    out_.loop(piece(block, width_, channels_), [&](const Sym& channel) {
+      out_.vector_loop({first, columns.end, columns.extent}, lanes, [&](const Sym& column) {
+        body(channel, column, (channel - block * width_) * turned_.stride + column - first);
+      });
+    });
+  }
+
+  /// The last block of a row spills zeros into the margin and the next row, which is copied later.
+  void transpose_patch(const Sym& block) {
+    const Range& columns = spans_[1].pixels;
+    out_.loop(spans_[0].pixels, [&](const Sym& row) {
+      along_row(block, columns, [&](const Sym& channel, const Sym& column, const Sym& place) {
+        out_.write_padded(turned_.buffer, place, out_.evaluate(image_, index(number_, channel, row, column)));
+      });
+      transpose(out_, {turned_.buffer, columns.begin % out_.target.lanes(), turned_.stride},
+                {patch_, place_of(row, columns.begin), width_}, piece(block, width_, channels_).size(), columns.size());
+    });
+  }
+
   void copy_patch(const Sym& block) {
+    if (is_planar_) return transpose_patch(block);
     with_channels(block, [&](const Sym& channel, const Sym& lane) {
       out_.loop(spans_[0].pixels, [&](const Sym& row) {
         out_.loop(spans_[1].pixels, [&](const Sym& column) { copy_pixel(channel, lane, row, column); });
@@ -239,6 +268,12 @@ class Depthwise {
                   out_.integer(down.dilation * row_size * byte_size(DType::f32)), own_weights_.base, sums_.base,
                   out_.value_of(ceil_div(columns.size(), stencil_.pixels)),
                   out_.value_of(ceil_div(piece(block, width_, channels_).size(), out_.target.lanes())));
+    if (is_planar_) {
+      transpose(out_, {sums_, 0, width_}, turned_, columns.size(), width_);
+      return along_row(block, columns, [&](const Sym& channel, const Sym& column, const Sym& place) {
+        out_.store_anchor(index(number_, channel, row, column), out_.read(turned_.buffer, place));
+      });
+    }
     with_channels(block, [&](const Sym& channel, const Sym& lane) {
       out_.loop(columns, [&](const Sym& column) {
         out_.store_anchor(index(number_, channel, row, column),
@@ -257,6 +292,8 @@ class Depthwise {
   const Sym channels_;
   /// The channels in a block.
   const int width_;
+  /// Whether the image and the result have their columns innermost, so that each row is transposed both ways.
+  const bool is_planar_;
   std::array<Axis, 2> axes_;
   Stencil stencil_;
   /// The pixels from one row of the patch to the next.
@@ -267,6 +304,8 @@ class Depthwise {
   Buffer patch_;
   Buffer own_weights_;
   Buffer sums_;
+  /// One row of the patch or of the sums, with a row for each channel.
+  Matrix turned_;
 };
 
 }  // namespace

@@ -23,6 +23,7 @@ namespace {
 /// Rows shorter than this are not worth padding.
 constexpr int64_t shortest_padded_row = 16;
 constexpr int64_t shortest_turned_row = 8;
+constexpr int64_t shortest_transposed_row = 28;
 constexpr int64_t most_padded_channels = 8;
 /// A value is not copied for the sake of a smaller part than one in so many.
 constexpr int64_t most_unread = 8;
@@ -77,13 +78,13 @@ class LayoutChooser {
     if (attends_in_bulk(node) && node.operands[0]->type.dtype == DType::bf16 &&
         target.bf16_pairs != Target::Bf16Pairs::none)
       return with_pairs_side_by_side(graph, node);
-    if (node.op == Prim::winograd || node.op == Prim::convolution) return reading_along(graph, node, 1);
+    if (node.op == Prim::winograd || node.op == Prim::convolution) return keeps_order(node) ? nullptr : reading_along(graph, node, 1);
     if (node.op == Prim::packed_matmul || convolutions_.contains(&node))
       return reading_along(graph, node, node.rank() - 1);
     if (node.op == Prim::matmul && has_windows(node.operands[1]) && node.layout.order.back() == node.rank() - 1)
       return reading_along(graph, node, node.rank() - 1, 1);
-    if (node.op == Prim::argsort && node.dims().size() == 1 &&
-        node.sizes()[node.dims()[0]].hint() >= shortest_turned_row)
+    if ((node.op == Prim::argsort || node.op == Prim::top_k) && node.dims().size() == 1 &&
+        node.operands[0]->sizes()[node.dims()[0]].hint() >= shortest_turned_row)
       return reading_along(graph, node, node.dims()[0]);
     // An epilogue that ends in a copy runs in that copy's order, whatever its own.
     if (!read_later_.contains(&node) && weights_[&node].first) return nullptr;
@@ -173,6 +174,14 @@ class LayoutChooser {
     return turned;
   }
 
+  /// Whether a convolution leaves its image's order as it is. On a GPU a depthwise one becomes a reduction. The CPU's
+  /// kernel transposes long rows by itself.
+  bool keeps_order(const Node& node) const {
+    if (node.op != Prim::convolution) return false;
+    if (for_gpu_) return node.operands[1]->sizes()[1] == 1 && node.groups() != 1;
+    return node.operands[0]->innermost_dim() == node.rank() - 1 && node.sizes().back().hint() >= shortest_transposed_row;
+  }
+
   /// Products in bf16 take pairs along their depth, which is the keys' features, and the values' positions.
   Node* with_pairs_side_by_side(Graph& graph, const Node& attention) {
     const int rank = attention.rank();
@@ -259,10 +268,7 @@ class LayoutChooser {
       // Rows a multiple of 1 KiB apart would share a few sets of the cache.
       return {all_dims(node.rank()), proves_multiple(node.sizes()[1], 256) && node.sizes()[0] != 1 ? 1 : 0};
     }
-    // On a GPU, a depthwise convolution becomes a reduction, which keeps its image's order.
-    const bool keeps_order =
-        for_gpu_ && node.op == Prim::convolution && node.operands[1]->sizes()[1] == 1 && node.groups() != 1;
-    if (node.op == Prim::winograd || (node.op == Prim::convolution && !keeps_order)) {
+    if ((node.op == Prim::winograd || node.op == Prim::convolution) && !keeps_order(node)) {
       weights_[&node] = {true, product(node.sizes()).hint()};
       return {channels_last(node.rank())};
     }

@@ -112,7 +112,7 @@ class OuterProducts {
         load(advance(panel_.get(), byte_size(stored) * vector * vector_.lanes), {stored, vector_.lanes});
     // One or two rows use up a line sooner than the processor's own prefetcher brings the next from level 2.
     if (kernel_.bursts == 0 && kernel_.rows < fewest_rows_for_queue && vector * target_.vector_bytes % line_bytes == 0)
-      prefetch(advance(panel_.get(), in_.panel_stride * 8 + vector * target_.vector_bytes), 1);
+      prefetch(advance(panel_.get(), in_.panel_stride * 16 + vector * target_.vector_bytes), 1);
     if (kernel_.format == nullptr) return cast(loaded, vector_.dtype);
     return in_pairs_ ? loaded : real_in(*kernel_.format, loaded, k % kernel_.depth_per_step());
   }

@@ -133,8 +133,11 @@ class Scheduler {
 
   void keep_panels_resident() {
     Microkernel tile = wide_tile(target_, problem_.dtype);
-    const int width = tile.vectors * lanes_;
     choose_dots(tile);
+    // Rows that are packed anyway can fill the registers that few columns leave.
+    if (!problem_.row_stride && problem_.dtype == DType::f32 && schedule_.most_dots == 0 && proves_at_most(problem_.columns, 2 * lanes_))
+      tile = tall_tile(target_, nullptr);
+    const int width = tile.vectors * lanes_;
     const Sym in_panels = columns_in_panels(problem_.columns, lanes_, schedule_.most_dots);
     const int64_t widest = std::clamp<int64_t>(cached_ / depth_, narrowest_block, widest_block);
     const int64_t columns = in_panels.is_constant() ? in_panels.constant() : widest;
@@ -163,7 +166,7 @@ class Scheduler {
     Tiling& tiling = schedule_.tiling = Tiling(tile, target_, problem_.rows, in_panels);
     // Narrower vectors load fast enough as they are.
     const Sym last_vectors = ceil_div(in_panels % width, lanes_);
-    tiling.folds = lanes_ == 16 && packs && !has_pairs && (problem_.rows_are_contiguous || !problem_.row_stride) &&
+    tiling.folds = lanes_ == 16 && tile.vectors == fold && packs && !has_pairs && (problem_.rows_are_contiguous || !problem_.row_stride) &&
                    proves_multiple(problem_.depth, fold) && last_vectors != 0 &&
                    !proves_at_most(most_folded_vectors + 1, last_vectors) && knobs_.pick_switch("folds", true);
     if (tiling.folds) std::erase_if(tiling.widths, [](int vectors) { return vectors <= most_folded_vectors; });
