@@ -341,6 +341,34 @@ std::optional<Value> Loops::read_in_runs(const Buffer& buffer, const Access& pla
   return shuffle(*merged, *merged, picks);
 }
 
+// Interleaving reads each element for several neighbouring lanes.
+std::optional<Value> Loops::read_repeated(const Buffer& buffer, const Access& place) {
+  constexpr int64_t most_repeats = 4;
+  if (for_gpu || !target.has_masked_loads || byte_size(buffer.dtype) < 4 || place.by_lane.terms().size() != 1)
+    return std::nullopt;
+  const Atom& atom = *place.by_lane.terms()[0].factors[0];
+  if (atom.kind != Atom::Kind::floordiv) return std::nullopt;
+  const Sym shift = atom.a - lanes_.lane;
+  if (place.by_lane != opaque(Atom::Kind::floordiv, atom.a, atom.b) || !shift.is_constant() || !atom.b.is_constant() ||
+      atom.b.constant() > most_repeats || !proves_within(shift, atom.b))
+    return std::nullopt;
+  const auto repeats = static_cast<int>(atom.b.constant());
+  const Value active = splat(mask().value_or(integer(1, DType::boolean)), lanes());
+  Value wanted = splat(active.like(0), lanes());
+  for (int repeat = 0; repeat < repeats; ++repeat) {
+    std::vector<int> readers;
+    for (int element = 0; element < lanes(); ++element) {
+      const int lane = element * repeats + repeat - static_cast<int>(shift.constant());
+      readers.push_back(lane >= 0 && lane < lanes() ? lane : lanes());
+    }
+    wanted = wanted | shuffle(active, splat(active.like(0), lanes()), readers);
+  }
+  std::vector<int> picks;
+  for (int lane = 0; lane < lanes(); ++lane) picks.push_back((lane + static_cast<int>(shift.constant())) / repeats);
+  const Value loaded = load(place.pointer, {buffer.dtype, lanes()}, wanted);
+  return shuffle(loaded, loaded, picks);
+}
+
 // If all lanes lie within a few vectors, those are loaded whole and the lanes picked from them.
 Value Loops::read_near(const Buffer& buffer, Value origin, Value offsets, const Mask& active) {
   const int lanes = target.lanes();
@@ -387,6 +415,7 @@ Value Loops::read(const Buffer& buffer, const Sym& offset) {
     return reversed(load(advance(place.pointer, (1 - lanes()) * byte_size(buffer.dtype)), {buffer.dtype, lanes()},
                          mask() ? Mask(reversed(splat(*mask(), lanes()))) : Mask(), buffer.never_changes));
   if (const std::optional<Value> value = read_in_runs(buffer, place)) return *value;
+  if (const std::optional<Value> value = read_repeated(buffer, place)) return *value;
   // Of the CPUs, only x86 has masked loads, and `lookup`.
   if (lanes_.are_near && !for_gpu && target.has_masked_loads && buffer.dtype == DType::f32 && lanes() >= target.lanes())
     return read_near(buffer, lower(by_lane(offset) - place.by_lane, DType::i64), lower_narrowest(place.by_lane),
