@@ -39,7 +39,8 @@ Sym transposed_size(const Tensor& x, const Tensor& weight, const Geometry& geome
          2 * geometry.padding.at(i) + geometry.output_padding.at(i);
 }
 
-/// The weights of a plain convolution that gives all phases, with its filters in the order [groups, phases..., filters].
+/// The weights of a plain convolution that gives all phases, with its filters in the order [groups, phases...,
+/// filters].
 Tensor weights_by_phase(const Tensor& weight, const Shape& phases, const Sym& groups) {
   const int spatial = weight.rank() - 2;
   Shape split{groups, weight.size(0) / groups, weight.size(1)};
@@ -59,7 +60,8 @@ Tensor weights_by_phase(const Tensor& weight, const Shape& phases, const Sym& gr
 }
 
 /// Gives [batch, groups, phases, filters, steps...].
-Tensor convolve_phases(Tensor x, const Tensor& weight, const Shape& phases, const Shape& steps, const Geometry& geometry) {
+Tensor convolve_phases(Tensor x, const Tensor& weight, const Shape& phases, const Shape& steps,
+                       const Geometry& geometry) {
   const Tensor taps = weights_by_phase(weight, phases, geometry.groups);
   Shape sizes{x.size(0), geometry.groups, product(phases), weight.size(1)};
   for (int i = 0; i < std::ssize(steps); ++i) {
@@ -69,7 +71,9 @@ Tensor convolve_phases(Tensor x, const Tensor& weight, const Shape& phases, cons
     x = pad(x, i + 2, before, steps[i] + reach - before - x.size(i + 2), 0);
     sizes.push_back(steps[i]);
   }
-  return reshape(call_primitive(Prim::convolution, {x, taps}, {Shape(steps.size(), 1), geometry.dilation, geometry.groups}), sizes);
+  return reshape(
+      call_primitive(Prim::convolution, {x, taps}, {Shape(steps.size(), 1), geometry.dilation, geometry.groups}),
+      sizes);
 }
 
 /// Pixel `q * stride + r` of the result takes every `stride`-th tap from the `r`-th on, in reverse. So each such phase
@@ -128,12 +132,13 @@ Tensor transposed_convolution(const Tensor& x, const Tensor& weight, const Geome
   // Patches are many times the result, but the phases' weights are reordered, which takes many pixels to repay.
   constexpr int64_t fewest_pixels = 512;
   constexpr int64_t most_phases = 16;
-  bool by_phases = !follows_cuda() && product(geometry.stride).is_constant() && product(geometry.stride).constant() <= most_phases && x.numel() != 0 &&
+  bool by_phases = !follows_cuda() && product(geometry.stride).is_constant() &&
+                   product(geometry.stride).constant() <= most_phases && x.numel() != 0 &&
                    (weight.size(0) == geometry.groups || x.numel().hint() >= fewest_pixels * x.size(1).hint());
   for (int i = 0; i < x.rank() - 2; ++i) {
     const Sym& taps = weight.size(i + 2);
-    by_phases &= (geometry.stride.at(i) == 1 || geometry.dilation.at(i) == 1) && proves_at_most(geometry.stride[i], taps) &&
-                 proves_at_most(geometry.padding.at(i) + 1, taps);
+    by_phases &= (geometry.stride.at(i) == 1 || geometry.dilation.at(i) == 1) &&
+                 proves_at_most(geometry.stride[i], taps) && proves_at_most(geometry.padding.at(i) + 1, taps);
   }
   return by_phases ? transposed_by_phases(x, weight, geometry) : transposed_by_patches(x, weight, geometry);
 }

@@ -77,7 +77,10 @@ class Depthwise {
                 weights_->sizes()[1].constant(),
                 stencil_pixels(out.target, in_patch, across.taps)};
     // Vectors along a row begin where its patches do.
-    across.patch = round_up(in_patch, is_planar_ && across.results != in_patch ? std::lcm(stencil_.pixels, out.target.lanes()) : stencil_.pixels).constant();
+    across.patch =
+        round_up(in_patch, is_planar_ && across.results != in_patch ? std::lcm(stencil_.pixels, out.target.lanes())
+                                                                    : stencil_.pixels)
+            .constant();
     pitch_ = across.span(across.patch).constant();
     const int64_t shared_rows = std::max<int64_t>(down.span(1).constant() - down.stride, 0);
     const int64_t rows =

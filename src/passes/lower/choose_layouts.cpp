@@ -78,7 +78,8 @@ class LayoutChooser {
     if (attends_in_bulk(node) && node.operands[0]->type.dtype == DType::bf16 &&
         target.bf16_pairs != Target::Bf16Pairs::none)
       return with_pairs_side_by_side(graph, node);
-    if (node.op == Prim::winograd || node.op == Prim::convolution) return keeps_order(node) ? nullptr : reading_along(graph, node, 1);
+    if (node.op == Prim::winograd || node.op == Prim::convolution)
+      return keeps_order(node) ? nullptr : reading_along(graph, node, 1);
     if (node.op == Prim::packed_matmul || convolutions_.contains(&node))
       return reading_along(graph, node, node.rank() - 1);
     if (node.op == Prim::matmul && has_windows(node.operands[1]) && node.layout.order.back() == node.rank() - 1)
@@ -179,7 +180,8 @@ class LayoutChooser {
   bool keeps_order(const Node& node) const {
     if (node.op != Prim::convolution) return false;
     if (for_gpu_) return node.operands[1]->sizes()[1] == 1 && node.groups() != 1;
-    return node.operands[0]->innermost_dim() == node.rank() - 1 && node.sizes().back().hint() >= shortest_transposed_row;
+    return node.operands[0]->innermost_dim() == node.rank() - 1 &&
+           node.sizes().back().hint() >= shortest_transposed_row;
   }
 
   /// Products in bf16 take pairs along their depth, which is the keys' features, and the values' positions.

@@ -74,7 +74,9 @@ class Convolution {
     const Node* weight = node_.operands[1];
     if (target_.is_gpu() || frozen.determines(&node_)) return plan;
     if (!frozen.holds(weight))
-      return plan.algorithm == Algorithm::matmul && (has_few_pixels() || stands_alone()) ? Plan{Algorithm::transposed_matmul} : plan;
+      return plan.algorithm == Algorithm::matmul && (has_few_pixels() || stands_alone())
+                 ? Plan{Algorithm::transposed_matmul}
+                 : plan;
     const auto pack = [&](FunctionRef<Tensors(const Tensor&)> make) {
       plan.packed = frozen.add_packing({weight}, [&](const Tensors& weights) { return make(weights[0]); });
     };
@@ -129,13 +131,16 @@ class Convolution {
 
   /// Whether it reads one of the graph's inputs and gives one of its outputs, both with the pixels innermost.
   bool stands_alone() const {
-    const auto is_planar = [&](const Node* stored) { return stored->rank() == node_.rank() && stored->strides().back() == 1; };
+    const auto is_planar = [&](const Node* stored) {
+      return stored->rank() == node_.rank() && stored->strides().back() == 1;
+    };
     const Node* image = node_.operands[0];
     while (is_padding(*image)) image = image->operands[1];
-    if (image->op != Prim::input || !is_planar(image) || channels_.hint() < fewest_channels) return false;
+    if (image->op != Prim::input || !is_planar(image)) return false;
     return std::ranges::any_of(graph_.outputs, [&](const Node* output) {
       if (output->op != Prim::copy || !is_planar(output)) return false;
-      while (output != &node_ && (output->op == Prim::copy || output->is(Family::elementwise))) output = output->operands[0];
+      while (output != &node_ && (output->op == Prim::copy || output->is(Family::elementwise)))
+        output = output->operands[0];
       return output == &node_;
     });
   }

@@ -315,6 +315,15 @@ void emit_matmul(Emitter& out) {
   const MatmulSchedule schedule = choose_schedule(problem, out.target, out.group.knobs);
   const Task task = take_task(out, schedule, operands);
   const auto run = [&] { MatmulTask(out, schedule, operands, task).emit(); };
+  if (const int lanes = out.target.lanes(problem.dtype);
+      format == nullptr && !schedule.packs_panels && problem.columns % lanes != 0) {
+    // In place, a last vector would be read beyond the matrix.
+    MatmulSchedule packing = schedule;
+    packing.packs_panels = true;
+    packing.tiling.largest.panel_dtype = problem.dtype;
+    return out.branch(
+        out.is_less(0, task.columns.size() % lanes), [&] { MatmulTask(out, packing, operands, task).emit(); }, run);
+  }
   if (!problem.uses_matrix_unit) return run();
   if (proves_at_most(fewest, problem.rows)) return with_matrix_unit(out, run);
 

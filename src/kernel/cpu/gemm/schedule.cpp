@@ -135,18 +135,18 @@ class Scheduler {
     Microkernel tile = wide_tile(target_, problem_.dtype);
     choose_dots(tile);
     // Rows that are packed anyway can fill the registers that few columns leave.
-    if (!problem_.row_stride && problem_.dtype == DType::f32 && schedule_.most_dots == 0 && proves_at_most(problem_.columns, 2 * lanes_))
+    if (!problem_.row_stride && problem_.dtype == DType::f32 && schedule_.most_dots == 0 &&
+        proves_at_most(problem_.columns, 2 * lanes_))
       tile = tall_tile(target_, nullptr);
     const int width = tile.vectors * lanes_;
     const Sym in_panels = columns_in_panels(problem_.columns, lanes_, schedule_.most_dots);
     const int64_t widest = std::clamp<int64_t>(cached_ / depth_, narrowest_block, widest_block);
-    const int64_t columns = in_panels.is_constant() ? in_panels.constant() : widest;
     // With a single tile of rows, each panel is used once. It is read where it lies, a few long rows of it at a time,
     // which the processor's own prefetcher can follow.
-    const bool packs = schedule_.packs_panels = !problem_.columns_are_side_by_side ||
-                                                !proves_at_most(problem_.rows, tile.rows) ||
-                                                problem_.columns % lanes_ != 0;
-    const int64_t largest = packs ? widest : std::clamp(columns / 8, widest_block, 4 * widest_block);
+    const bool packs = schedule_.packs_panels =
+        !problem_.columns_are_side_by_side || !proves_at_most(problem_.rows, tile.rows);
+    const int64_t largest = packs ? widest : std::clamp(columns_ / 8, widest_block, 4 * widest_block);
+    const int64_t columns = in_panels.is_constant() ? in_panels.constant() : largest;
     schedule_.column_block = pick_piece(knobs_, "columns", even_piece(columns, largest, width),
                                         in_panels.is_constant() ? columns : columns_, width);
     const int64_t deepest = std::max<int64_t>(cached_ / schedule_.column_block, 16);
@@ -166,9 +166,10 @@ class Scheduler {
     Tiling& tiling = schedule_.tiling = Tiling(tile, target_, problem_.rows, in_panels);
     // Narrower vectors load fast enough as they are.
     const Sym last_vectors = ceil_div(in_panels % width, lanes_);
-    tiling.folds = lanes_ == 16 && tile.vectors == fold && packs && !has_pairs && (problem_.rows_are_contiguous || !problem_.row_stride) &&
-                   proves_multiple(problem_.depth, fold) && last_vectors != 0 &&
-                   !proves_at_most(most_folded_vectors + 1, last_vectors) && knobs_.pick_switch("folds", true);
+    tiling.folds = lanes_ == 16 && tile.vectors == fold && packs && !has_pairs &&
+                   (problem_.rows_are_contiguous || !problem_.row_stride) && proves_multiple(problem_.depth, fold) &&
+                   last_vectors != 0 && !proves_at_most(most_folded_vectors + 1, last_vectors) &&
+                   knobs_.pick_switch("folds", true);
     if (tiling.folds) std::erase_if(tiling.widths, [](int vectors) { return vectors <= most_folded_vectors; });
   }
 
