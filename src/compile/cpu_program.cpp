@@ -13,20 +13,27 @@ namespace fusee {
 
 namespace {
 
+int64_t bytes_of(const Node* node) { return product(node->sizes()).hint() * byte_size(node->type.dtype); }
+
 /// The inputs that stay in the level 2 caches of two cores: all of a small model's, and the weights of a recurrent
 /// layer.
 std::unordered_set<const Node*> cached_inputs(const Graph& graph, const Target& target) {
   constexpr size_t fewest_steps = 8;
   const int64_t capacity = target.level2_bytes * 3 / 2;
-  const auto bytes_of = [](const Node* input) { return product(input->sizes()).hint() * byte_size(input->type.dtype); };
   const Users users = users_of(graph);
   const std::vector<Node*> inputs = graph.inputs();
+  // Each step has a view of its own, or they all share one.
+  const std::function<size_t(const Node*)> readers_of = [&](const Node* node) {
+    size_t count = 0;
+    for (const Node* user : users.at(node))
+      count += user->op == Prim::permute || user->op == Prim::reshape ? readers_of(user) : 1;
+    return count;
+  };
   int64_t total = 0;
   for (const Node* input : inputs) total += bytes_of(input);
   std::unordered_set<const Node*> cached;
   for (const Node* input : inputs)
-    if (total <= capacity || (bytes_of(input) <= capacity && users.at(input).size() >= fewest_steps))
-      cached.insert(input);
+    if (total <= capacity || (bytes_of(input) <= capacity && readers_of(input) >= fewest_steps)) cached.insert(input);
   return cached;
 }
 
@@ -41,8 +48,8 @@ Program cpu_program(const Graph& graph, const cpu::InstructionSet& set, const Pl
   const std::unordered_set<const Node*> cached = cached_inputs(graph, set.target);
   planner.plan([&](StepPlanner::Work work) {
     kernel::Group& group = work.group;
-    group.has_cached_weights = std::ranges::any_of(
-        group.sources, [&](const Node* source) { return source->type.dtype == DType::i32 && cached.contains(source); });
+    const auto largest = std::ranges::max_element(group.sources, {}, bytes_of);
+    group.has_cached_weights = largest != group.sources.end() && cached.contains(*largest);
     const auto [entry, is_new] = steps_by_text.try_emplace(work.text);
     if (is_new) {
       kernel::Kernel generated = kernel::generate(group, functions.size(), set.target, subroutines);

@@ -91,6 +91,7 @@ def test_few_channels_or_wide_numbers():
     table = {
         "blur": lambda x, w: conv2d(x[:, :3], w[:3], padding=1, groups=3),
         "float64": lambda x, w: conv2d(x.double(), w.double(), groups=16),
+        "far taps": lambda x, w: conv2d(x, w, padding=1000, dilation=1000, groups=16),
         "many filters": lambda x, w: conv2d(x, w.repeat(9, 1, 1, 1), groups=16),
     }
     agree(together(table), torch.randn(2, 16, 9, 20), torch.randn(16, 1, 3, 3), **WITHIN)

@@ -57,6 +57,21 @@ void transpose_registers(std::vector<Value>& rows) {
   }
 }
 
+Value sums_of_lanes(std::vector<Value> vectors) {
+  const int lanes = vectors[0].lanes();
+  for (int half = lanes / 2; half > 0; half /= 2) {
+    std::vector<int> lower;
+    std::vector<int> upper;
+    for (int lane = 0; lane < lanes; ++lane) {
+      lower.push_back((lane & half) == 0 ? lane : lanes + lane - half);
+      upper.push_back(lower.back() + half);
+    }
+    for (int i = 0; i < half; ++i)
+      vectors[i] = shuffle(vectors[i], vectors[i + half], lower) + shuffle(vectors[i], vectors[i + half], upper);
+  }
+  return vectors[0];
+}
+
 void transpose(Emitter& out, const Matrix& from, const Matrix& to, const Sym& rows, const Sym& columns) {
   const ValueType vector{to.buffer.dtype, out.target.lanes(to.buffer.dtype)};
   const DType stored = vector.dtype == DType::f32 ? from.buffer.dtype : vector.dtype;

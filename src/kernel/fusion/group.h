@@ -19,7 +19,7 @@ struct Group {
 
   /// It may have several outputs, whose buffers follow the inputs', and no anchor but statistics: see `row_parts.h`.
   bool is_fused = false;
-  /// Whether its packed weights are likely to stay in level 2 from one use to the next.
+  /// Whether its largest input, such as a matmul's weights, is likely to stay in level 2 from one use to the next.
   bool has_cached_weights = false;
   Knobs knobs;
 

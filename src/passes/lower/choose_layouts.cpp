@@ -24,6 +24,7 @@ namespace {
 constexpr int64_t shortest_padded_row = 16;
 constexpr int64_t shortest_turned_row = 8;
 constexpr int64_t shortest_transposed_row = 28;
+constexpr int64_t most_turned_tokens = 8;
 constexpr int64_t most_padded_channels = 8;
 /// A value is not copied for the sake of a smaller part than one in so many.
 constexpr int64_t most_unread = 8;
@@ -63,6 +64,10 @@ class LayoutChooser {
       if (node->op == Prim::matmul && !for_gpu && !node->layout.order.empty()) convolutions_.insert(node.get());
       has_updates_ |= node->op == Prim::update;
       const bool passes_on = node->is(Family::elementwise) || node->op == Prim::reshape || node->op == Prim::permute;
+      const bool takes_few_tokens = node->op == Prim::slice && node->dim() + 1 < node->rank() &&
+                                    product(node->sizes()).hint() <= most_turned_tokens * node->sizes().back().hint();
+      if (takes_few_tokens || ((passes_on || node->op == Prim::slice) && read_by_few_tokens_.contains(node.get())))
+        read_by_few_tokens_.insert(node->operands.begin(), node->operands.end());
       if (node->op != Prim::copy && (!passes_on || read_later_.contains(node.get())))
         read_later_.insert(node->operands.begin(), node->operands.end());
     }
@@ -107,6 +112,7 @@ class LayoutChooser {
   }
 
   void flow_backwards(Node& node) {
+    if (node.op == Prim::matmul && own_layouts_.contains(&node)) node.layout = own_layouts_.at(&node);
     const auto wish = wishes_.find(&node);
     const bool yields =
         wish != wishes_.end() && (node.is(Family::view) || node.is(Family::elementwise) || node.is(Family::assembly));
@@ -237,6 +243,13 @@ class LayoutChooser {
     if (convolutions_.contains(&matmul)) return matmul.layout;
     Layout layout{broadcasts_right_operand(matmul) ? with_last_two_swapped(matmul.rank()) : all_dims(matmul.rank())};
     const Sym& row = matmul.sizes()[layout.order.back()];
+    // So few tokens would leave the lanes of its readers idle. They get rows, which its epilogue turns the sums into.
+    if (layout.order.back() != matmul.rank() - 1 && row != 1 &&
+        (row.hint() <= most_turned_tokens || read_by_few_tokens_.contains(&matmul)) &&
+        matmul.sizes().back().hint() > most_turned_tokens) {
+      own_layouts_[&matmul] = layout;
+      return {all_dims(matmul.rank())};
+    }
     layout.padded_dims = proves_at_most(row, shortest_padded_row) ? 0 : 1;
     return layout;
   }
@@ -295,6 +308,10 @@ class LayoutChooser {
   std::unordered_map<const Node*, Dims> wishes_;
   /// The matmuls that `lower_convolution` made, with their layouts.
   std::unordered_set<const Node*> convolutions_;
+  /// Values that are read a few rows at a time, as a recurrent layer reads the projections of its steps.
+  std::unordered_set<const Node*> read_by_few_tokens_;
+  /// Of matmuls whose readers take another.
+  std::unordered_map<const Node*, Layout> own_layouts_;
   std::map<std::pair<const Node*, Dims>, Node*> copies_;
   /// Nodes that lead to something other than a copy.
   std::unordered_set<const Node*> read_later_;

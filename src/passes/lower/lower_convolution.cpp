@@ -33,6 +33,8 @@ constexpr int64_t fewest_channels = 8;
 constexpr int64_t most_filters_per_channel = 8;
 /// The depthwise kernel unrolls a row of taps.
 constexpr int64_t most_taps_in_a_row = 64;
+/// It also copies all the pixels that a window spans, however few of them are taps.
+constexpr int64_t widest_window = 8192;
 
 struct Plan {
   Algorithm algorithm = Algorithm::matmul;
@@ -151,6 +153,9 @@ class Convolution {
         !are_fixed(node_.steps()) || !are_fixed(node_.dilations()) || !are_fixed({channels_, filters_}) ||
         taps_.back().constant() > most_taps_in_a_row)
       return false;
+    int64_t window = 1;
+    for (int i = 0; i < spatial_; ++i) window *= ((taps_[i] - 1) * node_.dilations()[i] + node_.steps()[i]).constant();
+    if (window > widest_window) return false;
     if (channels_ == 1) return filters_.constant() <= most_filters_per_channel;
     return filters_ == channels_ && 2 * target_.lanes() % channels_.constant() == 0;
   }

@@ -15,22 +15,6 @@ constexpr int64_t most_vectors = 64;
 constexpr int64_t streaming_distance = 4096;
 constexpr int64_t cache_line = 64;
 
-/// A vector whose lanes are the sums of the lanes of each of these.
-Value sums_of_lanes(std::vector<Value> vectors) {
-  const int lanes = vectors[0].lanes();
-  for (int half = lanes / 2; half > 0; half /= 2) {
-    std::vector<int> lower;
-    std::vector<int> upper;
-    for (int lane = 0; lane < lanes; ++lane) {
-      lower.push_back((lane & half) == 0 ? lane : lanes + lane - half);
-      upper.push_back(lower.back() + half);
-    }
-    for (int i = 0; i < half; ++i)
-      vectors[i] = shuffle(vectors[i], vectors[i + half], lower) + shuffle(vectors[i], vectors[i + half], upper);
-  }
-  return vectors[0];
-}
-
 class AttentionStep {
  public:
   explicit AttentionStep(Emitter& out)

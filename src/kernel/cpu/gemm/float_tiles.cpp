@@ -37,6 +37,18 @@ Value real_in(const WeightFormat& format, Value word, int field) {
   return bitcast(((word << (24 - 8 * field)) >> 4) & word.like(INT32_MIN + 0x07f00000), DType::f32) * 0x1p120;
 }
 
+/// Each result is a place and what goes there.
+void store_or_add(Builder& out, const TileArguments& in, const std::vector<std::pair<Value, Value>>& results) {
+  out.branch(
+      equal(in.continues, out.integer(0)),
+      [&] {
+        for (const auto& [place, total] : results) store(place, total);
+      },
+      [&] {
+        for (const auto& [place, total] : results) store(place, load(place, total.type()) + total);
+      });
+}
+
 /// The addresses of a tile's rows, as it moves along the depth.
 class RowPointers {
  public:
@@ -157,14 +169,7 @@ class OuterProducts {
     for (int row = 0; row < kernel_.rows; ++row)
       for (int64_t offset = 0; const Value total : totals_of(row))
         results.emplace_back(in_.sums_at(row, std::exchange(offset, offset + target_.vector_bytes)), total);
-    out_.branch(
-        equal(in_.continues, out_.integer(0)),
-        [&] {
-          for (const auto& [place, total] : results) store(place, total);
-        },
-        [&] {
-          for (const auto& [place, total] : results) store(place, load(place, vector_) + total);
-        });
+    store_or_add(out_, in_, results);
   }
 
   Builder& out_;
@@ -220,12 +225,16 @@ void emit_dot_products(Builder& out, const Target& target, const Microkernel& ke
   prefetching.finish();
   const Value rest = cast(in.depth - whole_vectors * vector.lanes, DType::i32);
   out.branch(rest.like(0) < rest, [&] { step(whole_vectors, out.lane_numbers(vector.lanes, DType::i32) < rest); });
-  for (int row = 0; row < kernel.rows; ++row)
-    for (int column = 0; column < columns; ++column) {
-      const Value place = in.sums_at(row, column * byte_size(vector.dtype));
-      const Value sum = sum_of_lanes(sums[row * columns + column].get());
-      store(place, sum + select(equal(in.continues, out.integer(0)), sum.like(0), load(place, {vector.dtype})));
-    }
+  std::vector<std::pair<Value, Value>> results;
+  for (int first = 0; first < std::ssize(sums); first += vector.lanes) {
+    const int end = std::min<int>(first + vector.lanes, std::ssize(sums));
+    std::vector<Value> some;
+    for (int i = first; i < first + vector.lanes; ++i) some.push_back(sums[std::min(i, end - 1)].get());
+    const Value totals = sums_of_lanes(some);
+    for (int i = first; i < end; ++i)
+      results.emplace_back(in.sums_at(i / columns, i % columns * byte_size(vector.dtype)), extract(totals, i - first));
+  }
+  store_or_add(out, in, results);
 }
 
 }  // namespace fusee::kernel

@@ -125,8 +125,15 @@ class MatmulTask {
     out_.loop(whole(depth_blocks), [&](const Sym& number) {
       if (schedule_.looks_ahead) out_.branch(out_.is_less(depth_blocks - 2, number), [&] { look_ahead(); });
       const Range depth = depth_blocks == 1 ? whole(depth_) : piece(number, schedule_.depth_block, depth_);
-      if (task_.columns.size() != 0) multiply_panels(depth, number);
-      if (task_.dots != 0) out_.branch(out_.is_less(0, task_.dots), [&] { multiply_by_dots(depth, number); });
+      const auto multiply = [&](const Range& rows) {
+        if (task_.columns.size() != 0) multiply_panels(rows, depth, number);
+        if (task_.dots != 0) out_.branch(out_.is_less(0, task_.dots), [&] { multiply_by_dots(rows, depth, number); });
+      };
+      if (task_.dots == 0 || task_.columns.size() == 0) return multiply(task_.rows);
+      // The dot products then find a tile's rows in level 1.
+      const int height = tiling_.height();
+      out_.loop({0, ceil_div(task_.rows.size(), height), ceil_div(most_rows_, height)},
+                [&](const Sym& tile) { multiply(tile_at(task_.rows, tile * height)); });
     });
     const Range& columns = task_.columns;
     store_block(out_, operands_.result, task_.rows, {columns.begin, columns.end + task_.dots, columns.extent}, sums_,
@@ -226,14 +233,17 @@ class MatmulTask {
     });
   }
 
-  Range tile_at(const Sym& distance, const Tiling& tiling) const {
-    const Sym first = task_.rows.begin + distance;
-    return {first, min(first + tiling.height(), task_.rows.end), task_.rows.extent};
+  Range tile_at(const Range& rows, const Sym& distance) const {
+    return {rows.begin + distance, min(rows.begin + distance + tiling_.height(), rows.end), rows.extent};
   }
 
-  void multiply_panels(const Range& depth, const Sym& continues) {
+  Matrix sums_at(const Range& rows, const Sym& column) const {
+    return {sums_.buffer, (rows.begin - task_.rows.begin) * sums_.stride + column, sums_.stride};
+  }
+
+  void multiply_panels(const Range& rows, const Range& depth, const Sym& continues) {
     const auto rows_from = [&](const Sym& distance) {
-      const Range tile = tile_at(distance, tiling_);
+      const Range tile = tile_at(rows, distance);
       if (tiling_.streams_panels) return rows_.from(tile.begin, depth.begin, task_.rows.begin, 0);
       if (packs_tiles_) rows_.pack(tile, depth);
       fetch_after(tile, depth, tiling_, task_.columns.size());
@@ -253,15 +263,15 @@ class MatmulTask {
     };
     out_.branch(out_.is_less(0, task_.columns.size()), [&] {
       if (!tiling_.streams_panels && !packs_tiles_) rows_.pack(task_.rows, depth);
-      contract(out_, tiling_, {task_.rows, task_.columns, depth.size(), sums_, continues}, rows_from, panel_from,
+      contract(out_, tiling_, {rows, task_.columns, depth.size(), sums_at(rows, 0), continues}, rows_from, panel_from,
                prefetcher_);
     });
   }
 
-  void multiply_by_dots(const Range& depth, const Sym& continues) {
+  void multiply_by_dots(const Range& rows, const Range& depth, const Sym& continues) {
     const Tiling& tiling = schedule_.dot_tiling;
     const auto rows_from = [&](const Sym& distance) {
-      const Range tile = tile_at(distance, tiling);
+      const Range tile = tile_at(rows, distance);
       const std::optional<StridedMatrix> source = in_memory(out_, operands_.rows, tile.begin, depth.begin);
       if (!source) {
         rows_.pack(tile, depth);
@@ -276,8 +286,8 @@ class MatmulTask {
     const auto panel_from = [&](const Sym& distance) {
       return Panel{{dot_columns_.buffer, distance * dot_columns_.stride + depth.begin, dot_columns_.stride}};
     };
-    const Matrix sums{sums_.buffer, task_.columns.size(), sums_.stride};
-    contract(out_, tiling, {task_.rows, {0, task_.dots, schedule_.most_dots}, depth.size(), sums, continues}, rows_from,
+    const Matrix sums = sums_at(rows, task_.columns.size());
+    contract(out_, tiling, {rows, {0, task_.dots, schedule_.most_dots}, depth.size(), sums, continues}, rows_from,
              panel_from, prefetcher_);
   }
 

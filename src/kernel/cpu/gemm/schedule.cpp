@@ -64,7 +64,7 @@ class Scheduler {
     schedule_.row_unit = row_unit();
     // A shallow product has too few turns to fetch much.
     const bool has_turns = depth_ >= 8 * depth_per_turn && (schedule_.packs_panels || problem_.format != nullptr) &&
-                           !proves_at_most(problem_.rows, 2);
+                           !proves_at_most(problem_.rows, 2) && !problem_.weights_are_cached;
     schedule_.looks_ahead = has_turns && knobs_.pick_switch("prefetch", true);
     return std::move(schedule_);
   }
@@ -115,7 +115,7 @@ class Scheduler {
 
   void choose_dots(const Microkernel& tile) {
     // A dot product's lanes are all busy, but it ends in a horizontal sum, which a short depth does not repay.
-    const int most = std::max(lanes_ * 3 / 8, 1);
+    const int most = std::max(columns_ < lanes_ ? lanes_ / 2 : lanes_ * 3 / 8, 1);
     const Sym rest = problem_.columns % lanes_;
     // Rows that must be packed would be packed again.
     const bool can = problem_.row_stride ? problem_.rows_are_contiguous : proves_at_most(problem_.columns, most);
@@ -126,9 +126,11 @@ class Scheduler {
     Microkernel dots = tile;
     dots.kind = Kind::dot_products;
     if (problem_.row_stride) dots.row_dtype = problem_.row_dtype;
-    dots.vectors = rest.is_constant() ? static_cast<int>(even_piece(rest.constant(), tile.vectors, 1)) : 2;
-    dots.bursts = bursts_for(tile.rows * lanes_ * byte_size(dots.row_dtype));
+    dots.vectors = rest.is_constant() ? static_cast<int>(even_piece(rest.constant(), tile.vectors, 1)) : tile.vectors;
+    if (!problem_.weights_are_cached) dots.bursts = bursts_for(tile.rows * lanes_ * byte_size(dots.row_dtype));
     schedule_.dot_tiling = Tiling(dots, target_, problem_.rows, most);
+    if (!rest.is_constant() && dots.vectors > 1)
+      schedule_.dot_tiling.widths = dots.vectors > 2 ? std::vector{1, 2, dots.vectors} : std::vector{1, 2};
   }
 
   void keep_panels_resident() {
@@ -175,7 +177,7 @@ class Scheduler {
 
   void choose_streamed_rows() {
     Tiling& tiling = schedule_.tiling;
-    if (problem_.rows_are_contiguous && tiling.largest.cell_rows == 0)
+    if (problem_.rows_are_contiguous && tiling.largest.cell_rows == 0 && !problem_.weights_are_cached)
       tiling.largest.bursts = bursts_for(tiling.height() * depth_per_turn * byte_size(problem_.row_dtype));
     // Small tasks finish together. But panels that come from level 3 must serve many rows.
     const int64_t columns = std::min(columns_, schedule_.column_block);
@@ -183,7 +185,7 @@ class Scheduler {
     const int64_t rows =
         schedule_.depth_block.hint() < depth_
             ? 96
-            : std::clamp<int64_t>(work_per_task / (depth_ * std::max<int64_t>(columns, 2 * lanes_)), 12, most);
+            : std::clamp<int64_t>(work_per_task / (depth_ * std::max<int64_t>(columns, lanes_)), 12, most);
     const int64_t unit = row_unit();
     schedule_.row_block = pick_piece(knobs_, "rows", pieces(rows, unit) * unit, rows_, unit);
   }

@@ -26,7 +26,7 @@ struct MatmulProblem {
   /// Both operands are bf16 in plain memory.
   bool is_plain_bf16 = false;
   bool uses_matrix_unit = false;
-  /// Whether packed weights are likely to be in level 2 already.
+  /// Whether the weights are likely to be in level 2 already.
   bool weights_are_cached = false;
 
   bool stores_along_rows = false;
