@@ -142,7 +142,10 @@ class Scheduler {
       tile = tall_tile(target_, nullptr);
     const int width = tile.vectors * lanes_;
     const Sym in_panels = columns_in_panels(problem_.columns, lanes_, schedule_.most_dots);
-    const int64_t widest = std::clamp<int64_t>(cached_ / depth_, narrowest_block, widest_block);
+    // If all panels are few, each thread takes whole rows, which the next layer then finds in its cache.
+    const bool are_few = in_panels.is_constant() && columns_ * depth_ <= cached_ * 2 / 3 && rows_ >= columns_;
+    const int64_t widest =
+        are_few ? columns_ + width : std::clamp<int64_t>(cached_ / depth_, narrowest_block, widest_block);
     // With a single tile of rows, each panel is used once. It is read where it lies, a few long rows of it at a time,
     // which the processor's own prefetcher can follow.
     const bool packs = schedule_.packs_panels =
