@@ -132,9 +132,11 @@ Tensor transposed_convolution(const Tensor& x, const Tensor& weight, const Geome
   // Patches are many times the result, but the phases' weights are reordered, which takes many pixels to repay.
   constexpr int64_t fewest_pixels = 512;
   constexpr int64_t most_phases = 16;
+  const Sym pixels = product(std::span(x.sizes()).subspan(2));
+  const bool has_many_pixels = !pixels.is_constant() || x.size(0).hint() * pixels.constant() >= fewest_pixels;
   bool by_phases = !follows_cuda() && product(geometry.stride).is_constant() &&
                    product(geometry.stride).constant() <= most_phases && x.numel() != 0 &&
-                   (weight.size(0) == geometry.groups || x.numel().hint() >= fewest_pixels * x.size(1).hint());
+                   (weight.size(0) == geometry.groups || has_many_pixels);
   for (int i = 0; i < x.rank() - 2; ++i) {
     const Sym& taps = weight.size(i + 2);
     by_phases &= (geometry.stride.at(i) == 1 || geometry.dilation.at(i) == 1) &&

@@ -6,6 +6,8 @@ from agreement import OPERATOR_BOUND, agree, compiled, counting, cpu_only, needs
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
+import fusee
+
 pytestmark = [needs_fusee, cpu_only, pytest.mark.usefixtures("no_grad")]
 
 
@@ -68,3 +70,20 @@ def test_a_value_much_larger_than_its_weights_is_not_kept():
 def test_keep_exact_of_one_part_keeps_the_whole():
     model = Layer(lambda m, x: x @ torch.cat([m.a, m.b]), a=(32, 70), b=(32, 70))
     assert frozen(model, torch.randn(5, 64), quantize="int4", keep_exact=["b"])[0]["rewrites.freeze_weights"] == 1
+
+
+def test_a_buffer_with_a_learned_gain_stays_exact():
+    model = Layer(lambda m, x: x @ (m.filters * m.gain), gain=(70,))
+    model.filters = nn.Buffer(torch.randn(64, 70))
+    assert frozen(model, torch.randn(5, 64), quantize="int4")[0]["rewrites.freeze_weights"] == 1
+
+
+def test_a_transposed_convolution_takes_other_sizes_after_its_weights_are_released():
+    model = nn.ConvTranspose2d(16, 16, 4, 2, 1)
+    calls = [torch.randn(1, 16, side, side) for side in (32, 33, 5)]
+    expected = [model(x) for x in calls]
+    run = fusee.compile(model, freeze=True, fallback=False)
+    run(calls[0])
+    assert fusee.release_weights(run) >= model.weight.nbytes
+    for x, answer in zip(calls, expected, strict=True):
+        torch.testing.assert_close(run(x), answer)

@@ -50,7 +50,7 @@ std::string WeightFormats::reason_to_keep(const Node& matmul, const Node& weight
     return [&inputs](size_t source) { return std::ranges::count(inputs, source) > 0; };
   };
   if (std::ranges::any_of(sources, is_among(freezing_.kept_exact))) return "keep_exact";
-  if (std::ranges::all_of(sources, is_among(freezing_.non_parameters))) return "not a parameter";
+  if (std::ranges::any_of(sources, is_among(freezing_.non_parameters))) return "not a parameter";
   // A sum of less than a group of products averages out no errors. Such a matrix is often a table of frequencies.
   if (weights.sizes()[0].constant() < WeightFormat::group || product(weights.sizes()).constant() < fewest_elements)
     return "small";
