@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from agreement import INSTRUCTION_SETS, OPERATOR_BOUND, compiled, counting, cpu_only, needs_fusee, together
+from agreement import INSTRUCTION_SETS, OPERATOR_BOUND, agree, compiled, counting, cpu_only, needs_fusee, together
 from torch.nn.functional import conv2d, linear
 
 pytestmark = [cpu_only, needs_fusee]
@@ -80,3 +80,10 @@ def test_only_pairs_flush_subnormals(name, monkeypatch):
     monkeypatch.setenv("FUSEE_CPU", name)
     x, w = torch.full((16, 32), 2.0**-130).bfloat16(), torch.full((12, 32), 2.0**100).bfloat16()
     assert compiled(linear)(x, w).unique().tolist() == [0 if "bf16" in name or name == "amx" else 2.0**-25]
+
+
+def test_rows_with_gaps_that_are_merged_from_several_dimensions():
+    def fn(x, w):
+        return x[..., ::2].flatten(1) @ w
+
+    agree(fn, torch.randn(3, 7, 10).half(), torch.randn(35, 64).half(), within=2e-3)

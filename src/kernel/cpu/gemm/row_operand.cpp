@@ -13,7 +13,7 @@ constexpr int most_vectors_at_once = 4;
 }  // namespace
 
 Sym run_length(const Slab& slab) {
-  if (slab.transposed) return slab.columns();
+  if (slab.transposed || (viewed(slab.node)->op == Prim::input && matrix_strides(slab.node))) return slab.columns();
   const Shape parts = parts_of_dim(*slab.node, slab.node->rank() - 1);
   for (size_t first = 0; first + 1 < parts.size() && viewed(slab.node)->op == Prim::input; ++first) {
     const Sym run = product(std::span(parts).subspan(first));
