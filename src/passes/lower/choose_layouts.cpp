@@ -6,14 +6,13 @@
 #include "passes/lower/choose_layouts.h"
 
 #include <algorithm>
-#include <map>
 #include <ranges>
 #include <unordered_set>
 
 #include "graph/index_values.h"
 #include "graph/rewrite.h"
 #include "graph/windows.h"
-#include "ops/shapes.h"
+#include "passes/lower/transposing_copies.h"
 #include "passes/simplify/narrow_products.h"
 #include "passes/simplify/remove_dead_code.h"
 
@@ -23,11 +22,11 @@ namespace {
 /// Rows shorter than this are not worth padding.
 constexpr int64_t shortest_padded_row = 16;
 constexpr int64_t shortest_turned_row = 8;
+/// The depthwise kernel transposes rows of so many pixels itself.
 constexpr int64_t shortest_transposed_row = 28;
+/// Half of the widest vector.
 constexpr int64_t most_turned_tokens = 8;
 constexpr int64_t most_padded_channels = 8;
-/// A value is not copied for the sake of a smaller part than one in so many.
-constexpr int64_t most_unread = 8;
 
 /// How much it costs to go against a value's order: a matmul's result counts most, and then the number of elements.
 using Weight = std::pair<bool, int64_t>;
@@ -62,7 +61,6 @@ class LayoutChooser {
   LayoutChooser(const Graph& graph, bool for_gpu) : for_gpu_(for_gpu) {
     for (const auto& node : std::views::reverse(graph.nodes)) {
       if (node->op == Prim::matmul && !for_gpu && !node->layout.order.empty()) convolutions_.insert(node.get());
-      has_updates_ |= node->op == Prim::update;
       const bool passes_on = node->is(Family::elementwise) || node->op == Prim::reshape || node->op == Prim::permute;
       const bool takes_few_tokens = node->op == Prim::slice && node->dim() + 1 < node->rank() &&
                                     product(node->sizes()).hint() <= most_turned_tokens * node->sizes().back().hint();
@@ -78,36 +76,16 @@ class LayoutChooser {
     node.layout = layout_from_operands(node);
   }
 
-  /// A large operand that lies the other way is turned once, in blocks, instead of being gathered element by element.
-  Node* with_operands_turned(Graph& graph, const Node& node, const Target& target) {
-    if (attends_in_bulk(node) && node.operands[0]->type.dtype == DType::bf16 &&
-        target.bf16_pairs != Target::Bf16Pairs::none)
-      return with_pairs_side_by_side(graph, node);
-    if (node.op == Prim::winograd || node.op == Prim::convolution)
-      return keeps_order(node) ? nullptr : reading_along(graph, node, 1);
-    if (node.op == Prim::packed_matmul || convolutions_.contains(&node))
-      return reading_along(graph, node, node.rank() - 1);
-    if (node.op == Prim::matmul && has_windows(node.operands[1]) && node.layout.order.back() == node.rank() - 1)
-      return reading_along(graph, node, node.rank() - 1, 1);
-    if ((node.op == Prim::argsort || node.op == Prim::top_k) && node.dims().size() == 1 &&
-        node.operands[0]->sizes()[node.dims()[0]].hint() >= shortest_turned_row)
-      return reading_along(graph, node, node.dims()[0]);
-    // An epilogue that ends in a copy runs in that copy's order, whatever its own.
-    if (!read_later_.contains(&node) && weights_[&node].first) return nullptr;
-    const int dim = node.innermost_dim();
-    if (!node.is(Family::elementwise) || dim < 0 || node.sizes()[dim].hint() < shortest_turned_row) return nullptr;
-    std::vector<Node*> operands = node.operands;
-    for (Node*& operand : operands) {
-      const int own = operand->innermost_dim();
-      if (own == dim || own < 0 || operand->sizes()[own].hint() < shortest_turned_row ||
-          weights_[operand].second < product(node.sizes()).hint())
-        continue;
-      operand = copy_of(graph, operand, node.layout.order);
-    }
+  /// The same node on copies of the operands that lie the wrong way, or null if none does.
+  Node* with_operands_turned(Graph& graph, const Node& node, const Target& target, TransposingCopies& copies) {
+    std::vector<Node*> operands =
+        node.is(Family::elementwise) ? in_own_order(node, copies) : as_anchor_reads(node, target, copies);
     if (operands == node.operands) return nullptr;
-    Node* turned = graph.add(node.op, operands, node.attributes);
+    Node* turned = graph.add(node.op, std::move(operands), node.attributes);
     turned->layout = node.layout;
     weights_[turned] = weights_[&node];
+    if (convolutions_.contains(&node)) convolutions_.insert(turned);
+    if (node.is(Family::anchor)) flow_forwards(*turned);
     return turned;
   }
 
@@ -132,53 +110,45 @@ class LayoutChooser {
   }
 
  private:
-  Node* copy_of(Graph& graph, Node* value, const Dims& order) {
-    Node*& copy = copies_[{value, order}];
-    // Where values are overwritten, a rewrite may be undone, and its copies with it.
-    if (copy == nullptr || has_updates_) {
-      copy = graph.add(Prim::copy, {value}, {strides_in_order(value->sizes(), order)});
-      flow_forwards(*copy);
+  /// A large operand that lies the other way is turned once, in blocks, instead of being gathered element by element.
+  std::vector<Node*> in_own_order(const Node& node, TransposingCopies& copies) {
+    std::vector<Node*> operands = node.operands;
+    // An epilogue that ends in a copy runs in that copy's order, whatever its own.
+    if (!read_later_.contains(&node) && weights_[&node].first) return operands;
+    const int dim = node.innermost_dim();
+    if (dim < 0 || node.sizes()[dim].hint() < shortest_turned_row) return operands;
+    for (Node*& operand : operands) {
+      const int own = operand->innermost_dim();
+      if (own != dim && own >= 0 && operand->sizes()[own].hint() >= shortest_turned_row &&
+          weights_[operand].second >= product(node.sizes()).hint())
+        operand = copies.in_order(operand, node.layout.order);
     }
-    return copy;
+    return operands;
   }
 
-  /// The same node on a copy of what an operand views, unless neighbours along `dim` are so in memory too.
-  Node* reading_along(Graph& graph, const Node& node, int dim, int which = 0) {
-    Node* source = node.operands[which];
-    // With few channels, padding is copied too. Each row of a window is then one piece of memory.
-    const bool copies_padding =
-        which == 0 && has_windows(source) && proves_at_most(parts_of_dim(*source, dim).back(), most_padded_channels);
-    std::vector<const Node*> chain;
-    Index first(source->rank());
-    Index second = with_size(first, dim, 1);
-    if (source->sizes()[dim] == 1) return nullptr;
-    for (; source->is(Family::view) || (is_padding(*source) && !copies_padding); source = source->operands.back()) {
-      chain.push_back(source);
-      if (source->is(Family::view))
-        std::tie(first, second) = std::pair(source_index(*source, first), source_index(*source, second));
-    }
-    int along = source->rank() - 1;
-    while (along >= 0 && first[along] == second[along]) --along;
-    if (along < 0 || (source->innermost_dim() == along && !is_padding(*source)) ||
-        product(source->sizes()).hint() > most_unread * product(node.operands[which]->sizes()).hint())
-      return nullptr;
-
-    Dims order = source->memory_order();
-    std::erase(order, along);
-    order.push_back(along);
-    Node* operand = copy_of(graph, source, order);
-    for (const Node* link : std::views::reverse(chain)) {
-      std::vector<Node*> operands = link->operands;
-      operands.back() = operand;
-      flow_forwards(*(operand = graph.add(link->op, std::move(operands), link->attributes)));
-    }
+  std::vector<Node*> as_anchor_reads(const Node& node, const Target& target, TransposingCopies& copies) const {
     std::vector<Node*> operands = node.operands;
-    operands[which] = operand;
-    Node* turned = graph.add(node.op, std::move(operands), node.attributes);
-    turned->layout = node.layout;
-    if (convolutions_.contains(&node)) convolutions_.insert(turned);
-    flow_forwards(*turned);
-    return turned;
+    const int last = node.rank() - 1;
+    if (attends_in_bulk(node) && operands[0]->type.dtype == DType::bf16 &&
+        target.bf16_pairs != Target::Bf16Pairs::none) {
+      // Products in bf16 take pairs along their depth, which is the keys' features, and the values' positions.
+      for (const auto& [which, order] :
+           {std::pair(1, all_dims(node.rank())), std::pair(2, with_last_two_swapped(node.rank()))})
+        if (operands[which]->innermost_dim() != order.back()) operands[which] = copies.in_order(operands[which], order);
+    } else if ((node.op == Prim::winograd || node.op == Prim::convolution) && !keeps_order(node)) {
+      operands[0] = copies.contiguous_along(operands[0], 1);
+    } else if (node.op == Prim::packed_matmul || convolutions_.contains(&node)) {
+      // With few channels, padding is copied too. Each row of a window is then one piece of memory.
+      const bool has_few_channels =
+          has_windows(operands[0]) && proves_at_most(parts_of_dim(*operands[0], last).back(), most_padded_channels);
+      operands[0] = copies.contiguous_along(operands[0], last, has_few_channels);
+    } else if (node.op == Prim::matmul && has_windows(operands[1]) && node.layout.order.back() == last) {
+      operands[1] = copies.contiguous_along(operands[1], last);
+    } else if ((node.op == Prim::argsort || node.op == Prim::top_k) && node.dims().size() == 1 &&
+               operands[0]->sizes()[node.dims()[0]].hint() >= shortest_turned_row) {
+      operands[0] = copies.contiguous_along(operands[0], node.dims()[0]);
+    }
+    return operands;
   }
 
   /// Whether a convolution leaves its image's order as it is. On a GPU a depthwise one becomes a reduction. The CPU's
@@ -188,18 +158,6 @@ class LayoutChooser {
     if (for_gpu_) return node.operands[1]->sizes()[1] == 1 && node.groups() != 1;
     return node.operands[0]->innermost_dim() == node.rank() - 1 &&
            node.sizes().back().hint() >= shortest_transposed_row;
-  }
-
-  /// Products in bf16 take pairs along their depth, which is the keys' features, and the values' positions.
-  Node* with_pairs_side_by_side(Graph& graph, const Node& attention) {
-    const int rank = attention.rank();
-    std::vector<Node*> operands = attention.operands;
-    for (const auto& [which, order] : {std::pair(1, all_dims(rank)), std::pair(2, with_last_two_swapped(rank))})
-      if (operands[which]->innermost_dim() != order.back()) operands[which] = copy_of(graph, operands[which], order);
-    if (operands == attention.operands) return nullptr;
-    Node* turned = graph.add(attention.op, std::move(operands), attention.attributes);
-    flow_forwards(*turned);
-    return turned;
   }
 
   /// Whether a gather takes whole runs along its operand's innermost dimension, as resizing takes an image's channels.
@@ -303,7 +261,6 @@ class LayoutChooser {
   }
 
   const bool for_gpu_;
-  bool has_updates_ = false;
   std::unordered_map<const Node*, Weight> weights_;
   std::unordered_map<const Node*, Dims> wishes_;
   /// The matmuls that `lower_convolution` made, with their layouts.
@@ -312,7 +269,6 @@ class LayoutChooser {
   std::unordered_set<const Node*> read_by_few_tokens_;
   /// Of matmuls whose readers take another.
   std::unordered_map<const Node*, Layout> own_layouts_;
-  std::map<std::pair<const Node*, Dims>, Node*> copies_;
   /// Nodes that lead to something other than a copy.
   std::unordered_set<const Node*> read_later_;
 };
@@ -327,11 +283,13 @@ int count_reordered(const Graph& graph) {
 
 int choose_layouts(Graph& graph, const Target& target) {
   LayoutChooser chooser(graph, target.is_gpu());
-  const int copies = rewrite(graph, [&](Node& node) {
+  const auto give_layout = [&](Node& node) { chooser.flow_forwards(node); };
+  TransposingCopies copies(graph, give_layout);
+  const int turned = rewrite(graph, [&](Node& node) {
     chooser.flow_forwards(node);
-    return target.is_gpu() ? nullptr : chooser.with_operands_turned(graph, node, target);
+    return target.is_gpu() ? nullptr : chooser.with_operands_turned(graph, node, target, copies);
   });
-  if (copies > 0) remove_dead_code(graph);
+  if (turned > 0) remove_dead_code(graph);
   for (const auto& node : std::views::reverse(graph.nodes)) chooser.flow_backwards(*node);
   return count_reordered(graph);
 }

@@ -20,6 +20,8 @@ constexpr int64_t fewest_columns = 32;
 /// With fewer rows for each pass over the weights, memory could not keep up. More gain nothing.
 constexpr int64_t fewest_resident_rows = 48;
 constexpr int64_t most_resident_tiles = 16;
+constexpr int64_t fewest_streamed_rows = 12;
+constexpr int64_t most_streamed_rows = 96;
 /// A task's sums stay in level 1 until its epilogue.
 constexpr int64_t most_sums = 6144;
 
@@ -140,37 +142,45 @@ class Scheduler {
     if (!problem_.row_stride && problem_.dtype == DType::f32 && schedule_.most_dots == 0 &&
         proves_at_most(problem_.columns, 2 * lanes_))
       tile = tall_tile(target_, nullptr);
-    const int width = tile.vectors * lanes_;
-    const Sym in_panels = columns_in_panels(problem_.columns, lanes_, schedule_.most_dots);
-    // If all panels are few, each thread takes whole rows, which the next layer then finds in its cache.
-    const bool are_few = in_panels.is_constant() && columns_ * depth_ <= cached_ * 2 / 3 && rows_ >= columns_;
-    const int64_t widest =
-        are_few ? columns_ + width : std::clamp<int64_t>(cached_ / depth_, narrowest_block, widest_block);
     // With a single tile of rows, each panel is used once. It is read where it lies, a few long rows of it at a time,
     // which the processor's own prefetcher can follow.
-    const bool packs = schedule_.packs_panels =
-        !problem_.columns_are_side_by_side || !proves_at_most(problem_.rows, tile.rows);
-    const int64_t largest = packs ? widest : std::clamp(columns_ / 8, widest_block, 4 * widest_block);
-    const int64_t columns = in_panels.is_constant() ? in_panels.constant() : largest;
-    schedule_.column_block = pick_piece(knobs_, "columns", even_piece(columns, largest, width),
-                                        in_panels.is_constant() ? columns : columns_, width);
-    const int64_t deepest = std::max<int64_t>(cached_ / schedule_.column_block, 16);
-    const bool has_runs = !problem_.row_stride && problem_.run != problem_.depth;
-    const int64_t unit = has_runs ? problem_.run.hint() : 16;
-    const int64_t depth = !packs && !has_runs            ? 16
-                          : problem_.depth.is_constant() ? even_piece(depth_, deepest, unit)
-                                                         : deepest / 16 * 16;
-    schedule_.depth_block = !has_runs ? Sym(pick_piece(knobs_, "depth", depth, depth_, unit))
-                            : problem_.depth.is_constant() && unit % fold == 0 ? Sym(depth)
-                                                                               : max(problem_.depth, 1);
+    schedule_.packs_panels = !problem_.columns_are_side_by_side || !proves_at_most(problem_.rows, tile.rows);
+    const Sym in_panels = columns_in_panels(problem_.columns, lanes_, schedule_.most_dots);
+    schedule_.column_block = choose_column_block(in_panels, tile.vectors * lanes_);
+    schedule_.depth_block = choose_depth_block();
+    choose_tiling(tile, in_panels);
+  }
 
+  int64_t choose_column_block(const Sym& in_panels, int width) const {
+    // If all panels are few, each thread takes whole rows, which the next layer then finds in its cache.
+    const bool are_few = in_panels.is_constant() && columns_ * depth_ <= cached_ * 2 / 3 && rows_ >= columns_;
+    int64_t largest = are_few ? columns_ + width : std::clamp<int64_t>(cached_ / depth_, narrowest_block, widest_block);
+    if (!schedule_.packs_panels) largest = std::clamp(columns_ / 8, widest_block, 4 * widest_block);
+    const int64_t columns = in_panels.is_constant() ? in_panels.constant() : largest;
+    return pick_piece(knobs_, "columns", even_piece(columns, largest, width),
+                      in_panels.is_constant() ? columns : columns_, width);
+  }
+
+  Sym choose_depth_block() const {
+    constexpr int64_t unit = 16;
+    const int64_t deepest = std::max<int64_t>(cached_ / schedule_.column_block, unit);
+    if (problem_.run != problem_.depth) {
+      const bool can_cut = problem_.depth.is_constant() && problem_.depth != 0 && proves_multiple(problem_.run, fold);
+      return can_cut ? even_piece(depth_, deepest, problem_.run.hint()) : max(problem_.depth, 1);
+    }
+    const int64_t usual = problem_.depth.is_constant() ? even_piece(depth_, deepest, unit) : deepest / unit * unit;
+    return pick_piece(knobs_, "depth", schedule_.packs_panels ? usual : unit, depth_, unit);
+  }
+
+  void choose_tiling(Microkernel tile, const Sym& in_panels) {
+    const bool packs = schedule_.packs_panels;
     const bool has_pairs = target_.bf16_pairs != Target::Bf16Pairs::none && problem_.is_plain_bf16 && packs &&
                            problem_.rows_are_contiguous && proves_multiple(problem_.depth, 2) && in_panels != 0;
     if (has_pairs) tile = in_pairs(tile);
     if (!packs) tile.panel_dtype = problem_.column_dtype;
     Tiling& tiling = schedule_.tiling = Tiling(tile, target_, problem_.rows, in_panels);
     // Narrower vectors load fast enough as they are.
-    const Sym last_vectors = ceil_div(in_panels % width, lanes_);
+    const Sym last_vectors = ceil_div(in_panels % tiling.width, lanes_);
     tiling.folds = lanes_ == 16 && tile.vectors == fold && packs && !has_pairs &&
                    (problem_.rows_are_contiguous || !problem_.row_stride) && proves_multiple(problem_.depth, fold) &&
                    last_vectors != 0 && !proves_at_most(most_folded_vectors + 1, last_vectors) &&
@@ -184,11 +194,10 @@ class Scheduler {
       tiling.largest.bursts = bursts_for(tiling.height() * depth_per_turn * byte_size(problem_.row_dtype));
     // Small tasks finish together. But panels that come from level 3 must serve many rows.
     const int64_t columns = std::min(columns_, schedule_.column_block);
-    const int64_t most = std::clamp<int64_t>(most_sums / columns, 12, 96);
-    const int64_t rows =
-        schedule_.depth_block.hint() < depth_
-            ? 96
-            : std::clamp<int64_t>(work_per_task / (depth_ * std::max<int64_t>(columns, lanes_)), 12, most);
+    const int64_t most = std::clamp(most_sums / columns, fewest_streamed_rows, most_streamed_rows);
+    const int64_t for_work =
+        std::clamp(work_per_task / (depth_ * std::max<int64_t>(columns, lanes_)), fewest_streamed_rows, most);
+    const int64_t rows = schedule_.depth_block.hint() < depth_ ? most_streamed_rows : for_work;
     const int64_t unit = row_unit();
     schedule_.row_block = pick_piece(knobs_, "rows", pieces(rows, unit) * unit, rows_, unit);
   }
