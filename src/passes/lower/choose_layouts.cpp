@@ -147,8 +147,17 @@ class LayoutChooser {
     } else if ((node.op == Prim::argsort || node.op == Prim::top_k) && node.dims().size() == 1 &&
                operands[0]->sizes()[node.dims()[0]].hint() >= shortest_turned_row) {
       operands[0] = copies.contiguous_along(operands[0], node.dims()[0]);
+    } else if (node.op == Prim::softmax && node.dims().size() == 1 && has_few_long_rows(node, target)) {
+      operands[0] = copies.contiguous_along(operands[0], node.dims()[0]);
     }
     return operands;
+  }
+
+  /// With the lanes across them, such rows would all be one task.
+  static bool has_few_long_rows(const Node& node, const Target& target) {
+    constexpr int64_t shortest = 4096;
+    const int64_t length = node.sizes()[node.dims()[0]].hint();
+    return length >= shortest && product(node.sizes()).hint() < length * target.lanes();
   }
 
   /// Whether a convolution leaves its image's order as it is. On a GPU a depthwise one becomes a reduction. The CPU's
