@@ -2,6 +2,9 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <functional>
+
 #include "backend/cpu/codegen.h"
 #include "compile/steps.h"
 #include "core/counters.h"
