@@ -139,10 +139,9 @@ std::string try_knobs(const std::string& text, CompileOptions options, size_t mo
   return names;
 }
 
-// With the third input, the weights do not count as cached.
 const std::string linear =
-    "%x = input(f32, [101, 260], [260, 1]) %w = input(f32, [260, 150], [1, 260]) "
-    "%other = input(f32, [4000000], [1]) %p = matmul(%x, %w) %y = copy(%p; [150, 1]) return %y";
+    "%x = input(f32, [101, 260], [260, 1]) %w = input(f32, [260, 150], [1, 260]) %p = matmul(%x, %w) "
+    "%y = copy(%p; [150, 1]) return %y";
 const CompileOptions frozen{.passes = {.freezing = {{1}}}};
 
 TEST(Knobs, OfAMatmulKeepItsResult) {

@@ -66,8 +66,9 @@ class Scheduler {
     schedule_.row_unit = row_unit();
     // A shallow product has too few turns to fetch much.
     const bool has_turns = depth_ >= 8 * depth_per_turn && (schedule_.packs_panels || problem_.format != nullptr) &&
-                           !proves_at_most(problem_.rows, 2) && !problem_.weights_are_cached;
-    schedule_.looks_ahead = has_turns && knobs_.pick_switch("prefetch", true);
+                           !proves_at_most(problem_.rows, 2);
+    schedule_.looks_ahead =
+        has_turns && knobs_.pick_switch("prefetch", problem_.format == nullptr || !problem_.weights_are_cached);
     return std::move(schedule_);
   }
 
