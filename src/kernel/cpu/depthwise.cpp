@@ -21,8 +21,8 @@ constexpr int64_t pixels_per_patch = 320;
 constexpr int64_t widest_patch = 256;
 /// Neighbouring patches both copy the rows between them, which should be no more than this part of each.
 constexpr int64_t rows_per_shared_row = 4;
-/// So many vectors of products take a few microseconds.
-constexpr int64_t products_per_task = 8192;
+/// So many vectors of products take a microsecond or two.
+constexpr int64_t products_per_task = 4096;
 
 /// Rows or columns. A convolution in one dimension has a single row.
 struct Axis {

@@ -68,7 +68,7 @@ Task take_task(Emitter& out, const MatmulSchedule& schedule, Operands& operands)
   const bool streams_panels = schedule.tiling.streams_panels;
   const Sym in_panels = columns_in_panels(result.columns(), out.target.lanes(result.dtype()), schedule.most_dots);
   const Sym column_blocks = max(ceil_div(in_panels, schedule.column_block), min(result.columns(), 1));
-  const Sym row_blocks = ceil_div(result.rows(), schedule.row_block);
+  const Sym& row_blocks = schedule.row_blocks;
   Shape grid(result.node->sizes().begin(), result.node->sizes().end() - 2);
   grid.insert(grid.end(), {streams_panels ? row_blocks : column_blocks, streams_panels ? column_blocks : row_blocks});
   Index place = out.task_in(grid);
@@ -76,7 +76,7 @@ Task take_task(Emitter& out, const MatmulSchedule& schedule, Operands& operands)
   const Sym column_number = place.end()[streams_panels ? -1 : -2];
   place.pop_back();
   grid.pop_back();
-  Task task{.rows = streams_panels ? even_block(out, row_number, result.rows(), schedule.row_block, schedule.row_unit)
+  Task task{.rows = streams_panels ? even_block(out, row_number, row_blocks, result.rows(), schedule.row_unit)
                                    : piece(row_number, schedule.row_block, result.rows()),
             .columns = piece(column_number, schedule.column_block, in_panels),
             // Only the last block has columns left over.

@@ -11,8 +11,8 @@ using Kind = Microkernel::Kind;
 constexpr int64_t widest_block = 256;
 /// One panel of AVX-512. With fewer columns, reading the rows from memory would take longer than multiplying them.
 constexpr int64_t narrowest_block = 64;
-/// A task of this many multiplications takes some 5 microseconds.
-constexpr int64_t work_per_task = 1 << 19;
+/// A task of this many multiplications takes 2 to 5 microseconds.
+constexpr int64_t work_per_task = 1 << 18;
 /// Reading this much from memory takes a microsecond or two.
 constexpr int64_t weight_bytes_per_task = 16 << 10;
 /// An epilogue should write whole lines.
@@ -22,6 +22,7 @@ constexpr int64_t fewest_resident_rows = 48;
 constexpr int64_t most_resident_tiles = 16;
 constexpr int64_t fewest_streamed_rows = 12;
 constexpr int64_t most_streamed_rows = 96;
+constexpr int64_t fewest_tasks = 8;
 /// A task's sums stay in level 1 until its epilogue.
 constexpr int64_t most_sums = 6144;
 
@@ -64,6 +65,7 @@ class Scheduler {
       choose_streamed_rows();
     }
     schedule_.row_unit = row_unit();
+    schedule_.row_blocks = row_blocks();
     // A shallow product has too few turns to fetch much.
     const bool has_turns = depth_ >= 8 * depth_per_turn && (schedule_.packs_panels || problem_.format != nullptr) &&
                            !proves_at_most(problem_.rows, 2);
@@ -78,6 +80,15 @@ class Scheduler {
     const bool are_few = depth_ * columns_ * problem_.format->bits / 8 <= target_.level2_bytes / 4;
     const bool has_choice = are_few && !problem_.uses_matrix_unit && rows_ >= fewest_resident_rows;
     return !has_choice || knobs_.pick_switch("stream_weights", rows_ < columns_);
+  }
+
+  /// With few panels, resident rows are cut more than the cache asks, so that the threads end together.
+  Sym row_blocks() const {
+    const Sym needed = ceil_div(problem_.rows, schedule_.row_block);
+    const int64_t wanted = pieces(fewest_tasks, pieces(columns_, schedule_.column_block));
+    if (!schedule_.tiling.streams_panels || problem_.uses_matrix_unit || wanted == 1) return needed;
+    const Sym units = ceil_div(problem_.rows, schedule_.row_unit);
+    return max(needed, min(units / 2, wanted));
   }
 
   int64_t row_unit() const {
@@ -257,10 +268,9 @@ int64_t resident_rows(const Target& target, const Sym& rows, int64_t row_bytes, 
   return pick_piece(knobs, "rows", usual, rows.hint(), unit);
 }
 
-Range even_block(Emitter& out, const Sym& number, const Sym& rows, int64_t most, int64_t unit) {
-  if (proves_at_most(rows, most)) return whole(rows);
+Range even_block(Emitter& out, const Sym& number, const Sym& count, const Sym& rows, int64_t unit) {
+  if (count == 1) return whole(rows);
   const Sym units = ceil_div(rows, unit);
-  const Sym count = ceil_div(rows, most);
   // Bound, the divisions stay out of the loops over the block.
   const auto start_of = [&](const Sym& block) {
     return out.bind(out.value_of(block * units / count), units + 1) * unit;

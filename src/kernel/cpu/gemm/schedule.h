@@ -42,6 +42,7 @@ struct MatmulSchedule {
 
   /// The most that a block has. Resident blocks of rows share their tiles evenly.
   int64_t row_block = 0;
+  Sym row_blocks;
   /// Blocks of rows begin at multiples of this.
   int64_t row_unit = 1;
   int64_t column_block = 0;
@@ -65,7 +66,7 @@ Tiling tiling_for_streamed_weights(const Microkernel& largest, const WeightForma
 int64_t resident_rows(const Target& target, const Sym& rows, int64_t row_bytes, int64_t unit, int64_t fewest,
                       const Knobs& knobs);
 
-/// The `number`-th of the blocks of at most `most` rows, which share the multiples of `unit` evenly.
-Range even_block(Emitter& out, const Sym& number, const Sym& rows, int64_t most, int64_t unit);
+/// The `number`-th of `count` blocks of rows, which share the multiples of `unit` evenly.
+Range even_block(Emitter& out, const Sym& number, const Sym& count, const Sym& rows, int64_t unit);
 
 }  // namespace fusee::kernel

@@ -77,7 +77,7 @@ class Winograd {
     const int64_t block = resident_rows(out_.target, count, span_ * span_ * stride.constant() * byte_size(DType::f32),
                                         tiling_.height(), 2 * tiling_.height(), out_.group.knobs);
     const Index task = out_.task_in({ceil_div(count, block), ceil_div(anchor_.sizes()[1], width_)});
-    const Range tiles = even_block(out_, task[0], count, block, tiling_.height());
+    const Range tiles = even_block(out_, task[0], ceil_div(count, block), count, tiling_.height());
     const Range filters = piece(task[1], width_, anchor_.sizes()[1]);
     point_stride_ = padded_row(min(count, block) * stride, DType::f32);
     transformed_ = {out_.scratch(DType::f32, span_ * span_ * point_stride_), 0, stride};
