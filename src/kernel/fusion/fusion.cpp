@@ -22,7 +22,7 @@ constexpr size_t parts_per_kernel = 8;
 /// Each element passes through the branches or masks of a kernel's concats and slice_scatters.
 constexpr size_t most_choices = 32;
 /// A deeper matmul takes so long that storing its result hardly counts, and patches that overlap would repeat too much.
-constexpr int64_t deepest_expansion = 64;
+constexpr int64_t deepest_expansion = 192;
 
 bool only_renames(const Node& node) { return node.op == Prim::reshape || node.op == Prim::permute; }
 
@@ -169,7 +169,7 @@ class Planner {
     return taken.back();
   }
 
-  /// Whether a matmul, with its epilogue up to `end`, gives an image too large for level 2 that only a depthwise
+  /// Whether a matmul, with its epilogue up to `end`, gives an image far too large for level 1 that only a depthwise
   /// convolution reads. That kernel then computes each patch of the image as it needs it.
   bool expands_for_depthwise(const Node& matmul, const Node& end) const {
     const bool has_f32_panels = matmul.op == Prim::packed_matmul
@@ -177,7 +177,7 @@ class Planner {
                                     : matmul.op == Prim::matmul && matmul.rank() == 2 &&
                                           matmul.type.dtype == DType::f32 && broadcast_operand(matmul) == 0;
     if (for_gpu_ || !has_f32_panels || end.rank() != 4 || end.type.dtype != DType::f32 ||
-        product(end.sizes()).hint() * byte_size(DType::f32) < target_.level2_bytes ||
+        product(end.sizes()).hint() * byte_size(DType::f32) < target_.level2_bytes / 8 ||
         !proves_at_most(matmul.operands[0]->sizes()[1], deepest_expansion))
       return false;
     const Node* link = &end;
