@@ -126,10 +126,10 @@ class InvertedResidual(nn.Module):
 
 @needs_fusee
 @cpu_only
-@pytest.mark.parametrize("wide, taps, stride", [(72, 3, 1), (96, 5, 2)])
-def test_a_large_expanded_image_is_never_stored(wide, taps, stride, instruction_set):
+@pytest.mark.parametrize("batch, wide, taps, stride", [(2, 72, 3, 1), (1, 96, 5, 2)])
+def test_a_large_expanded_image_is_never_stored(batch, wide, taps, stride, instruction_set):
     model = InvertedResidual(20, wide, taps, stride).eval()
-    x = torch.randn(2, 20, 61, 70).contiguous(memory_format=torch.channels_last)
+    x = torch.randn(batch, 20, 61, 70).contiguous(memory_format=torch.channels_last)
     counted = count(model, x, options=FROZEN)
     assert counted["rewrites.fuse_expansions"] == 1
     assert counted["arena_bytes"] < 1.1 * x.nbytes * wide / 20 / stride

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/counters.h"
+#include "graph/index_values.h"
 #include "graph/windows.h"
 #include "kernel/fusion/placement.h"
 
@@ -190,7 +191,7 @@ class Planner {
       return false;
 
     // The matmul's rows must be the image's pixels in order, and its columns the channels.
-    const Index pixel = any_index(end.sizes());
+    const Index pixel = every_position(end.sizes());
     Index index = pixel;
     for (const Node* node = &end; node != &matmul; node = earlier_in_epilogue_.at(node))
       if (node->is(Family::view)) index = source_index(*node, index);
