@@ -150,9 +150,7 @@ TEST(Knobs, OfAMatmulKeepItsResult) {
     EXPECT_NE(names.find(knob), std::string::npos) << names;
 }
 
-TEST(Knobs, OfAPackedMatmulKeepItsResult) {
-  EXPECT_EQ(try_knobs(linear, frozen), "stream_weights height rows columns prefetch");
-}
+TEST(Knobs, OfAPackedMatmulKeepItsResult) { EXPECT_EQ(try_knobs(linear, frozen), "stream_weights rows prefetch"); }
 
 TEST(Knobs, OfAGpusMatmulKeepItsResult) { EXPECT_EQ(try_knobs(linear, options_for(DeviceKind::opencl), 3), "tile"); }
 

@@ -75,11 +75,12 @@ class Scheduler {
   }
 
  private:
-  /// The larger operand streams by. Nothing overlaps the first read of resident weights, so they must be few.
+  /// Where rows stream by, each thread keeps its own from layer to layer. But nothing overlaps the first read of
+  /// resident weights, so they must be few.
   bool streams_weights() const {
     const bool are_few = depth_ * columns_ * problem_.format->bits / 8 <= target_.level2_bytes / 4;
     const bool has_choice = are_few && !problem_.uses_matrix_unit && rows_ >= fewest_resident_rows;
-    return !has_choice || knobs_.pick_switch("stream_weights", rows_ < columns_);
+    return !has_choice || knobs_.pick_switch("stream_weights", 4 * rows_ < columns_);
   }
 
   /// With few panels, resident rows are cut more than the cache asks, so that the threads end together.
@@ -254,8 +255,7 @@ Tiling tiling_for_streamed_weights(const Microkernel& largest, const WeightForma
   const int64_t turn = tiling.largest.cell_rows > 0 ? WeightFormat::group : depth_per_turn;
   tiling.largest.bursts = bursts_for(turn * tiling.width * format.bits / 8);
   // A request for a line that is already on its way still holds one of the core's few fill buffers.
-  const int64_t tiles = rows.hint() / tiling.height();
-  tiling.sharing_tiles = tiles >= 4 && rows.is_constant() ? 4 : tiles >= 2 ? 2 : 1;
+  tiling.sharing_tiles = rows.hint() >= 2 * tiling.height() ? 2 : 1;
   return tiling;
 }
 
