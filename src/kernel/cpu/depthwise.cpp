@@ -10,6 +10,7 @@
 #include "graph/windows.h"
 #include "kernel/cpu/gemm/panel_operand.h"
 #include "kernel/cpu/gemm/row_operand.h"
+#include "kernel/cpu/gemm/schedule.h"
 #include "kernel/cpu/stencil.h"
 #include "kernel/cpu/templates.h"
 
@@ -46,11 +47,6 @@ struct Span {
   Range pixels;
 };
 
-int64_t evenly(int64_t total, int64_t largest) {
-  total = std::max<int64_t>(total, 1);
-  return ceil_div(total, ceil_div(total, std::max<int64_t>(largest, 1))).constant();
-}
-
 class Depthwise {
  public:
   explicit Depthwise(Emitter& out)
@@ -69,7 +65,7 @@ class Depthwise {
     // Sizes that vary get the tiles of a large image.
     const int64_t columns =
         across.results.is_constant() ? across.results.constant() : std::max<int64_t>(across.results.hint(), 16);
-    const int64_t in_patch = evenly(columns, widest_patch / across.stride);
+    const int64_t in_patch = even_piece(columns, widest_patch / across.stride);
     stencil_ = {down.taps,
                 across.taps,
                 across.stride,
@@ -87,7 +83,7 @@ class Depthwise {
         std::max(pixels_per_patch / pitch_, rows_per_shared_row * shared_rows * (expansion_ != nullptr ? 2 : 1)) /
         down.stride;
     const int64_t usual =
-        down.results.is_constant() ? evenly(down.results.constant(), rows) : std::max<int64_t>(rows, 1);
+        down.results.is_constant() ? even_piece(down.results.constant(), rows) : std::max<int64_t>(rows, 1);
     down.patch = out.group.knobs.pick("rows", usual, {(usual + 1) / 2, 2 * usual, 4 * usual});
   }
 

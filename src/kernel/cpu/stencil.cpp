@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <map>
 
+#include "kernel/cpu/gemm/schedule.h"
+
 namespace fusee::kernel {
 namespace {
 
@@ -120,8 +122,7 @@ class StencilBody {
 }  // namespace
 
 int64_t stencil_pixels(const Target& target, int64_t width, int64_t tap_columns) {
-  width = std::max<int64_t>(width, 1);
-  return ceil_div(width, ceil_div(width, most_pixels(target, tap_columns))).constant();
+  return even_piece(width, most_pixels(target, tap_columns));
 }
 
 void apply_stencil(Emitter& out, const Stencil& stencil, Value image, Value tap_row_bytes, Value weights, Value sums,

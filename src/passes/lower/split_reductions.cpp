@@ -6,6 +6,7 @@
 
 #include "dispatch/trace.h"
 #include "graph/rewrite.h"
+#include "graph/windows.h"
 #include "ops/arithmetic.h"
 #include "passes/simplify/remove_dead_code.h"
 
@@ -145,7 +146,7 @@ Node* split_group_norm(Graph& graph, const Node& norm, const Target& target) {
   };
   // Stored for each channel, a statistic is read by plain vector loads.
   const auto for_each_element = [&](Node* statistic) {
-    const Shape strides = pick(contiguous_strides(pick(channels, order)), inverse_permutation(order));
+    const Shape strides = strides_in_order(channels, order);
     if (!rows.inner.empty()) statistic = add(Prim::copy, {add(Prim::expand, {statistic}, {channels})}, {strides});
     return add(Prim::expand, {statistic}, {x->sizes()});
   };

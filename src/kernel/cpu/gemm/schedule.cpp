@@ -28,12 +28,6 @@ constexpr int64_t most_sums = 6144;
 
 int64_t pieces(int64_t total, int64_t size) { return std::max<int64_t>((total + size - 1) / size, 1); }
 
-/// The smallest multiple of `unit` that cuts `total` into as few pieces as `largest` does.
-int64_t even_piece(int64_t total, int64_t largest, int64_t unit) {
-  const int64_t units = pieces(total, unit);
-  return pieces(units, pieces(units, std::max<int64_t>(largest / unit, 1))) * unit;
-}
-
 /// The choices for a block: even pieces of about half and twice the usual size, and so on.
 int64_t pick_piece(const Knobs& knobs, const char* knob, int64_t usual, int64_t total, int64_t unit) {
   std::vector<int64_t> others;
@@ -229,6 +223,11 @@ class Scheduler {
 };
 
 }  // namespace
+
+int64_t even_piece(int64_t total, int64_t largest, int64_t unit) {
+  const int64_t units = pieces(total, unit);
+  return pieces(units, pieces(units, std::max<int64_t>(largest / unit, 1))) * unit;
+}
 
 MatmulSchedule choose_schedule(const MatmulProblem& problem, const Target& target, const Knobs& knobs) {
   return Scheduler(problem, target, knobs).choose();

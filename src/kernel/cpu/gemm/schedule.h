@@ -55,6 +55,9 @@ struct MatmulSchedule {
 
 MatmulSchedule choose_schedule(const MatmulProblem& problem, const Target& target, const Knobs& knobs);
 
+/// The smallest multiple of `unit` that cuts `total` into as few pieces as `largest` does.
+int64_t even_piece(int64_t total, int64_t largest, int64_t unit = 1);
+
 /// How many columns go into panels. The rest are dot products.
 Sym columns_in_panels(const Sym& columns, int lanes, int most_dots);
 
