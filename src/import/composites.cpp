@@ -44,7 +44,7 @@ const Registry& composites() {
     auto* ops = new Registry;
     ops->fallback(Key::functionalize, functionalize);
     for (const auto define : {define_shape_composites, define_layer_composites, define_image_composites,
-                              define_math_composites, define_product_composites})
+                              define_math_composites, define_product_composites, define_torchao_composites})
       define(*ops);
     return ops;
   }();
@@ -53,6 +53,7 @@ const Registry& composites() {
 
 const Operator* find_exported_operator(std::string_view name) {
   constexpr std::string_view space = "aten::";
+  if (name.starts_with("quantized_decomposed::")) return operators().find(name);
   if (!name.starts_with(space)) return composites().find(name);
   if (const Operator* op = find_exactly(name)) return op;
   const std::string_view whole = name.substr(space.size());

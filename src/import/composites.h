@@ -40,5 +40,6 @@ void define_layer_composites(Registry& ops);
 void define_image_composites(Registry& ops);
 void define_math_composites(Registry& ops);
 void define_product_composites(Registry& ops);
+void define_torchao_composites(Registry& ops);
 
 }  // namespace fusee

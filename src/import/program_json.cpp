@@ -58,9 +58,11 @@ class Payloads {
   size_t add(const std::string& name, std::vector<StoredTensor>& stored) {
     const bool is_weight = weights_.at("config").contains(name);
     const Json& payload = (is_weight ? weights_ : constants_).at("config").at(name);
-    require<Unsupported>(payload.at("use_pickle") == false,
-                         "'{}' is pickled, as a subclass of Tensor is, and Fusee never unpickles. Export plain tensors",
-                         name);
+    require<Unsupported>(
+        payload.at("use_pickle") == false,
+        "'{}' is pickled, as a subclass of Tensor is, and Fusee never unpickles. Export plain tensors: "
+        "run_decompositions({{}}) on the exported program unwraps those of torchao",
+        name);
     const TensorMeta meta = read_tensor_meta(payload.at("tensor_meta"));
     require<Unsupported>(meta.dtype.has_value(), "'{}' has a dtype or a layout that Fusee lacks", name);
     const auto number = [&](const Size& size) {
@@ -86,6 +88,16 @@ class Payloads {
   std::map<std::tuple<std::string, DType, std::vector<int64_t>, std::vector<int64_t>, int64_t>, size_t> numbers_;
 };
 
+/// PyTorch unwraps a subclass `a.weight` into `a.parametrizations.weight.original0` and so on. Both names count.
+void add_names(const std::string& name, std::vector<std::string>& names) {
+  constexpr std::string_view infix = "parametrizations.";
+  const size_t start = name.rfind(infix);
+  const size_t end = name.rfind(".original");
+  if (start != std::string::npos && end != std::string::npos && end > start + infix.size())
+    names.push_back(name.substr(0, end).erase(start, infix.size()));
+  names.push_back(name);
+}
+
 void read_signature(const Json& module, Payloads& payloads, Program& program) {
   const Json::array_t& inputs = items_of(module.at("signature").at("input_specs"));
   const Json::array_t& outputs = items_of(module.at("signature").at("output_specs"));
@@ -108,7 +120,7 @@ void read_signature(const Json& module, Payloads& payloads, Program& program) {
     const std::string& name = text_in(spec.at(kind + "_name"));
     const size_t stored = payloads.add(name, program.stored);
     program.parameters[i].stored = stored;
-    if (kind == "parameter") program.stored[stored].parameter_names.push_back(name);
+    if (kind == "parameter") add_names(name, program.stored[stored].parameter_names);
     positions[(kind == "parameter" ? "parameter " : "buffer ") + name] = i;
   }
   Leaves results;

@@ -15,7 +15,8 @@ Registry& operators() {
           define_counted,    define_reductions,  define_sorting,     define_norms,     define_products,
           define_pooling,    define_transformer, define_convolution, define_patches,   define_interpolation,
           define_sampling,   define_scattering,  define_scans,       define_recurrent, define_experts,
-          define_special,    define_searching,   define_losses,      define_distances, define_matrices})
+          define_special,    define_searching,   define_losses,      define_distances, define_matrices,
+          define_quantized})
       define(*ops);
     return ops;
   }();

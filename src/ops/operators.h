@@ -37,5 +37,6 @@ void define_scattering(Registry& ops);
 void define_scans(Registry& ops);
 void define_recurrent(Registry& ops);
 void define_experts(Registry& ops);
+void define_quantized(Registry& ops);
 
 }  // namespace fusee
