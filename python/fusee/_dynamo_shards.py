@@ -1,4 +1,4 @@
-"""Gives a graph from Dynamo plain arguments and results, where it had DTensors, meshes, or tensors on their way."""
+"""Gives a graph from Dynamo plain arguments and results, where it had DTensors, meshes or wrapped tensors."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from torch import fx
 
 from fusee._dtensors import is_dtensor, shard_of
 from fusee._dynamo_weights import LABEL
+from fusee._torchao import inner_tensors, is_torchao_tensor, wrapping_like
 
 Run = Callable[..., Any]
 # Gives one of the new graph's arguments from one of the old one's.
@@ -18,7 +19,8 @@ Part = tuple[int, Callable[[Any], Any]]
 def needs_unwrapping(module: fx.GraphModule, arguments: Sequence[Any]) -> bool:
     """Not with gradients, which would not find their way to the DTensors."""
     outputs = [_example(node) for node in module.graph.output_node().all_input_nodes]
-    if not any(is_dtensor(x) or _is_mesh(x) or _is_pending(x) for x in (*arguments, *outputs)):
+    is_distributed = any(is_dtensor(x) or _is_mesh(x) or _is_pending(x) for x in (*arguments, *outputs))
+    if not is_distributed and not any(map(is_torchao_tensor, arguments)):
         return False
     tracked = [*arguments, *outputs] if torch.is_grad_enabled() else [x for x in outputs if getattr(x, "grad_fn", None)]
     return not any(getattr(x, "requires_grad", False) for x in tracked)
@@ -57,18 +59,27 @@ class _PlainGraph:
         example = _example(node)
         if _is_mesh(argument):  # Dynamo guards it.
             return (lambda: argument,)
+        if is_torchao_tensor(argument):  # Dynamo guards its settings.
+            parts = map(operator.attrgetter, inner_tensors(argument))
+            inner = [self._inner(node, (position, part), part(argument), part(example)) for part in parts]
+            return wrapping_like(argument), *inner
         if not (is_dtensor(argument) or _is_pending(argument)):
             return self._add((position, _itself), argument, node.meta)
         shard = getattr(shard_of(example), "elem", shard_of(example))
-        for kind, numbers in (("size", shard.shape), ("stride", shard.stride())):
-            for dim, number in enumerate(numbers):
-                self._number(position, number, lambda x, kind=kind, dim=dim: getattr(shard_of(x), kind)(dim))
-        meta = {"example_value": shard, "tensor_dict": node.meta.get("tensor_dict", {}), LABEL: node.meta.get(LABEL)}
-        plain = self._add((position, _arrived_shard), _arrived_shard(argument), meta)
+        plain = self._inner(node, (position, _arrived_shard), _arrived_shard(argument), shard)
         if not is_dtensor(argument):
             return plain
         layout = [self._number(position, x, lambda x, i=i: _layout(x)[i]) for i, x in enumerate(_layout(example))]
         return _joiner(argument), plain, *layout
+
+    def _inner(self, node: fx.Node, part: Part, tensor: torch.Tensor, example: torch.Tensor) -> fx.Node:
+        """A placeholder for a tensor inside the argument of `node`, after those for its symbolic sizes."""
+        position, read = part
+        for kind, numbers in (("size", example.shape), ("stride", example.stride())):
+            for dim, number in enumerate(numbers):
+                self._number(position, number, lambda x, kind=kind, dim=dim: getattr(read(x), kind)(dim))
+        meta = {"example_value": example, "tensor_dict": node.meta.get("tensor_dict", {}), LABEL: node.meta.get(LABEL)}
+        return self._add(part, tensor, meta)
 
     def _number(self, position: int, example: Any, part: Callable[..., int]) -> Any:
         if not isinstance(example, torch.SymInt):

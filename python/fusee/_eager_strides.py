@@ -60,6 +60,8 @@ def with_eager_strides(op: OpOverload, args: Sequence[Any], result: Any) -> Any:
         return result.new_empty(args[1].shape)
     if op is aten.multilabel_margin_loss_forward.default and args[0].dim() < 2:
         return result[0].new_empty(()), result[1]
+    if op.name() == "quantized_decomposed::choose_qparams_per_token":
+        return tuple(x.to(torch.float32 if args[0].dtype == torch.float16 else args[0].dtype) for x in result)
     if op is aten.pow.Scalar:
         return _laid_out(result, result, keeps_format=False)
     if op is aten.log_sigmoid_forward.default and not result[0].is_cuda:

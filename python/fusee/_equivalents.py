@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 from torch.overrides import enable_reentrant_dispatch
 from torch.utils._pytree import tree_leaves
 
+from fusee._int4_packing import int4_product
 from fusee._interpolation import INTERPOLATIONS, by_sizes, without_ignored_factors
 
 aten = torch.ops.aten
@@ -84,6 +85,7 @@ EQUIVALENTS: dict[OpOverload, Callable[..., Any]] = {
     aten._batch_norm_with_update.default: partial(_batch_norm_with_reserve, True),
     aten._batch_norm_no_update.default: partial(_batch_norm_with_reserve, False),
     aten.one_hot.default: _one_hot,
+    aten._weight_int4pack_mm_for_cpu.default: int4_product,
     **{packet.vec: partial(by_sizes, packet.default) for packet in INTERPOLATIONS},
     **{packet.default: partial(without_ignored_factors, packet.default) for packet in INTERPOLATIONS},
     **{op: partial(_in_parts_under_autocast, op) for op in (getattr(aten, name).input for name in _RECURRENT)},

@@ -11,17 +11,31 @@ import torch
 from fusee import _native
 from fusee._compiled_module import CompiledModule
 from fusee._gpu_switches import gpu_switches
+from fusee._int4_packing import int4_product
 from fusee._options import parse_options
 from fusee._padded_encoder import with_eager_padding
+from fusee._torchao import is_torchao_tensor
 from fusee._tuning import tuning_settings
 
 
-def _custom_schemas(program: torch.export.ExportedProgram) -> list[str]:
+def _operators_of(program: torch.export.ExportedProgram) -> set[Any]:
     graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
-    targets = {node.target for graph in graphs for node in graph.nodes}
+    return {node.target for graph in graphs for node in graph.nodes}
+
+
+def _portable(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """Without torchao's tensors, which PyTorch would pickle, and without layouts that depend on this processor."""
+    packed = torch.ops.aten._weight_int4pack_mm_for_cpu.default
+    weights = [*program.state_dict.values(), *program.constants.values()]
+    if any(map(is_torchao_tensor, weights)) or packed in _operators_of(program):
+        return program.run_decompositions({packed: int4_product})
+    return program
+
+
+def _custom_schemas(program: torch.export.ExportedProgram) -> list[str]:
     return sorted(
         str(op._schema)
-        for op in targets
+        for op in _operators_of(program)
         if isinstance(op, torch._ops.OpOverload) and op.namespace not in ("aten", "prim", "prims", "profiler")
     )
 
@@ -48,6 +62,7 @@ def export(model: Any, args: Any, kwargs: Any, path: Any, dynamic_shapes: Any, g
         model = model.module if isinstance(model, CompiledModule) else model
         with torch.no_grad(), with_eager_padding():
             model = torch.export.export(model, tuple(args), kwargs, dynamic_shapes=dynamic_shapes)
+    model = _portable(model)
     # The folder that takes the result has room for the weights, which that for temporary files may not.
     with tempfile.TemporaryDirectory(prefix=".fusee-", dir=folder) as scratch:
         archive = pathlib.Path(scratch, "model.pt2")

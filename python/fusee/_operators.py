@@ -13,7 +13,7 @@ from fusee._piece import tensors_in
 
 aten = torch.ops.aten
 
-_BUILT_IN_NAMESPACES = ("aten", "prim", "prims")
+_BUILT_IN_NAMESPACES = ("aten", "prim", "prims", "quantized_decomposed")
 # These differ from their stand-ins only in what autograd may assume.
 _STAND_INS = {
     aten.unsafe_split.Tensor: aten.split.Tensor,

@@ -106,7 +106,8 @@ def _settings() -> str:
         cuda.math_sdp_enabled(),
         cuda.cudnn_sdp_enabled(),
     )
-    return repr((attention, torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled))
+    backends = torch.backends
+    return repr((attention, backends.cudnn.enabled, backends.mkldnn.enabled, backends.cpu.get_cpu_capability()))
 
 
 def _place_among_ranks() -> str:

@@ -64,10 +64,7 @@ class Planner:
         results = [*map(self._tracer.faked, outcome.leaves)]
         weights = list(self._tracer.weights.values())
         paths = [self._path_of(real) for real, _ in weights]
-        named = [
-            Weight(path.removeprefix("model."), isinstance(real, torch.nn.Parameter), fake)
-            for path, (real, fake) in zip(paths, weights, strict=True)
-        ]
+        named = [self._named(path, real, fake) for path, (real, fake) in zip(paths, weights, strict=True)]
         splitter = Splitter(symbols, tensors, named)
         cuts = splitter.split(self._tracer.calls, results, options.splitting_ops)
         if unknown := [number for number in options.eager_pieces if number >= len(cuts)]:
@@ -108,6 +105,13 @@ class Planner:
             changed=outcome.changed,
             outputs=outputs,
         )
+
+    def _named(self, path: str, real: torch.Tensor, fake: torch.Tensor) -> Weight:
+        snapshot = self._witness.snapshot
+        if id(real) in snapshot.wrappers:
+            real = snapshot.wrappers[id(real)]
+            path = snapshot.paths[id(real)]
+        return Weight(path.removeprefix("model."), isinstance(real, torch.nn.Parameter), fake)
 
     def _path_of(self, weight: torch.Tensor) -> str:
         path = self._witness.snapshot.paths.get(id(weight), f"tensor {len(self.unfound)} of unknown origin")

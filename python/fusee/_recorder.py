@@ -27,6 +27,7 @@ from fusee._fake_results import FakeResults
 from fusee._operators import Description, describe
 from fusee._options import Options
 from fusee._symbols import NeedsExample, Symbols
+from fusee._torchao import is_for_torchao
 from fusee._values import Values, example_sizes, is_expanded
 
 aten = torch.ops.aten
@@ -63,7 +64,7 @@ class Recorder(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if is_for_dtensor(types):
+        if is_for_dtensor(types) or is_for_torchao(types):
             return NotImplemented
         if func is _DEVICE:
             return args[0].device

@@ -29,6 +29,7 @@ from fusee._native import attributes_of
 from fusee._padded_encoder import unpatched
 from fusee._reading import Reading, kind_of
 from fusee._routing import Router
+from fusee._torchao import inner_tensors, is_from_torchao, is_torchao_tensor, torchao_version
 from fusee._watch import ABSENT, Watch
 
 # Fusee keeps what it has compiled for a model under this name.
@@ -70,6 +71,8 @@ class Snapshot:
         # All but the plain values, and their paths by their `id`.
         self.objects: list[Any] = []
         self.paths: dict[int, str] = {}
+        # By the `id` of an inner tensor, the one of torchao's that wraps it.
+        self.wrappers: dict[int, torch.Tensor] = {}
         self.watch = Watch()
         # Why no trace can stand for code that reads this state.
         self.refusal: str | None = None
@@ -260,6 +263,11 @@ class Snapshot:
             shard = self.watch.probe(path, functools.partial(getattr, tensor, "_local_tensor"))
             parts = [(f"{path}._local_tensor", shard), (f"{path}.device_mesh", tensor.device_mesh)]
             return f"DTensor{list(tensor.shape)} {tensor.placements}", parts
+        if is_torchao_tensor(tensor):
+            self.wrappers.update(dict.fromkeys(map(id, inner_tensors(tensor).values()), tensor))
+            self.watch.identity(path, tensor)
+            parts = self._attributes(path, vars(tensor), kind_of(tensor), reads_all=True)
+            return f"{kind_of(tensor)} {torchao_version()} {tensor.dtype}{list(tensor.shape)}", parts
         if torch.nn.parameter.is_lazy(tensor):
             self.has_lazy_weights = True
             self.watch.identity(path, tensor)
@@ -275,13 +283,15 @@ class Snapshot:
         parts = self._attributes(path, vars(tensor), kind_of(tensor), {"_is_param"})
         return f"{text} {isinstance(tensor, torch.nn.Parameter)}", parts
 
-    def _attributes(self, path: str, items: dict[str, Any], kind: str, skipped: Any = ()) -> Parts:
+    def _attributes(
+        self, path: str, items: dict[str, Any], kind: str, skipped: Any = (), reads_all: bool = False
+    ) -> Parts:
         """Those that the code may have read. The rest wait until it may."""
         may_read, now = self._reading.may_read, []
         for name, place in self.watch.keys(path, items):
             if name not in _SKIPPED and name not in skipped and not _is_plain_router(name, items):
                 unread = path, items, name, place
-                if may_read(kind, name) or _is_special(name, items):
+                if reads_all or may_read(kind, name) or _is_special(name, items):
                     now.append(unread)
                 else:
                     self._unread_by_name[name].append(unread)
@@ -319,7 +329,7 @@ class Snapshot:
                 self.paths.setdefault(id(attributes[name]), f"{path}.{name}")
             parts += self._attributes(path, attributes, kind_of(value), _UNREAD_BY_FORWARD)
         elif attributes is not None:
-            parts += self._attributes(path, attributes, kind_of(value))
+            parts += self._attributes(path, attributes, kind_of(value), reads_all=is_from_torchao(kind))
         for base in kind.__mro__:
             for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
                 if type(slot) is types.MemberDescriptorType:

@@ -27,6 +27,7 @@ from fusee._oblivious_fakes import as_rows
 from fusee._operators import describe
 from fusee._piece import OperatorCall, map_operands
 from fusee._rehearsal import Rehearsal
+from fusee._torchao import is_for_torchao, is_torchao_tensor
 from fusee._transcript import Transcript
 from fusee._witness import as_compiling
 
@@ -67,7 +68,9 @@ class Tracer(TorchDispatchMode):
                 yield
 
     def faked(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor) or isinstance(value, FakeTensor) or is_dtensor(value):
+        if not isinstance(value, torch.Tensor) or isinstance(value, FakeTensor):
+            return value
+        if is_dtensor(value) or is_torchao_tensor(value):
             return value
         if id(value) not in self.weights:
             with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
@@ -77,7 +80,7 @@ class Tracer(TorchDispatchMode):
         return self.weights[id(value)][1]
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if is_for_dtensor(types):
+        if is_for_dtensor(types) or is_for_torchao(types):
             return NotImplemented
         if func is torch.ops.prim.device.default:
             return args[0].fake_device

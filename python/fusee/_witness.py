@@ -27,6 +27,7 @@ from fusee._piece import tensors_in
 from fusee._purity import is_library
 from fusee._reading import kind_of
 from fusee._snapshot import Setting, Snapshot
+from fusee._torchao import is_for_torchao
 from fusee._transcript import READING_VALUES, Transcript
 from fusee._trees import Kind
 from fusee._watch import Change
@@ -248,7 +249,9 @@ class _Functions(TorchFunctionMode):
             self.has_live_dropout |= _DROPPING[func](*args, **kwargs)
         elif getattr(func, "__module__", None) in _COLLECTIVES and self._hold_back():
             run = functools.partial(self._pass_over, func, args, kwargs) if func.__module__ == _COLLECTIVES[0] else run
-        return self.transcript.call(func, args, kwargs, run)
+        # The snapshot has torchao's version, and all attributes of its objects.
+        with self._follower.unfollowed() if is_for_torchao(types) else contextlib.nullcontext():
+            return self.transcript.call(func, args, kwargs, run)
 
     def _pass_over(self, collective: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         try:

@@ -1,0 +1,202 @@
+"""Models that PyTorch's own tools have quantised: `_int_mm`, PT2E and torchao. Each gives eager's answer."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.ao.quantization.fx._decomposed
+from agreement import (
+    EXACT,
+    OPERATOR_BOUND,
+    Net,
+    agree,
+    compiled,
+    counting,
+    cpu_only,
+    needs_fusee,
+    together,
+    traced,
+    whole_build,
+)
+from shipping import assert_same, command, exported, shipped
+from torch import nn, randn
+from torchao import quantization as ao
+from torchao.prototype.quantization.int4.inference_workflow import PrototypeInt4WeightOnlyConfig
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+
+import fusee
+
+pytestmark = [needs_fusee, cpu_only, pytest.mark.usefixtures("no_grad")]
+ops = torch.ops.quantized_decomposed
+WAYS = ["torch.compile", "fusee.compile", pytest.param("export", marks=whole_build)]
+BYTES = -128, 127, torch.int8
+
+
+@pytest.fixture(params=WAYS)
+def way(request, tmp_path):
+    def make(model, x, **options):
+        if request.param == "torch.compile":
+            return compiled(model, options=options)
+        if request.param == "fusee.compile":
+            return traced(model, **options)
+        return shipped(tmp_path, model, (x,), **options)
+
+    return make
+
+
+def agrees(run, model, x):
+    """Returns the counters' growth."""
+    with counting() as grown:
+        assert_same(run(x), model(x))
+    assert not grown["witness_calls"] and not grown["fallback_calls"]
+    return grown
+
+
+def codes(*sizes, dtype=torch.int8):
+    return torch.randint(torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1, sizes, dtype=dtype)
+
+
+def round_trip(kind, x, *parameters, rest=()):
+    quantize, dequantize = getattr(ops, f"quantize_per_{kind}"), getattr(ops, f"dequantize_per_{kind}")
+    levels = quantize(x, *parameters)
+    return levels, dequantize(levels, *parameters, *rest)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_operators_of_pt2e(dtype):
+    def chosen(choose, x, *limits):
+        parameters = choose(x, *limits[:2], 1e-6, limits[2])
+        levels = ops.quantize_per_tensor.tensor(x, *parameters, *limits)
+        return *parameters, levels, ops.dequantize_per_tensor.tensor(levels, *parameters, *limits, out_dtype=x.dtype)
+
+    def per_token(choose, x):
+        parameters = choose(x, torch.int8)
+        return *parameters, round_trip("token", x, *parameters, *BYTES, rest=[x.dtype])
+
+    table = {
+        "tensor": lambda x, s, z: round_trip("tensor", x, 0.011, 100, 0, 255, torch.uint8),
+        "channel": lambda x, s, z: round_trip("channel", x, s[:, 0].double(), z[:, 0].long(), 0, *BYTES),
+        "symmetric": lambda x, s, z: ops.dequantize_per_channel(z, s[0], None, 1, *BYTES),
+        "group": lambda x, s, z: round_trip("channel_group", x, s, z, -8, 7, torch.int8, 16, rest=[x.dtype]),
+        "chosen": lambda x, s, z: chosen(ops.choose_qparams.tensor, x, *BYTES),
+        "chosen symmetric": lambda x, s, z: chosen(ops.choose_qparams_symmetric.tensor, x, 0, 255, torch.uint8),
+        "token": lambda x, s, z: per_token(ops.choose_qparams_per_token, x),
+        "token asymmetric": lambda x, s, z: per_token(ops.choose_qparams_per_token_asymmetric, x),
+    }
+    x = randn(9, 48, dtype=dtype)
+    x[1], x[2] = 0, x[2].abs()
+    agree(together(table), x, torch.rand(9, 3) / 20 + 0.01, codes(9, 3) // 32, **EXACT)
+
+
+@whole_build
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_operators_of_torchao_in_a_file(dtype, tmp_path):
+    def forward(self, x):
+        results = []
+        for mapping, block in zip(ao.MappingType, [(1, 48), (3, 16), (9, 48)], strict=True):
+            parameters = ao.choose_qparams_affine(x, mapping, block, torch.int8, keepdim=block[0] == 1)
+            levels = ao.quantize_affine(x, block, *parameters, torch.int8)
+            results += [*parameters, levels, ao.dequantize_affine(levels, block, *parameters, torch.int8)]
+        return results
+
+    model, x = Net(forward), randn(9, 48, dtype=dtype)
+    assert_same(shipped(tmp_path, model, (x,))(x), model(x), within=0)
+
+
+def test_a_product_with_packed_bytes():
+    agree(torch._weight_int8pack_mm, randn(5, 64), codes(24, 64), torch.rand(24), within=OPERATOR_BOUND)
+
+
+def test_packed_nibbles_are_read_as_each_instruction_set_lays_them_out():
+    """The tests below have this processor's layout."""
+    program = """
+import torch
+from fusee._int4_packing import int4_product
+packed = torch._convert_weight_to_int4pack_for_cpu(torch.randint(16, (80, 64), dtype=torch.int32), 1)
+operands = torch.randn(3, 64), packed, 32, torch.rand(2, 80, 2)
+if (ours := int4_product(*operands)) is not NotImplemented:
+    torch.testing.assert_close(ours, torch._weight_int4pack_mm_for_cpu(*operands), rtol=0, atol=1e-3)
+"""
+    subprocess.run(["env", "ATEN_CPU_CAPABILITY=avx2", sys.executable, "-c", program], check=True)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 80)).eval()
+
+
+def image_model():
+    layers = [nn.Conv2d(3, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 24, 3, stride=2, padding=1), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Conv2d(24, 24, 3, groups=24), nn.Conv2d(24, 40, 1)).eval()
+
+
+def converted(model, x, **settings):
+    quantizer = x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config(**settings))
+    prepared = prepare_pt2e(torch.export.export(model, (x,)).module(), quantizer)
+    prepared(x)
+    return convert_pt2e(prepared)
+
+
+PT2E = {
+    "linear": (mlp, (2, 5, 64), {}),
+    "dynamic": (mlp, (7, 64), {"is_dynamic": True}),
+    "convolutional": (image_model, (2, 3, 12, 10), {}),
+}
+
+
+@pytest.mark.parametrize("kind", PT2E)
+def test_a_model_from_pt2e(way, kind):
+    make, sizes, settings = PT2E[kind]
+    x = randn(sizes)
+    model = converted(make(), x, **settings)
+    agrees(way(model, x), model, x)
+
+
+TORCHAO = {
+    "int8": ao.Int8WeightOnlyConfig(),
+    "int8 in groups": ao.Int8WeightOnlyConfig(granularity=ao.PerGroup(32)),
+    "int8 activations": ao.Int8DynamicActivationInt8WeightConfig(),
+    "int4": ao.IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=ao.PerGroup(32)),
+    "int4 and int8 activations": ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32)),
+    "packed int4": PrototypeInt4WeightOnlyConfig(group_size=32),
+}
+
+
+def by_torchao(kind):
+    model = mlp()
+    ao.quantize_(model, TORCHAO[kind])
+    assert type(model[0].weight) is not nn.Parameter
+    return model
+
+
+@pytest.mark.parametrize("kind", TORCHAO)
+def test_a_model_from_torchao(way, kind):
+    model, x = by_torchao(kind), randn(2, 5, 64)
+    agrees(way(model, x), model, x)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda model: compiled(model, dynamic=True), lambda model: traced(model, {"input": [0]})]
+)
+def test_torchaos_tensors_at_any_size_and_after_changes(make):
+    model = by_torchao("int8 activations")
+    run = make(model)
+    for rows in (5, 9, 1):
+        agrees(run, model, randn(rows, 64))
+    for change in (
+        lambda weight: weight.qdata.copy_(codes(128, 64)),
+        lambda weight: setattr(weight, "scale", weight.scale * 2),
+        lambda weight: setattr(weight.act_quant_kwargs, "mapping_type", ao.MappingType.ASYMMETRIC),
+        lambda weight: setattr(weight, "act_quant_kwargs", None),
+    ):
+        change(model[0].weight)
+        agrees(run, model, randn(5, 64))
+
+
+@whole_build
+def test_building_from_torchao_needs_plain_tensors(tmp_path):
+    model, x, archive = by_torchao("int8 activations"), randn(5, 64), tmp_path / "model.pt2"
+    torch.export.save(exported(model, (x,)).run_decompositions({}), archive)
+    command("build", archive, "--target=native")
+    agrees(fusee.load(tmp_path / "model.fusee"), model, x)
