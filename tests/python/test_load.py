@@ -203,6 +203,20 @@ def test_version_1_is_read(target):
         loaded(torch.randn(65, 4))
 
 
+@pytest.mark.parametrize("form", ["int8", "int4"])
+@pytest.mark.parametrize("target", ["avx2", "avx512vnni", "neondot"])
+def test_quantised_files_of_version_1_give_their_answers(form, target):
+    """Each has two linear layers. The answers are those of the Fusee that built it."""
+    if target not in fusee._native.instruction_sets():
+        pytest.skip(f"needs {target}")
+    loaded = fusee.load(FORMATS / f"version-1-{form}.fusee", target=target)
+    answers = np.load(FORMATS / "version-1-answers.npz")
+    # Only AVX2 rounds its activations differently.
+    want = torch.from_numpy(answers[f"{form} {'avx2' if target == 'avx2' else 'avx512vnni'}"])
+    for rows in (1, 9):
+        assert_same(loaded(answers["x"][:rows]), want[:rows])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
