@@ -11,6 +11,7 @@
 #include "core/log.h"
 #include "graph/text.h"
 #include "passes/freeze/fold_weights.h"
+#include "passes/freeze/quantize_embeddings.h"
 #include "passes/lower/choose_layouts.h"
 #include "passes/lower/lower_convolution.h"
 #include "passes/lower/lower_repack.h"
@@ -62,6 +63,9 @@ int plain(Graph& graph, Context& context) {
 
 bool on_gpu(const Context& context) { return context.target.is_gpu(); }
 bool freezes(const Context& context) { return !context.options.freezing.inputs.empty(); }
+bool quantizes_to_integers(const Context& context) {
+  return freezes(context) && context.options.freezing.format.starts_with("int");
+}
 bool lacks_saturation(const Context& context) { return !context.options.e4m3_saturates; }
 bool orders_gpu_sums(const Context& context) { return context.target.is_gpu() && context.options.is_deterministic; }
 
@@ -123,6 +127,10 @@ constexpr Pass pipeline[] = {
     {"remove_noops", plain<remove_noops>, freezes},
     {"merge_duplicates", plain<merge_duplicates>, freezes},
     {"remove_dead_code", plain<remove_dead_code>, freezes},
+    // It has to see which layers have weights, and which tables they share.
+    {"quantize_embeddings",
+     [](Graph& graph, Context& in) { return quantize_embeddings(graph, in.options.freezing, in.notes); },
+     quantizes_to_integers},
     {"freeze_weights",
      [](Graph& graph, Context& in) {
        return freeze_weights(

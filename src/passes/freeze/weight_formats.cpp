@@ -19,6 +19,19 @@ constexpr int64_t wide_ratio = 4;
 
 }  // namespace
 
+bool multiplies_by_weights(const Node& node, const FrozenInputs& frozen) {
+  return node.op == Prim::matmul &&
+         std::ranges::any_of(node.operands, [&](const Node* factor) { return frozen.is_source_of(factor); });
+}
+
+std::string reason_to_keep_sources(const Freezing& freezing, const std::vector<size_t>& sources) {
+  const auto any_among = [&](const std::vector<size_t>& inputs) {
+    return std::ranges::find_first_of(sources, inputs) != sources.end();
+  };
+  if (any_among(freezing.kept_exact)) return "keep_exact";
+  return any_among(freezing.non_parameters) ? "not a parameter" : "";
+}
+
 WeightFormats::WeightFormats(const Graph& graph, const Freezing& freezing, const Target& target,
                              const FrozenInputs& frozen)
     : freezing_(freezing), target_(target), frozen_(frozen) {
@@ -26,10 +39,7 @@ WeightFormats::WeightFormats(const Graph& graph, const Freezing& freezing, const
   for (const auto& node : std::views::reverse(graph.nodes))
     if (node->op == Prim::matmul || node->op == Prim::attention || feeds_product_.contains(node.get()))
       feeds_product_.insert(node->operands.begin(), node->operands.end());
-  feeds_choice_ = layers_before_choices(graph, [&](const Node& node) {
-    return node.op == Prim::matmul &&
-           std::ranges::any_of(node.operands, [&](const Node* factor) { return frozen.is_source_of(factor); });
-  });
+  feeds_choice_ = layers_before_choices(graph, [&](const Node& node) { return multiplies_by_weights(node, frozen); });
 }
 
 std::vector<WeightNote> WeightFormats::choose(const Node& matmul, const Node& weights) const {
@@ -46,11 +56,7 @@ std::vector<WeightNote> WeightFormats::choose(const Node& matmul, const Node& we
 
 std::string WeightFormats::reason_to_keep(const Node& matmul, const Node& weights,
                                           const std::vector<size_t>& sources) const {
-  const auto is_among = [](const std::vector<size_t>& inputs) {
-    return [&inputs](size_t source) { return std::ranges::count(inputs, source) > 0; };
-  };
-  if (std::ranges::any_of(sources, is_among(freezing_.kept_exact))) return "keep_exact";
-  if (std::ranges::any_of(sources, is_among(freezing_.non_parameters))) return "not a parameter";
+  if (std::string reason = reason_to_keep_sources(freezing_, sources); !reason.empty()) return reason;
   // A sum of less than a group of products averages out no errors. Such a matrix is often a table of frequencies.
   if (weights.sizes()[0].constant() < WeightFormat::group || product(weights.sizes()).constant() < fewest_elements)
     return "small";

@@ -7,6 +7,10 @@
 
 namespace fusee {
 
+bool multiplies_by_weights(const Node& node, const FrozenInputs& frozen);
+/// Why what is made from these inputs stays exact, however it is used. Empty if it need not.
+std::string reason_to_keep_sources(const Freezing& freezing, const std::vector<size_t>& sources);
+
 /// Decides which of a graph's weights `quantize` may round, and to which format. docs/quantization.md has the rules.
 class WeightFormats {
  public:
