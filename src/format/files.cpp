@@ -56,6 +56,15 @@ MappedFile::MappedFile(const OpenFile& file) : size_(file.size()) {
   mapping_.reset(static_cast<const char*>(start), [start, size = size_](const char*) { munmap(start, size); });
 }
 
+void MappedFile::drop_pages(std::string_view part) const {
+  // A fault also maps the neighbours of its page, as far as a huge page reaches.
+  constexpr size_t margin = size_t{2} << 20;
+  const size_t offset = part.data() - mapping_.get();
+  const size_t first = (std::max(offset, margin) - margin) / margin * margin;
+  madvise(const_cast<char*>(mapping_.get()) + first, std::min(offset + part.size() + margin, size_) - first,
+          MADV_DONTNEED);
+}
+
 std::string_view guess_kind(std::string_view bytes) {
   if (bytes.empty()) return "empty";
   if (bytes.starts_with("FUSEE")) return "a .fusee file";

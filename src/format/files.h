@@ -40,6 +40,8 @@ class MappedFile {
   explicit MappedFile(const std::filesystem::path& path) : MappedFile(OpenFile(path)) {}
 
   std::string_view bytes() const { return {mapping_.get(), size_}; }
+  /// Takes the pages around a part of those bytes out of the process's resident memory. Reading maps them again.
+  void drop_pages(std::string_view part) const;
 
  private:
   std::shared_ptr<const char> mapping_;

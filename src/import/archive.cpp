@@ -92,4 +92,15 @@ std::string Archive::read(const StoredTensor& tensor) const {
   return elements;
 }
 
+std::optional<std::string_view> Archive::find_in_place(const StoredTensor& tensor,
+                                                       FunctionRef<void(std::string_view)> on_checked) const {
+  const size_t bytes = *checked_bytes(tensor.dtype, tensor.sizes);
+  if (bytes == 0 || !is_row_major({nullptr, tensor.dtype, tensor.sizes, tensor.strides})) return std::nullopt;
+  std::optional<std::string_view> entry;
+  blaming([&] { entry = zip_->find_in_place(tensor.entry, on_checked); });
+  const size_t element = byte_size(tensor.dtype);
+  if (!entry || reinterpret_cast<uintptr_t>(entry->data()) % element != 0) return std::nullopt;
+  return entry->substr(tensor.offset * element, bytes);
+}
+
 }  // namespace fusee::pt2

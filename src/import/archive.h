@@ -14,6 +14,10 @@ class Archive {
   const Program& program() const { return program_; }
   /// Its elements, row-major.
   std::string read(const StoredTensor& tensor) const;
+  /// The same where they lie in the file, if they are row-major, aligned and not compressed there. `on_checked` gets
+  /// each part of the file that the checksum covers.
+  std::optional<std::string_view> find_in_place(const StoredTensor& tensor,
+                                                FunctionRef<void(std::string_view)> on_checked) const;
 
   /// Runs `work`, and words what it throws as a fault of this file.
   void blaming(FunctionRef<void()> work) const;

@@ -2,10 +2,15 @@
 
 #include <map>
 #include <memory>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
+#include "core/function_ref.h"
+
 struct zip;
+struct zip_source;
 
 namespace fusee {
 
@@ -21,10 +26,18 @@ class ZipArchive {
   uint64_t size(const std::string& name) const;
   /// Checks their checksum.
   std::string read(const std::string& name) const;
+  /// The same where they lie in the file, unless they are compressed. `on_checked` gets each part in turn.
+  std::optional<std::string_view> find_in_place(const std::string& name,
+                                                FunctionRef<void(std::string_view)> on_checked) const;
 
  private:
+  /// Reads the contents into `buffer`, a block at a time, and checks their checksum.
+  void read_blocks(const std::string& name, std::span<char> buffer, FunctionRef<void(std::string_view)> take) const;
+
+  std::string_view bytes_;
+  /// The archive owns it.
+  zip_source* source_ = nullptr;
   std::shared_ptr<zip> archive_;
-  size_t file_size_;
   std::vector<std::string> names_;
   std::map<std::string, uint64_t> numbers_;
 };
