@@ -8,11 +8,13 @@
 #include "bindings.h"
 #include "compile/cache.h"
 #include "compile/compile.h"
+#include "compile/recipes.h"
 #include "core/error.h"
 #include "format/encoding.h"
 #include "graph/specialize.h"
 #include "graph/text.h"
 #include "passes/freeze/name_patterns.h"
+#include "runtime/call.h"
 #ifndef FUSEE_WITHOUT_FILES
 #include "tune/tune.h"
 #endif
@@ -84,6 +86,18 @@ void bind_compiling(nb::module_& module) {
       .def("__getstate__", [](const Program& program) { return as_bytes(encode(program)); })
       .def("__setstate__",
            [](Program* place, const nb::bytes& bytes) { new (place) Program(decode_program(as_string(bytes))); });
+  nb::class_<Recipe::Run>(module, "RecipeRun")
+      .def_ro("sizes", &Recipe::Run::sizes)
+      .def_ro("offsets", &Recipe::Run::offsets);
+  nb::class_<Recipe>(module, "Recipe")
+      .def_ro("program", &Recipe::program)
+      .def_ro("runs", &Recipe::runs)
+      .def_prop_ro("results", [](const Recipe& recipe) {
+        std::vector<std::pair<int, std::vector<int64_t>>> types;
+        for (const Type& type : recipe.results)
+          types.emplace_back(static_cast<int>(type.dtype), evaluate(type.sizes, {}));
+        return types;
+      });
   nb::borrow<nb::class_<Sym>>(module.attr("Sym"))
       .def("__getstate__", [](const Sym& size) { return as_bytes(encode(size)); })
       .def("__setstate__", [](Sym* place, const nb::bytes& bytes) { new (place) Sym(decode_size(as_string(bytes))); });

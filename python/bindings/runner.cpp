@@ -110,6 +110,19 @@ class Runner {
     return run_with(arguments, call_out, {}, capture);
   }
 
+  /// Writes each output into a tensor of the caller's, from so many bytes on. The program must make no call-outs.
+  void run_into(const nb::tuple& arguments, const nb::tuple& results, const std::vector<int64_t>& offsets) {
+    const PyTorch::DeviceScope scope(torch_);
+    std::vector<void*> outputs;
+    for (size_t i = 0; i < offsets.size(); ++i)
+      outputs.push_back(static_cast<std::byte*>(PyTorch::address(results[i])) + offsets[i]);
+    const std::optional<Prepared> call = prepare(arguments, std::move(outputs));
+    require(call.has_value(), "fusee: the program does not fit these arguments");
+    const nb::callable no_call_out;
+    const nb::gil_scoped_release unlocked;
+    execute(*call, arguments, no_call_out, {}, capture_by_sizes);
+  }
+
   /// `ready` gives the packed weights by the stamp of the arguments at the positions `sources`.
   void find_packed_in(nb::dict ready, std::vector<size_t> sources) {
     ready_ = std::move(ready);
@@ -209,8 +222,9 @@ class Runner {
                     input < named ? signature_.inputs[input] : arguments.size() - packed_count_ + input - named);
   }
 
-  std::optional<Prepared> prepare(const nb::tuple& arguments) {
-    Prepared call{layouts_for(read_sizes(arguments)), std::vector<void*>(is_read_.size())};
+  /// Allocates the outputs that are not given.
+  std::optional<Prepared> prepare(const nb::tuple& arguments, std::vector<void*> outputs = {}) {
+    Prepared call{layouts_for(read_sizes(arguments)), std::vector<void*>(is_read_.size()), std::move(outputs)};
     if (!call.layouts) return std::nullopt;
     for (size_t i = 0; i < call.inputs.size(); ++i) {
       if (!is_read_[i]) continue;
@@ -222,7 +236,7 @@ class Runner {
               input.type.str());
     }
     if (!has_fixed_floats(call.inputs) || writes_overlap(call.inputs, *call.layouts)) return std::nullopt;
-    for (size_t i = 0; i < call.layouts->outputs.size(); ++i) {
+    for (size_t i = call.outputs.size(); i < call.layouts->outputs.size(); ++i) {
       const nb::object tensor = torch_.empty(call.layouts->outputs[i], is_on_host_[i]);
       call.outputs.push_back(PyTorch::address(tensor));
       call.results.append(tensor);
@@ -364,6 +378,7 @@ void bind_runner(nb::module_& module) {
            nb::arg("dtypes"), nb::arg("device").none() = nb::none(), nb::arg("capture") = false)
       .def("run", &Runner::run, nb::arg("arguments"), nb::arg("call_out"),
            nb::arg("capture") = int64_t{capture_by_sizes})
+      .def("run_into", &Runner::run_into)
       .def("find_packed_in", &Runner::find_packed_in)
       .def("run_alone", &Runner::run_alone)
       .def("time_tasks", &Runner::time_tasks)

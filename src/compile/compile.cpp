@@ -15,7 +15,6 @@
 #include "core/fork_safety.h"
 #include "core/join.h"
 #include "core/log.h"
-#include "core/parallel_jobs.h"
 #include "format/encoding.h"
 #include "graph/text.h"
 #include "passes/user_passes.h"
@@ -122,19 +121,6 @@ Program compile(Graph graph, const CompileOptions& options) {
                        "a CUDA program cannot call a native kernel, which works on the host's memory");
   program.linked_kernels = graph.linked_kernels;
   return program;
-}
-
-Program compile_recipe(const std::string& text, CompileOptions options) {
-  options.passes = {.runs_user_passes = false};
-  return compile(parse_graph(text), options);
-}
-
-std::vector<Program> compile_recipes(const std::vector<std::string>& texts, const CompileOptions& options) {
-  constexpr int most_threads = 8;
-  std::vector<Program> programs(texts.size());
-  run_jobs(texts.size(), options.gpu ? 1 : std::min(usable_cores(), most_threads),
-           [&](size_t number) { programs[number] = compile_recipe(texts[number], options); });
-  return programs;
 }
 
 }  // namespace fusee

@@ -40,9 +40,4 @@ std::vector<std::string> instruction_sets();
 /// The program's inputs are the graph's `input` nodes in order, and its outputs and sizes are the graph's.
 Program compile(Graph graph, const CompileOptions& options);
 
-/// The program for a packing's recipe. That is Fusee's own, so the options' passes have no business with it.
-Program compile_recipe(const std::string& text, CompileOptions options);
-/// The same for several, on several threads.
-std::vector<Program> compile_recipes(const std::vector<std::string>& texts, const CompileOptions& options);
-
 }  // namespace fusee

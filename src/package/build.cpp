@@ -36,11 +36,12 @@ gpu::DeviceTarget any_opencl_device(bool has_f64) {
 
 class Builder {
  public:
-  Builder(const pt2::Archive& archive, const std::filesystem::path& output, const BuildOptions& options)
+  Builder(const pt2::Archive& archive, const MappedFile& file, const std::filesystem::path& output,
+          const BuildOptions& options)
       : archive_(archive),
         options_(options),
         writer_(output),
-        weights_(archive, writer_),
+        weights_(archive, file, writer_),
         freezing_{.format = options.weight_format} {}
 
   BuildReport run(pt2::CustomOperators custom) {
@@ -213,7 +214,7 @@ BuildReport build_model(const std::filesystem::path& archive_path, const std::fi
   const MappedFile file(archive_path);
   const pt2::Archive archive(file.bytes(), options.archive_name.empty() ? archive_path.string() : options.archive_name);
   BuildReport report;
-  archive.blaming([&] { report = Builder(archive, output, options).run(std::move(custom)); });
+  archive.blaming([&] { report = Builder(archive, file, output, options).run(std::move(custom)); });
   return report;
 }
 

@@ -2,13 +2,31 @@
 
 #include <algorithm>
 
-#include "compile/compile.h"
+#include "runtime/executable.h"
 #include "runtime/processor.h"
 
 namespace fusee {
 
+Weights::Elements Weights::elements_of(size_t stored) const {
+  const pt2::StoredTensor& tensor = archive_.program().stored.at(stored);
+  Elements elements{archive_.find_in_place(tensor, [&](std::string_view part) { file_.drop_pages(part); })};
+  if (!elements.in_file) {
+    elements.copy = archive_.read(tensor);
+    file_.drop_pages(file_.bytes());
+  }
+  return elements;
+}
+
+void Weights::drop_pages(const Elements& elements) const {
+  if (elements.in_file) file_.drop_pages(*elements.in_file);
+}
+
 uint32_t Weights::plain(size_t stored) {
-  if (!plain_.contains(stored)) plain_.emplace(stored, writer_.add(archive_.read(archive_.program().stored[stored])));
+  if (!plain_.contains(stored)) {
+    const Elements elements = elements_of(stored);
+    plain_.emplace(stored, writer_.add(elements.bytes()));
+    drop_pages(elements);
+  }
   return plain_.at(stored);
 }
 
@@ -27,19 +45,22 @@ StateTensor Weights::state(size_t stored) {
 
 std::vector<std::string> Weights::run(const Packing& packing, size_t first_stored) {
   if (!recipes_.contains(packing.recipe)) recipes_.try_emplace(packing.recipe, compile_recipe(packing.recipe, {}));
-  const Executable& recipe = recipes_.at(packing.recipe);
-  std::vector<std::string> sources;
+  const Recipe& recipe = recipes_.at(packing.recipe);
+  std::vector<Elements> sources;
+  for (size_t source : packing.sources) sources.push_back(elements_of(source - first_stored));
+  std::vector<void*> inputs;
+  for (const Elements& source : sources) inputs.push_back(const_cast<char*>(source.bytes().data()));
   std::vector<std::string> results;
-  for (size_t source : packing.sources)
-    sources.push_back(archive_.read(archive_.program().stored.at(source - first_stored)));
-  for (const BufferView& output : recipe.program().outputs)
-    results.emplace_back(product(output.type.sizes).constant() * byte_size(output.type.dtype), '\0');
-  const auto addresses = [](std::vector<std::string>& all) {
-    std::vector<void*> found;
-    for (std::string& bytes : all) found.push_back(bytes.data());
-    return found;
-  };
-  recipe.run({.inputs = addresses(sources), .outputs = addresses(results), .team = {.threads = usable_cores()}});
+  for (const Type& type : recipe.results)
+    results.emplace_back(product(type.sizes).constant() * byte_size(type.dtype), '\0');
+  // It is loaded for each use, since it keeps the memory of its temporaries.
+  const Executable executable(recipe.program);
+  for (const Recipe::Run& run : recipe.runs) {
+    std::vector<void*> outputs;
+    for (size_t i = 0; i < results.size(); ++i) outputs.push_back(results[i].data() + run.offsets[i]);
+    executable.run({.sizes = run.sizes, .inputs = inputs, .outputs = outputs, .team = {.threads = usable_cores()}});
+    for (const Elements& source : sources) drop_pages(source);
+  }
   return results;
 }
 

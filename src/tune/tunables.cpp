@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "compile/recipes.h"
 #include "compile/stages.h"
 #include "graph/specialize.h"
 #include "graph/text.h"
@@ -45,7 +46,7 @@ Tunable algorithm_at(const std::string& key, int uses, CompileOptions options, i
                     .cold_bytes = cold_bytes};
     for (size_t input = 1; input < request.program.inputs.size(); ++input) request.weights.push_back(input);
     for (const Packing& packing : request.program.packings)
-      request.recipes.push_back(compile_recipe(packing.recipe, options));
+      request.recipes.push_back(compile_whole_recipe(packing.recipe, options));
     return Candidate{std::move(request), sites.visited[key].offers};
   };
   const Graph graph = parse_graph(key);

@@ -2,14 +2,19 @@
 
 import concurrent.futures
 import pathlib
+import re
 import resource
+import subprocess
+import sys
 import threading
 import time
 
 import pytest
 import torch
 from agreement import compiled, cpu_only, needs_fusee, traced, whole_build
-from shipping import shipped
+from shipping import COMMAND, saved, shipped
+
+import fusee
 
 pytestmark = [cpu_only, needs_fusee, pytest.mark.usefixtures("no_grad")]
 MEGABYTE = 1 << 20
@@ -75,3 +80,33 @@ def test_calls_that_alternate_between_sizes_keep_their_memory(run):
     huge_pages = LARGE_ARENA // (2 * MEGABYTE)
     faults = [fresh_pages_in_a_round() for _ in range(6)]
     assert faults[0] >= huge_pages and min(faults[2:]) < huge_pages / 2, faults
+
+
+def peak():
+    return int(re.search(r"VmHWM:\s+(\d+)", pathlib.Path("/proc/self/status").read_text())[1]) << 10
+
+
+@pytest.mark.parametrize("way", ["fusee.compile", pytest.param("fusee build", marks=whole_build)])
+def test_packing_takes_little_memory_beside_its_result(way, tmp_path):
+    def pack(outputs):
+        """The rise of the peak. No whole number of panels holds the outputs."""
+        model, x = torch.nn.Linear(1024, outputs + 1, bias=False), torch.randn(2, 1024)
+        archive = saved(tmp_path / "model.pt2", model, (x,)) if way == "fusee build" else None
+        pathlib.Path("/proc/self/clear_refs").write_text("5")
+        before = peak()
+        if archive:
+            measure = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True, stdout=s.DEVNULL)"
+            code = f"{measure}; print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+            words = [sys.executable, "-c", code, COMMAND, "build", archive, "--quantize=int4", "--target=native"]
+            rise = int(subprocess.check_output(words)) << 10
+            got = fusee.load(tmp_path / "model.fusee")(x)
+        else:
+            got = traced(model, quantize="int4")(x)
+            rise = peak() - before
+        assert (got - model(x)).abs().max() < 0.2
+        return rise
+
+    # The first call also loads the compiler.
+    small, large = pack(8192), pack(32768)
+    # The weights take 128 MB, and a fifth of that once they are packed.
+    assert large - (small if way == "fusee build" else 0) < 80 * MEGABYTE
