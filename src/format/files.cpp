@@ -71,6 +71,8 @@ std::string_view guess_kind(std::string_view bytes) {
   if (bytes.starts_with("PK\3\4")) {
     // PyTorch writes these entries first.
     const std::string_view start = bytes.substr(0, 512);
+    // A weight that is pickled has a data.pkl of its own.
+    if (start.find("/data/weights/") != std::string_view::npos) return "a .pt2 archive";
     if (start.find("/data.pkl") != std::string_view::npos) return "a torch.save checkpoint";
     if (start.find(".npy") != std::string_view::npos) return "a NumPy archive";
     return start.find("/data/") != std::string_view::npos ? "a .pt2 archive" : "a zip archive";

@@ -19,7 +19,7 @@ from agreement import (
     traced,
     whole_build,
 )
-from shipping import assert_same, command, exported, shipped
+from shipping import assert_same, command, exported, saved, shipped
 from torch import nn, randn
 from torchao import quantization as ao
 from torchao.prototype.quantization.int4.inference_workflow import PrototypeInt4WeightOnlyConfig
@@ -197,6 +197,7 @@ def test_torchaos_tensors_at_any_size_and_after_changes(make):
 @whole_build
 def test_building_from_torchao_needs_plain_tensors(tmp_path):
     model, x, archive = by_torchao("int8 activations"), randn(5, 64), tmp_path / "model.pt2"
+    assert "run_decompositions({})" in command("build", saved(archive, model, (x,)), status=4)
     torch.export.save(exported(model, (x,)).run_decompositions({}), archive)
     command("build", archive, "--target=native")
     agrees(fusee.load(tmp_path / "model.fusee"), model, x)
