@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "graph/cells.h"
+
 namespace fusee {
 namespace {
 
@@ -12,7 +14,7 @@ std::vector<int64_t> example_sizes(const Node& node) {
   std::vector<int64_t> sizes;
   for (size_t dim = 0; dim < all.size(); ++dim)
     if (all[dim].hint() != 1 || (is_matmul && dim + 2 >= all.size())) sizes.push_back(all[dim].hint());
-  if (is_matmul) sizes.push_back(node.operands[0]->sizes().back().hint());
+  if (is_matmul) sizes.push_back(depth_of(node).hint());
   return sizes;
 }
 
@@ -26,7 +28,8 @@ double flops_of(const Node& anchor) {
   const auto size = [&](int operand, int from_end) {
     return static_cast<double>(anchor.operands[operand]->sizes().end()[-from_end].hint());
   };
-  if (anchor.op == Prim::matmul || anchor.op == Prim::packed_matmul) return 2 * elements_of(anchor) * size(0, 1);
+  if (anchor.op == Prim::matmul || anchor.op == Prim::packed_matmul)
+    return 2 * elements_of(anchor) * static_cast<double>(depth_of(anchor).hint());
   // What the direct algorithm would need.
   if (anchor.op == Prim::winograd) return 2 * elements_of(anchor) * 9 * size(0, 3);
   if (anchor.op == Prim::convolution)

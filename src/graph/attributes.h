@@ -33,6 +33,7 @@ using Attributes = std::vector<Attribute>;
   X(is_descending,      bool,        "descending") \
   X(kind,               std::string, "kind") \
   X(name,               std::string, "name") \
+  X(rotates,            bool,        "rotates") \
   X(scale,              double,      "scale") \
   X(size,               Sym,         "size") \
   X(start,              Sym,         "start") \
@@ -45,11 +46,13 @@ using Attributes = std::vector<Attribute>;
 
 // These are constants, and so plain integers.
 #define FUSEE_INTEGER_ATTRIBUTES(X) \
-  X(call_id,    "id") \
-  X(dim,        "dim") \
-  X(group_rank, "rank") \
-  X(group_size, "ranks") \
-  X(tile_side,  "side")
+  X(call_id,     "id") \
+  X(cell_size,   "cell") \
+  X(dim,         "dim") \
+  X(group_rank,  "rank") \
+  X(group_size,  "ranks") \
+  X(tile_side,   "side") \
+  X(weight_zero, "zero")
 // clang-format on
 
 /// For each primitive, where it has the attribute of this name, or -1.

@@ -3,6 +3,7 @@
 
 #include "core/error.h"
 #include "core/join.h"
+#include "graph/cells.h"
 #include "graph/graph.h"
 #include "graph/weight_format.h"
 
@@ -169,7 +170,24 @@ class Inference {
     return type;
   }
 
+  int checked_cell(size_t attribute) const {
+    const int64_t cell = get<Sym>(attribute).constant();
+    expect(cell > 0 && cell <= longest_cell && cell % WeightFormat::group == 0, "needs cells of whole groups");
+    return static_cast<int>(cell);
+  }
+
+  Type cells() const {
+    const bool quantizes = traits_.op == Prim::to_cells;
+    expect(in_[0].rank() == 2 && compute_type(in_[0].dtype) == (quantizes ? DType::f32 : DType::i32),
+           "needs floats or cells in rows");
+    const Sym words = words_in_cells(quantizes ? in_[0].sizes[1] : get<Sym>(1), checked_cell(0));
+    if (quantizes) return {DType::i32, {in_[0].sizes[0], words}};
+    expect(words == in_[0].sizes[1], "has cells for other columns");
+    return {DType::f32, {in_[0].sizes[0], get<Sym>(1)}};
+  }
+
   Type assembly() const {
+    if (traits_.op == Prim::to_cells || traits_.op == Prim::from_cells) return cells();
     if (traits_.op == Prim::repack) return repack();
     if (traits_.op == Prim::gather) return {in_[0].dtype, index_shape(1)};
     const int dim = checked_dim(get<Sym>(0));
@@ -218,13 +236,16 @@ class Inference {
 
   Type packed_matmul() const {
     const WeightFormat& format = weight_format(get<std::string>(0));
-    expect(in_.size() == (format.has_scales() ? 3 : 2) && in_[0].rank() == 2 && in_[1].rank() == 3 &&
-               compute_type(in_[0].dtype) == DType::f32 && in_[1].dtype == DType::i32,
-           "needs a matrix, words, and the scales that their format has");
+    const bool is_integer = format.is_integer();
+    expect(in_.size() == ((is_integer ? format.has_cell_scales() : format.has_scales()) ? 3 : 2) &&
+               in_[0].rank() == 2 && in_[1].rank() == 3 &&
+               compute_type(in_[0].dtype) == (is_integer ? DType::i32 : DType::f32) && in_[1].dtype == DType::i32,
+           "needs a matrix or its cells, words, and the scales that their format has");
     const Shape& words = in_[1].sizes;
-    expect(words[1] == ceil_div(in_[0].sizes[1], WeightFormat::group) * format.bits &&
-               words[0] == ceil_div(get<Sym>(1), words[2]),
-           "has words for another matrix");
+    const Sym depth = is_integer ? values_in_cells(in_[0].sizes[1], checked_cell(2)) : in_[0].sizes[1];
+    expect(
+        words[1] == ceil_div(depth, WeightFormat::group) * format.bits && words[0] == ceil_div(get<Sym>(1), words[2]),
+        "has words for another matrix");
     return {DType::f32, {in_[0].sizes[0], get<Sym>(1)}};
   }
 

@@ -67,6 +67,8 @@ enum class Domain : uint8_t { any, numbers, floats, bits, comparison };
   X(slice_scatter, assembly,     2, any,        false,  2, "int dim, SymInt start, SymInt step") \
   X(gather,        assembly,    -1, any,        false,  2, "") \
   X(repack,        assembly,     1, any,        false,  2, "ScalarType dtype") \
+  X(to_cells,      assembly,     1, any,        false,  8, "int cell, bool rotates, int zero") \
+  X(from_cells,    assembly,     1, any,        false,  3, "int cell, SymInt columns") \
   X(scatter,       anchor,      -1, any,        false,  0, "bool accumulate") \
   X(scatter_reduce, anchor,     -1, any,        false,  0, "str kind") \
   X(reduce,        anchor,       1, numbers,    false,  0, "int[] dims, str kind") \
@@ -78,7 +80,7 @@ enum class Domain : uint8_t { any, numbers, floats, bits, comparison };
   X(rms_norm,      anchor,       1, floats,     false,  0, "int[] dims, float eps") \
   X(softmax,       anchor,       1, floats,     false,  0, "int[] dims, bool zero_masked_rows") \
   X(matmul,        anchor,       2, floats,     false,  0, "") \
-  X(packed_matmul, anchor,      -1, any,        false,  0, "str format, SymInt columns") \
+  X(packed_matmul, anchor,      -1, any,        false,  0, "str format, SymInt columns, int cell") \
   X(winograd,      anchor,       2, any,        false,  0, "int side, SymInt filters") \
   X(convolution,   anchor,       2, floats,     false,  0, "SymInt[] stride, SymInt[] dilation, SymInt groups") \
   X(attention,     anchor,      -1, any,        false,  0, "float scale, bool causal, bool zero_masked_rows, float fill") \

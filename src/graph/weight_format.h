@@ -3,11 +3,10 @@
 // ones.
 #pragma once
 
-#include <algorithm>
+#include <cstdint>
+#include <span>
 #include <string_view>
 #include <vector>
-
-#include "core/error.h"
 
 namespace fusee {
 
@@ -25,28 +24,26 @@ struct BitPlane {
 struct WeightFormat {
   std::string_view name;
   int bits = 0;
-  /// An integer's code is this much more than its value, which its group's scale in bf16 multiplies.
+  /// For integers: what is added to one to make it a byte without a sign, which is below twice this.
   int zero = 0;
+  /// The integer for each code, in ascending order. Without them, the code is that byte.
+  std::span<const int8_t> levels;
 
   static constexpr int group = 32;
 
   bool is_integer() const { return zero != 0; }
-  /// Integers have them as [panels, groups, width], and fp8 in f32 as [panels, 1, width].
+  /// They are [panels, blocks, width]: one for each block of a column, or for all of it.
   bool has_scales() const { return bits <= 8; }
+  /// On a CPU, only integers of fewer than 8 bits have a scale for each cell of the activations.
+  bool has_cell_scales() const { return bits < 8; }
   std::vector<BitPlane> planes() const {
-    return bits == 6 ? std::vector<BitPlane>{{4, 0}, {2, 4}} : std::vector<BitPlane>{{bits, 0}};
+    return bits == 5 || bits == 6 ? std::vector<BitPlane>{{4, 0}, {bits - 4, 4}} : std::vector<BitPlane>{{bits, 0}};
   }
-  /// Tiles of integers are one vector wide, and the others two.
-  int width(int lanes) const { return is_integer() ? lanes : 2 * lanes; }
+  /// Integers have one layout on all CPUs.
+  int width(int lanes) const { return is_integer() ? 32 : 2 * lanes; }
 };
 
-inline constexpr WeightFormat weight_formats[] = {{"f32", 32},      {"bf16", 16},    {"fp8", 8},
-                                                  {"int8", 8, 128}, {"int6", 6, 32}, {"int4", 4, 8}};
-
-inline const WeightFormat& weight_format(std::string_view name) {
-  const auto* found = std::ranges::find(weight_formats, name, &WeightFormat::name);
-  require(found != std::end(weight_formats), "there is no format '{}' for weights", name);
-  return *found;
-}
+/// `int4` has even levels, which cost a GPU fewer instructions. A CPU takes `int4_normal` in its place.
+const WeightFormat& weight_format(std::string_view name);
 
 }  // namespace fusee

@@ -69,12 +69,11 @@ bool quantizes_to_integers(const Context& context) {
 bool lacks_saturation(const Context& context) { return !context.options.e4m3_saturates; }
 bool orders_gpu_sums(const Context& context) { return context.target.is_gpu() && context.options.is_deterministic; }
 
-/// Whether the CPU's products with packed weights round their activations to bf16.
+/// Whether the CPU multiplies in bf16 what is not quantised further: activations by such weights, and in attention.
 bool rounds_activations(const Context& context) {
   const std::string& format = context.options.freezing.format;
-  return freezes(context) && !context.target.is_gpu() &&
-         (format == "bf16" ? context.target.bf16_pairs != Target::Bf16Pairs::none
-                           : context.target.has_matrix_unit && format.starts_with("int"));
+  return freezes(context) && context.target.bf16_pairs != Target::Bf16Pairs::none &&
+         (format == "bf16" || format.starts_with("int"));
 }
 
 constexpr const char* using_winograd = "use_winograd";

@@ -48,7 +48,7 @@ bool claim_matrix_unit() {
   constexpr int request_permission = 0x1023;  // ARCH_REQ_XCOMP_PERM, which headers before Linux 5.16 lack.
   constexpr int tile_data = 18;
   const DelayFork delay;
-  // Every processor with the tile registers multiplies bf16 in them.
+  // Every processor with the tile registers multiplies bf16 and bytes in them.
   static const bool is_granted = syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
   return is_granted;
 #else

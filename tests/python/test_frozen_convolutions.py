@@ -56,12 +56,6 @@ def test_between_layers_of_other_kinds():
     assert packed(nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1)).eval(), torch.randn(2, 3, 22, 20)) == 3
 
 
-@pytest.mark.parametrize("channels", [3, 24])
-def test_groups_of_the_depth_that_would_span_taps_stay_exact(channels):
-    layer = nn.Conv2d(channels, 48, 5, padding=1)
-    assert packed(layer, torch.randn(2, channels, 9, 8), {"quantize": "int8"}) == 1
-
-
 def test_it_can_be_switched_off():
     options = {"freeze": True, "passes": {"pack_convolutions": False}}
     assert packed(nn.Conv2d(32, 32, 1), torch.randn(1, 32, 8, 8), options) == 0

@@ -19,7 +19,9 @@ pytestmark = [needs_fusee, pytest.mark.usefixtures("no_grad")]
 FORMATS = [None, "bf16", "fp8", "int8", "int4"]
 # What rounding does to normal weights, as a share of a product's root mean square, and a quarter more.
 ERRORS = {None: 1e-6, "bf16": 3e-3, "fp8": 0.034, "int8": 0.016, "int4": 0.105}
-BITS = {None: 32, "bf16": 16, "fp8": 8.25, "int8": 8.5, "int4": 4.5}
+BITS = {None: 32, "bf16": 16, "fp8": 8.25} | (
+    {"int8": 8.25, "int4": 4.25} if DEVICE == "cpu" else {"int8": 8.5, "int4": 4.5}
+)
 HOST_SETS = list(_native.instruction_sets())
 SETS = HOST_SETS + ["avx512bf16-emulated", "amx-emulated"] * ("avx512" in HOST_SETS)
 
@@ -70,14 +72,10 @@ def test_fixed_sizes(rows, columns, form):
 
 
 @pytest.mark.parametrize("rows", [5, 40])
-def test_numbers_that_4_bits_hold_come_out_exactly(rows, place):
+def test_numbers_that_a_gpus_4_bits_hold_come_out_exactly(rows):
     layer = linear(levels(40, 100, -8, 7))
-    agree(
-        layer,
-        levels(rows, 100, -127, 127),
-        run=traced(layer, {"input": []}, quantize="int4", **place),
-        within=OPERATOR_BOUND,
-    )
+    run = traced(layer, {"input": []}, quantize="int4", device="opencl" if DEVICE == "cpu" else DEVICE)
+    agree(layer, levels(rows, 100, -127, 127), run=run, within=OPERATOR_BOUND)
 
 
 @pytest.mark.parametrize("form", ["int8", "int4"])

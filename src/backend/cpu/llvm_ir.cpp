@@ -238,6 +238,13 @@ class Translator {
                      {in[2], in[0], in[1]});
   }
 
+  Ref look_up_bytes(std::vector<Ref> in, int bytes) const {
+    LLVMTypeRef type = type_of({DType::i8, bytes});
+    for (Ref& operand : in) operand = LLVMBuildBitCast(out_, operand, type, "");
+    if (bytes == 16) return intrinsic("llvm.aarch64.neon.tbl1", {type}, in);
+    return intrinsic(bytes == 64 ? "llvm.x86.avx512.pshuf.b.512" : "llvm.x86.avx2.pshuf.b", {}, in);
+  }
+
   /// The test comes before the loop and at its end, so that what is invariant can be hoisted even if it could trap.
   Ref open_loop(Ref begin, Ref end) {
     LLVMBasicBlockRef before = LLVMGetInsertBlock(out_);
@@ -331,6 +338,8 @@ class Translator {
         return LLVMBuildShuffleVector(out_, in[0], in[1], constants(integer_type(32), instruction.picks), "");
       case Op::lookup:
         return intrinsic(from.lanes == 16 ? "llvm.x86.avx512.permvar.sf.512" : "llvm.x86.avx2.permps", {}, in);
+      case Op::lookup_bytes:
+        return LLVMBuildBitCast(out_, look_up_bytes(in, 4 * from.lanes), type, "");
       case Op::extract:
         return LLVMBuildExtractElement(out_, in[0], in[1], "");
       case Op::any:

@@ -38,8 +38,8 @@ std::vector<InstructionSet> known_sets() {
     return set;
   };
   return {
-      with_amx(
-          avx512("amx", Pairs::native, Bytes::quads, "-prefer-256-bit,+avx512vnni,+avx512bf16,+amx-tile,+amx-bf16")),
+      with_amx(avx512("amx", Pairs::native, Bytes::quads,
+                      "-prefer-256-bit,+avx512vnni,+avx512bf16,+amx-tile,+amx-bf16,+amx-int8")),
       avx512("avx512bf16", Pairs::native, Bytes::quads, "-prefer-256-bit,+avx512vnni,+avx512bf16"),
       // These two run the code of those without its instructions, on any processor with AVX-512.
       with_amx(avx512("amx-emulated", Pairs::emulated, Bytes::none, "-prefer-256-bit")),

@@ -11,7 +11,7 @@ Kernel generate(const Group& group, size_t number, const Target& target, Subrout
   if (group.is_fused) {
     emit_rows(out);
   } else if (group.anchor == nullptr) {
-    emit_loop_nest(out);
+    group.cells() != nullptr ? emit_cells(out) : emit_loop_nest(out);
   } else if (group.anchor->op == Prim::matmul || group.anchor->op == Prim::packed_matmul) {
     emit_matmul(out);
   } else if (group.anchor->op == Prim::winograd) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "kernel/cpu/quantizer.h"
 #include "kernel/cpu/templates.h"
 #include "kernel/fusion/row_parts.h"
 #include "kernel/fusion/row_space.h"
@@ -33,7 +34,7 @@ Lanes choose_lanes(const Emitter& out, const RowPart& part, const RowLoops& stat
   const Sym& across = part.rows.back();
   const auto is_short = [&](const Sym& extent) { return proves_at_most(extent, native / 2 - 1); };
   bool along_row = part.lies_along_rows;
-  if (&node == out.group.anchor)
+  if (&node == out.group.anchor && out.group.cells() == nullptr)
     along_row =
         along_row ? !is_short(along) || across.hint() <= along.hint() : is_short(across) && along.hint() >= native;
   // Within a vector a scan is reassociated, which only a sum that is kept wider than its terms, or a maximum, can bear.
@@ -98,7 +99,15 @@ class Passes final : public Row {
     if (&node_ != out_.group.anchor) return;
     if (node_.op == Prim::reduce)
       return out_.store_anchor(loops_.index_at(place, Index(loops_.extents.size())), result({}));
-    for_each([&](const Index& index, Value x) { out_.store_anchor(index, result(x)); });
+    if (out_.group.cells() == nullptr)
+      return for_each([&](const Index& index, Value x) { out_.store_anchor(index, result(x)); });
+    const Sym row = out_.root_index(loops_.index_at(place, {0}))[0];
+    store_cells(out_, {row, row + 1, out_.group.cells()->sizes()[0]}, whole(loops_.length()), loops_.length(),
+                [&](const Sym&, const Buffer& to, const Sym& offset) {
+                  for_each([&](const Index& index, Value x) {
+                    out_.write_padded(to, offset + index.back(), out_.before_cells(index, result(x)));
+                  });
+                });
   }
 
   /// Offers the kept value to an output of the same length.

@@ -8,6 +8,8 @@ namespace fusee::kernel {
 void emit_loop_nest(Emitter& out);
 /// Reductions, scans, norms and softmax, and fused groups of them.
 void emit_rows(Emitter& out);
+/// Quantises activations that no anchor of the group makes.
+void emit_cells(Emitter& out);
 void emit_depthwise(Emitter& out);
 void emit_sort(Emitter& out);
 void emit_segment_reduce(Emitter& out);

@@ -57,7 +57,7 @@ void transpose_registers(std::vector<Value>& rows) {
   }
 }
 
-Value sums_of_lanes(std::vector<Value> vectors) {
+Value combine_lanes(std::vector<Value> vectors, FunctionRef<Value(Value, Value)> combine) {
   const int lanes = vectors[0].lanes();
   for (int half = lanes / 2; half > 0; half /= 2) {
     std::vector<int> lower;
@@ -67,7 +67,8 @@ Value sums_of_lanes(std::vector<Value> vectors) {
       upper.push_back(lower.back() + half);
     }
     for (int i = 0; i < half; ++i)
-      vectors[i] = shuffle(vectors[i], vectors[i + half], lower) + shuffle(vectors[i], vectors[i + half], upper);
+      vectors[i] =
+          combine(shuffle(vectors[i], vectors[i + half], lower), shuffle(vectors[i], vectors[i + half], upper));
   }
   return vectors[0];
 }

@@ -14,8 +14,8 @@ struct Matrix {
 /// Transposes every square of `rows.size()` lanes, by swapping the off-diagonal quarters of ever smaller blocks.
 void transpose_registers(std::vector<Value>& rows);
 
-/// A vector whose lanes are the sums of the lanes of each of these.
-Value sums_of_lanes(std::vector<Value> vectors);
+/// A vector whose lanes combine the lanes of each of these.
+Value combine_lanes(std::vector<Value> vectors, FunctionRef<Value(Value, Value)> combine);
 
 /// to[column, row] = from[row, column]. It writes whole blocks of a vector's lanes squared. Half precision and fp8 are
 /// widened to f32, or moved in pairs if `to` is i32: `columns` then counts those.

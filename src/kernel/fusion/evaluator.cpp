@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "graph/cells.h"
 #include "graph/index_values.h"
 #include "kernel/fusion/fusion.h"
 #include "kernel/fusion/placement.h"
@@ -73,6 +74,8 @@ class Evaluator::Evaluation {
         return concatenated(node, index, 0, node.operands.size(), 0);
       case Prim::slice_scatter:
         return overlaid(node, index);
+      case Prim::from_cells:
+        return value_in_cell(node, index);
       case Prim::reduce:
         return out_.statistics.at(&node)({});
       case Prim::rms_norm:
@@ -90,6 +93,14 @@ class Evaluator::Evaluation {
     }
     if (may_fault(node)) fault_if(equal(operands[1], operands[1].like(0)));
     return apply_elementwise(node, operands);
+  }
+
+  Value value_in_cell(const Node& from_cells, const Index& index) {
+    const int cell = from_cells.cell_size();
+    const Location first = locate(from_cells.operands[0], {index[0], index[1] / cell * words_in_cell(cell)});
+    const Buffer& words = out_.buffer_of(first.base);
+    const Value byte = out_.read({words.base, DType::i8, words.never_changes}, first.offset * 4 + index[1] % cell);
+    return cast(byte, DType::f32) * out_.read({words.base, DType::f32, words.never_changes}, first.offset + cell / 4);
   }
 
   void fault_if(Value condition) {
@@ -234,7 +245,13 @@ void Evaluator::at_destination(const Node& root, const Index& index,
 }
 
 void Evaluator::store_anchor(const Index& index, Value value, const SideValues& ready) {
+  // A probe, or the prefetcher, still learns what the epilogue reads.
+  if (group.cells() != nullptr) return void(before_cells(index, value));
   Evaluation(*this, value, ready).store_root(group.root(), root_index(index));
+}
+
+Value Evaluator::before_cells(const Index& index, Value value) {
+  return cast(Evaluation(*this, value).at(group.cells()->operands[0], root_index(index)), DType::f32);
 }
 
 void Evaluator::evaluate_sides(const Index& anchor_index, bool settled, SideValues& ready) {

@@ -41,6 +41,10 @@ class Evaluator : public Loops {
   }
   /// Stores what follows from one element of the anchor.
   void store_anchor(const Index& index, Value value, const SideValues& ready = {});
+  /// If the group's result is cells, `store_anchor` stores nothing, and this gives the value that is to be quantised.
+  Value before_cells(const Index& index, Value value);
+  /// Where that value lies in the group's result.
+  Index root_index(Index anchor_index) const;
   /// Works out ahead of time what `store_anchor` will need for this element, so that the wait for memory overlaps
   /// other work: either the values that follow from settled inputs alone, or the others.
   void evaluate_sides(const Index& index, bool settled, SideValues& ready);
@@ -60,8 +64,6 @@ class Evaluator : public Loops {
 
  private:
   class Evaluation;
-
-  Index root_index(Index anchor_index) const;
 
   std::unordered_map<const Node*, Buffer> buffers_;
   /// The nodes after the anchor, in order. Its views are reshapes and permutes, and every path goes through each.

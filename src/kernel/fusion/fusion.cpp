@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/counters.h"
+#include "graph/cells.h"
 #include "graph/index_values.h"
 #include "graph/windows.h"
 #include "kernel/fusion/placement.h"
@@ -24,6 +25,10 @@ constexpr size_t parts_per_kernel = 8;
 constexpr size_t most_choices = 32;
 /// A deeper matmul takes so long that storing its result hardly counts, and patches that overlap would repeat too much.
 constexpr int64_t deepest_expansion = 192;
+/// Each thread can quantise so many values by itself sooner than a kernel of their own would start and end.
+constexpr int64_t most_values_to_repeat = 8192;
+/// A smaller result of a matmul stays in the cache, and tasks of whole cells would be too few.
+constexpr int64_t fewest_values_for_epilogue = 1 << 16;
 
 bool only_renames(const Node& node) { return node.op == Prim::reshape || node.op == Prim::permute; }
 
@@ -74,7 +79,10 @@ class Planner {
     // Later anchors choose first: what joins two of them can only follow the second.
     for (const auto& node : std::views::reverse(graph_.nodes))
       if (node->is(Family::anchor))
-        if (const Node* end = claim_epilogue(*node); !expands_for_depthwise(*node, *end)) stored_.insert(end);
+        if (const Node* end = claim_epilogue(*node); !expands_for_depthwise(*node, *end))
+          stored_.insert(claim_cells(*node, *end));
+    for (const auto& node : graph_.nodes)
+      if (node->op == Prim::to_cells) (is_quantized_by_reader(*node) ? anchored_ : stored_).insert(node.get());
     for (const auto& node : graph_.nodes) note_index_math(*node);
     for (const auto& node : std::views::reverse(graph_.nodes)) store_or_inline(*node);
     return std::move(stored_);
@@ -93,6 +101,7 @@ class Planner {
         store_as_matrix(rows);
     if (node.op == Prim::attention && !for_gpu_)
       for (int keys_or_values : {1, 2}) store_as_matrix(node.operands[keys_or_values]);
+    if (node.op == Prim::from_cells) stored_.insert(node.operands[0]);
     if (node.op == Prim::update) store_readers(*node.operands[0], node);
   }
 
@@ -170,6 +179,61 @@ class Planner {
     return taken.back();
   }
 
+  /// Null unless a value has one user, and need not be stored.
+  const Node* only_user(const Node& node) const {
+    return users_.at(&node).size() == 1 && !stored_.contains(&node) ? users_.at(&node)[0] : nullptr;
+  }
+
+  /// The element of an anchor from which that of `end`, in its epilogue, follows.
+  Index index_in(const Node& anchor, const Node& end, Index index) const {
+    for (const Node* node = &end; node != &anchor; node = earlier_in_epilogue_.at(node))
+      if (node->is(Family::view)) index = source_index(*node, index);
+    return index;
+  }
+
+  /// If only `to_cells` reads an epilogue's `end`, and its rows are the anchor's, the epilogue goes on to there.
+  /// Returns where it ends.
+  const Node* claim_cells(const Node& anchor, const Node& end) {
+    const Node* cells = only_user(end);
+    while (cells != nullptr && only_renames(*cells)) cells = only_user(*cells);
+    if (cells == nullptr || cells->op != Prim::to_cells || has_updates_between(end, *cells)) return &end;
+    const Shape& sizes = cells->operands[0]->sizes();
+    const int last = anchor.rank() - 1;
+    const bool is_norm = (anchor.op == Prim::layer_norm || anchor.op == Prim::rms_norm) &&
+                         anchor.dims() == Dims{last} && anchor.innermost_dim() == last;
+    const bool is_product = anchor.op == Prim::packed_matmul && product(sizes).hint() >= fewest_values_for_epilogue;
+    if (!(is_norm || is_product) || anchor.sizes().back() != sizes[1]) return &end;
+    const Index place = every_position(sizes);
+    Index index = place;
+    for (const Node* view = cells->operands[0]; view != &end; view = view->operands[0])
+      index = source_index(*view, index);
+    index = index_in(anchor, end, index);
+    if (recombine(offset_of(index, contiguous_strides(anchor.sizes()))) != place[0] * sizes[1] + place[1]) return &end;
+    counter("rewrites.quantize_in_epilogue") += 1;
+    return cells;
+  }
+
+  /// A kernel runs where its last node stands, and must not read there what has been overwritten on the way.
+  bool has_updates_between(const Node& first, const Node& last) const {
+    return has_updates_ && std::any_of(graph_.nodes.begin() + std::ptrdiff_t(positions_.at(&first)),
+                                       graph_.nodes.begin() + std::ptrdiff_t(positions_.at(&last)),
+                                       [](const auto& node) { return node->op == Prim::update; });
+  }
+
+  /// Whether the one matmul that reads these cells makes them as it packs its rows. That pays if they are few, or if
+  /// its weights are so few that each task takes all of them, and rows of its own.
+  bool is_quantized_by_reader(const Node& cells) const {
+    const Node* reader = only_user(cells);
+    if (reader == nullptr || reader->op != Prim::packed_matmul || has_updates_between(cells, *reader)) return false;
+    const Node* values = cells.operands[0];
+    const int64_t columns = reader->sizes()[1].hint();
+    const bool has_own_rows =
+        columns <= 4 * values->sizes()[0].hint() && columns * depth_of(*reader).hint() <= target_.level2_bytes / 4;
+    const bool is_at_hand = stored_.contains(viewed(values)) || has_windows(values) || scales_rows(*viewed(values));
+    return values->sizes()[0] == 1 ||
+           (is_at_hand && (has_own_rows || product(values->sizes()).hint() <= most_values_to_repeat));
+  }
+
   /// Whether a matmul, with its epilogue up to `end`, gives an image far too large for level 1 that only a depthwise
   /// convolution reads. That kernel then computes each patch of the image as it needs it.
   bool expands_for_depthwise(const Node& matmul, const Node& end) const {
@@ -182,20 +246,14 @@ class Planner {
         !proves_at_most(matmul.operands[0]->sizes()[1], deepest_expansion))
       return false;
     const Node* link = &end;
-    const auto only_user = [&] {
-      return users_.at(link).size() == 1 && !stored_.contains(link) ? users_.at(link)[0] : nullptr;
-    };
-    while (only_user() != nullptr && pads_image(*only_user())) link = only_user();
-    const Node* reader = only_user();
+    while (only_user(*link) != nullptr && pads_image(*only_user(*link))) link = only_user(*link);
+    const Node* reader = only_user(*link);
     if (reader == nullptr || reader->op != Prim::convolution || reader->operands[0] != link || has_updates_)
       return false;
 
     // The matmul's rows must be the image's pixels in order, and its columns the channels.
     const Index pixel = every_position(end.sizes());
-    Index index = pixel;
-    for (const Node* node = &end; node != &matmul; node = earlier_in_epilogue_.at(node))
-      if (node->is(Family::view)) index = source_index(*node, index);
-    const bool fits = index == pixel_in_matrix(pixel, end.sizes());
+    const bool fits = index_in(matmul, end, pixel) == pixel_in_matrix(pixel, end.sizes());
     counter("rewrites.fuse_expansions") += fits ? 1 : 0;
     return fits;
   }
@@ -214,7 +272,8 @@ class Planner {
 
   bool is_free_to_repeat(const Node& node) const {
     if (index_math_cost_.contains(&node)) return true;
-    return widens(node) || node.op == Prim::dequantize || is_padding(node) || scales_rows(node);
+    return widens(node) || node.op == Prim::dequantize || node.op == Prim::from_cells || is_padding(node) ||
+           scales_rows(node);
   }
 
   /// Whether a node is a product by factors that repeat, as in squeeze-excite, and only a convolution of 1 x 1 or a
@@ -228,8 +287,9 @@ class Planner {
     while (users_.at(link).size() == 1 && only_renames(*users_.at(link)[0])) link = users_.at(link)[0];
     if (users_.at(link).size() != 1) return false;
     const Node& reader = *users_.at(link)[0];
-    return (reader.op == Prim::packed_matmul || (reader.op == Prim::matmul && broadcast_operand(reader) == 0)) &&
-           reader.operands[0] == link && reader.operands[1] != link && link->innermost_dim() == link->rank() - 1;
+    const bool packs = reader.op == Prim::packed_matmul || reader.op == Prim::to_cells ||
+                       (reader.op == Prim::matmul && broadcast_operand(reader) == 0 && reader.operands[1] != link);
+    return packs && reader.operands[0] == link && link->innermost_dim() == link->rank() - 1;
   }
 
   static bool rereads(const Node& node, size_t operand) {

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "graph/cells.h"
 #include "kernel/fusion/placement.h"
 
 namespace fusee::kernel {
@@ -104,7 +105,7 @@ std::string name_for(const Group& group) {
   const Node& root = group.root();
   const Node& main = group.anchor != nullptr ? *group.anchor : root.op == Prim::copy ? *root.operands[0] : root;
   Shape sizes = main.sizes();
-  if (main.op == Prim::matmul || main.op == Prim::packed_matmul) sizes.push_back(main.operands[0]->sizes().back());
+  if (main.op == Prim::matmul || main.op == Prim::packed_matmul) sizes.push_back(depth_of(main));
   std::string shape;
   for (const Sym& size : sizes)
     if (size != 1) shape += (shape.empty() ? "_" : "x") + (size.is_constant() ? size.str() : "n");

@@ -24,6 +24,8 @@ struct Group {
   Knobs knobs;
 
   const Node& root() const { return *graph.nodes.back(); }
+  /// The `to_cells` that gives its result, or null. Templates store that through `store_cells`.
+  const Node* cells() const { return root().operands[0]->op == Prim::to_cells ? root().operands[0] : nullptr; }
 };
 
 Group extract_group(const Graph& graph, const Node& root, const std::unordered_set<const Node*>& stored);

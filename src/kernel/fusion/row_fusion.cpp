@@ -130,6 +130,7 @@ class Fuser {
       job.cost += node.traits().cost;
       job.has_statistic |= is_row_statistic(node);
       job.can_fuse &= (!node.is(Family::anchor) || is_row_statistic(node)) && !is_wide_concat(node);
+      job.can_fuse &= node.op != Prim::to_cells && node.op != Prim::from_cells;
       job.can_fuse &= !is_row_statistic(node) || !has_many_strided_rows(node);
       job.quantizes |= node.op == Prim::cast && is_float(node.operands[0]->type.dtype) &&
                        byte_size(node.type.dtype) == 1 && node.type.dtype != DType::boolean;

@@ -183,6 +183,8 @@ Value shuffle(Value a, Value b, std::vector<int> picks) {
 
 Value lookup(Value table, Value lanes) { return lanewise(Op::lookup, table.dtype(), {table, lanes}); }
 
+Value lookup_bytes(Value table, Value words) { return lanewise(Op::lookup_bytes, DType::i32, {table, words}); }
+
 Value half_of(Value vector, int which) {
   if (vector.lanes() == 2) return extract(vector, vector.builder->integer(which));
   std::vector<int> picks(vector.lanes() / 2);

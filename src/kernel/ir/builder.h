@@ -101,6 +101,7 @@ Value call_libm(std::string name, const std::vector<Value>& operands);
 Value splat(Value value, int lanes);
 Value shuffle(Value a, Value b, std::vector<int> picks);
 Value lookup(Value table, Value lanes);
+Value lookup_bytes(Value table, Value words);
 /// The lower (0) or upper (1) half of a vector's lanes. Half of two lanes is a scalar.
 Value half_of(Value vector, int which);
 Value extract(Value vector, Value lane);

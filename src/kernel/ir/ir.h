@@ -38,6 +38,8 @@ enum class Op : uint8_t {
   splat,         ///< [scalar]
   shuffle,       ///< [a, b]: the lanes that `picks` names, counted through both. On a GPU, any number of operands.
   lookup,        ///< [table, i32 lane numbers], each taken modulo the lanes. Only on x86, in one register of f32.
+  lookup_bytes,  ///< [table, i32 words]: each byte, which is below 16, picks from the 16 bytes around it. Only on a
+                 ///< CPU.
   extract,       ///< [vector, lane]
   any,           ///< [mask]
   advance,       ///< [pointer, bytes]

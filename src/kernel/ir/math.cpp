@@ -87,6 +87,12 @@ Value weight_in(const WeightFormat& format, std::span<const Value> fields) {
            ((arithmetic(Prim::shift_right, fields[0], fields[1]) & code.like((1 << plane.bits) - 1)) << plane.first);
     fields = fields.subspan(2);
   }
+  if (!format.levels.empty()) {
+    Value level = code.like(format.levels[0]);
+    for (int each = 1; each < std::ssize(format.levels); ++each)
+      level = select(equal(code, code.like(each)), code.like(format.levels[each]), level);
+    return cast(level, DType::f32);
+  }
   if (format.is_integer()) return cast(code + -format.zero, DType::f32);
   return format.bits == 16 ? bitcast(code << 16, DType::f32)
                            : cast(bitcast(cast(code, DType::u8), DType::e4m3), DType::f32);

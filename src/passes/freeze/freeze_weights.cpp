@@ -5,10 +5,12 @@
 
 #include "core/counters.h"
 #include "dispatch/trace.h"
+#include "graph/index_values.h"
 #include "graph/resemblance.h"
 #include "graph/rewrite.h"
 #include "ops/arithmetic.h"
 #include "ops/shapes.h"
+#include "passes/freeze/cell_layout.h"
 #include "passes/freeze/frozen_inputs.h"
 #include "passes/freeze/packed_weights.h"
 #include "passes/freeze/weight_formats.h"
@@ -43,6 +45,8 @@ struct Bundle {
   std::vector<Projection> members;
   /// It may be null on a GPU, where weights without scales are a plain matrix.
   const WeightFormat* format = nullptr;
+  /// Set for integers on a CPU.
+  std::optional<CellLayout> cells;
   Tensors packed;
   Tensors bias;
 };
@@ -83,6 +87,10 @@ class Freezer {
     return has_one ? &weight_format(name_of(dtype)) : nullptr;
   }
 
+  const WeightFormat& stored_format(const std::string& name) const {
+    return weight_format(name == "int4" && !target_.is_gpu() ? "int4_normal" : name);
+  }
+
   void find_bundles(const FreezingSwitches& switches) {
     const WeightFormats formats(graph_, freezing_, target_, frozen_);
     std::map<std::tuple<const Node*, const WeightFormat*, DType>, size_t> numbers;
@@ -97,7 +105,7 @@ class Freezer {
       for (const WeightNote& each : chosen)
         if (!freezing_.format.empty() && std::ranges::count(notes_, each) == 0) notes_.push_back(each);
       const WeightNote& note = chosen[0];
-      const WeightFormat* format = note.format.empty() ? exact_format(projection) : &weight_format(note.format);
+      const WeightFormat* format = note.format.empty() ? exact_format(projection) : &stored_format(note.format);
       if (format == nullptr && !target_.is_gpu()) continue;
       counter("rewrites.pack_convolutions") += is_convolution ? 1 : 0;
       // Each convolution has an epilogue of its own.
@@ -105,6 +113,8 @@ class Freezer {
       const auto key = std::tuple(merges ? node->operands[0] : node.get(), format, projection.weights->type.dtype);
       const size_t number = numbers.try_emplace(key, bundles_.size()).first->second;
       if (number == bundles_.size()) bundles_.push_back({.format = format});
+      if (!target_.is_gpu() && format->is_integer())
+        bundles_[number].cells = choose_cells(*node->operands[0], *format, target_, is_convolution);
       bundles_[number].members.push_back(projection);
     }
     // A GPU reads a lone matrix well where it lies.
@@ -141,6 +151,15 @@ class Freezer {
     return target_.is_gpu() && (bundle.format == nullptr || !bundle.format->has_scales());
   }
 
+  Tensors pack_matrix(const Tensor& matrix, const Bundle& bundle) const {
+    const WeightFormat& format = *bundle.format;
+    if (target_.is_gpu()) return pack_weights(matrix, format, 1, format.is_integer() ? WeightFormat::group : 0);
+    const int width = format.width(target_.lanes());
+    if (!bundle.cells) return pack_weights(matrix, format, width);
+    return pack_weights(weights_for_cells(matrix, *bundle.cells), format, width,
+                        format.has_cell_scales() ? bundle.cells->cell : 0);
+  }
+
   void pack(Bundle& bundle) {
     std::vector<const Node*> matrices;
     std::vector<const Node*> rows;
@@ -151,8 +170,7 @@ class Freezer {
     bundle.packed = frozen_.add_packing(matrices, [&](Tensors parts) -> Tensors {
       for (Tensor& part : parts) part = transpose(part, 0, 1);
       const Tensor matrix = concat(parts, 0);
-      if (!is_plain(bundle))
-        return pack_weights(matrix, *bundle.format, target_.is_gpu() ? 1 : bundle.format->width(target_.lanes()));
+      if (!is_plain(bundle)) return pack_matrix(matrix, bundle);
       return {bundle.format != nullptr && bundle.format->name == "bf16" ? cast(matrix, DType::bf16) : matrix};
     });
     if (!rows.empty())
@@ -168,28 +186,52 @@ class Freezer {
     return is_plain(bundle) ? cast(bundle.packed[0], type.dtype) : unpack_weights(bundle.packed, *bundle.format, type);
   }
 
+  /// An embedding that shares its weights with the last layer reads them packed, so that nothing needs the originals.
+  /// It gives null if it cannot.
+  Node* gather_from(const Bundle& bundle, const Node& gather) const {
+    const Type& table = gather.operands[0]->type;
+    if (!bundle.cells) return graph_.replay(gather, matrix_of(bundle, table).node);
+    // Only whole rows can be rotated back.
+    const int last = gather.rank() - 1;
+    const Index index = every_position(gather.sizes());
+    if (last < 0 || gather.sizes()[last] != table.sizes[1] || index_value(*gather.operands[2], index) != index[last] ||
+        !is_constant_along(gather.operands[1], last))
+      return nullptr;
+    const Tensor numbers = squeeze(slice(traced_tensor(gather.operands[1]), last, 0, 1), {last});
+    const Tensor padded =
+        matrix_of(bundle, {DType::f32, {table.sizes[0], round_up(table.sizes[1], bundle.cells->cell)}});
+    return cast(weights_from_cells(take(padded, 0, numbers), *bundle.cells), table.dtype).node;
+  }
+
+  /// [rows, columns].
+  Tensor product_with(const Bundle& bundle, const Node& matmul, const Sym& columns) const {
+    const Shape& sizes = matmul.operands[0]->sizes();
+    const Sym rows = product(std::span(sizes).first(sizes.size() - 1));
+    std::vector<Node*> operands{bundle.cells ? in_cells(graph_, matmul.operands[0], *bundle.cells, *bundle.format)
+                                             : graph_.reshape(matmul.operands[0], {rows, sizes.back()})};
+    if (target_.is_gpu()) {
+      const Tensor matrix = matrix_of(bundle, {matmul.operands[1]->type.dtype, {columns, sizes.back()}});
+      return traced_tensor(graph_.add(Prim::matmul, {operands[0], transpose(matrix, 0, 1).node}));
+    }
+    // A column's one scale is left to the epilogue.
+    const bool scales_later = bundle.cells && !bundle.format->has_cell_scales();
+    for (const Tensor& part : std::span(bundle.packed).first(scales_later ? 1 : bundle.packed.size()))
+      operands.push_back(part.node);
+    const Attributes attributes{std::string(bundle.format->name), columns, Sym(bundle.cells ? bundle.cells->cell : 0)};
+    const Tensor sums = traced_tensor(graph_.add(Prim::packed_matmul, operands, attributes));
+    return scales_later ? sums * slice(reshape(bundle.packed[1], {product(bundle.packed[1].sizes())}), 0, 0, columns)
+                        : sums;
+  }
+
   void replace(Node& node, Replacements& replacements) {
-    // An embedding that shares its weights with the last layer reads them packed, so that nothing needs the originals.
     if (node.op == Prim::gather && by_table_.contains(node.operands[0]))
-      replacements[&node] =
-          graph_.replay(node, matrix_of(*by_table_.at(node.operands[0]), node.operands[0]->type).node);
+      if (Node* rows = gather_from(*by_table_.at(node.operands[0]), node)) replacements[&node] = rows;
     if (!by_first_member_.contains(&node)) return;
 
     const Bundle& bundle = *by_first_member_.at(&node);
     Sym columns = 0;
     for (const Projection& member : bundle.members) columns = columns + member.weights->sizes()[1];
-    const Shape& sizes = node.operands[0]->sizes();
-    std::vector<Node*> operands{
-        graph_.reshape(node.operands[0], {product(std::span(sizes).first(sizes.size() - 1)), sizes.back()})};
-    if (target_.is_gpu()) {
-      operands.push_back(
-          transpose(matrix_of(bundle, {node.operands[1]->type.dtype, {columns, sizes.back()}}), 0, 1).node);
-    } else {
-      for (const Tensor& part : bundle.packed) operands.push_back(part.node);
-    }
-    Tensor merged = traced_tensor(
-        target_.is_gpu() ? graph_.add(Prim::matmul, operands)
-                         : graph_.add(Prim::packed_matmul, operands, {std::string(bundle.format->name), columns}));
+    Tensor merged = product_with(bundle, node, columns);
     if (!bundle.bias.empty()) merged = merged + bundle.bias[0];
     merged = cast(merged, bundle.members[0].end->type.dtype);
     Sym start = 0;

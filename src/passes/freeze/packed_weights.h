@@ -6,8 +6,9 @@
 
 namespace fusee {
 
-/// The words, and then the scales if the format has any.
-Tensors pack_weights(const Tensor& matrix, const WeightFormat& format, int width);
+/// The words, and then the scales if the format has any. There is one for each `block` of a column, or if that is 0,
+/// for all of it.
+Tensors pack_weights(const Tensor& matrix, const WeightFormat& format, int width, int block = 0);
 
 /// Kernels work each element out where they read it.
 Tensor unpack_weights(const Tensors& packed, const WeightFormat& format, const Type& matrix);

@@ -5,7 +5,6 @@
 
 #include "graph/resemblance.h"
 #include "graph/weight_format.h"
-#include "graph/windows.h"
 #include "passes/analysis/discrete_choices.h"
 
 namespace fusee {
@@ -60,12 +59,6 @@ std::string WeightFormats::reason_to_keep(const Node& matmul, const Node& weight
   // A sum of less than a group of products averages out no errors. Such a matrix is often a table of frequencies.
   if (weights.sizes()[0].constant() < WeightFormat::group || product(weights.sizes()).constant() < fewest_elements)
     return "small";
-  // A group of the depth must not span two taps, or its elements would be gathered.
-  const Node& rows = *matmul.operands[0];
-  const Shape parts = parts_of_dim(rows, rows.rank() - 1);
-  if (!target_.is_gpu() && has_windows(&rows) && parts.size() > 1 &&
-      !proves_multiple(parts.back(), WeightFormat::group))
-    return "channels not a multiple of 32";
   if (feeds_choice_.contains(&matmul)) return "feeds a choice";
   // A GPU reads f16 as well as it would bf16.
   const DType dtype = weights.type.dtype;

@@ -56,6 +56,9 @@ Layout reshaped(const Layout& layout, const Shape& from, const Shape& to) {
   return result;
 }
 
+/// These are always row-major.
+bool holds_cells(const Node& node) { return node.op == Prim::to_cells || node.op == Prim::from_cells; }
+
 class LayoutChooser {
  public:
   LayoutChooser(const Graph& graph, bool for_gpu) : for_gpu_(for_gpu) {
@@ -92,8 +95,8 @@ class LayoutChooser {
   void flow_backwards(Node& node) {
     if (node.op == Prim::matmul && own_layouts_.contains(&node)) node.layout = own_layouts_.at(&node);
     const auto wish = wishes_.find(&node);
-    const bool yields =
-        wish != wishes_.end() && (node.is(Family::view) || node.is(Family::elementwise) || node.is(Family::assembly));
+    const bool yields = wish != wishes_.end() && !holds_cells(node) &&
+                        (node.is(Family::view) || node.is(Family::elementwise) || node.is(Family::assembly));
     if (yields) node.layout = {wish->second};
     if (node.op == Prim::attention && node.operands.size() == 4 && !for_gpu_)
       wishes_.try_emplace(node.operands[3], with_last_two_swapped(node.rank()));
@@ -137,7 +140,7 @@ class LayoutChooser {
         if (operands[which]->innermost_dim() != order.back()) operands[which] = copies.in_order(operands[which], order);
     } else if ((node.op == Prim::winograd || node.op == Prim::convolution) && !keeps_order(node)) {
       operands[0] = copies.contiguous_along(operands[0], 1);
-    } else if (node.op == Prim::packed_matmul || convolutions_.contains(&node)) {
+    } else if (node.op == Prim::packed_matmul || node.op == Prim::to_cells || convolutions_.contains(&node)) {
       // With few channels, padding is copied too. Each row of a window is then one piece of memory.
       const bool has_few_channels =
           has_windows(operands[0]) && proves_at_most(parts_of_dim(*operands[0], last).back(), most_padded_channels);
@@ -245,8 +248,9 @@ class LayoutChooser {
     if (node.is(Family::source) || is_fetched || node.op == Prim::call_out) return {all_dims(node.rank())};
     if (node.is(Family::view)) return view_layout(node);
     if (node.op == Prim::matmul) return matmul_layout(node);
-    if (node.op == Prim::packed_matmul) {
+    if (node.op == Prim::packed_matmul || holds_cells(node)) {
       weights_[&node] = {true, product(node.sizes()).hint()};
+      if (holds_cells(node)) return {all_dims(node.rank())};
       // Rows a multiple of 1 KiB apart would share a few sets of the cache.
       return {all_dims(node.rank()), proves_multiple(node.sizes()[1], 256) && node.sizes()[0] != 1 ? 1 : 0};
     }

@@ -221,13 +221,16 @@ class Convolution {
     constexpr int64_t widest_load = 8;
     const bool by_channels = !target_.is_gpu() || (product(taps_) != 1 && proves_multiple(channels_, widest_load));
     const auto aligned = [&](Node* x) { return by_channels && target_.is_gpu() ? with_channels_last(graph_, x) : x; };
-    Node* windows = windows_of(aligned(node_.operands[0]));
     Node* columns =
         packed.empty() ? as_matrices(traced_tensor(aligned(node_.operands[1])), by_channels).node : packed[0].node;
-
-    Dims order = all_dims(windows->rank());
-    std::swap(order[0], order[1]);
-    std::rotate(order.begin() + 2, order.begin() + 3, by_channels ? order.end() : order.end() - spatial_);
+    // Without a dimension for the groups, `in_cells` can find the image.
+    Node* windows = matmul_batch().empty() ? slid(node_.operands[0]) : windows_of(aligned(node_.operands[0]));
+    Dims order = channels_last(windows->rank());
+    if (!matmul_batch().empty()) {
+      order = all_dims(windows->rank());
+      std::swap(order[0], order[1]);
+      std::rotate(order.begin() + 2, order.begin() + 3, by_channels ? order.end() : order.end() - spatial_);
+    }
     Node* rows =
         graph_.reshape(graph_.permute(windows, order), joined(matmul_batch(), {batch_ * product(pixels_), depth_}));
     Node* sums = graph_.add(Prim::matmul, {rows, columns});
@@ -250,6 +253,11 @@ class Convolution {
 
   /// As [batch, groups, channels, pixels..., taps...].
   Node* windows_of(Node* x) const {
+    return graph_.reshape(slid(x), joined(joined({batch_, groups_, channels_}, pixels_), taps_));
+  }
+
+  /// As [batch, channels, pixels..., taps...], where taps of 1 may be missing.
+  Node* slid(Node* x) const {
     for (int i = 0; i < spatial_; ++i) {
       const Sym& stride = node_.steps()[i];
       if (taps_[i] != 1 || (stride != 1 && !target_.is_gpu())) {
@@ -258,7 +266,7 @@ class Convolution {
         x = graph_.add(Prim::slice, {x}, {Sym(i + 2), Sym(0), pixels_[i], stride});
       }
     }
-    return graph_.reshape(x, joined(joined({batch_, groups_, channels_}, pixels_), taps_));
+    return x;
   }
 
   Graph& graph_;

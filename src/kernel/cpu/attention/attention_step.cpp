@@ -102,7 +102,7 @@ class AttentionStep {
       Value& sum = sums.emplace_back(query[0] * row[0]);
       for (size_t i = 1; i < row.size(); ++i) sum = fma(query[i], row[i], sum);
     }
-    return sums_of_lanes(sums) * anchor_.scale();
+    return combine_lanes(sums, std::plus()) * anchor_.scale();
   }
 
   /// Lists the blocks that have a visible key, stores their scores, and returns the highest.

@@ -8,7 +8,9 @@ namespace {
 using Kind = Microkernel::Kind;
 
 /// Whether a tile of this height would read rows that may not exist.
-bool is_exact(const Tiling& tiling, int height) { return tiling.largest.cell_rows == 0 && height > most_row_pointers; }
+bool is_exact(const Tiling& tiling, int height) {
+  return tiling.largest.kind != Kind::matrix_unit && height > most_row_pointers;
+}
 
 /// Calls `body` with the first of the ascending `choices` whose `limit` is at least `needed`, or else with the last.
 void choose(Emitter& out, const Sym& needed, std::span<const int> choices, FunctionRef<int(std::span<const int>)> limit,
@@ -80,6 +82,7 @@ class Contraction {
                                   .panel_stride = bytes(panel.matrix, panel.matrix.stride),
                                   .scales = panel.scales.value_or(panel_start),
                                   .depth = out_.value_of(round_up(block_.depth, tiling_.largest.depth_per_step())),
+                                  .cell = out_.integer(tiling_.largest.cell),
                                   .sums = out_.address(sums.buffer, sums.offset + row * sums.stride + column),
                                   .sums_stride = bytes(sums, sums.stride),
                                   .continues = out_.value_of(block_.continues),
@@ -112,7 +115,8 @@ std::vector<int> heights_for(const Microkernel& largest, const Sym& rows) {
   } else if (rows.is_constant()) {
     heights = {static_cast<int>(rows.constant() % largest.rows)};
   } else {
-    for (int height = largest.vectors > 2 ? 4 : 1; height < largest.rows; height *= 2) heights.push_back(height);
+    for (int height = largest.vectors > 2 && largest.cell == 0 ? 4 : 1; height < largest.rows; height *= 2)
+      heights.push_back(height);
   }
   std::erase_if(heights, [&](int height) { return height == 0 || height >= largest.rows; });
   heights.push_back(largest.rows);
@@ -127,7 +131,7 @@ Tiling::Tiling(const Microkernel& largest, const Target& target, const Sym& rows
   const int lanes = largest.kind == Kind::dot_products ? 1 : target.lanes(largest.sums);
   width = largest.vectors * lanes;
   this->largest.rows = heights.back();
-  if (largest.kind == Kind::integers || largest.kind == Kind::matrix_unit) this->largest.cell_rows = heights.back();
+  if (largest.kind == Kind::matrix_unit && largest.cell == 0) this->largest.interleaved_rows = heights.back();
   const Sym total = ceil_div(columns, lanes);
   for (int count = 1; count <= largest.vectors; ++count) {
     const bool is_whole = count == largest.vectors;
@@ -139,6 +143,8 @@ Tiling::Tiling(const Microkernel& largest, const Target& target, const Sym& rows
 }
 
 Sym Tiling::rows_written(const Sym& rows) const {
+  // AMX hands over its integers in the place of the next tile.
+  if (largest.kind == Kind::matrix_unit && largest.cell > 0) return round_up(rows, height()) + height();
   return round_up(rows, height()) + (is_exact(*this, height()) ? most_row_pointers : 0);
 }
 
@@ -154,11 +160,21 @@ Microkernel wide_tile(const Target& target, DType dtype) {
 Microkernel tall_tile(const Target& target, const WeightFormat* format) {
   const bool has_32 = target.vector_registers == 32;
   if (format == nullptr || format->bits == 32) return {.rows = has_32 ? 12 : 6, .vectors = 2};
-  // Beside the sums, the registers hold a group's 8 vectors of integers, or 2 words and what they are widened to.
-  if (format->is_integer())
-    return {.kind = Kind::integers, .row_dtype = DType::i8, .format = format, .rows = has_32 ? 16 : 4, .vectors = 1};
+  // Beside the sums, the registers hold 2 words and what they are widened to.
   const Microkernel tile{.format = format, .rows = has_32 ? 12 : 5, .vectors = 2};
   return format->bits == 16 && target.bf16_pairs != Target::Bf16Pairs::none ? in_pairs(tile) : tile;
+}
+
+Microkernel integer_tile(const Target& target, const WeightFormat& format, int cell) {
+  // Without dot products of bytes, registers also hold the products on their way to the sums.
+  const bool has_dots = target.byte_dots != Target::ByteDots::none && target.byte_dots != Target::ByteDots::pairs;
+  const int rows = target.lanes() == 16 ? (has_dots ? 12 : 10) : has_dots && format.bits == 8 ? 6 : 4;
+  return {.kind = Kind::integers,
+          .row_dtype = DType::i32,
+          .format = &format,
+          .rows = rows,
+          .vectors = format.width(target.lanes()) / target.lanes(),
+          .cell = cell};
 }
 
 Microkernel in_pairs(Microkernel tile) {
@@ -168,6 +184,11 @@ Microkernel in_pairs(Microkernel tile) {
 }
 
 Microkernel matrix_tile() { return in_pairs({.kind = Kind::matrix_unit, .rows = 32, .vectors = 2}); }
+
+Microkernel matrix_tile(const WeightFormat& format, int cell) {
+  return {
+      .kind = Kind::matrix_unit, .row_dtype = DType::i32, .format = &format, .rows = 32, .vectors = 2, .cell = cell};
+}
 
 void with_height(Emitter& out, const Tiling& tiling, const Sym& remaining, FunctionRef<void(int)> body) {
   const auto limit = [&](std::span<const int> heights) {

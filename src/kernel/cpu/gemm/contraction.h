@@ -42,11 +42,14 @@ Microkernel wide_tile(const Target& target, DType dtype);
 /// For panels that come from memory: half as wide and twice as tall where registers allow, so that they pass by half
 /// as often. `format` may be null.
 Microkernel tall_tile(const Target& target, const WeightFormat* format);
+/// For cells of so many values, and a whole panel.
+Microkernel integer_tile(const Target& target, const WeightFormat& format, int cell);
 
 /// The same tile on pairs of bf16.
 Microkernel in_pairs(Microkernel tile);
-/// AMX's, of 2 x 2 registers.
+/// AMX's, of 2 x 2 registers, for bf16 and for integers.
 Microkernel matrix_tile();
+Microkernel matrix_tile(const WeightFormat& format, int cell);
 
 struct Block {
   Range rows;

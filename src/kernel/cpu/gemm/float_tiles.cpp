@@ -2,15 +2,13 @@
 #include <limits>
 
 #include "kernel/cpu/gemm/microkernel.h"
+#include "kernel/cpu/gemm/row_pointers.h"
 #include "kernel/cpu/transpose.h"
 
 namespace fusee::kernel {
 namespace {
 
 using Kind = Microkernel::Kind;
-
-/// With fewer rows a tile waits for its weights, and there is little for an epilogue to fetch.
-constexpr int fewest_rows_for_queue = 3;
 
 /// Fills a vector with copies of `count` neighbouring elements.
 Value load_repeated(Value pointer, ValueType vector, int count) {
@@ -48,37 +46,6 @@ void store_or_add(Builder& out, const TileArguments& in, const std::vector<std::
         for (const auto& [place, total] : results) store(place, load(place, total.type()) + total);
       });
 }
-
-/// The addresses of a tile's rows, as it moves along the depth.
-class RowPointers {
- public:
-  RowPointers(const TileArguments& in, int rows) : stride_(in.row_stride), position_(stride_.like(0)) {
-    for (int row = 0; rows <= most_row_pointers && row < rows; ++row)
-      starts_.push_back(advance(in.rows, smaller(stride_.like(row), in.row_count + -1) * stride_));
-    for (int row = 0; starts_.empty() && row < rows; row += rows_per_base)
-      bases_.emplace_back(advance(in.rows, stride_ * row));
-  }
-
-  Value at(int row) const {
-    if (bases_.empty()) return advance(starts_[row], position_.get());
-    const Value base = bases_[row / rows_per_base].get();
-    return row % rows_per_base == 0 ? base : advance(base, row % rows_per_base == 1 ? stride_ : stride_ << 1);
-  }
-
-  void move(Value bytes) const {
-    position_.set(position_.get() + bytes);
-    for (const Variable& base : bases_) base.set(advance(base.get(), bytes));
-  }
-
- private:
-  /// x86 has too few registers for a tall tile's rows, but an address can add once or twice the stride to a base.
-  static constexpr int rows_per_base = 3;
-
-  Value stride_;
-  Variable position_;
-  std::vector<Value> starts_;
-  std::vector<Variable> bases_;
-};
 
 class OuterProducts {
  public:
@@ -230,7 +197,7 @@ void emit_dot_products(Builder& out, const Target& target, const Microkernel& ke
     const int end = std::min<int>(first + vector.lanes, std::ssize(sums));
     std::vector<Value> some;
     for (int i = first; i < first + vector.lanes; ++i) some.push_back(sums[std::min(i, end - 1)].get());
-    const Value totals = sums_of_lanes(some);
+    const Value totals = combine_lanes(some, std::plus());
     for (int i = first; i < end; ++i)
       results.emplace_back(in.sums_at(i / columns, i % columns * byte_size(vector.dtype)), extract(totals, i - first));
   }

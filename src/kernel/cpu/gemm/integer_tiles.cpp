@@ -1,6 +1,9 @@
 #include "kernel/cpu/gemm/integer_tiles.h"
 
 #include <algorithm>
+#include <bit>
+
+#include "kernel/cpu/gemm/row_pointers.h"
 
 namespace fusee::kernel {
 namespace {
@@ -9,68 +12,166 @@ using ByteDots = Target::ByteDots;
 
 constexpr int group = WeightFormat::group;
 constexpr int64_t word_bytes = 4;
-/// Adding this rounds an f32 to a whole number, which is then in the low bits.
-constexpr double rounder = 3 << 22;
-
-/// Without VNNI, x86 adds pairs of products in 16 bits, which a weight of 8 bits leaves 7 of.
-int largest_activation(const WeightFormat& format, const Target& target) {
-  return target.byte_dots == ByteDots::pairs && format.bits == 8 ? 63 : 127;
-}
-
-/// Arm multiplies bytes that both have a sign, so there a weight of 8 bits loses its zero before the product.
-bool has_signed_weights(const WeightFormat& format, const Target& target) {
-  return target.byte_dots == ByteDots::signed_quads && format.bits == 8;
-}
-
-Value fold_lanes(Value vector, FunctionRef<Value(Value, Value)> combine) {
-  return vector.lanes() == 1 ? vector : fold_lanes(combine(half_of(vector, 0), half_of(vector, 1)), combine);
-}
+constexpr int quads = group / word_bytes;
 
 Value byte_of(Value word, int number, bool is_signed) {
   return is_signed ? (word << (24 - 8 * number)) >> 24 : (word >> (8 * number)) & word.like(0xff);
 }
 
-/// The sum over a group of each weight's code times its activation. Each value holds four of them in a lane.
-Value group_product(const WeightFormat& format, const Target& target, const std::vector<Value>& weights,
-                    const std::vector<Value>& activations) {
-  Value total = splat(weights[0].like(0), weights[0].lanes());
-  const ByteDots kind = target.byte_dots;
-  if (kind == ByteDots::pairs) {
-    // So many sums of pairs fit in 16 bits.
-    const size_t run = INT16_MAX / (2 * ((1 << format.bits) - 1) * largest_activation(format, target));
-    for (size_t first = 0; first < weights.size(); first += run) {
-      Value pairs = byte_pairs(weights[first], activations[first]);
-      for (size_t i = first + 1; i < std::min(first + run, weights.size()); ++i)
-        pairs = pairs + byte_pairs(weights[i], activations[i]);
-      total = first == 0 ? sum_of_pairs(pairs) : total + sum_of_pairs(pairs);
-    }
-    return total;
+/// The bytes of a format's levels, in each 16 bytes of a vector.
+Value table_of(Builder& out, const WeightFormat& format, int lanes) {
+  const Value numbers = out.lane_numbers(lanes, DType::i32) & out.integer(3, DType::i32);
+  Value table = numbers.like(0);
+  for (int word = 0; word < 4; ++word) {
+    int bytes = 0;
+    for (int byte = 0; byte < word_bytes; ++byte) bytes |= (format.levels[4 * word + byte] + format.zero) << 8 * byte;
+    table = select(equal(numbers, numbers.like(word)), numbers.like(bytes), table);
   }
-  for (size_t i = 0; i < weights.size(); ++i) {
-    if (kind != ByteDots::none) total = dot_bytes(weights[i], activations[i], total, kind == ByteDots::signed_quads);
-    for (int byte = 0; kind == ByteDots::none && byte < word_bytes; ++byte)
-      total = total + byte_of(weights[i], byte, false) * byte_of(activations[i], byte, true);
-  }
-  return total;
+  return table;
 }
+
+/// Where the vectors of a panel are more than the registers have room for, each cell is passed once for each part.
+class IntegerTile {
+ public:
+  IntegerTile(Builder& out, const Target& target, const Microkernel& kernel, const TileArguments& in)
+      : out_(out),
+        target_(target),
+        kernel_(kernel),
+        format_(*kernel.format),
+        in_(in),
+        lanes_(target.lanes()),
+        vectors_(std::clamp(static_cast<int>(std::bit_floor(most_sums() / unsigned(kernel.rows))), 2, kernel.vectors)),
+        group_bytes_(word_bytes * format_.bits * format_.width(lanes_)),
+        rows_(in, kernel.rows),
+        prefetching_(in.prefetcher, kernel.rows * vectors_ * group / depth_per_turn, kernel.bursts,
+                     kernel.rows >= fewest_rows_for_queue) {}
+
+  void emit() const {
+    const Value groups = quotient(in_.cell, out_.integer(group));
+    const Value cells = quotient(in_.depth, in_.cell);
+    out_.repeat(out_.integer(0), cells, [&](Value cell) {
+      if (format_.has_cell_scales()) fetch_scales(cells + cell);
+      out_.repeat(out_.integer(0), out_.integer(kernel_.vectors / vectors_), [&](Value part) {
+        multiply_cell(cell, groups, part * (vectors_ * lanes_));
+        rows_.move(out_.integer(0) - in_.cell);
+      });
+      rows_.move(in_.cell + 2 * word_bytes);
+    });
+    prefetching_.finish();
+  }
+
+ private:
+  unsigned most_sums() const { return target_.vector_registers * (target_.byte_dots == ByteDots::pairs ? 2 : 3) / 4; }
+
+  /// As far ahead as their words: a panel, and the stream's lead.
+  void fetch_scales(Value cell) const {
+    const int64_t bytes = format_.width(lanes_) * byte_size(DType::bf16);
+    prefetch(advance(advance(in_.scales, cell * bytes), stream_lead / 4 / format_.bits), 2);
+  }
+
+  void multiply_cell(Value cell, Value groups, Value first_column) const {
+    std::vector<Variable> sums;
+    for (int row = 0; row < kernel_.rows; ++row) {
+      const Value start = splat(load(advance(rows_.at(row), in_.cell + word_bytes), {DType::i32}), lanes_);
+      for (int vector = 0; vector < vectors_; ++vector) sums.emplace_back(start);
+    }
+    const Value words = advance(in_.panel, first_column * word_bytes);
+    out_.repeat(cell * groups, (cell + 1) * groups, [&](Value number) {
+      prefetching_.take(number);
+      multiply_group(advance(words, number * group_bytes_), sums);
+      rows_.move(out_.integer(group));
+    });
+    const auto add_all = [&](bool is_first) {
+      std::vector<std::optional<Value>> scales;
+      for (int vector = 0; vector < vectors_; ++vector)
+        scales.push_back(load_cell_scales(format_, advance(in_.scales, first_column * byte_size(DType::bf16)), cell,
+                                          vector * lanes_, lanes_));
+      const Variable place(advance(in_.sums, first_column * word_bytes));
+      for (int row = 0; row < kernel_.rows; ++row) {
+        const Value scale = load(rows_.at(row), {DType::f32});
+        for (int vector = 0; vector < vectors_; ++vector)
+          CellProduct{advance(place.get(), word_bytes * vector * lanes_), sums[row * vectors_ + vector].get(), scale,
+                      scales[vector]}
+              .add(is_first);
+        place.set(advance(place.get(), in_.sums_stride));
+      }
+    };
+    out_.branch(equal(cell, cell.like(0)), [&] { add_all(true); }, [&] { add_all(false); });
+  }
+
+  void multiply_group(Value words, const std::vector<Variable>& sums) const {
+    // So many sums of pairs fit in 16 bits.
+    const int run = target_.byte_dots != ByteDots::pairs
+                        ? 1
+                        : INT16_MAX / (2 * (2 * format_.zero - 1) * largest_activation(format_.zero, target_));
+    for (int first = 0; first < quads; first += run) {
+      const int count = std::min(run, quads - first);
+      std::vector<std::vector<Value>> weights(vectors_);
+      for (int vector = 0; vector < vectors_; ++vector)
+        for (int quad = first; quad < first + count; ++quad) {
+          const Value bytes = load_bytes(format_, advance(words, word_bytes * vector * lanes_), lanes_, quad);
+          weights[vector].push_back(has_signed_weights(format_.zero, target_) ? bytes ^ bytes.like(~0x7f7f7f7f)
+                                                                              : bytes);
+        }
+      for (int row = 0; row < kernel_.rows; ++row) {
+        std::vector<Value> activations;
+        for (int quad = first; quad < first + count; ++quad)
+          activations.push_back(splat(load(advance(rows_.at(row), quad * word_bytes), {DType::i32}), lanes_));
+        for (int vector = 0; vector < vectors_; ++vector) {
+          const Variable& sum = sums[row * vectors_ + vector];
+          sum.set(add_products(weights[vector], activations, sum.get()));
+        }
+      }
+    }
+  }
+
+  /// Each value holds four bytes in a lane.
+  Value add_products(const std::vector<Value>& weights, const std::vector<Value>& activations, Value sum) const {
+    const ByteDots kind = target_.byte_dots;
+    if (kind == ByteDots::pairs) {
+      Value pairs = byte_pairs(weights[0], activations[0]);
+      for (size_t i = 1; i < weights.size(); ++i) pairs = pairs + byte_pairs(weights[i], activations[i]);
+      return sum + sum_of_pairs(pairs);
+    }
+    return kind == ByteDots::none ? emulated_dot_bytes(weights[0], activations[0], sum)
+                                  : dot_bytes(weights[0], activations[0], sum, kind == ByteDots::signed_quads);
+  }
+
+  Builder& out_;
+  const Target& target_;
+  const Microkernel& kernel_;
+  const WeightFormat& format_;
+  const TileArguments& in_;
+  const int lanes_;
+  /// Of a part.
+  const int vectors_;
+  const int64_t group_bytes_;
+  const RowPointers rows_;
+  const PrefetchTurns prefetching_;
+};
 
 }  // namespace
 
-void quantize_cell(const WeightFormat& format, const Target& target, Value cell, Value activations) {
-  activations = cast(activations, DType::f32);
-  // As integers, magnitudes keep their order, and NaN is the largest: through the scale it reaches the result.
-  const Value magnitudes = bitcast(activations, DType::i32) & cell.builder->integer(INT32_MAX, DType::i32);
-  const Value largest = bitcast(fold_lanes(magnitudes, [](Value a, Value b) { return larger(a, b); }), DType::f32);
-  const Value scale = larger(largest, largest.like(0x1p-100)) * (1.0 / largest_activation(format, target));
-  const Value shifted = fma(activations, scale.like(1) / scale, scale.like(rounder));
-  store(cell, cast(bitcast(shifted, DType::i32), DType::i8));
-  store(advance(cell, group), scale);
-  const int zero = has_signed_weights(format, target) ? 0 : format.zero;
-  store(advance(cell, group + word_bytes), sum_of_lanes(shifted + -rounder) * scale * -zero);
+/// Without VNNI, x86 adds pairs of products in 16 bits, which a weight of 8 bits leaves 7 of.
+int largest_activation(int zero, const Target& target) {
+  return target.byte_dots == ByteDots::pairs && zero == 128 ? 64 : 127;
 }
 
-Value load_codes(const WeightFormat& format, Value words, int lanes, int quad) {
-  const auto word = [&](int number) { return load(advance(words, word_bytes * number * lanes), {DType::i32, lanes}); };
+/// Arm multiplies bytes that both have a sign, which a weight of 8 bits has no room for.
+bool has_signed_weights(int zero, const Target& target) {
+  return target.byte_dots == ByteDots::signed_quads && zero == 128;
+}
+
+Value emulated_dot_bytes(Value weights, Value activations, Value sums) {
+  for (int byte = 0; byte < word_bytes; ++byte)
+    sums = sums + byte_of(weights, byte, false) * byte_of(activations, byte, true);
+  return sums;
+}
+
+Value load_bytes(const WeightFormat& format, Value words, int lanes, int quad) {
+  const auto word = [&](int number) {
+    return load(advance(words, word_bytes * number * format.width(lanes)), {DType::i32, lanes});
+  };
   if (format.bits == 8) return word(quad);
   std::optional<Value> codes;
   for (const BitPlane& plane : format.planes()) {
@@ -80,46 +181,23 @@ Value load_codes(const WeightFormat& format, Value words, int lanes, int quad) {
                        fields.like(0x01010101 * (((1 << plane.bits) - 1) << plane.first));
     codes = codes ? *codes | bits : bits;
   }
-  return *codes;
+  return format.levels.empty() ? *codes : lookup_bytes(table_of(*words.builder, format, lanes), *codes);
+}
+
+void CellProduct::add(bool is_first) const {
+  const Value sums = cast(integers, DType::f32);
+  const Value scaled = weight_scales ? sums * *weight_scales : sums;
+  store(place, is_first ? scaled * activation_scale : fma(scaled, activation_scale, load(place, sums.type())));
+}
+
+std::optional<Value> load_cell_scales(const WeightFormat& format, Value scales, Value cell, int column, int lanes) {
+  if (!format.has_cell_scales()) return std::nullopt;
+  const Value place = advance(scales, (cell * format.width(lanes) + column) * byte_size(DType::bf16));
+  return cast(load(place, {DType::bf16, lanes}), DType::f32);
 }
 
 void emit_integer_tile(Builder& out, const Target& target, const Microkernel& kernel, const TileArguments& in) {
-  const WeightFormat& format = *kernel.format;
-  const int lanes = target.lanes();
-  std::vector<Variable> sums;
-  while (std::ssize(sums) < kernel.rows) sums.emplace_back(splat(out.number(0, DType::f32), lanes));
-  const PrefetchTurns prefetching(in.prefetcher, kernel.rows * group / depth_per_turn, kernel.bursts, kernel.rows > 2);
-  const Value groups = quotient(in.depth, out.integer(group));
-  const Value scale_bytes = out.integer(lanes * byte_size(DType::bf16));
-  // The scales are fetched as far ahead as their words: a panel, and the stream's lead.
-  const Value scales_ahead = groups * scale_bytes + out.integer(stream_lead / 2 / format.bits);
-  const Variable cells(in.rows);
-  const Variable words(in.panel);
-  const Variable scales(in.scales);
-  out.repeat(out.integer(0), groups, [&](Value number) {
-    prefetching.take(number);
-    prefetch(advance(scales.get(), scales_ahead), 2);
-    std::vector<Value> weights;
-    for (int quad = 0; quad < group / word_bytes; ++quad) {
-      const Value codes = load_codes(format, words.get(), lanes, quad);
-      weights.push_back(has_signed_weights(format, target) ? codes ^ codes.like(~0x7f7f7f7f) : codes);
-    }
-    const Value scale = cast(load(scales.get(), {DType::bf16, lanes}), DType::f32);
-    for (int row = 0; row < kernel.rows; ++row) {
-      const Value cell = advance(cells.get(), row * kernel.cell_bytes());
-      std::vector<Value> activations;
-      for (int64_t k = 0; k < group; k += word_bytes) activations.push_back(load(advance(cell, k), {DType::i32}));
-      const Value products =
-          fma(cast(group_product(format, target, weights, activations), DType::f32),
-              load(advance(cell, group), {DType::f32}), load(advance(cell, group + word_bytes), {DType::f32}));
-      sums[row].set(fma(products, scale, sums[row].get()));
-    }
-    cells.set(advance(cells.get(), kernel.cell_rows * kernel.cell_bytes()));
-    words.set(advance(words.get(), word_bytes * format.bits * lanes));
-    scales.set(advance(scales.get(), scale_bytes));
-  });
-  prefetching.finish();
-  for (int row = 0; row < kernel.rows; ++row) store(in.sums_at(row, 0), sums[row].get());
+  IntegerTile(out, target, kernel, in).emit();
 }
 
 }  // namespace fusee::kernel

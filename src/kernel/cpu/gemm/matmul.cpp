@@ -2,6 +2,7 @@
 // its block of the resident operand once for all the tasks that share it, and the other operand piece by piece.
 #include <algorithm>
 
+#include "graph/cells.h"
 #include "kernel/cpu/gemm/matrix_tiles.h"
 #include "kernel/cpu/gemm/panel_operand.h"
 #include "kernel/cpu/gemm/row_operand.h"
@@ -42,17 +43,19 @@ MatmulProblem problem_of(Emitter& out, const Operands& operands) {
   MatmulProblem problem{.dtype = result.dtype(),
                         .rows = result.rows(),
                         .columns = result.columns(),
-                        .depth = rows.columns(),
+                        .depth = depth_of(*result.node),
                         .row_dtype = rows.dtype(),
                         .run = run_length(rows),
                         .weights_are_cached = out.group.has_cached_weights,
-                        .stores_along_rows = stores_along_rows(out, result)};
+                        .stores_along_rows = stores_along_rows(out, result),
+                        .column_unit = out.group.cells() != nullptr ? out.group.cells()->cell_size() : 1};
   if (const auto memory = in_memory(out, rows)) {
     problem.row_stride = memory->matrix.stride;
     problem.rows_are_contiguous = memory->column_stride == 1;
   }
   if (result.node->op == Prim::packed_matmul) {
     problem.format = &weight_format(result.node->format());
+    problem.cell = result.node->cell_size();
     return problem;
   }
   const auto memory = in_memory(out, columns);
@@ -99,7 +102,7 @@ class MatmulTask {
         task_(task),
         dtype_(operands.result.dtype()),
         lanes_(out.target.lanes(dtype_)),
-        depth_(operands.rows.columns()),
+        depth_(depth_of(*operands.result.node)),
         most_rows_(min(task.rows.extent, schedule.row_block)),
         packs_tiles_(!tiling_.streams_panels &&
                      row_packing_for(out, operands.rows, tiling_) != RowPacking::side_by_side),
@@ -107,9 +110,7 @@ class MatmulTask {
               tiling_.streams_panels ? depth_ : min(depth_, schedule.depth_block)),
         prefetcher_(make_prefetcher()) {
     const Node& anchor = *operands.result.node;
-    if (anchor.op == Prim::packed_matmul)
-      stored_.emplace(out, *anchor.operands[1], anchor.operands.size() > 2 ? anchor.operands[2] : nullptr,
-                      weight_format(anchor.format()));
+    if (anchor.op == Prim::packed_matmul) stored_.emplace(out, anchor);
     if (schedule.packs_panels) packed_.emplace(out, tiling_, min(task.columns.extent, schedule.column_block), depth_);
     const int most_dots = task.dots == 0 ? 0 : schedule.most_dots + schedule.dot_tiling.width;
     dot_columns_ = {out.scratch(dtype_, most_dots * (round_up(depth_, lanes_) + lanes_)), 0,
@@ -318,10 +319,9 @@ void emit_matmul(Emitter& out) {
   Operands operands = operands_of(*out.group.anchor);
   MatmulProblem problem = problem_of(out, operands);
   const WeightFormat* format = problem.format;
-  const bool suits_matrix_unit =
-      out.target.has_matrix_unit && format != nullptr && (format->is_integer() || format->bits == 16);
-  const int64_t fewest = suits_matrix_unit ? fewest_matrix_rows(*format) : 0;
-  problem.uses_matrix_unit = suits_matrix_unit && !proves_at_most(problem.rows, fewest - 1);
+  const bool may_use_unit = out.target.has_matrix_unit && format != nullptr && suits_matrix_unit(*format, problem.cell);
+  const int64_t fewest = may_use_unit ? fewest_matrix_rows(*format) : 0;
+  problem.uses_matrix_unit = may_use_unit && !proves_at_most(problem.rows, fewest - 1);
   const MatmulSchedule schedule = choose_schedule(problem, out.target, out.group.knobs);
   const Task task = take_task(out, schedule, operands);
   const auto run = [&] { MatmulTask(out, schedule, operands, task).emit(); };

@@ -10,9 +10,9 @@ constexpr int64_t row_bytes = 64;
 constexpr int lanes = 16;
 /// A panel is two registers wide.
 constexpr int64_t panel_row_bytes = 2 * row_bytes;
-constexpr int64_t group_bytes = register_rows * panel_row_bytes;
+constexpr int64_t step_bytes = register_rows * panel_row_bytes;
 /// The registers before these hold 2 x 2 sums.
-constexpr int first_of_cells = 4;
+constexpr int first_of_rows = 4;
 constexpr int first_of_weights = 6;
 
 void matrix(Builder& out, const char* name, std::vector<int> registers, const std::vector<Value>& operands = {}) {
@@ -47,15 +47,18 @@ class TileRegisters {
     for (int i = 0; i < register_rows; ++i) store(advance(pointer, stride * i), row(tile, i).get());
   }
 
-  void multiply(int sums, int cells, int weights) const {
-    if (rows_.empty()) return matrix(out_, "tdpbf16ps", {sums, cells, weights});
+  /// Of bytes, the rows' have a sign and the weights' have none.
+  void multiply(int sums, int rows, int weights, bool of_bytes) const {
+    if (rows_.empty()) return matrix(out_, of_bytes ? "tdpbsud" : "tdpbf16ps", {sums, rows, weights});
     out_.repeat(out_.integer(0), out_.integer(register_rows), [&](Value pair) {
       Value columns = row(weights, 0).get();
       for (int i = 1; i < register_rows; ++i)
         columns = select(equal(pair, pair.like(i)), row(weights, i).get(), columns);
       for (int i = 0; i < register_rows; ++i) {
-        const Value x = splat(extract(row(cells, i).get(), pair), lanes);
-        row(sums, i).set(bitcast(add_pairs(target_, x, columns, bitcast(row(sums, i).get(), DType::f32)), DType::i32));
+        const Value x = splat(extract(row(rows, i).get(), pair), lanes);
+        const Value before = row(sums, i).get();
+        row(sums, i).set(of_bytes ? emulated_dot_bytes(columns, x, before)
+                                  : bitcast(add_pairs(target_, x, columns, bitcast(before, DType::f32)), DType::i32));
       }
     });
   }
@@ -69,41 +72,85 @@ class TileRegisters {
   std::vector<Variable> rows_;
 };
 
-Value as_halves(Value words) {
-  return words.builder->emit({.op = Op::bitcast, .type = {DType::i16, 2 * words.lanes()}, .operands = {words.id}});
+/// Adds the products of 64 bytes of each row to the registers of sums.
+void multiply_step(const TileRegisters& tiles, const Microkernel& kernel, Value rows, Value row_stride, Value words) {
+  for (int half = 0; half < kernel.rows / register_rows; ++half) {
+    tiles.read(first_of_rows + half, advance(rows, row_stride * (half * register_rows)), row_stride, true);
+    for (int side = 0; side < 2; ++side) {
+      if (half == 0)
+        tiles.read(first_of_weights + side, advance(words, side * row_bytes), row_stride.like(panel_row_bytes));
+      tiles.multiply(2 * half + side, first_of_rows + half, first_of_weights + side, kernel.cell > 0);
+    }
+  }
+}
+
+Value place_of(const TileArguments& in, int sum, int first_row = 0) {
+  return in.sums_at(first_row + sum / 2 * register_rows, sum % 2 * row_bytes);
+}
+
+void emit_bf16_tile(Builder& out, const TileRegisters& tiles, const Microkernel& kernel, const TileArguments& in,
+                    const PrefetchTurns& prefetching) {
+  const int sums = 2 * kernel.rows / register_rows;
+  out.branch(
+      equal(in.continues, out.integer(0)),
+      [&] {
+        for (int sum = 0; sum < sums; ++sum) tiles.clear(sum);
+      },
+      [&] {
+        for (int sum = 0; sum < sums; ++sum) tiles.read(sum, place_of(in, sum), in.sums_stride);
+      });
+  out.repeat(out.integer(0), quotient(in.depth, out.integer(WeightFormat::group)), [&](Value number) {
+    multiply_step(tiles, kernel, advance(in.rows, number * (kernel.interleaved_rows * row_bytes)),
+                  out.integer(row_bytes), advance(in.panel, number * step_bytes));
+    prefetching.take(number);
+  });
+  for (int sum = 0; sum < sums; ++sum) tiles.write(sum, place_of(in, sum), in.sums_stride);
+}
+
+/// After each cell its integers leave the unit, through the place of the next tile's sums. They are scaled as the
+/// vector tiles scale them, so that the number of rows changes no bit.
+void emit_byte_tile(Builder& out, const TileRegisters& tiles, const Microkernel& kernel, const TileArguments& in,
+                    const PrefetchTurns& prefetching) {
+  const int sums = 2 * kernel.rows / register_rows;
+  const Value steps = quotient(in.cell, out.integer(row_bytes));
+  out.repeat(out.integer(0), quotient(in.depth, in.cell), [&](Value cell) {
+    const Value bytes = advance(in.rows, cell * (in.cell + 8));
+    for (int sum = 0; sum < sums; ++sum) tiles.clear(sum);
+    out.repeat(out.integer(0), steps, [&](Value step) {
+      const Value number = cell * steps + step;
+      multiply_step(tiles, kernel, advance(bytes, step * row_bytes), in.row_stride,
+                    advance(in.panel, number * step_bytes));
+      for (int group = 0; group < 2; ++group) prefetching.take(number * 2 + group);
+    });
+    for (int sum = 0; sum < sums; ++sum) tiles.write(sum, place_of(in, sum, kernel.rows), in.sums_stride);
+    const auto add_all = [&](bool is_first) {
+      const std::optional<Value> scales[] = {load_cell_scales(*kernel.format, in.scales, cell, 0, lanes),
+                                             load_cell_scales(*kernel.format, in.scales, cell, lanes, lanes)};
+      out.repeat(out.integer(0), smaller(in.row_count, out.integer(kernel.rows)), [&](Value row) {
+        const Value trailer = advance(bytes, row * in.row_stride + in.cell);
+        for (int side = 0; side < 2; ++side) {
+          const Value place = advance(in.sums, row * in.sums_stride + side * row_bytes);
+          const Value integers = load(advance(place, in.sums_stride * kernel.rows), {DType::i32, lanes});
+          CellProduct{place, integers + load(advance(trailer, 4), {DType::i32}), load(trailer, {DType::f32}),
+                      scales[side]}
+              .add(is_first);
+        }
+      });
+    };
+    out.branch(equal(cell, cell.like(0)), [&] { add_all(true); }, [&] { add_all(false); });
+  });
 }
 
 void emit_widener(Builder& out, const WeightFormat& format) {
   const Value words = out.parameter(pointer_type);
-  const Value scales = out.parameter(pointer_type);
   const Value groups = out.parameter();
   const Value to = out.parameter(pointer_type);
-  // In bits 8 to 15 of this number, a code is added to it. Its products with a scale are exact.
-  constexpr int offset = 1 << 15;
-  constexpr int offset_bits = 0x47000000;
   constexpr int quads = WeightFormat::group / 4;
   out.repeat(out.integer(0), groups, [&](Value number) {
-    const Value own_scales = advance(scales, number * out.integer(lanes * byte_size(DType::bf16)));
-    prefetch(advance(own_scales, groups * out.integer(2 * byte_size(DType::bf16) * lanes)), 2);
-    const Value scale = cast(load(own_scales, {DType::bf16, lanes}), DType::f32);
-    const Value bias = scale * -(offset + format.zero);
-    const Value own_words = advance(words, number * out.integer(format.bits * row_bytes));
-    const Value rows = advance(to, number * out.integer(group_bytes));
-    for (int quad = 0; quad < quads; ++quad) {
-      const Value codes = load_codes(format, own_words, lanes, quad);
-      const auto rounded = [&](int byte) {
-        const Value moved = byte == 0 ? codes << 8 : codes >> (8 * byte - 8);
-        const Value code = bitcast((moved & moved.like(0xff00)) | moved.like(offset_bits), DType::f32);
-        return bitcast(fma(code, scale, bias), DType::i32) + 0x8000;
-      };
-      for (int pair = 0; pair < 2; ++pair) {
-        std::vector<int> upper_halves;
-        for (int lane = 0; lane < lanes; ++lane)
-          upper_halves.insert(upper_halves.end(), {2 * lane + 1, 2 * (lanes + lane) + 1});
-        store(advance(rows, (2 * quad + pair) * panel_row_bytes),
-              shuffle(as_halves(rounded(2 * pair)), as_halves(rounded(2 * pair + 1)), upper_halves));
-      }
-    }
+    for (int quad = 0; quad < quads; ++quad)
+      for (const int64_t side : {int64_t{0}, row_bytes})
+        store(advance(to, (number * quads + quad) * panel_row_bytes + side),
+              load_bytes(format, advance(words, number * (format.bits * panel_row_bytes) + side), lanes, quad));
   });
 }
 
@@ -122,38 +169,15 @@ void with_matrix_unit(Emitter& out, FunctionRef<void()> body) {
 
 void emit_matrix_tile(Builder& out, const Target& target, const Microkernel& kernel, const TileArguments& in) {
   const TileRegisters tiles(out, target);
-  const int halves = kernel.rows / register_rows;
-  const auto place_of = [&](int sum) { return in.sums_at(sum / 2 * register_rows, sum % 2 * row_bytes); };
   const PrefetchTurns prefetching(in.prefetcher, kernel.rows * kernel.vectors * WeightFormat::group / depth_per_turn,
                                   kernel.bursts, true);
-  out.branch(
-      equal(in.continues, out.integer(0)),
-      [&] {
-        for (int sum = 0; sum < 2 * halves; ++sum) tiles.clear(sum);
-      },
-      [&] {
-        for (int sum = 0; sum < 2 * halves; ++sum) tiles.read(sum, place_of(sum), in.sums_stride);
-      });
-  out.repeat(out.integer(0), quotient(in.depth, out.integer(WeightFormat::group)), [&](Value number) {
-    const Value cells = advance(in.rows, number * out.integer(kernel.cell_rows * row_bytes));
-    const Value words = advance(in.panel, number * out.integer(group_bytes));
-    for (int half = 0; half < halves; ++half) {
-      tiles.read(first_of_cells + half, advance(cells, half * register_rows * row_bytes), out.integer(row_bytes), true);
-      for (int side = 0; side < 2; ++side) {
-        if (half == 0)
-          tiles.read(first_of_weights + side, advance(words, side * row_bytes), out.integer(panel_row_bytes));
-        tiles.multiply(2 * half + side, first_of_cells + half, first_of_weights + side);
-      }
-    }
-    prefetching.take(number);
-  });
+  (kernel.cell > 0 ? emit_byte_tile : emit_bf16_tile)(out, tiles, kernel, in, prefetching);
   prefetching.finish();
-  for (int sum = 0; sum < 2 * halves; ++sum) tiles.write(sum, place_of(sum), in.sums_stride);
 }
 
-void widen_panel(Emitter& out, const WeightFormat& format, Value words, Value scales, int64_t groups, Value to) {
+void widen_panel(Emitter& out, const WeightFormat& format, Value words, int64_t groups, Value to) {
   out.call_subroutine(fmt::format("fusee_widen_{}", format.name), [&](Builder& own) { emit_widener(own, format); },
-                      {words, scales, out.integer(groups), to});
+                      {words, out.integer(groups), to});
 }
 
 }  // namespace fusee::kernel

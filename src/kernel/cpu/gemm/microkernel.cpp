@@ -21,35 +21,30 @@ constexpr Body bodies[] = {{"tile", emit_outer_products},
 
 int Microkernel::depth_per_step() const {
   if (kind == Kind::folded) return fold;
-  if (cell_rows > 0) return WeightFormat::group;
+  if (kind == Kind::integers || kind == Kind::matrix_unit) return WeightFormat::group;
   return format != nullptr ? format->planes()[0].per_word() : 1;
-}
-
-int64_t Microkernel::cell_bytes() const {
-  // After integers come two f32: their scale, and what the weights' zero takes away.
-  return WeightFormat::group * byte_size(row_dtype) + (kind == Kind::integers ? 2 * byte_size(DType::f32) : 0);
 }
 
 TileArguments TileArguments::parameters_of(Builder& out) {
   const auto pointer = [&] { return out.parameter(pointer_type); };
   const auto integer = [&] { return out.parameter(); };
-  return {pointer(), integer(), integer(), integer(), pointer(), integer(),
-          pointer(), integer(), pointer(), integer(), integer(), pointer()};
+  return {pointer(), integer(), integer(), integer(), pointer(), integer(), pointer(),
+          integer(), integer(), pointer(), integer(), integer(), pointer()};
 }
 
 void call_microkernel(Emitter& out, const Microkernel& kernel, const TileArguments& arguments) {
   const Body& body = bodies[static_cast<size_t>(kernel.kind)];
-  const std::string name =
-      fmt::format("fusee_{}_{}_{}_{}x{}_{}{}_{}", body.name, name_of(kernel.row_dtype),
-                  kernel.format != nullptr ? fmt::format("packed_{}", kernel.format->name)
-                                           : std::string(name_of(kernel.panel_dtype)),
-                  kernel.rows, kernel.vectors, kernel.rows_are_contiguous ? "c" : "s", kernel.cell_rows, kernel.bursts);
-  const auto& [rows, row_stride, depth_stride, row_count, panel, panel_stride, scales, depth, sums, sums_stride,
+  const std::string name = fmt::format("fusee_{}_{}_{}_{}x{}_{}{}_{}", body.name, name_of(kernel.row_dtype),
+                                       kernel.format != nullptr ? fmt::format("packed_{}", kernel.format->name)
+                                                                : std::string(name_of(kernel.panel_dtype)),
+                                       kernel.rows, kernel.vectors, kernel.rows_are_contiguous ? "c" : "s",
+                                       kernel.interleaved_rows, kernel.bursts);
+  const auto& [rows, row_stride, depth_stride, row_count, panel, panel_stride, scales, depth, cell, sums, sums_stride,
                continues, prefetcher] = arguments;
   out.call_subroutine(name,
                       [&](Builder& own) { body.emit(own, out.target, kernel, TileArguments::parameters_of(own)); },
-                      {rows, row_stride, depth_stride, row_count, panel, panel_stride, scales, depth, sums, sums_stride,
-                       continues, prefetcher});
+                      {rows, row_stride, depth_stride, row_count, panel, panel_stride, scales, depth, cell, sums,
+                       sums_stride, continues, prefetcher});
 }
 
 }  // namespace fusee::kernel

@@ -17,9 +17,9 @@ struct Microkernel {
     folded,
     /// For columns too few to fill a vector: the lanes run along k, and the panel has a padded row for each column.
     dot_products,
-    /// Bytes times the codes of an integer format.
+    /// Cells of activations times the codes of an integer format, with sums in 32 bits over each cell.
     integers,
-    /// AMX, on bf16.
+    /// AMX, on bf16 or on such integers.
     matrix_unit,
   };
 
@@ -34,20 +34,24 @@ struct Microkernel {
   /// For dot products, the columns.
   int vectors = 0;
   bool rows_are_contiguous = true;
-  /// The last two kinds read cells: for each group of the depth, one for each of so many rows.
-  int cell_rows = 0;
+  /// AMX reads bf16 interleaved: for each group of the depth, a piece of each of so many rows.
+  int interleaved_rows = 0;
+  /// For integers, the values in a cell. It is an argument, and no part of the code.
+  int cell = 0;
   /// How many bursts of the prefetcher's stream it fetches in a turn.
   int bursts = 0;
 
   /// How many values of k each row of the panel stands for.
   int depth_per_step() const;
-  /// The bytes of one row's cell.
-  int64_t cell_bytes() const;
+  /// How many it passes between two turns of the prefetcher.
+  int depth_per_fetch() const { return cell > 0 || kind == Kind::matrix_unit ? WeightFormat::group : depth_per_turn; }
 };
 
 inline constexpr int fold = 4;
 /// A tile of up to so many rows has a pointer for each, and so can stand in for a lower one. A taller one is exact.
 inline constexpr int most_row_pointers = 8;
+/// With fewer rows a tile waits for its weights, and there is little for an epilogue to fetch.
+inline constexpr int fewest_rows_for_queue = 3;
 
 /// Every member is a pointer or an i64, and strides are in bytes.
 struct TileArguments {
@@ -62,6 +66,7 @@ struct TileArguments {
   Value scales;
   /// A multiple of `depth_per_step`.
   Value depth;
+  Value cell;
   Value sums;
   Value sums_stride;
   /// If not 0, the products are added to what `sums` holds. Not for integers.

@@ -177,6 +177,11 @@ StoredPanels::StoredPanels(Emitter& out, const Node& words, const Node* scales, 
   require(sizes_[2] == format.width(out.target.lanes()), "the weights were packed for another processor");
 }
 
+StoredPanels::StoredPanels(Emitter& out, const Node& packed_matmul)
+    : StoredPanels(out, *packed_matmul.operands[1],
+                   packed_matmul.operands.size() > 2 ? packed_matmul.operands[2] : nullptr,
+                   weight_format(packed_matmul.format())) {}
+
 Sym StoredPanels::byte_offset(const Sym& k, const Sym& column) const {
   return (column / sizes_[2] * sizes_[1] + k * format_.bits / WeightFormat::group) * sizes_[2] * word_bytes;
 }
@@ -185,25 +190,16 @@ Sym StoredPanels::bytes(const Sym& depth, const Sym& columns) const {
   return ceil_div(depth, WeightFormat::group) * format_.bits * columns * word_bytes;
 }
 
-Value StoredPanels::scales_of(const Sym& panel) const {
-  return out_.address(out_.buffer_of(scales_), panel * scales_->sizes()[1] * sizes_[2]);
-}
-
 Panel StoredPanels::from(const Tiling& tiling, const Sym& k, const Sym& column) const {
   const Sym& width = sizes_[2];
-  const Sym number = column / width;
-  if (!is_widened(tiling))
-    return {{words_, byte_offset(k, column) / word_bytes, width},
-            scales_ != nullptr ? std::optional(scales_of(number)) : std::nullopt};
-  // Two panels of integers become one of bf16. A last one without a neighbour fills both halves.
+  Panel panel{{words_, byte_offset(k, column) / word_bytes, width}};
+  if (scales_ != nullptr)
+    panel.scales = out_.address(out_.buffer_of(scales_), column / width * scales_->sizes()[1] * width);
+  if (!is_widened(tiling)) return panel;
   const int64_t groups = sizes_[1].constant() / format_.bits;
-  const Buffer both = out_.scratch(DType::i32, groups * WeightFormat::group * width);
-  for (const int64_t side : {0, 1}) {
-    const Sym source = min(number + side, sizes_[0] - 1);
-    widen_panel(out_, format_, out_.address(words_, source * sizes_[1] * width), scales_of(source), groups,
-                out_.address(both, side * width));
-  }
-  return {{both, 0, 2 * width}};
+  const Buffer bytes = out_.scratch(DType::i32, groups * WeightFormat::group / word_bytes * width);
+  widen_panel(out_, format_, out_.address(words_, panel.matrix.offset), groups, bytes.base);
+  return {{bytes, 0, width}, panel.scales};
 }
 
 }  // namespace fusee::kernel

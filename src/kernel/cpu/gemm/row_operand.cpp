@@ -1,7 +1,7 @@
 #include "kernel/cpu/gemm/row_operand.h"
 
 #include "graph/windows.h"
-#include "kernel/cpu/gemm/integer_tiles.h"
+#include "kernel/cpu/quantizer.h"
 #include "kernel/fusion/placement.h"
 
 namespace fusee::kernel {
@@ -24,6 +24,22 @@ Sym run_length(const Slab& slab) {
   return parts.back();
 }
 
+void copy_row(Emitter& out, const Slab& slab, const Sym& row, const Range& depth, const Buffer& to, const Sym& offset) {
+  const Sym run = run_length(slab);
+  const bool has_runs = run != depth.extent;
+  const bool is_whole = has_runs || (depth.begin == 0 && depth.end == depth.extent);
+  // A window's padding is tested once for each vector.
+  int lanes = out.target.lanes(compute_type(to.dtype));
+  for (int vectors = 1; is_whole && vectors < most_vectors_at_once && proves_multiple(run, 2 * lanes); vectors *= 2)
+    lanes *= 2;
+  out.loop(has_runs ? Range{depth.begin / run, depth.end / run, depth.extent / run} : whole(1), [&](const Sym& number) {
+    out.vector_loop(is_whole ? whole(run) : depth, lanes, [&](const Sym& within) {
+      const Sym k = number * run + within;
+      out.write_padded(to, offset - depth.begin + k, cast(out.evaluate(slab.node, slab.index(row, k)), to.dtype));
+    });
+  });
+}
+
 Sym padded_row(const Sym& length, DType dtype) {
   const int64_t per_line = line_bytes / byte_size(dtype);
   return (ceil_div(length, per_line) / 2 * 2 + 1) * per_line;
@@ -31,9 +47,12 @@ Sym padded_row(const Sym& length, DType dtype) {
 
 RowPacking row_packing_for(Emitter& out, const Slab& slab, const Tiling& tiling) {
   const Microkernel& tile = tiling.largest;
-  if (tile.cell_rows > 0) return RowPacking::cells;
+  if (tile.interleaved_rows > 0) return RowPacking::interleaved;
+  if (slab.node->op == Prim::to_cells) return RowPacking::quantized;
   const std::optional<StridedMatrix> memory = in_memory(out, slab);
-  if (!memory) return RowPacking::by_rows;
+  // AMX reads whole registers, and so rows that may not exist.
+  if (!memory || tile.kind == Microkernel::Kind::matrix_unit) return RowPacking::by_rows;
+  if (tile.cell > 0) return memory->column_stride == 1 ? RowPacking::in_place : RowPacking::by_rows;
   const bool is_tall = tile.rows > most_row_pointers;
   const bool are_contiguous = memory->column_stride == 1;
   const bool takes_any_strides = !is_tall && tile.depth_per_step() == 1;
@@ -50,22 +69,29 @@ RowOperand::RowOperand(Emitter& out, Slab slab, const Tiling& tiling, const Sym&
     : out_(out), slab_(std::move(slab)), packing_(row_packing_for(out, slab_, tiling)), tiling_(tiling) {
   const Microkernel& tile = tiling.largest;
   if (packing_ == RowPacking::in_place) return;
-  if (packing_ == RowPacking::cells) {
-    const Sym stride = ceil_div(most_depth, group) * tile.cell_bytes();
-    packed_ = {out.scratch(DType::u8, round_up(most_rows, tile.cell_rows) * stride), 0, stride};
+  const Sym rows = tile.kind == Microkernel::Kind::matrix_unit ? round_up(most_rows, tile.rows) : most_rows;
+  if (packing_ == RowPacking::interleaved) {
+    const Sym stride = round_up(most_depth, group);
+    packed_ = {out.scratch(tile.row_dtype, rows * stride), 0, stride};
     return;
   }
-  const bool by_rows = packing_ == RowPacking::by_rows;
-  const Sym stride = padded_row(by_rows ? most_depth : most_rows, tile.row_dtype);
+  const bool by_rows = packing_ != RowPacking::side_by_side;
+  const Sym stride = padded_row(!by_rows ? rows : tile.cell > 0 ? slab_.columns() : most_depth, tile.row_dtype);
   // The last vector of a row may reach into the next.
   const int64_t overhang = int64_t{most_vectors_at_once} * out.target.lanes();
-  packed_ = {out.scratch(tile.row_dtype, (by_rows ? most_rows : most_depth) * stride + overhang), 0, stride};
+  packed_ = {out.scratch(tile.row_dtype, (by_rows ? rows : most_depth) * stride + overhang), 0, stride};
 }
 
 void RowOperand::pack(const Range& rows, const Range& depth) {
-  if (packing_ == RowPacking::by_rows) pack_by_rows(rows, depth);
+  if (packing_ == RowPacking::by_rows) pack_by_rows(rows, tiling_.largest.cell > 0 ? whole(slab_.columns()) : depth);
   if (packing_ == RowPacking::side_by_side) pack_side_by_side(rows, depth);
-  if (packing_ == RowPacking::cells) pack_cells(rows, depth);
+  if (packing_ == RowPacking::interleaved) pack_interleaved(rows, depth);
+  if (packing_ != RowPacking::quantized) return;
+  const Slab values{slab_.node->operands[0]};
+  const Range all = whole(values.columns());
+  quantize_rows(
+      out_, *slab_.node, rows, all.extent, all.extent, packed_,
+      [&](const Sym& row, const Buffer& to, const Sym& offset) { copy_row(out_, values, row, all, to, offset); });
 }
 
 StridedMatrix RowOperand::from(const Sym& row, const Sym& k, const Sym& first_row, const Sym& first_k) const {
@@ -77,29 +103,14 @@ StridedMatrix RowOperand::from(const Sym& row, const Sym& k, const Sym& first_ro
 }
 
 void RowOperand::pack_by_rows(const Range& rows, const Range& depth) {
-  const DType dtype = packed_.buffer.dtype;
-  const int per_step = tiling_.largest.depth_per_step();
-  const Sym run = run_length(slab_);
-  const bool has_runs = run != depth.extent;
-  const bool is_whole = has_runs || (depth.begin == 0 && depth.end == depth.extent);
-  // A window's padding is tested once for each vector.
-  int lanes = out_.target.lanes(compute_type(dtype));
-  for (int vectors = 1; is_whole && vectors < most_vectors_at_once && proves_multiple(run, 2 * lanes); vectors *= 2)
-    lanes *= 2;
+  const int per_step = tiling_.largest.cell > 0 ? 1 : tiling_.largest.depth_per_step();
   out_.loop(rows, [&](const Sym& row) {
-    const Sym start = (row - rows.begin) * packed_.stride - depth.begin;
+    const Sym start = (row - rows.begin) * packed_.stride;
     // The tiles read whole steps.
     if (!proves_multiple(depth.end, per_step))
-      store(out_.address(packed_.buffer, start + depth.end / per_step * per_step),
-            splat(cast(out_.number(0, DType::f32), dtype), per_step));
-    out_.loop(has_runs ? Range{depth.begin / run, depth.end / run, depth.extent / run} : whole(1),
-              [&](const Sym& number) {
-                out_.vector_loop(is_whole ? whole(run) : depth, lanes, [&](const Sym& within) {
-                  const Sym k = number * run + within;
-                  const Value x = cast(out_.evaluate(slab_.node, slab_.index(row, k)), dtype);
-                  out_.write_padded(packed_.buffer, start + k, x);
-                });
-              });
+      store(out_.address(packed_.buffer, start - depth.begin + depth.end / per_step * per_step),
+            splat(cast(out_.number(0, DType::f32), packed_.buffer.dtype), per_step));
+    copy_row(out_, slab_, row, depth, packed_.buffer, start);
   });
 }
 
@@ -116,25 +127,22 @@ void RowOperand::pack_side_by_side(const Range& rows, const Range& depth) {
 }
 
 /// The rows that only fill up the last tile repeat the last one, since stale bytes might be slow to multiply.
-void RowOperand::pack_cells(const Range& rows, const Range& depth) {
+void RowOperand::pack_interleaved(const Range& rows, const Range& depth) {
   const Microkernel& tile = tiling_.largest;
-  const Sym before = (rows.size() - 1) / tile.cell_rows * tile.cell_rows;
+  const Sym before = (rows.size() - 1) / tile.interleaved_rows * tile.interleaved_rows;
   const Variable count(out_.integer(0));
   with_height(out_, tiling_, rows.size() - before, [&](int height) { count.set(out_.value_of(before + height)); });
-  const Sym extent = round_up(rows.extent, tile.cell_rows);
+  const Sym extent = round_up(rows.extent, tile.interleaved_rows);
   out_.loop({0, out_.bind(count.get(), extent + 1), extent}, [&](const Sym& number) {
     const Sym row = out_.bind(out_.value_of(min(rows.begin + number, rows.end - 1)), rows.extent);
-    const Sym within = number % tile.cell_rows;
+    const Sym within = number % tile.interleaved_rows;
     const Sym first = depth.begin / group;
     out_.loop({first, ceil_div(depth.end, group), ceil_div(depth.extent, group)}, [&](const Sym& part) {
-      const Value cell =
-          out_.address(packed_.buffer, (number - within) * packed_.stride +
-                                           ((part - first) * tile.cell_rows + within) * tile.cell_bytes());
+      const Value place = out_.address(packed_.buffer, (number - within) * packed_.stride +
+                                                           ((part - first) * tile.interleaved_rows + within) * group);
       out_.one_vector(part, depth, group, [&](const Sym& k) {
         const Value x = out_.evaluate(slab_.node, slab_.index(row, k));
-        const Value activations = splat(out_.if_active(x, x.like(0)), group);
-        tile.kind == Microkernel::Kind::integers ? quantize_cell(*tile.format, out_.target, cell, activations)
-                                                 : store(cell, cast(activations, tile.row_dtype));
+        store(place, cast(splat(out_.if_active(x, x.like(0)), group), tile.row_dtype));
       });
     });
   });

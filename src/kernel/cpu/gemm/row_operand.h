@@ -11,7 +11,10 @@ enum class RowPacking : uint8_t {
   by_rows,
   /// The same for rows that lie side by side, which they then do in the copy too.
   side_by_side,
-  cells,
+  /// For AMX in bf16: see `Microkernel::interleaved_rows`.
+  interleaved,
+  /// Floats become cells on the way.
+  quantized,
 };
 
 RowPacking row_packing_for(Emitter& out, const Slab& slab, const Tiling& tiling);
@@ -24,7 +27,7 @@ class RowOperand {
   RowOperand(Emitter& out, Slab slab, const Tiling& tiling, const Sym& most_rows, const Sym& most_depth);
 
   /// Replaces what it held. It does nothing for rows that are read in place. A block of the depth begins at a
-  /// multiple of a vector, of a cell or of a run.
+  /// multiple of a vector, of a group or of a run. Cells come in whole rows, whatever `depth` is.
   void pack(const Range& rows, const Range& depth);
   /// From an element on, given the first row and the first step of the depth that were packed.
   StridedMatrix from(const Sym& row, const Sym& k, const Sym& first_row, const Sym& first_k) const;
@@ -32,7 +35,7 @@ class RowOperand {
  private:
   void pack_by_rows(const Range& rows, const Range& depth);
   void pack_side_by_side(const Range& rows, const Range& depth);
-  void pack_cells(const Range& rows, const Range& depth);
+  void pack_interleaved(const Range& rows, const Range& depth);
 
   Emitter& out_;
   const Slab slab_;
@@ -40,6 +43,9 @@ class RowOperand {
   const Tiling& tiling_;
   Matrix packed_;
 };
+
+/// Writes some of a row's elements in the buffer's dtype, the first at `offset`, and fills the last vector with zeros.
+void copy_row(Emitter& out, const Slab& slab, const Sym& row, const Range& depth, const Buffer& to, const Sym& offset);
 
 /// How many neighbours along the depth one vector loop can read: a window's channels, or whole rows of its taps where
 /// those follow one another in memory.

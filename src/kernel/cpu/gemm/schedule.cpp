@@ -91,22 +91,31 @@ class Scheduler {
     return std::lcm(schedule_.tiling.height(), problem_.stores_along_rows ? lanes_ : 1);
   }
 
+  Microkernel tile_for_weights() const {
+    const WeightFormat& format = *problem_.format;
+    if (problem_.uses_matrix_unit) return format.is_integer() ? matrix_tile(format, problem_.cell) : matrix_tile();
+    return format.is_integer() ? integer_tile(target_, format, problem_.cell) : tall_tile(target_, &format);
+  }
+
   void keep_rows_resident() {
     const WeightFormat* format = problem_.format;
-    const Microkernel tile = problem_.uses_matrix_unit ? matrix_tile() : tall_tile(target_, format);
+    const Microkernel tile = tile_for_weights();
     const Tiling& tiling = schedule_.tiling =
         tiling_for_streamed_weights(tile, *format, target_, problem_.rows, problem_.columns, knobs_);
     if (problem_.weights_are_cached) schedule_.tiling.largest.bursts = 0;
     schedule_.packs_panels = false;
-    schedule_.row_block = resident_rows(target_, problem_.rows, depth_ * byte_size(tile.row_dtype), row_unit(),
-                                        fewest_resident_rows, knobs_);
+    schedule_.row_block =
+        resident_rows(target_, problem_.rows, depth_ * (tile.cell > 0 ? 1 : byte_size(tile.row_dtype)), row_unit(),
+                      fewest_resident_rows, knobs_);
 
     const int64_t column_bytes = pieces(depth_ * format->bits, 8);
-    const int64_t usual = std::max<int64_t>(weight_bytes_per_task / column_bytes / fewest_columns, 1) * fewest_columns;
+    const int64_t unit = std::lcm(fewest_columns, problem_.column_unit);
+    const int64_t usual = std::max<int64_t>(weight_bytes_per_task / column_bytes / unit, 1) * unit;
     // The prefetcher runs a piece ahead, so a deep panel is cut, to leave level 2 to the rows. A task then has only
     // one.
     const int64_t deepest = target_.level2_bytes / 8 * depth_ / (column_bytes * tiling.width);
-    if (tile.kind == Kind::outer_products && deepest < depth_ && rows_ > 2 * tiling.height()) {
+    if (tile.kind == Kind::outer_products && deepest < depth_ && rows_ > 2 * tiling.height() &&
+        problem_.column_unit == 1) {
       schedule_.depth_block = even_piece(depth_, deepest, WeightFormat::group);
       schedule_.column_block = tiling.width;
     } else {
@@ -116,7 +125,7 @@ class Scheduler {
   }
 
   void keep_weights_resident() {
-    schedule_.tiling = Tiling(tall_tile(target_, problem_.format), target_, problem_.rows, problem_.columns);
+    schedule_.tiling = Tiling(tile_for_weights(), target_, problem_.rows, problem_.columns);
     schedule_.packs_panels = false;
     schedule_.column_block = pieces(columns_, schedule_.tiling.width) * schedule_.tiling.width;
     schedule_.depth_block = depth_;
@@ -197,13 +206,14 @@ class Scheduler {
 
   void choose_streamed_rows() {
     Tiling& tiling = schedule_.tiling;
-    if (problem_.rows_are_contiguous && tiling.largest.cell_rows == 0 && !problem_.weights_are_cached)
+    if (problem_.rows_are_contiguous && !problem_.weights_are_cached)
       tiling.largest.bursts = bursts_for(tiling.height() * depth_per_turn * byte_size(problem_.row_dtype));
     // Small tasks finish together. But panels that come from level 3 must serve many rows.
     const int64_t columns = std::min(columns_, schedule_.column_block);
     const int64_t most = std::clamp(most_sums / columns, fewest_streamed_rows, most_streamed_rows);
     const int64_t for_work =
-        std::clamp(work_per_task / (depth_ * std::max<int64_t>(columns, lanes_)), fewest_streamed_rows, most);
+        std::clamp(work_per_task * (problem_.cell > 0 ? 4 : 1) / (depth_ * std::max<int64_t>(columns, lanes_)),
+                   fewest_streamed_rows, most);
     const int64_t rows = schedule_.depth_block.hint() < depth_ ? most_streamed_rows : for_work;
     const int64_t unit = row_unit();
     schedule_.row_block = pick_piece(knobs_, "rows", pieces(rows, unit) * unit, rows_, unit);
@@ -243,16 +253,15 @@ Tiling tiling_for_streamed_weights(const Microkernel& largest, const WeightForma
   if (tile.kind != Kind::matrix_unit) {
     // Tiles of one height, or nearly: a low one would wait for its loads.
     const auto even = [&](int64_t limit) { return rows.is_constant() ? even_piece(rows.constant(), limit, 1) : limit; };
-    // Two more rows fit beside weights in f32, and so many divide the pixels of the usual images.
-    const bool can_grow = tile.format == nullptr && target.vector_registers == 32;
+    // Two more rows fit beside weights that need no widening, and so many divide the pixels of the usual images.
+    const bool can_grow = tile.rows == 12 && (tile.format == nullptr || tile.format->name == "int8");
     const int most = tile.rows + (can_grow && (rows.is_constant() || proves_multiple(rows, 7)) ? 2 : 0);
     tile.rows = static_cast<int>(
         knobs.pick("height", even(most), {even(most * 7 / 8), even(most * 3 / 4), even(most * 5 / 8)}));
   }
   Tiling tiling(tile, target, rows, columns);
   tiling.streams_panels = true;
-  const int64_t turn = tiling.largest.cell_rows > 0 ? WeightFormat::group : depth_per_turn;
-  tiling.largest.bursts = bursts_for(turn * tiling.width * format.bits / 8);
+  tiling.largest.bursts = bursts_for(int64_t{tile.depth_per_fetch()} * tiling.width * format.bits / 8);
   // A request for a line that is already on its way still holds one of the core's few fill buffers.
   tiling.sharing_tiles = rows.hint() >= 2 * tiling.height() ? 2 : 1;
   return tiling;

@@ -20,6 +20,8 @@ struct MatmulProblem {
 
   /// Set if the operand with the columns is packed already.
   const WeightFormat* format = nullptr;
+  /// Beside integers, the values in a cell of the rows. `depth` counts values too.
+  int cell = 0;
   DType column_dtype = DType::f32;
   /// Whether that operand is plain memory, with neighbouring columns side by side.
   bool columns_are_side_by_side = false;
@@ -30,6 +32,8 @@ struct MatmulProblem {
   bool weights_are_cached = false;
 
   bool stores_along_rows = false;
+  /// If the result is quantised, blocks of columns are whole cells.
+  int64_t column_unit = 1;
 };
 
 /// A task is one block of rows times one block of columns. No choice here changes a result's bits between thread

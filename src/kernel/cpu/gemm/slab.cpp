@@ -1,5 +1,6 @@
 #include "kernel/cpu/gemm/slab.h"
 
+#include "kernel/cpu/quantizer.h"
 #include "kernel/fusion/placement.h"
 
 namespace fusee::kernel {
@@ -33,6 +34,7 @@ void prefetch_for_store(Emitter& out, Prefetcher& prefetcher, const Slab& anchor
 }
 
 bool stores_along_rows(const Emitter& out, const Slab& anchor) {
+  if (out.group.cells() != nullptr) return false;
   const Index index = any_index(anchor.node->sizes());
   const Sym& row = index[index.size() - (anchor.transposed ? 1 : 2)];
   const Sym& column = index[index.size() - (anchor.transposed ? 2 : 1)];
@@ -44,25 +46,32 @@ bool stores_along_rows(const Emitter& out, const Slab& anchor) {
 void store_block(Emitter& out, const Slab& anchor, const Range& rows, const Range& columns, const Matrix& block,
                  const Sym& most_rows) {
   const int lanes = out.target.lanes(block.buffer.dtype);
-  const auto finish = [&](const Sym& row, const Sym& column, const Buffer& buffer, const Sym& offset) {
-    out.store_anchor(anchor.index(row, column), out.read(buffer, offset));
-  };
   if (!stores_along_rows(out, anchor)) {
     // Two vectors at a time halve the loop's own work, and overlap the latencies of an activation function.
     const bool is_even = proves_multiple(columns.begin, 2 * lanes) && proves_multiple(columns.end, 2 * lanes);
-    out.loop(rows, [&](const Sym& row) {
+    const auto along = [&](const Sym& row, FunctionRef<void(const Sym&, Value)> finish) {
       out.vector_loop(columns, is_even ? 2 * lanes : lanes, [&](const Sym& column) {
-        finish(row, column, block.buffer, block.offset + (row - rows.begin) * block.stride + column - columns.begin);
+        finish(column,
+               out.read(block.buffer, block.offset + (row - rows.begin) * block.stride + column - columns.begin));
       });
+    };
+    if (out.group.cells() != nullptr)
+      return store_cells(out, rows, columns, block.stride, [&](const Sym& row, const Buffer& to, const Sym& offset) {
+        along(row, [&](const Sym& column, Value sum) {
+          out.write_padded(to, offset + column - columns.begin, out.before_cells(anchor.index(row, column), sum));
+        });
+      });
+    return out.loop(rows, [&](const Sym& row) {
+      along(row, [&](const Sym& column, Value sum) { out.store_anchor(anchor.index(row, column), sum); });
     });
-    return;
   }
   const Sym stride = round_up(most_rows, lanes);
   const Buffer turned = out.scratch(block.buffer.dtype, stride * round_up(block.stride, lanes));
   transpose(out, block, {turned, 0, stride}, rows.size(), columns.size());
   out.loop(columns, [&](const Sym& column) {
     out.vector_loop(rows, lanes, [&](const Sym& row) {
-      finish(row, column, turned, (column - columns.begin) * stride + row - rows.begin);
+      out.store_anchor(anchor.index(row, column),
+                       out.read(turned, (column - columns.begin) * stride + row - rows.begin));
     });
   });
 }
