@@ -237,16 +237,18 @@ class Inference {
   Type packed_matmul() const {
     const WeightFormat& format = weight_format(get<std::string>(0));
     const bool is_integer = format.is_integer();
+    const bool is_exact = format.name == "i8" || format.name == "u8";
+    const bool rows_fit = is_exact ? (in_[0].dtype == DType::i8 || in_[0].dtype == DType::u8) && get<Sym>(2) == 0
+                                   : compute_type(in_[0].dtype) == (is_integer ? DType::i32 : DType::f32);
     expect(in_.size() == ((is_integer ? format.has_cell_scales() : format.has_scales()) ? 3 : 2) &&
-               in_[0].rank() == 2 && in_[1].rank() == 3 &&
-               compute_type(in_[0].dtype) == (is_integer ? DType::i32 : DType::f32) && in_[1].dtype == DType::i32,
+               in_[0].rank() == 2 && in_[1].rank() == 3 && rows_fit && in_[1].dtype == DType::i32,
            "needs a matrix or its cells, words, and the scales that their format has");
     const Shape& words = in_[1].sizes;
-    const Sym depth = is_integer ? values_in_cells(in_[0].sizes[1], checked_cell(2)) : in_[0].sizes[1];
+    const Sym depth = is_integer && !is_exact ? values_in_cells(in_[0].sizes[1], checked_cell(2)) : in_[0].sizes[1];
     expect(
         words[1] == ceil_div(depth, WeightFormat::group) * format.bits && words[0] == ceil_div(get<Sym>(1), words[2]),
         "has words for another matrix");
-    return {DType::f32, {in_[0].sizes[0], get<Sym>(1)}};
+    return {is_exact ? DType::i32 : DType::f32, {in_[0].sizes[0], get<Sym>(1)}};
   }
 
   Type winograd() const {

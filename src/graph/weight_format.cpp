@@ -12,8 +12,17 @@ namespace {
 constexpr int8_t normal_levels[] = {-32, -24, -19, -15, -11, -8, -5, -2, 1, 4, 7, 10, 14, 18, 23, 29};
 
 constexpr WeightFormat formats[] = {
-    {"f32", 32},     {"bf16", 16},    {"fp8", 8},     {"int8", 8, 128},
-    {"int6", 6, 32}, {"int5", 5, 16}, {"int4", 4, 8}, {"int4_normal", 4, 32, normal_levels}};
+    {"f32", 32},
+    {"bf16", 16},
+    {"fp8", 8},
+    {"int8", 8, 128},
+    {"int6", 6, 32},
+    {"int5", 5, 16},
+    {"int4", 4, 8},
+    {"int4_normal", 4, 32, normal_levels},
+    // Bytes as a model has them, for exact products. They have no scales, and nothing is added to them.
+    {"i8", 8, 128},
+    {"u8", 8, 128}};
 
 }  // namespace
 

@@ -26,10 +26,14 @@ bool is_free(const Node& node) {
 /// The last values that are worth computing once, in the graph's order.
 std::vector<const Node*> choose_values(const Graph& graph, const FrozenInputs& frozen) {
   const std::vector<Node*> inputs = graph.inputs();
+  // Padding may make panels larger than their weights.
+  std::unordered_set<const Node*> panels;
+  for (const auto& node : graph.nodes)
+    if (node->op == Prim::packed_matmul) panels.insert(node->operands[1]);
   const auto pays = [&](const Node& node) {
     int64_t bytes = spare_bytes;
     for (const size_t source : frozen.sources_of(&node)) bytes += bytes_of(*inputs[source]);
-    return bytes_of(node) <= bytes;
+    return bytes_of(node) <= bytes || panels.contains(&node);
   };
   std::vector<const Node*> values;
   std::unordered_set<const Node*> read_at_each_call(graph.outputs.begin(), graph.outputs.end());

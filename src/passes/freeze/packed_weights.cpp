@@ -130,6 +130,20 @@ Tensors pack_weights(const Tensor& matrix, const WeightFormat& format, int width
   return packed;
 }
 
+Tensor pack_bytes(const Tensor& matrix, const WeightFormat& format) {
+  const int width = format.width(0);
+  const Sym panels = ceil_div(matrix.size(0), width);
+  const Sym depth = round_up(matrix.size(1), group);
+  const Tensor padded = pad(pad(matrix, 0, 0, panels * width - matrix.size(0), 0), 1, 0, depth - matrix.size(1), 0);
+  const Tensor turned = transpose(reshape(padded, {panels, width, depth}), 1, 2);
+  const auto byte = [&](int number) {
+    return cast(cast(slice(turned, 1, number, depth / 4, 4), DType::u8), DType::i32);
+  };
+  Tensor words = byte(0);
+  for (int number = 1; number < 4; ++number) words = words | elementwise(Prim::shift_left, byte(number), 8 * number);
+  return words;
+}
+
 Tensor unpack_weights(const Tensors& packed, const WeightFormat& format, const Type& matrix) {
   const Sym panels = packed[0].size(0);
   const Sym groups = packed[0].size(1) / format.bits;

@@ -145,6 +145,9 @@ class LayoutChooser {
       const bool has_few_channels =
           has_windows(operands[0]) && proves_at_most(parts_of_dim(*operands[0], last).back(), most_padded_channels);
       operands[0] = copies.contiguous_along(operands[0], last, has_few_channels);
+      // Panels that are not frozen are made at each call.
+      if (node.op == Prim::packed_matmul && operands[1]->op != Prim::input)
+        operands[1] = copies.in_order(operands[1], all_dims(operands[1]->rank()));
     } else if (node.op == Prim::matmul && has_windows(operands[1]) && node.layout.order.back() == last) {
       operands[1] = copies.contiguous_along(operands[1], last);
     } else if ((node.op == Prim::argsort || node.op == Prim::top_k) && node.dims().size() == 1 &&

@@ -115,7 +115,7 @@ std::vector<int> heights_for(const Microkernel& largest, const Sym& rows) {
   } else if (rows.is_constant()) {
     heights = {static_cast<int>(rows.constant() % largest.rows)};
   } else {
-    for (int height = largest.vectors > 2 && largest.cell == 0 ? 4 : 1; height < largest.rows; height *= 2)
+    for (int height = largest.vectors > 2 && largest.kind != Kind::integers ? 4 : 1; height < largest.rows; height *= 2)
       heights.push_back(height);
   }
   std::erase_if(heights, [&](int height) { return height == 0 || height >= largest.rows; });
@@ -131,7 +131,8 @@ Tiling::Tiling(const Microkernel& largest, const Target& target, const Sym& rows
   const int lanes = largest.kind == Kind::dot_products ? 1 : target.lanes(largest.sums);
   width = largest.vectors * lanes;
   this->largest.rows = heights.back();
-  if (largest.kind == Kind::matrix_unit && largest.cell == 0) this->largest.interleaved_rows = heights.back();
+  if (largest.kind == Kind::matrix_unit && largest.row_dtype == DType::bf16)
+    this->largest.interleaved_rows = heights.back();
   const Sym total = ceil_div(columns, lanes);
   for (int count = 1; count <= largest.vectors; ++count) {
     const bool is_whole = count == largest.vectors;
@@ -175,6 +176,12 @@ Microkernel integer_tile(const Target& target, const WeightFormat& format, int c
           .rows = rows,
           .vectors = format.width(target.lanes()) / target.lanes(),
           .cell = cell};
+}
+
+Microkernel on_bytes(Microkernel tile, DType rows) {
+  tile.sums = DType::i32;
+  tile.row_dtype = rows;
+  return tile;
 }
 
 Microkernel in_pairs(Microkernel tile) {

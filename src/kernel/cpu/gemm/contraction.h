@@ -44,6 +44,8 @@ Microkernel wide_tile(const Target& target, DType dtype);
 Microkernel tall_tile(const Target& target, const WeightFormat* format);
 /// For cells of so many values, and a whole panel.
 Microkernel integer_tile(const Target& target, const WeightFormat& format, int cell);
+/// The same tile of integers for rows of plain bytes, and exact sums.
+Microkernel on_bytes(Microkernel tile, DType rows);
 
 /// The same tile on pairs of bf16.
 Microkernel in_pairs(Microkernel tile);

@@ -319,7 +319,8 @@ void emit_matmul(Emitter& out) {
   Operands operands = operands_of(*out.group.anchor);
   MatmulProblem problem = problem_of(out, operands);
   const WeightFormat* format = problem.format;
-  const bool may_use_unit = out.target.has_matrix_unit && format != nullptr && suits_matrix_unit(*format, problem.cell);
+  const bool may_use_unit = out.target.has_matrix_unit && format != nullptr &&
+                            suits_matrix_unit(*format, problem.cell > 0 ? problem.cell : problem.depth);
   const int64_t fewest = may_use_unit ? fewest_matrix_rows(*format) : 0;
   problem.uses_matrix_unit = may_use_unit && !proves_at_most(problem.rows, fewest - 1);
   const MatmulSchedule schedule = choose_schedule(problem, out.target, out.group.knobs);

@@ -6,9 +6,9 @@
 
 namespace fusee::kernel {
 
-/// Whether it can multiply by packed weights in this format, and cells of so many values if they are integers.
-inline bool suits_matrix_unit(const WeightFormat& format, int cell) {
-  return format.is_integer() ? cell % 64 == 0 : format.bits == 16;
+/// Whether it can multiply by packed weights in this format, and sums of so many products if they are integers.
+inline bool suits_matrix_unit(const WeightFormat& format, const Sym& products) {
+  return format.is_integer() ? proves_multiple(products, 64) : format.bits == 16;
 }
 
 /// With fewer rows, vector tiles keep up with memory, and AMX's sums would mostly be those of no row.

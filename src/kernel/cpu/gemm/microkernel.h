@@ -17,7 +17,8 @@ struct Microkernel {
     folded,
     /// For columns too few to fill a vector: the lanes run along k, and the panel has a padded row for each column.
     dot_products,
-    /// Cells of activations times the codes of an integer format, with sums in 32 bits over each cell.
+    /// Cells of activations times the codes of an integer format, with sums in 32 bits over each cell. Without cells,
+    /// rows of plain bytes times others, with exact sums over the whole depth.
     integers,
     /// AMX, on bf16 or on such integers.
     matrix_unit,
@@ -44,7 +45,9 @@ struct Microkernel {
   /// How many values of k each row of the panel stands for.
   int depth_per_step() const;
   /// How many it passes between two turns of the prefetcher.
-  int depth_per_fetch() const { return cell > 0 || kind == Kind::matrix_unit ? WeightFormat::group : depth_per_turn; }
+  int depth_per_fetch() const {
+    return kind == Kind::integers || kind == Kind::matrix_unit ? WeightFormat::group : depth_per_turn;
+  }
 };
 
 inline constexpr int fold = 4;

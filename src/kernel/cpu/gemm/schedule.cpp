@@ -93,8 +93,11 @@ class Scheduler {
 
   Microkernel tile_for_weights() const {
     const WeightFormat& format = *problem_.format;
-    if (problem_.uses_matrix_unit) return format.is_integer() ? matrix_tile(format, problem_.cell) : matrix_tile();
-    return format.is_integer() ? integer_tile(target_, format, problem_.cell) : tall_tile(target_, &format);
+    if (!format.is_integer()) return problem_.uses_matrix_unit ? matrix_tile() : tall_tile(target_, &format);
+    const int cell = problem_.cell;
+    const Microkernel tile =
+        problem_.uses_matrix_unit ? matrix_tile(format, cell) : integer_tile(target_, format, cell);
+    return cell > 0 ? tile : on_bytes(tile, problem_.row_dtype);
   }
 
   void keep_rows_resident() {
@@ -211,9 +214,9 @@ class Scheduler {
     // Small tasks finish together. But panels that come from level 3 must serve many rows.
     const int64_t columns = std::min(columns_, schedule_.column_block);
     const int64_t most = std::clamp(most_sums / columns, fewest_streamed_rows, most_streamed_rows);
-    const int64_t for_work =
-        std::clamp(work_per_task * (problem_.cell > 0 ? 4 : 1) / (depth_ * std::max<int64_t>(columns, lanes_)),
-                   fewest_streamed_rows, most);
+    const int64_t for_work = std::clamp(work_per_task * (problem_.cell > 0 || problem_.dtype == DType::i32 ? 4 : 1) /
+                                            (depth_ * std::max<int64_t>(columns, lanes_)),
+                                        fewest_streamed_rows, most);
     const int64_t rows = schedule_.depth_block.hint() < depth_ ? most_streamed_rows : for_work;
     const int64_t unit = row_unit();
     schedule_.row_block = pick_piece(knobs_, "rows", pieces(rows, unit) * unit, rows_, unit);
@@ -254,7 +257,8 @@ Tiling tiling_for_streamed_weights(const Microkernel& largest, const WeightForma
     // Tiles of one height, or nearly: a low one would wait for its loads.
     const auto even = [&](int64_t limit) { return rows.is_constant() ? even_piece(rows.constant(), limit, 1) : limit; };
     // Two more rows fit beside weights that need no widening, and so many divide the pixels of the usual images.
-    const bool can_grow = tile.rows == 12 && (tile.format == nullptr || tile.format->name == "int8");
+    const bool can_grow =
+        tile.rows == 12 && (tile.format == nullptr || (tile.kind == Kind::integers && tile.format->bits == 8));
     const int most = tile.rows + (can_grow && (rows.is_constant() || proves_multiple(rows, 7)) ? 2 : 0);
     tile.rows = static_cast<int>(
         knobs.pick("height", even(most), {even(most * 7 / 8), even(most * 3 / 4), even(most * 5 / 8)}));
