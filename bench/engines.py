@@ -21,6 +21,8 @@ class Engine:
     build_flags: tuple[str, ...] | None = None
     #: Engines are compared within one precision.
     precision: Precision = "f32"
+    #: OpenVINO's type for all that is not quantised. Left alone, it takes bf16 or fp16 where the processor has them.
+    float_type: Literal["f32", "bf16"] = "f32"
     #: What `bench.prepare` must have made for it.
     product: str | None = None
     #: The engine whose first call is Dynamo's own share of this one's.
@@ -62,24 +64,28 @@ ENGINES = {
     "openvino": Engine(runtime="openvino", product="openvino"),
     "fusee-bf16": _fusee_compile("bf16", **_TUNED),
     "inductor-bf16": Engine(compile=_INDUCTOR, precision="bf16", inductor_freezing=True),
-    "openvino-bf16": Engine(runtime="openvino", precision="bf16", product="openvino"),
-    "fusee-int8": _fusee_compile("int8", **_TUNED),
+    "openvino-bf16": Engine(runtime="openvino", precision="bf16", float_type="bf16", product="openvino"),
+    "fusee-int8": _fusee_compile("int8"),
+    "fusee-int8-file": Engine(runtime="fusee", precision="int8", product="pt2", build_flags=("--quantize", "int8")),
     "onnxruntime-int8": Engine(runtime="onnxruntime", precision="int8", product="onnxruntime-int8"),
     "openvino-int8": Engine(runtime="openvino", precision="int8", product="openvino-int8"),
+    "openvino-int8-bf16": Engine(runtime="openvino", precision="int8", float_type="bf16", product="openvino-int8"),
     "dynamo": Engine(compile={"backend": "eager"}),
     "dynamo-dynamic": Engine(compile={"backend": "eager", "dynamic": True}),
 }
 
+#: What Fusee's narrower numbers have to beat.
+FULL_PRECISION = "fusee-frozen"
 #: For each precision, the engines that run unless others are named.
 OWN = {
     "f32": ["fusee-frozen", "fusee-file", "fusee-c", "fusee-dynamo", "fusee-live"],
     "bf16": ["fusee-bf16"],
-    "int8": ["fusee-int8"],
+    "int8": ["fusee-int8", "fusee-int8-file", FULL_PRECISION],
 }
 PEERS = {
     "f32": ["onnxruntime", "openvino"],
     "bf16": ["inductor-bf16", "openvino-bf16"],
-    "int8": ["onnxruntime-int8", "openvino-int8"],
+    "int8": ["onnxruntime-int8", "openvino-int8", "openvino-int8-bf16"],
 }
 
 

@@ -11,13 +11,14 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parent.parent
 CACHE = CHECKOUT / "build" / "bench"
 #: The packages that decide a model and its exports.
-PACKAGES = ("torch", "transformers", "timm", "diffusers", "onnxscript", "onnxruntime", "openvino")
+PACKAGES = ("torch", "transformers", "timm", "diffusers", "onnxscript", "onnxruntime", "openvino", "nncf")
 
 
 @functools.cache
 def exports_folder() -> Path:
     """Holds nothing of Fusee's, so checkouts can share it. Its name changes with the exporters."""
-    recipe = (CHECKOUT / "bench" / "prepare.py").read_text() + " ".join(map(version, PACKAGES))
+    sources = [(CHECKOUT / "bench" / name).read_text() for name in ("prepare.py", "quantize.py")]
+    recipe = " ".join([*sources, *map(version, PACKAGES)])
     root = Path(os.environ.get("FUSEE_BENCH_CACHE") or CACHE).resolve()
     return root / f"exports-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
 

@@ -13,6 +13,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from bench import quantize
 from bench.answers import TOLERANCE, compare
 from bench.engines import Engine
 from bench.files import WorkloadFiles
@@ -69,6 +70,8 @@ class Preparer:
             "onnxruntime": [self._fused_onnx, self._plain_onnx],
             "openvino": [self._exported_openvino, self._openvino_from_onnx],
         }
+        if variant == "int8":
+            routes[runtime] = [self._quantized]
         for route in routes[runtime]:
             # Renamed when complete, so that an interrupted run leaves nothing that passes for a model.
             with tempfile.TemporaryDirectory(dir=self._files.folder) as scratch:
@@ -90,7 +93,7 @@ class Preparer:
     def _verify(self, runtime: Any, folder: Path) -> None:
         engine = Engine(runtime=runtime, product=str(folder))
         call = load(self._files, engine, threads=1)()
-        difference, _ = compare(arrays(call(), engine), self._files.outputs)
+        difference = compare(arrays(call(), engine), self._files.outputs).difference
         if not difference <= TOLERANCE:
             raise ValueError(f"{runtime} differs from eager by {difference:.1e} of the largest value")
 
@@ -123,10 +126,10 @@ class Preparer:
         program = self._onnx_program(variant)
         program.model, fusions = optimize_for_ort(program.model)
         print(fusions)
-        _save_onnx(program, folder, variant)
+        program.save(folder / "model.onnx", external_data=True)
 
     def _plain_onnx(self, folder: Path, variant: str) -> None:
-        _save_onnx(self._onnx_program(variant), folder, variant)
+        self._onnx_program(variant).save(folder / "model.onnx", external_data=True)
 
     def _exported_openvino(self, folder: Path, variant: str) -> None:
         """Straight from PyTorch, not by way of ONNX: attention then stays one operator."""
@@ -142,26 +145,12 @@ class Preparer:
 
         shapes = [[1, -1] if variant == "dynamic" else list(example.shape) for example in self._examples]
         converted = ov.convert_model(source, input=shapes)
-        if variant == "int8":
-            import nncf
-
-            samples = nncf.Dataset([[example.numpy() for example in self._examples]])
-            has_attention = any(node.get_type_name() == "ScaledDotProductAttention" for node in converted.get_ops())
-            kind = nncf.ModelType.TRANSFORMER if has_attention else None
-            converted = nncf.quantize(converted, samples, subset_size=1, model_type=kind)
         ov.save_model(converted, folder / "model.xml", compress_to_fp16=False)
 
-
-def _save_onnx(program: Any, folder: Path, variant: str) -> None:
-    if variant != "int8":
-        return program.save(folder / "model.onnx", external_data=True)
-    from onnxruntime.quantization import quantize_dynamic
-
-    # Its quantised convolutions need calibration, and are slower than fp32 without. 1 is ONNX's number for fp32.
-    quantize_dynamic(
-        program.model_proto,
-        folder / "model.onnx",
-        op_types_to_quantize=["MatMul", "Attention"],
-        per_channel=True,
-        extra_options={"DefaultTensorType": 1},
-    )
+    def _quantized(self, folder: Path, variant: str) -> None:
+        """From the runtime's fp32 model, which has been checked against eager."""
+        runtime = folder.name.removesuffix(f"-{variant}")
+        if not (source := self._files.folder / runtime).exists():
+            self.write(runtime)
+        quantizer = quantize.for_openvino if runtime == "openvino" else quantize.for_onnxruntime
+        quantizer(source, folder, quantize.calibration_feeds(dict(np.load(self._files.inputs))))

@@ -42,6 +42,7 @@ class Result:
     #: The median call of each round.
     round_seconds: list[float] = field(default_factory=list)
     difference: float | None = None
+    error: float | None = None
     cosine: float | None = None
     failure: str | None = None
 
@@ -114,7 +115,7 @@ def _time_and_check(workers: dict[str, Worker], results: dict[str, Result], roun
             continue
         result = results[name]
         result.round_seconds = samples
-        result.difference, result.cosine = difference, cosine = checked
+        result.difference, result.error, result.cosine = difference, _, cosine = checked
         if ENGINES[name].precision == "f32" and not difference <= TOLERANCE:
             result.failure = f"differs from eager by {difference:.1e} of the largest value"
         elif is_fusee(name) and not cosine >= LEAST_COSINE:

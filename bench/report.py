@@ -5,8 +5,9 @@ from dataclasses import asdict
 from operator import truediv
 from typing import Any
 
+from bench.answers import ALLOWED_ERROR, USABLE_COSINE
 from bench.ceilings import Ceilings
-from bench.engines import ENGINES, is_fusee
+from bench.engines import ENGINES, FULL_PRECISION, is_fusee
 from bench.race import Race
 from bench.workloads import FIXED
 
@@ -35,7 +36,12 @@ def summarize(race: Race, ceilings: Ceilings) -> Json:
         if own := list(filter(is_fusee, rivals)):
             row["time_over_fusee"] = ratio(name, own[0])
         if is_fusee(name) and (peers := [other for other in rivals if not is_fusee(other)]):
-            row["speedup_over_fastest_peer"], row["fastest_peer"] = min((ratio(peer, name), peer) for peer in peers)
+            usable = [peer for peer in peers if engines[peer]["cosine"] >= USABLE_COSINE]
+            row["speedup_over_fastest_peer"], fastest = min((ratio(peer, name), peer) for peer in usable or peers)
+            row["fastest_peer"], row["has_usable_peer"] = fastest, bool(usable)
+            row["is_accurate"] = row["error"] <= max(engines[fastest]["error"], ALLOWED_ERROR)
+        if is_fusee(name) and ENGINES[name].precision != "f32" and FULL_PRECISION in medians:
+            row["speedup_over_fp32"] = ratio(FULL_PRECISION, name)
         if ENGINES[name].fusee_options is not None:
             row["compile_seconds"] = result.first_call_seconds - median
         if result.build_seconds is not None:
@@ -52,12 +58,19 @@ def summarize(race: Race, ceilings: Ceilings) -> Json:
 
 
 def ways(workloads: dict[str, Json]) -> list[str]:
-    """Fusee's engines that were entered."""
-    return list(dict.fromkeys(name for each in workloads.values() for name in each["engines"] if is_fusee(name)))
+    """Fusee's engines that were entered with a peer in their precision."""
+    entered = dict.fromkeys(name for each in workloads.values() for name in each["engines"])
+    contested = {ENGINES[name].precision for name in entered if not is_fusee(name)}
+    return [name for name in entered if is_fusee(name) and ENGINES[name].precision in contested]
 
 
 def speedup(workload: Json, way: str) -> float | None:
     return workload["engines"].get(way, {}).get("speedup_over_fastest_peer")
+
+
+def counts(workload: Json, way: str) -> bool:
+    """False if the speed-up is over peers whose answers are all unusable."""
+    return workload["engines"].get(way, {}).get("has_usable_peer", True)
 
 
 def worst_first(workloads: dict[str, Json]) -> list[str]:
@@ -74,11 +87,12 @@ def by_set(workloads: dict[str, Json]) -> dict[str, dict[str, Json]]:
 
 
 def totals(workloads: dict[str, Json]) -> dict[str, dict[str, float]]:
-    """Of each way's speed-ups over the fastest peer. A way that lacks one anywhere gets no totals."""
+    """Of each way's speed-ups over the fastest usable peer. A way that lacks one anywhere gets no totals."""
     found = {}
     for way in ways(workloads):
-        speedups = [figure for workload in workloads.values() if (figure := speedup(workload, way))]
-        if len(speedups) == len(workloads):
+        counted = [workload for workload in workloads.values() if counts(workload, way)]
+        speedups = [figure for workload in counted if (figure := speedup(workload, way))]
+        if counted and len(speedups) == len(counted):
             found[way] = {"geometric mean": statistics.geometric_mean(speedups), "minimum": min(speedups)}
     return found
 
@@ -95,6 +109,7 @@ _COLUMNS = [
     ("peak MB", "peak_bytes", 1e-6, "{:.0f}"),
     ("extra MB", "bytes_over_dynamo", 1e-6, "{:+.0f}"),
     ("differs", "difference", 1, "{:.0e}"),
+    ("error", "error", 1, "{:.2%}"),
     ("cosine", "cosine", 1, "{:.4f}"),
 ]
 
@@ -104,21 +119,22 @@ ceiling: share of the one that binds in fp32.
 first s: the first call (files, ONNX Runtime and OpenVINO: loading too, but not exporting).
 compile s: that of `fusee build`, or the first call less a steady one, or less that of Dynamo alone (backend="eager").
 extra MB: peak memory less that of Dynamo alone. Under PyTorch, a peak includes the model and the imported libraries.
-differs: largest difference from eager in fp32, as a share of the largest value."""
+differs: largest difference from eager in fp32, as a share of the largest value.
+error: L2 norm of that difference, as a share of the answer's. Both are of the worst output."""
 
 
 def table(name: str, workload: Json) -> str:
     lines = [
         f"{name}: {workload['flops'] / 1e9:.2f} GFLOP, {workload['weight_bytes'] / 1e6:.0f} MB of weights read, "
         f"bound by {workload['bound_by']}",
-        " " * 18 + "".join(f"{heading:>10}" for heading, *_ in _COLUMNS),
+        " " * 20 + "".join(f"{heading:>10}" for heading, *_ in _COLUMNS),
     ]
     for engine, row in workload["engines"].items():
         if row["failure"]:
-            lines.append(f"  {engine:<16} FAILED: " + row["failure"].replace("\n", "\n      "))
+            lines.append(f"  {engine:<18} FAILED: " + row["failure"].replace("\n", "\n      "))
             continue
         cells = ["-" if row.get(key) is None else form.format(row[key] * scale) for _, key, scale, form in _COLUMNS]
-        lines.append(f"  {engine:<16}" + "".join(f"{cell:>10}" for cell in cells))
+        lines.append(f"  {engine:<18}" + "".join(f"{cell:>10}" for cell in cells))
     return "\n".join(lines)
 
 
@@ -130,6 +146,15 @@ def heading(report: Json) -> str:
     )
 
 
+def _price_of_narrowing(engines: Json, way: str) -> list[str]:
+    row = engines.get(way, {})
+    if "fastest_peer" not in row:
+        return ["-"] * 4
+    over_fp32 = f"{row['speedup_over_fp32']:.2f}" if "speedup_over_fp32" in row else "-"
+    errors = [f"{each['error']:.2%}" for each in (row, engines[row["fastest_peer"]])]
+    return [over_fp32, *errors, "yes" if row["is_accurate"] else "NO"]
+
+
 def ranking(title: str, workloads: dict[str, Json]) -> str:
     own = ways(workloads)
     width = max(len(name) for name in [*workloads, "geometric mean"]) + 2
@@ -137,16 +162,23 @@ def ranking(title: str, workloads: dict[str, Json]) -> str:
     def line(label: str, cells: list[str], peer: str = "") -> str:
         return f"{label:<{width}}" + "".join(f"{cell:>16}" for cell in cells) + f"   {peer}".rstrip()
 
-    lines = [f"Speed over the fastest peer's, {title} ({len(workloads)}):", line("", own, "fastest peer")]
+    narrow = own[0] if ENGINES[own[0]].precision != "f32" else None
+    headings = [*own, *(["over own fp32", "error", "peer's error", "accurate"] if narrow else [])]
+    lines = [f"Speed over the fastest peer's, {title} ({len(workloads)}):", line("", headings, "fastest peer")]
     for name in worst_first(workloads):
         engines = workloads[name]["engines"]
         missing = {way: "FAILED" if engines.get(way, {}).get("failure") else "-" for way in own}
         cells = [f"{figure:.2f}" if (figure := speedup(workloads[name], way)) else missing[way] for way in own]
         peer = next((row["fastest_peer"] for row in engines.values() if "fastest_peer" in row), None)
-        lines.append(line(name, cells, f"{peer}, {engines[peer]['median_seconds'] * 1e3:.4g} ms" if peer else ""))
+        note = f"{peer}, {engines[peer]['median_seconds'] * 1e3:.4g} ms" if peer else ""
+        if not all(counts(workloads[name], way) for way in own):
+            note += f"; left out, as no peer has a cosine of {USABLE_COSINE}"
+        lines.append(line(name, cells + (_price_of_narrowing(engines, narrow) if narrow else []), note))
     found = totals(workloads)
     for label in ("geometric mean", "minimum"):
         lines.append(line(label, [f"{found[way][label]:.2f}" if way in found else "-" for way in own]))
+    if narrow:
+        lines.append(f"accurate: the error of {narrow} is at most the peer's, or {ALLOWED_ERROR:.0%}.")
     return "\n".join(lines)
 
 

@@ -143,13 +143,12 @@ def _load_onnxruntime(files: WorkloadFiles, engine: Engine, threads: int) -> Com
     return compile
 
 
-def openvino_model(folder: Path, threads: int, precision: str = "f32", streams: int = 1) -> Any:
+def openvino_model(folder: Path, threads: int, float_type: str = "f32", streams: int = 1) -> Any:
     import openvino as ov
 
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
-        # Left alone, it computes in bf16 or fp16 where the processor can.
-        "INFERENCE_PRECISION_HINT": "bf16" if precision == "bf16" else "f32",
+        "INFERENCE_PRECISION_HINT": float_type,
         "INFERENCE_NUM_THREADS": threads,
         "NUM_STREAMS": streams,
         # The driver has already chosen the processors: use all of them.
@@ -163,7 +162,7 @@ def _load_openvino(files: WorkloadFiles, engine: Engine, threads: int) -> Compil
     inputs = list(np.load(files.inputs).values())
 
     def compile() -> Call:
-        request = openvino_model(files.folder / str(engine.product), threads, engine.precision).create_infer_request()
+        request = openvino_model(files.folder / str(engine.product), threads, engine.float_type).create_infer_request()
         return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)
 
     return compile

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from bench.answers import compare
+from bench.answers import Agreement, compare
 from bench.engines import ENGINES
 from bench.files import WorkloadFiles
 from bench.process import serve
@@ -44,7 +44,7 @@ class Server:
             self._timed_call()
         return statistics.median(self._timed_call() for _ in range(calls))
 
-    def check(self) -> tuple[float, float]:
+    def check(self) -> Agreement:
         return compare(arrays(self._call(), self._engine), self._files.outputs)
 
     def _timed_call(self) -> float:
