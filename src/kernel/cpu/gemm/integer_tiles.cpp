@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <tuple>
 
 #include "kernel/cpu/gemm/row_pointers.h"
 
@@ -47,6 +48,27 @@ class IntegerTile {
                      kernel.rows >= fewest_rows_for_queue) {}
 
   void emit() const {
+    kernel_.cell > 0 ? multiply_cells() : multiply_plain_bytes();
+    prefetching_.finish();
+  }
+
+ private:
+  void multiply_plain_bytes() const {
+    out_.repeat(out_.integer(0), out_.integer(kernel_.vectors / vectors_), [&](Value part) {
+      const Value first_column = part * (vectors_ * lanes_);
+      std::vector<Variable> sums;
+      while (std::ssize(sums) < int64_t{kernel_.rows} * vectors_)
+        sums.emplace_back(splat(out_.integer(0, DType::i32), lanes_));
+      multiply_groups(out_.integer(0), quotient(in_.depth, out_.integer(group)), first_column, sums);
+      rows_.move(out_.integer(0) - in_.depth);
+      for (int row = 0; row < kernel_.rows; ++row)
+        for (int vector = 0; vector < vectors_; ++vector)
+          store(advance(in_.sums_at(row, word_bytes * vector * lanes_), first_column * word_bytes),
+                sums[row * vectors_ + vector].get());
+    });
+  }
+
+  void multiply_cells() const {
     const Value groups = quotient(in_.cell, out_.integer(group));
     const Value cells = quotient(in_.depth, in_.cell);
     out_.repeat(out_.integer(0), cells, [&](Value cell) {
@@ -57,10 +79,8 @@ class IntegerTile {
       });
       rows_.move(in_.cell + 2 * word_bytes);
     });
-    prefetching_.finish();
   }
 
- private:
   unsigned most_sums() const { return target_.vector_registers * (target_.byte_dots == ByteDots::pairs ? 2 : 3) / 4; }
 
   /// As far ahead as their words: a panel, and the stream's lead.
@@ -75,12 +95,7 @@ class IntegerTile {
       const Value start = splat(load(advance(rows_.at(row), in_.cell + word_bytes), {DType::i32}), lanes_);
       for (int vector = 0; vector < vectors_; ++vector) sums.emplace_back(start);
     }
-    const Value words = advance(in_.panel, first_column * word_bytes);
-    out_.repeat(cell * groups, (cell + 1) * groups, [&](Value number) {
-      prefetching_.take(number);
-      multiply_group(advance(words, number * group_bytes_), sums);
-      rows_.move(out_.integer(group));
-    });
+    multiply_groups(cell * groups, (cell + 1) * groups, first_column, sums);
     const auto add_all = [&](bool is_first) {
       std::vector<std::optional<Value>> scales;
       for (int vector = 0; vector < vectors_; ++vector)
@@ -99,6 +114,15 @@ class IntegerTile {
     out_.branch(equal(cell, cell.like(0)), [&] { add_all(true); }, [&] { add_all(false); });
   }
 
+  void multiply_groups(Value first, Value end, Value first_column, const std::vector<Variable>& sums) const {
+    const Value words = advance(in_.panel, first_column * word_bytes);
+    out_.repeat(first, end, [&](Value number) {
+      prefetching_.take(number);
+      multiply_group(advance(words, number * group_bytes_), sums);
+      rows_.move(out_.integer(group));
+    });
+  }
+
   void multiply_group(Value words, const std::vector<Variable>& sums) const {
     // So many sums of pairs fit in 16 bits.
     const int run = target_.byte_dots != ByteDots::pairs
@@ -110,8 +134,8 @@ class IntegerTile {
       for (int vector = 0; vector < vectors_; ++vector)
         for (int quad = first; quad < first + count; ++quad) {
           const Value bytes = load_bytes(format_, advance(words, word_bytes * vector * lanes_), lanes_, quad);
-          weights[vector].push_back(has_signed_weights(format_.zero, target_) ? bytes ^ bytes.like(~0x7f7f7f7f)
-                                                                              : bytes);
+          weights[vector].push_back(
+              kernel_.cell > 0 && has_signed_weights(format_.zero, target_) ? bytes ^ bytes.like(~0x7f7f7f7f) : bytes);
         }
       for (int row = 0; row < kernel_.rows; ++row) {
         std::vector<Value> activations;
@@ -128,13 +152,24 @@ class IntegerTile {
   /// Each value holds four bytes in a lane.
   Value add_products(const std::vector<Value>& weights, const std::vector<Value>& activations, Value sum) const {
     const ByteDots kind = target_.byte_dots;
+    // The instructions take the bytes without a sign first.
+    const auto in_order = [&](Value of_panel) {
+      return kernel_.row_dtype == DType::u8 ? std::pair(activations[0], of_panel) : std::pair(of_panel, activations[0]);
+    };
+    if (kind == ByteDots::pairs && kernel_.cell == 0) {
+      // Two products of whole bytes may not fit in 16 bits, so each pair gets one at a time.
+      for (const int mask : {0x00ff00ff, ~0x00ff00ff})
+        sum = sum + sum_of_pairs(std::apply(byte_pairs, in_order(weights[0] & sum.like(mask))));
+      return sum;
+    }
     if (kind == ByteDots::pairs) {
       Value pairs = byte_pairs(weights[0], activations[0]);
       for (size_t i = 1; i < weights.size(); ++i) pairs = pairs + byte_pairs(weights[i], activations[i]);
       return sum + sum_of_pairs(pairs);
     }
-    return kind == ByteDots::none ? emulated_dot_bytes(weights[0], activations[0], sum)
-                                  : dot_bytes(weights[0], activations[0], sum, kind == ByteDots::signed_quads);
+    const auto [first, second] = in_order(weights[0]);
+    return kind == ByteDots::none ? emulated_dot_bytes(first, second, sum)
+                                  : dot_bytes(first, second, sum, kind == ByteDots::signed_quads);
   }
 
   Builder& out_;

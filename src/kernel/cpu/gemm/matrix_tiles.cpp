@@ -47,9 +47,12 @@ class TileRegisters {
     for (int i = 0; i < register_rows; ++i) store(advance(pointer, stride * i), row(tile, i).get());
   }
 
-  /// Of bytes, the rows' have a sign and the weights' have none.
-  void multiply(int sums, int rows, int weights, bool of_bytes) const {
-    if (rows_.empty()) return matrix(out_, of_bytes ? "tdpbsud" : "tdpbf16ps", {sums, rows, weights});
+  /// Of bytes, the weights' have a sign if the rows' have none, and the other way round.
+  void multiply(int sums, int rows, int weights, DType row_dtype) const {
+    const bool of_bytes = row_dtype != DType::bf16;
+    const bool are_unsigned = row_dtype == DType::u8;
+    if (rows_.empty())
+      return matrix(out_, !of_bytes ? "tdpbf16ps" : are_unsigned ? "tdpbusd" : "tdpbsud", {sums, rows, weights});
     out_.repeat(out_.integer(0), out_.integer(register_rows), [&](Value pair) {
       Value columns = row(weights, 0).get();
       for (int i = 1; i < register_rows; ++i)
@@ -57,7 +60,7 @@ class TileRegisters {
       for (int i = 0; i < register_rows; ++i) {
         const Value x = splat(extract(row(rows, i).get(), pair), lanes);
         const Value before = row(sums, i).get();
-        row(sums, i).set(of_bytes ? emulated_dot_bytes(columns, x, before)
+        row(sums, i).set(of_bytes ? emulated_dot_bytes(are_unsigned ? x : columns, are_unsigned ? columns : x, before)
                                   : bitcast(add_pairs(target_, x, columns, bitcast(before, DType::f32)), DType::i32));
       }
     });
@@ -79,7 +82,7 @@ void multiply_step(const TileRegisters& tiles, const Microkernel& kernel, Value 
     for (int side = 0; side < 2; ++side) {
       if (half == 0)
         tiles.read(first_of_weights + side, advance(words, side * row_bytes), row_stride.like(panel_row_bytes));
-      tiles.multiply(2 * half + side, first_of_rows + half, first_of_weights + side, kernel.cell > 0);
+      tiles.multiply(2 * half + side, first_of_rows + half, first_of_weights + side, kernel.row_dtype);
     }
   }
 }
@@ -88,8 +91,9 @@ Value place_of(const TileArguments& in, int sum, int first_row = 0) {
   return in.sums_at(first_row + sum / 2 * register_rows, sum % 2 * row_bytes);
 }
 
-void emit_bf16_tile(Builder& out, const TileRegisters& tiles, const Microkernel& kernel, const TileArguments& in,
-                    const PrefetchTurns& prefetching) {
+/// For bf16 and for plain bytes, whose sums stay in the unit over the whole depth.
+void emit_plain_tile(Builder& out, const TileRegisters& tiles, const Microkernel& kernel, const TileArguments& in,
+                     const PrefetchTurns& prefetching) {
   const int sums = 2 * kernel.rows / register_rows;
   out.branch(
       equal(in.continues, out.integer(0)),
@@ -99,10 +103,13 @@ void emit_bf16_tile(Builder& out, const TileRegisters& tiles, const Microkernel&
       [&] {
         for (int sum = 0; sum < sums; ++sum) tiles.read(sum, place_of(in, sum), in.sums_stride);
       });
-  out.repeat(out.integer(0), quotient(in.depth, out.integer(WeightFormat::group)), [&](Value number) {
-    multiply_step(tiles, kernel, advance(in.rows, number * (kernel.interleaved_rows * row_bytes)),
-                  out.integer(row_bytes), advance(in.panel, number * step_bytes));
-    prefetching.take(number);
+  const int64_t per_step = row_bytes / byte_size(kernel.row_dtype);
+  const int64_t groups = per_step / WeightFormat::group;
+  out.repeat(out.integer(0), quotient(in.depth, out.integer(per_step)), [&](Value number) {
+    multiply_step(tiles, kernel, advance(in.rows, number * (std::max(kernel.interleaved_rows, 1) * row_bytes)),
+                  kernel.interleaved_rows > 0 ? out.integer(row_bytes) : in.row_stride,
+                  advance(in.panel, number * step_bytes));
+    for (int64_t group = 0; group < groups; ++group) prefetching.take(number * groups + group);
   });
   for (int sum = 0; sum < sums; ++sum) tiles.write(sum, place_of(in, sum), in.sums_stride);
 }
@@ -171,7 +178,7 @@ void emit_matrix_tile(Builder& out, const Target& target, const Microkernel& ker
   const TileRegisters tiles(out, target);
   const PrefetchTurns prefetching(in.prefetcher, kernel.rows * kernel.vectors * WeightFormat::group / depth_per_turn,
                                   kernel.bursts, true);
-  (kernel.cell > 0 ? emit_byte_tile : emit_bf16_tile)(out, tiles, kernel, in, prefetching);
+  (kernel.cell > 0 ? emit_byte_tile : emit_plain_tile)(out, tiles, kernel, in, prefetching);
   prefetching.finish();
 }
 
