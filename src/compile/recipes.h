@@ -2,6 +2,8 @@
 #pragma once
 
 #include "compile/compile.h"
+#include "core/function_ref.h"
+#include "runtime/scheduler.h"
 
 namespace fusee {
 
@@ -22,9 +24,12 @@ struct Recipe {
 /// The program that makes the results in one run. A recipe is Fusee's own, so the options' passes do not apply.
 Program compile_whole_recipe(const std::string& text, const CompileOptions& options);
 
-/// On a CPU, a large recipe takes several runs, so that its temporaries stay small.
-Recipe compile_recipe(const std::string& text, const CompileOptions& options);
-/// The same for several, on several threads.
+/// On a CPU, a large recipe takes several runs, so that its temporaries stay small, and recipes that differ only in
+/// their tables, as those of calibrated layers do, are compiled once.
 std::vector<Recipe> compile_recipes(const std::vector<std::string>& texts, const CompileOptions& options);
+
+/// Runs a recipe for the CPU, and returns its results.
+std::vector<std::string> run_recipe(const Recipe& recipe, std::span<void* const> weights, const Team& team,
+                                    FunctionRef<void()> after_each_run);
 
 }  // namespace fusee

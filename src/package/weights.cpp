@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "runtime/executable.h"
 #include "runtime/processor.h"
 
 namespace fusee {
@@ -44,27 +43,25 @@ StateTensor Weights::state(size_t stored) {
 }
 
 std::vector<std::string> Weights::run(const Packing& packing, size_t first_stored) {
-  if (!recipes_.contains(packing.recipe)) recipes_.try_emplace(packing.recipe, compile_recipe(packing.recipe, {}));
-  const Recipe& recipe = recipes_.at(packing.recipe);
   std::vector<Elements> sources;
   for (size_t source : packing.sources) sources.push_back(elements_of(source - first_stored));
   std::vector<void*> inputs;
   for (const Elements& source : sources) inputs.push_back(const_cast<char*>(source.bytes().data()));
-  std::vector<std::string> results;
-  for (const Type& type : recipe.results)
-    results.emplace_back(product(type.sizes).constant() * byte_size(type.dtype), '\0');
-  // It is loaded for each use, since it keeps the memory of its temporaries.
-  const Executable executable(recipe.program);
-  for (const Recipe::Run& run : recipe.runs) {
-    std::vector<void*> outputs;
-    for (size_t i = 0; i < results.size(); ++i) outputs.push_back(results[i].data() + run.offsets[i]);
-    executable.run({.sizes = run.sizes, .inputs = inputs, .outputs = outputs, .team = {.threads = usable_cores()}});
+  return run_recipe(recipes_.at(packing.recipe), inputs, {.threads = usable_cores()}, [&] {
     for (const Elements& source : sources) drop_pages(source);
-  }
-  return results;
+  });
+}
+
+void Weights::compile_missing_recipes(const std::vector<Packing>& packings) {
+  std::vector<std::string> texts;
+  for (const Packing& packing : packings)
+    if (!recipes_.contains(packing.recipe)) texts.push_back(packing.recipe);
+  std::vector<Recipe> compiled = compile_recipes(texts, {});
+  for (size_t i = 0; i < texts.size(); ++i) recipes_.try_emplace(texts[i], std::move(compiled[i]));
 }
 
 std::vector<uint32_t> Weights::packed(const std::vector<Packing>& packings, size_t first_stored) {
+  compile_missing_recipes(packings);
   // The matrices come first, in the order of their use, so that fetching ahead runs on from one into the next.
   std::vector<std::pair<std::vector<uint32_t>*, std::string>> scales;
   for (const Packing& packing : packings) {

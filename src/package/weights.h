@@ -19,7 +19,6 @@ class Weights {
   /// The blobs of all that the packings give. Their sources count the stored tensors from `first_stored`.
   std::vector<uint32_t> packed(const std::vector<Packing>& packings, size_t first_stored);
 
- private:
   /// A tensor's row-major elements: where they lie in the file if possible, and else a copy.
   struct Elements {
     std::optional<std::string_view> in_file;
@@ -29,7 +28,10 @@ class Weights {
   };
 
   Elements elements_of(size_t stored) const;
+
+ private:
   void drop_pages(const Elements& elements) const;
+  void compile_missing_recipes(const std::vector<Packing>& packings);
   std::vector<std::string> run(const Packing& packing, size_t first_stored);
 
   const pt2::Archive& archive_;

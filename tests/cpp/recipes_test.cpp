@@ -66,12 +66,12 @@ TEST(SliceRecipe, KeepsWholeWhatMixesThePositions) {
 }
 
 TEST(Recipes, TheTemporariesOfALargeOneStaySmall) {
-  const Recipe recipe = compile_recipe(to_text(runnable_graph(R"(
+  const Recipe recipe = compile_recipes({to_text(runnable_graph(R"(
     %0 = input(; f32, [100001, 1024], [1024, 1])
     %1 = copy(%0; [1, 100001])
     %2 = reduce(%1; [1], "max")
-    return %2)")),
-                                       {});
+    return %2)"))},
+                                        {})[0];
   int64_t next = 0;
   for (const Recipe::Run& run : recipe.runs) {
     EXPECT_EQ(run.sizes[0], next);
