@@ -114,6 +114,12 @@ nb::tuple PyTorch::describe(const TensorView& view) const {
                         dtypes_[static_cast<size_t>(view.dtype)], view.sizes, view.strides);
 }
 
+nb::list PyTorch::describe(const std::vector<TensorView>& views) const {
+  nb::list descriptions;
+  for (const TensorView& view : views) descriptions.append(describe(view));
+  return descriptions;
+}
+
 void* PyTorch::stream() const {
   return is_cuda() ? reinterpret_cast<void*>(nb::cast<uintptr_t>(current_stream_(cuda_index_))) : nullptr;
 }

@@ -42,6 +42,7 @@ class PyTorch {
   DeviceMemory allocate(size_t bytes) const;
   /// A storage that does not own the view's memory, with its dtype, sizes and strides.
   nanobind::tuple describe(const TensorView& view) const;
+  nanobind::list describe(const std::vector<TensorView>& views) const;
   void* stream() const;
   int threads() const { return nanobind::cast<int>(thread_count_()); }
   bool is_profiling() const { return nanobind::cast<bool>(is_profiling_()); }

@@ -252,7 +252,7 @@ class Runner {
                std::span<double> step_seconds, int64_t capture) const {
     const auto run_call_out = [&](const CallOut& step) {
       const nb::gil_scoped_acquire locked;
-      call_out(arguments, step.id, describe(step.operands), describe(step.results), step.integers,
+      call_out(arguments, step.id, torch_.describe(step.operands), torch_.describe(step.results), step.integers,
                static_cast<int>(step.phase));
     };
     executable_->run({call.layouts->sizes, call.inputs, call.outputs, call.team, std::cref(run_call_out), call.stream,
@@ -326,12 +326,6 @@ class Runner {
   void hold_frozen(const nb::tuple& arguments) {
     for (size_t i = 0; i < frozen_storages_.size(); ++i)
       frozen_storages_[i] = input_in(arguments, signature_.frozen[i]).attr("untyped_storage")();
-  }
-
-  nb::list describe(const std::vector<TensorView>& views) const {
-    nb::list descriptions;
-    for (const TensorView& view : views) descriptions.append(torch_.describe(view));
-    return descriptions;
   }
 
   Signature signature_;

@@ -8,7 +8,7 @@ from typing import Any
 
 from fusee import _arrays, _native
 from fusee._locks import new_lock
-from fusee._structure import assemble, collect
+from fusee._structure import assemble, inputs_of_call, positional_count
 
 _MOST_THREADS = 1024
 _NO_LOCK = contextlib.nullcontext()
@@ -31,11 +31,11 @@ class LoadedModel:
         self._outputs: list[str] = self._model.outputs
         self._structure = json.loads(self._model.structure)
         arguments, results = self._structure["arguments"], self._structure["results"]
-        # The file does not know where `forward` has the arguments that were exported as keywords.
-        self._positional = 1 if len(arguments["keys"]) == 1 else self._structure["positional"]
         # How many arguments by position are the file's inputs as they stand, if any number is.
         names = [item.get("name") if item["kind"] == "tensor" else None for item in arguments["items"]]
-        self._flat_count = len(names) if names == self._inputs and len(names) <= self._positional else None
+        self._flat_count = (
+            len(names) if names == self._inputs and len(names) <= positional_count(self._structure) else None
+        )
         self._returns_tensor = results["kind"] == "tensor" and self._outputs == [results["name"]]
         self._lock = new_lock() if self._model.has_state else None
 
@@ -67,15 +67,5 @@ class LoadedModel:
 
     def _flattened(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """A value for each of the file's inputs, or `...` if it is missing."""
-        arguments, count = self._structure["arguments"], self._positional
-        if len(args) > count:
-            raise TypeError(
-                f"fusee: the model was exported with {count} arguments by position, but got {len(args)}. "
-                f"Its arguments are {', '.join(arguments['keys']) or 'none'}."
-            )
-        given = dict(zip(arguments["keys"], args, strict=False))
-        for name in given.keys() & kwargs.keys():
-            raise TypeError(f"fusee: the argument {name!r} is given twice.")
-        leaves: dict[str, Any] = {}
-        collect(arguments, given | kwargs, "", leaves)
+        leaves = inputs_of_call(self._structure, args, kwargs)
         return tuple(leaves.get(name, ...) for name in self._inputs)

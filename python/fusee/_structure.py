@@ -61,6 +61,27 @@ def collect(node: Node, value: Any, path: str, leaves: dict[str, Any]) -> None:
         )
 
 
+def positional_count(structure: Node) -> int:
+    """The file does not know where `forward` has the arguments that were exported as keywords."""
+    return 1 if len(structure["arguments"]["keys"]) == 1 else structure["positional"]
+
+
+def inputs_of_call(structure: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The values of the file's inputs, by their names."""
+    arguments, count = structure["arguments"], positional_count(structure)
+    if len(args) > count:
+        raise TypeError(
+            f"fusee: the model was exported with {count} arguments by position, but got {len(args)}. "
+            f"Its arguments are {', '.join(arguments['keys']) or 'none'}."
+        )
+    given = dict(zip(arguments["keys"], args, strict=False))
+    for name in given.keys() & kwargs.keys():
+        raise TypeError(f"fusee: the argument {name!r} is given twice.")
+    leaves: dict[str, Any] = {}
+    collect(arguments, given | kwargs, "", leaves)
+    return leaves
+
+
 @functools.cache
 def _named_tuple(fields: tuple[str, ...]) -> Any:
     return collections.namedtuple("Results", fields, rename=True)

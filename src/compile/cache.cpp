@@ -37,11 +37,6 @@ constexpr size_t digest_length = 32;
 /// A file that is still unfinished after this long has lost its writer.
 constexpr std::chrono::hours longest_write{1};
 
-std::string digest(std::string_view bytes) {
-  const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
-  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
-}
-
 /// The notes of the file that holds this code, among which the linker puts a hash of that file.
 const std::string& build_notes() {
   const DelayFork delay;
@@ -49,7 +44,7 @@ const std::string& build_notes() {
     std::string found;
     const auto visit = [](dl_phdr_info* file, size_t, void* result) {
       const std::span segments(file->dlpi_phdr, file->dlpi_phnum);
-      const uintptr_t here = reinterpret_cast<uintptr_t>(&digest) - file->dlpi_addr;
+      const uintptr_t here = reinterpret_cast<uintptr_t>(&digest_of) - file->dlpi_addr;
       if (std::ranges::none_of(segments, [&](const auto& part) { return here - part.p_vaddr < part.p_memsz; }))
         return 0;
       for (const auto& part : segments)
@@ -65,11 +60,11 @@ const std::string& build_notes() {
 }
 
 struct Entry {
-  explicit Entry(CacheKey key) : subject(key.at(0).first), prefix(digest(key[0].second).substr(digest_length / 2)) {
+  explicit Entry(CacheKey key) : subject(key.at(0).first), prefix(digest_of(key[0].second).substr(digest_length / 2)) {
     key.emplace_back("Fusee's build", build_notes());
-    for (const auto& [name, text] : key) parts += fmt::format("{} {}\n", digest(text), name);
+    for (const auto& [name, text] : key) parts += fmt::format("{} {}\n", digest_of(text), name);
     parts += '\n';
-    path = fs::path(read_environment().cache_dir) / fmt::format("{}-{}{}", prefix, digest(parts), entry_suffix);
+    path = fs::path(read_environment().cache_dir) / fmt::format("{}-{}{}", prefix, digest_of(parts), entry_suffix);
   }
 
   std::string subject;
@@ -151,6 +146,11 @@ void evict(const fs::path& folder, uintmax_t most_bytes) {
 
 }  // namespace
 
+std::string digest_of(std::string_view bytes) {
+  const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
+  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+}
+
 bool has_cache() { return !read_environment().cache_dir.empty() && cache_limit() > 0; }
 
 std::optional<std::string> load_from_cache(const CacheKey& key) {
@@ -163,7 +163,7 @@ std::optional<std::string> load_from_cache(const CacheKey& key) {
   if (!bytes) return miss(read_environment().log ? why_missing(entry) : "");
   const std::string_view checked =
       std::string_view(*bytes).substr(std::min(first_line.size() + digest_length + 1, bytes->size()));
-  if (!bytes->starts_with(fmt::format("{}{}\n", first_line, digest(checked))) || !checked.starts_with(entry.parts))
+  if (!bytes->starts_with(fmt::format("{}{}\n", first_line, digest_of(checked))) || !checked.starts_with(entry.parts))
     return miss(fmt::format("{} is damaged", entry.path.string()));
   std::error_code ignored;
   fs::last_write_time(entry.path, fs::file_time_type::clock::now(), ignored);
@@ -176,7 +176,7 @@ void store_in_cache(const CacheKey& key, std::string_view contents) {
   if (checked.size() > cache_limit())
     return log_line(fmt::format("the {} is not cached: it is larger than FUSEE_CACHE_BYTES", entry.subject));
   try {
-    write_atomically(entry.path, fmt::format("{}{}\n{}", first_line, digest(checked), checked));
+    write_atomically(entry.path, fmt::format("{}{}\n{}", first_line, digest_of(checked), checked));
   } catch (const fs::filesystem_error& error) {
     log_line(fmt::format("the {} is not cached: {}", entry.subject, error.what()));
   }

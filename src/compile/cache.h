@@ -17,6 +17,9 @@ using CacheKey = std::vector<std::pair<std::string, std::string>>;
 /// False if FUSEE_CACHE_BYTES is 0, or if there is no folder for it.
 bool has_cache();
 
+/// 128 bits in hexadecimal, to stand for many bytes in a key.
+std::string digest_of(std::string_view bytes);
+
 /// What was stored under this key, whole and unchanged, or else nothing.
 std::optional<std::string> load_from_cache(const CacheKey& key);
 

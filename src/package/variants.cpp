@@ -46,12 +46,6 @@ std::vector<Sizes> probes_for(const std::vector<SizeRange>& ranges, const Sizes&
   return probes;
 }
 
-bool accepts(const Graph& graph, const Sizes& sizes) {
-  return std::ranges::all_of(graph.guards, [&](const Guard& guard) {
-    return guard.is_equality ? guard.value.evaluate(sizes) == 0 : guard.value.evaluate(sizes) >= 0;
-  });
-}
-
 /// The sizes that a recording holds at one value, and its first guard to do so.
 std::map<int, size_t> pinned_in(const Graph& graph) {
   std::map<int, size_t> pinned;
@@ -156,6 +150,12 @@ class Explorer {
 };
 
 }  // namespace
+
+bool accepts(const Graph& graph, std::span<const int64_t> sizes) {
+  return std::ranges::all_of(graph.guards, [&](const Guard& guard) {
+    return guard.is_equality ? guard.value.evaluate(sizes) == 0 : guard.value.evaluate(sizes) >= 0;
+  });
+}
 
 Variants record_variants(const pt2::Archive& archive, pt2::CustomOperators& custom) {
   return Explorer(archive, custom).run();

@@ -12,6 +12,7 @@ namespace {
 }  // namespace
 
 bool has_cache() { return false; }
+std::string digest_of(std::string_view) { refuse(); }
 std::optional<std::string> load_from_cache(const CacheKey&) { refuse(); }
 void store_in_cache(const CacheKey&, std::string_view) { refuse(); }
 
