@@ -40,6 +40,11 @@ CacheKey key_for(const Graph& graph, const CompileOptions& options) {
   std::string settings =
       fmt::format("{} {} [{}] [{}] [{}]\n", passes.e4m3_saturates, freezing.format, listed(freezing.inputs),
                   listed(freezing.non_parameters), listed(freezing.kept_exact));
+  if (!freezing.spends_spare_bits) settings += "no spare bits\n";
+  for (const auto& [input, weight] : freezing.calibrated)
+    settings += fmt::format(
+        "{} {} {} {}\n", input, weight.harm.value_or(-1), weight.stays_exact,
+        digest_of({reinterpret_cast<const char*>(weight.factors.data()), weight.factors.size() * sizeof(float)}));
   if (options.gpu) settings += fmt::format("{} {}\n", passes.is_deterministic, options.allows_tf32);
   for (const auto& [name, enabled] : passes.enabled) settings += fmt::format("{} {}\n", name, enabled);
   for (const Packing& packing : graph.packings) settings += packing.recipe + listed(packing.sources);

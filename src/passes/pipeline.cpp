@@ -12,6 +12,7 @@
 #include "graph/text.h"
 #include "passes/freeze/fold_weights.h"
 #include "passes/freeze/quantize_embeddings.h"
+#include "passes/freeze/rescale_channels.h"
 #include "passes/lower/choose_layouts.h"
 #include "passes/lower/lower_convolution.h"
 #include "passes/lower/lower_repack.h"
@@ -66,6 +67,7 @@ bool freezes(const Context& context) { return !context.options.freezing.inputs.e
 bool quantizes_to_integers(const Context& context) {
   return freezes(context) && context.options.freezing.format.starts_with("int");
 }
+bool is_calibrated(const Context& context) { return !context.options.freezing.calibrated.empty(); }
 bool lacks_saturation(const Context& context) { return !context.options.e4m3_saturates; }
 bool orders_gpu_sums(const Context& context) { return context.target.is_gpu() && context.options.is_deterministic; }
 
@@ -111,6 +113,10 @@ constexpr Pass pipeline[] = {
     {"reinplace", plain<reinplace>},
     // The scatters that are left need a copy to write into.
     {"lower_scatter", plain<lower_scatter>, nullptr, true, Prim::scatter},
+    // It needs each convolution's channels as a dimension.
+    {"rescale_channels", [](Graph& graph, Context& in) { return rescale_channels(graph, in.options.freezing); },
+     is_calibrated},
+    {"remove_dead_code", plain<remove_dead_code>, is_calibrated},
     // This hides the matmuls that the patterns look for.
     {"lower_convolution",
      [](Graph& graph, Context& in) {

@@ -183,7 +183,7 @@ def test_wide_layers_before_choices_stay_exact_too():
         return self.head(x), nearest, self.decoder(latents)
 
     model = Net(forward, head=layer(512), codes=layer(512), encoder=layer(512), decoder=layer())
-    expected = {"head.weight": "int6", "codes.weight": CHOICE, "encoder.weight": CHOICE, "decoder.weight": "int4"}
+    expected = {"head.weight": "int6", "codes.weight": CHOICE, "encoder.weight": CHOICE, "decoder.weight": "int6"}
     assert outcomes(model, rows(), quantize="int4") == expected
 
 

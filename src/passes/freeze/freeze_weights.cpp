@@ -19,18 +19,6 @@
 namespace fusee {
 namespace {
 
-/// What a batched matmul repeats for each of its batch, if that is one matrix or row.
-const Node* repeated(const Node* node, int rank) {
-  const auto keeps_last = [&](const Node& source) {
-    return source.rank() >= rank &&
-           std::equal(source.sizes().end() - rank, source.sizes().end(), node->sizes().end() - rank);
-  };
-  while (node->rank() > rank && (node->op == Prim::expand || node->op == Prim::reshape) &&
-         keeps_last(*node->operands[0]))
-    node = node->operands[0];
-  return node->rank() == rank ? node : nullptr;
-}
-
 struct Projection {
   Node* matmul = nullptr;
   /// [depth, columns].
@@ -95,12 +83,12 @@ class Freezer {
     const WeightFormats formats(graph_, freezing_, target_, frozen_);
     std::map<std::tuple<const Node*, const WeightFormat*, DType>, size_t> numbers;
     for (const auto& node : graph_.nodes) {
-      if (node->op != Prim::matmul || !frozen_.holds(repeated(node->operands[1], 2)) || frozen_.determines(node.get()))
-        continue;
+      const Node* weights = packable_weights(*node, frozen_);
+      if (weights == nullptr) continue;
       // Only a convolution's matmul has a layout by now.
       const bool is_convolution = !target_.is_gpu() && !node->layout.order.empty();
       if (is_convolution && !switches.packs_convolutions) continue;
-      const Projection projection{node.get(), repeated(node->operands[1], 2)};
+      const Projection projection{node.get(), weights};
       const std::vector<WeightNote> chosen = formats.choose(*node, *projection.weights);
       for (const WeightNote& each : chosen)
         if (!freezing_.format.empty() && std::ranges::count(notes_, each) == 0) notes_.push_back(each);
@@ -133,7 +121,7 @@ class Freezer {
     const auto bias_of = [&](const Projection& member) -> const Node* {
       const Node* add = only_user(member);
       if (add == nullptr || add->op != Prim::add) return nullptr;
-      const Node* row = repeated(add->operands[add->operands[0] == member.end ? 1 : 0], 1);
+      const Node* row = repeated_value(add->operands[add->operands[0] == member.end ? 1 : 0], 1);
       return frozen_.holds(row) ? row : nullptr;
     };
     if (std::ranges::all_of(members, bias_of))

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <map>
 #include <string>
 
 #include "core/weight_note.h"
 #include "graph/graph.h"
 #include "graph/target.h"
+#include "passes/freeze/calibrated_weight.h"
 
 namespace fusee {
 
@@ -16,6 +18,9 @@ struct Freezing {
   /// Inputs that keep their precision all the same: buffers and other constants, and those that the user has named.
   std::vector<size_t> non_parameters;
   std::vector<size_t> kept_exact;
+  /// By input. Only CPUs have any.
+  std::map<size_t, CalibratedWeight> calibrated;
+  bool spends_spare_bits = true;
 };
 
 struct FreezingSwitches {

@@ -32,6 +32,17 @@ bool fits_recipe(const Node& node) {
 
 }  // namespace
 
+const Node* repeated_value(const Node* node, int rank) {
+  const auto keeps_last = [&](const Node& source) {
+    return source.rank() >= rank &&
+           std::equal(source.sizes().end() - rank, source.sizes().end(), node->sizes().end() - rank);
+  };
+  while (node->rank() > rank && (node->op == Prim::expand || node->op == Prim::reshape) &&
+         keeps_last(*node->operands[0]))
+    node = node->operands[0];
+  return node->rank() == rank ? node : nullptr;
+}
+
 FrozenInputs::FrozenInputs(Graph& graph, const std::vector<size_t>& positions)
     : graph_(graph), inputs_(graph.inputs()) {
   for (const size_t position : positions) positions_[inputs_.at(position)] = position;
@@ -76,6 +87,11 @@ std::vector<size_t> FrozenInputs::sources_of(const Node* node) const {
   }
   std::ranges::sort(sources);
   return sources;
+}
+
+size_t FrozenInputs::largest_source_of(const Node* node) const {
+  return std::ranges::max(sources_of(node), {},
+                          [&](size_t source) { return product(inputs_[source]->sizes()).constant(); });
 }
 
 Tensors FrozenInputs::add_packing(const std::vector<const Node*>& values, FunctionRef<Tensors(const Tensors&)> make) {

@@ -9,6 +9,9 @@
 
 namespace fusee {
 
+/// What a batched matmul repeats for each of its batch, if that is one matrix or row. Otherwise null.
+const Node* repeated_value(const Node* node, int rank);
+
 /// A graph's inputs that keep their values, what follows from them alone, and the new inputs that are worked out from
 /// them once.
 class FrozenInputs {
@@ -23,6 +26,7 @@ class FrozenInputs {
   bool is_source_of(const Node* node) const;
   /// The positions of the inputs that such a value follows from.
   std::vector<size_t> sources_of(const Node* node) const;
+  size_t largest_source_of(const Node* node) const;
 
   /// Adds inputs for what `make` gives from these frozen values, unless the graph has them already. It moves nodes,
   /// so it is not for use within a rewrite.

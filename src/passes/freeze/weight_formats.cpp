@@ -6,6 +6,7 @@
 #include "graph/resemblance.h"
 #include "graph/weight_format.h"
 #include "passes/analysis/discrete_choices.h"
+#include "passes/freeze/spare_bits.h"
 
 namespace fusee {
 namespace {
@@ -17,6 +18,12 @@ constexpr int64_t fewest_elements = 1024;
 constexpr int64_t wide_ratio = 4;
 
 }  // namespace
+
+const Node* packable_weights(const Node& node, const FrozenInputs& frozen) {
+  if (node.op != Prim::matmul || frozen.determines(&node)) return nullptr;
+  const Node* weights = repeated_value(node.operands[1], 2);
+  return frozen.holds(weights) ? weights : nullptr;
+}
 
 bool multiplies_by_weights(const Node& node, const FrozenInputs& frozen) {
   return node.op == Prim::matmul &&
@@ -35,19 +42,34 @@ WeightFormats::WeightFormats(const Graph& graph, const Freezing& freezing, const
                              const FrozenInputs& frozen)
     : freezing_(freezing), target_(target), frozen_(frozen) {
   if (freezing.format.empty()) return;
-  for (const auto& node : std::views::reverse(graph.nodes))
-    if (node->op == Prim::matmul || node->op == Prim::attention || feeds_product_.contains(node.get()))
-      feeds_product_.insert(node->operands.begin(), node->operands.end());
   feeds_choice_ = layers_before_choices(graph, [&](const Node& node) { return multiplies_by_weights(node, frozen); });
+  if (freezing.format == "int4") choose_narrow_formats(graph);
+}
+
+void WeightFormats::choose_narrow_formats(const Graph& graph) {
+  std::unordered_set<const Node*> feeds_product;
+  for (const auto& node : std::views::reverse(graph.nodes))
+    if (node->op == Prim::matmul || node->op == Prim::attention || feeds_product.contains(node.get()))
+      feeds_product.insert(node->operands.begin(), node->operands.end());
+  std::vector<NarrowLayer> layers;
+  for (const auto& node : graph.nodes) {
+    const Node* weights = packable_weights(*node, frozen_);
+    if (weights == nullptr || !reason_to_keep(*node, *weights, frozen_.sources_of(weights)).empty()) continue;
+    const Shape& sizes = weights->sizes();
+    const bool is_wide_head =
+        !feeds_product.contains(node.get()) && sizes[1].constant() > wide_ratio * sizes[0].constant();
+    layers.push_back({node.get(), weights, is_wide_head ? 6 : 4});
+  }
+  if (!target_.is_gpu() && freezing_.spends_spare_bits) spend_spare_bits(layers, graph, freezing_, frozen_);
+  for (const NarrowLayer& layer : layers) bits_[layer.matmul] = layer.bits;
 }
 
 std::vector<WeightNote> WeightFormats::choose(const Node& matmul, const Node& weights) const {
   const std::vector<size_t> sources = frozen_.sources_of(&weights);
   WeightNote note;
   if (!freezing_.format.empty()) note.reason = reason_to_keep(matmul, weights, sources);
-  const Shape& sizes = weights.sizes();
-  const bool is_wide_head = !feeds_product_.contains(&matmul) && sizes[1].constant() > wide_ratio * sizes[0].constant();
-  if (note.reason.empty()) note.format = freezing_.format == "int4" && is_wide_head ? "int6" : freezing_.format;
+  if (note.reason.empty())
+    note.format = bits_.contains(&matmul) ? fmt::format("int{}", bits_.at(&matmul)) : freezing_.format;
   std::vector<WeightNote> notes;
   for (const size_t source : sources) notes.emplace_back(note).input = source;
   return notes;
@@ -60,6 +82,9 @@ std::string WeightFormats::reason_to_keep(const Node& matmul, const Node& weight
   if (weights.sizes()[0].constant() < WeightFormat::group || product(weights.sizes()).constant() < fewest_elements)
     return "small";
   if (feeds_choice_.contains(&matmul)) return "feeds a choice";
+  if (const auto found = freezing_.calibrated.find(frozen_.largest_source_of(&weights));
+      found != freezing_.calibrated.end() && found->second.stays_exact)
+    return "harms most";
   // A GPU reads f16 as well as it would bf16.
   const DType dtype = weights.type.dtype;
   const bool is_narrow = dtype == DType::bf16 || (dtype == DType::f16 && target_.is_gpu());

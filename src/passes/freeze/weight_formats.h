@@ -7,6 +7,8 @@
 
 namespace fusee {
 
+/// The frozen matrix [depth, columns] that a matmul multiplies activations by. Null for any other node.
+const Node* packable_weights(const Node& node, const FrozenInputs& frozen);
 bool multiplies_by_weights(const Node& node, const FrozenInputs& frozen);
 /// Why what is made from these inputs stays exact, however it is used. Empty if it need not.
 std::string reason_to_keep_sources(const Freezing& freezing, const std::vector<size_t>& sources);
@@ -21,13 +23,15 @@ class WeightFormats {
   std::vector<WeightNote> choose(const Node& matmul, const Node& weights) const;
 
  private:
+  void choose_narrow_formats(const Graph& graph);
   std::string reason_to_keep(const Node& matmul, const Node& weights, const std::vector<size_t>& sources) const;
 
   const Freezing& freezing_;
   const Target& target_;
   const FrozenInputs& frozen_;
-  std::unordered_set<const Node*> feeds_product_;
   std::unordered_set<const Node*> feeds_choice_;
+  /// Under `int4`, for each matmul that is quantised.
+  std::unordered_map<const Node*, int> bits_;
 };
 
 }  // namespace fusee
