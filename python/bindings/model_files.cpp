@@ -2,6 +2,7 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
@@ -14,10 +15,26 @@ namespace nb = nanobind;
 namespace fusee {
 namespace {
 
+/// `read` takes the interface's structure, and gives each input's name, dtype, sizes and bytes. The caller keeps it
+/// alive.
+Example example_from(const std::string& name, nb::handle read) {
+  using Given = std::vector<std::tuple<std::string, int, std::vector<int64_t>, nb::bytes>>;
+  return {name, [read](const Interface& interface) {
+            const nb::gil_scoped_acquire locked;
+            NamedTensors tensors;
+            for (const auto& [input, dtype, sizes, bytes] : nb::cast<Given>(read(interface.structure)))
+              tensors.push_back({input, static_cast<DType>(dtype), sizes, {bytes.c_str(), bytes.size()}});
+            return tensors;
+          }};
+}
+
 std::vector<std::string> build(const nb::bytes& archive, const nb::bytes& output, std::vector<std::string> targets,
                                bool freeze, std::string format, std::map<std::string, bool> passes,
                                std::vector<std::string> schemas, const tune::Settings* tuning,
-                               std::vector<std::string> keep_exact, bool is_deterministic, bool allows_tf32) {
+                               std::vector<std::string> keep_exact, bool is_deterministic, bool allows_tf32,
+                               const nb::dict& calibration) {
+  std::vector<Example> examples;
+  for (const auto& [name, read] : calibration) examples.push_back(example_from(nb::cast<std::string>(name), read));
   const auto hear = [&](const std::string& step) {
     if (tuning != nullptr) tuning->progress(step);
     heed_signals();
@@ -28,7 +45,7 @@ std::vector<std::string> build(const nb::bytes& archive, const nb::bytes& output
   return build_model(from, to,
                      {std::move(targets), freeze, std::move(format), std::move(passes), std::move(schemas), "the model",
                       hear, tuning != nullptr ? std::optional(*tuning) : std::nullopt, std::move(keep_exact),
-                      is_deterministic, allows_tf32})
+                      is_deterministic, allows_tf32, std::move(examples)})
       .notes;
 }
 
@@ -49,7 +66,7 @@ void bind_model_files(nb::module_& module) {
     }
   });
   module.def("build_model", build, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-             nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
+             nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
   module.def("composite_schemas", [] { return composites().schemas(); });
 }
 

@@ -38,6 +38,7 @@ NB_MODULE(_native, module) {
   bind_devices(module);
   bind_recording(module);
   bind_compiling(module);
+  bind_calibrating(module);
   bind_assumptions(module);
   bind_watching(module);
   bind_decoding(module);

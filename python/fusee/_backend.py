@@ -1,22 +1,28 @@
 """The entry point that `torch.compile` finds."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch import fx
 from torch._dynamo.convert_frame import compile_lock
 
+from fusee import _native
+from fusee._arguments import DynamicDims
+from fusee._calibrating import calibrate
 from fusee._changed_weights import checking_layouts
 from fusee._compiled_graph import CompiledGraph
+from fusee._compiled_module import Kept
 from fusee._data_dependent import NeedsStages
 from fusee._dynamo_pieces import compile_in_pieces
 from fusee._dynamo_shards import compile_unwrapped, needs_unwrapping
-from fusee._dynamo_weights import label_weights
+from fusee._dynamo_weights import calling_model, label_weights
 from fusee._falling_back import fall_back
 from fusee._locks import make_fork_safe
 from fusee._options import Options, parse_options
 from fusee._staged_graph import compile_in_stages
+from fusee._traced import Traced, as_call
 
 # Dynamo holds this around every compile, and leaves it held in a child that is forked during one.
 make_fork_safe(compile_lock)
@@ -32,12 +38,46 @@ def backend(
 ) -> Callable[..., Any]:
     """Compiles one of Dynamo's graphs. `name` is a label that `torch.compile` may pass, and changes nothing."""
     parsed = parse_options(mode, options or {})
-    if parsed.quantize:
+    if parsed.awaits_calibration:
+        parsed = _calibrated(parsed, (options or {})["calibration"])
+    if parsed.quantize or parsed.is_observed:
         label_weights(module, example_inputs, parsed.keep_exact)
     compile_plain = partial(_compile_plain, parsed=parsed)
     if needs_unwrapping(module, example_inputs):
         return compile_unwrapped(module, example_inputs, compile_plain)
     return compile_plain(module, example_inputs)
+
+
+def _calibrated(options: Options, given: Any) -> Options:
+    """Dynamo is busy with one graph of one call, so Fusee's own tracer runs the examples, once for all graphs."""
+    model, is_compiled_whole = calling_model()
+    if model is None or not is_compiled_whole or options.needs_pieces:
+        raise ValueError(
+            "fusee: under torch.compile, the option 'calibration' needs `torch.compile(module)`, and no options for "
+            "pieces. Use fusee.compile."
+        )
+
+    def compile_exactly(exact: Options) -> Callable[..., Any]:
+        traced = Traced(model, DynamicDims(model.forward, None), exact)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            call = as_call(args, kwargs)
+            try:
+                loaded, flat = traced.prepare(call)
+            except _native.Unsupported as reason:
+                raise ValueError(
+                    f"fusee: under torch.compile, 'calibration' needs a model that is one trace, but {reason}. "
+                    "Use fusee.compile."
+                ) from None
+            return loaded.run(flat, call)
+
+        return run
+
+    # Holding the list keeps its id from being reused.
+    _, calibration = Kept.by(model).setdefault((id(given), repr(options)), (given, options.calibration))
+    options = replace(options, calibration=calibration)
+    calibrate(model, options.naming_weights_of(model), compile_exactly)
+    return options
 
 
 def _compile_plain(module: fx.GraphModule, example_inputs: Sequence[Any], parsed: Options) -> Callable[..., Any]:

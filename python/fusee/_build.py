@@ -37,6 +37,11 @@ class Recorded:
     is_deterministic: bool
     allows_tf32: bool
 
+    @property
+    def names(self) -> dict[int, list[str]]:
+        """A method's weights are called as its module's are."""
+        return {i: [name.removeprefix("__self__.") for name in label.names] for i, label in self.weights.items()}
+
 
 @dataclass
 class Build:
@@ -54,6 +59,8 @@ class Build:
     grad_mode: bool | None
     # If it has collectives. `program` is that of the first.
     strategies: "Strategies | None" = None
+    # Only for calibration, which compiles it in other ways.
+    graph: _native.FinishedGraph | None = None
 
     @property
     def place(self) -> torch.device:
@@ -93,6 +100,8 @@ class Build:
             frozen = [self.signature["inputs"][index] for index in self.signature["frozen"] if program.reads(index)]
             packer = Packer(program, self.signature["inputs"], frozen, options.packed_weights, compiling, device)
         variant = Variant(runner, self, packer, transfers)
+        if options.is_observed:
+            options.calibration.attach(variant, self)
         if watching := watcher.get():
             watching.compiled(variant, device)
             for note in program.weight_notes:
@@ -100,13 +109,9 @@ class Build:
         return variant
 
 
-def compile_graph(
-    graph: _native.FinishedGraph,
-    recorded: Recorded,
-    options: Options,
-    passes: dict[str, bool],
-    target: _native.DeviceTarget | None,
-) -> _native.Program:
+def compile_options(
+    recorded: Recorded, options: Options, passes: dict[str, bool], target: _native.DeviceTarget | None
+) -> _native.CompileOptions:
     weights = recorded.weights if options.freezes else {}
     compiling = _native.CompileOptions(
         *(passes, target, E4M3_SATURATES, HOST_VERSION if options.cache else None),
@@ -117,6 +122,19 @@ def compile_graph(
         is_deterministic=recorded.is_deterministic,
         allows_tf32=recorded.allows_tf32,
     )
+    if options.quantize and options.calibration and target is None:
+        options.calibration.result.apply_to(compiling, recorded.names)
+    return compiling
+
+
+def compile_graph(
+    graph: _native.FinishedGraph,
+    recorded: Recorded,
+    options: Options,
+    passes: dict[str, bool],
+    target: _native.DeviceTarget | None,
+) -> _native.Program:
+    compiling = compile_options(recorded, options, passes, target)
     if options.tunes:
         tune(graph, compiling, tuning_settings(options, open_device(options.device, recorded.place)))
     return _native.compile(graph, compiling)

@@ -23,7 +23,7 @@ _VARIABLE = re.compile(r"\b[LG]\['(\w+)'\]")
 
 
 def label_weights(module: fx.GraphModule, arguments: Sequence[Any], patterns: Iterable[str]) -> None:
-    model, is_compiled_whole = _calling_model()
+    model, is_compiled_whole = calling_model()
     held: dict[str, torch.Tensor] = {} if model is None else dict(model.named_parameters(remove_duplicate=False))
     if is_compiled_whole:
         warn_of_unmatched(patterns, held)
@@ -52,7 +52,7 @@ def label_of(node: Any, argument: Any) -> WeightLabel:
     return getattr(node, "meta", {}).get(LABEL) or WeightLabel(isinstance(argument, torch.nn.Parameter))
 
 
-def _calling_model() -> tuple[torch.nn.Module | None, bool]:
+def calling_model() -> tuple[torch.nn.Module | None, bool]:
     """The module that was given to `torch.compile` and True, or else the outermost one that is running and False."""
     model, frame = None, inspect.currentframe()
     while frame is not None:

@@ -14,6 +14,7 @@ from torch import fx
 
 from fusee import _native
 from fusee._backend import backend
+from fusee._calibrating import calibrate
 from fusee._call_outs import Phase
 from fusee._explanation import Explanation, Graph, Kernel, Memory, Origin, Weight
 from fusee._options import parse_options
@@ -30,17 +31,25 @@ def explain(model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
         raise TypeError(f"fusee: explain takes a module or a function, not {type(model).__name__}.")
     if not isinstance(options, dict):
         raise TypeError(f"fusee: 'fusee_options' must be a dict, not {type(options).__name__}.")
-    parse_options(None, options)
+    parsed = parse_options(None, options)
     if isinstance(model, torch._dynamo.OptimizedModule):
         model = model._orig_mod
-    session = _Session(options)
+    session = _Session(options | {"calibration": parsed.calibration})
     # What is compiled here must neither use up the recompiles of the user's own `torch.compile`, nor be denied one.
     apart: dict[str, Any] = {"isolate_recompiles": True}
     apart = {name: value for name, value in apart.items() if name in inspect.signature(torch.compile).parameters}
+
+    def compile_with(chosen: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compile(model, backend=chosen, dynamic=False, **apart)
+
     token = watcher.set(session)
     try:
         with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=1 << 16, accumulated_recompile_limit=1 << 16):
-            torch.compile(model, backend=session.backend, dynamic=False, **apart)(*args, **kwargs)
+            if parsed.awaits_calibration:
+                calibrate(
+                    model, parsed, lambda exact: compile_with(functools.partial(backend, options=exact.for_dynamo()))
+                )
+            compile_with(session.backend)(*args, **kwargs)
     finally:
         watcher.reset(token)
     return session.explanation(getattr(model, "__name__", type(model).__name__))
@@ -85,6 +94,7 @@ class _Session:
             ceilings.flops_per_second if on_cpu else None,
             ceilings.bytes_per_second(ceilings.model_bytes) if on_cpu else None,
             list(dict.fromkeys(self._weights)),
+            calibration.result.error if (calibration := self._options["calibration"]) else None,
         )
 
 

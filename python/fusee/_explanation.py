@@ -144,6 +144,8 @@ class Explanation:
     bytes_per_second: float | None
     #: Under `quantize`, the weights of the products that it looked at.
     weights: list[Weight]
+    #: With `calibration`: what quantising changes in the worst result of its calls, relative to its norm.
+    calibrated_error: float | None = None
 
     def html(self) -> str:
         """One page, which needs no other file."""
@@ -166,9 +168,11 @@ class Explanation:
         return text
 
     def weights_summary(self) -> str:
-        return (
-            f"Quantised {sum(bool(weight.format) for weight in self.weights)} of {counted(len(self.weights), 'weight')}"
+        count = sum(bool(weight.format) for weight in self.weights)
+        error = (
+            "" if self.calibrated_error is None else f", with an error of {self.calibrated_error:.2%} in calibration"
         )
+        return f"Quantised {count} of {counted(len(self.weights), 'weight')}{error}"
 
     def __repr__(self) -> str:
         return "\n".join(map(printable, self._text()))

@@ -1,19 +1,24 @@
 """`fusee.export`: PyTorch writes a `.pt2`, and the rest is `fusee build`."""
 
+import json
 import os
 import pathlib
 import tempfile
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
 
 from fusee import _native
+from fusee._calibration import Example, name_of_example, refusal_of
 from fusee._compiled_module import CompiledModule
+from fusee._dtypes import TORCH_DTYPES
 from fusee._gpu_switches import gpu_switches
 from fusee._int4_packing import int4_product
 from fusee._options import parse_options
 from fusee._padded_encoder import with_eager_padding
+from fusee._structure import inputs_of_call
 from fusee._torchao import is_torchao_tensor
 from fusee._tuning import tuning_settings
 
@@ -47,6 +52,19 @@ def _targets(target: Any, device: str | None) -> list[str]:
     return [*(names or ()), *([device.partition(":")[0]] if device else ())]
 
 
+def _inputs_of(example: Example, number: int, structure: str) -> list[tuple[str, int, list[int], bytes]]:
+    """As `_native.build_model` takes them."""
+    inputs = []
+    try:
+        for name, value in inputs_of_call(json.loads(structure), *example).items():
+            tensor = torch.as_tensor(value).detach().cpu()
+            elements = tensor.contiguous().flatten().view(torch.uint8).numpy().tobytes()
+            inputs.append((name, TORCH_DTYPES.index(tensor.dtype), list(tensor.shape), elements))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise refusal_of(name_of_example(number), error) from error
+    return inputs
+
+
 def export(model: Any, args: Any, kwargs: Any, path: Any, dynamic_shapes: Any, given: dict[str, Any]) -> None:
     if not isinstance(path, str | os.PathLike) or not isinstance(args, tuple | list):
         raise TypeError("fusee: call it as fusee.export(model, (x, y), {'mask': mask}, 'model.fusee').")
@@ -55,6 +73,7 @@ def export(model: Any, args: Any, kwargs: Any, path: Any, dynamic_shapes: Any, g
     targets = _targets(target, options.device)
     if options.needs_pieces:
         raise ValueError("fusee: a .fusee file is one program, so fusee.export takes no option about pieces or sizes.")
+    examples = options.calibration.examples if options.calibration else []
     folder = pathlib.Path(path).parent
     if not folder.is_dir():
         raise FileNotFoundError(f"fusee: cannot write {path}: there is no folder {folder}.")
@@ -79,6 +98,7 @@ def export(model: Any, args: Any, kwargs: Any, path: Any, dynamic_shapes: Any, g
             tuning_settings(options, None) if options.tunes else None,
             options.keep_exact,
             *gpu_switches(),
+            {name_of_example(number): partial(_inputs_of, call, number) for number, call in enumerate(examples)},
         )
     for note in notes:
         warnings.warn(f"fusee: {note}.", UserWarning, stacklevel=3)

@@ -1,5 +1,6 @@
 """The options of `torch.compile(..., options={...})`, `fusee.compile` and `fusee.generate`."""
 
+import copy
 import re
 import threading
 from dataclasses import dataclass, field, fields, replace
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from fusee import _native
+from fusee._calibration import Calibration, parse_calibration
 from fusee._frozen import PackedWeights
 from fusee._weight_names import with_tied_names
 
@@ -20,6 +22,8 @@ _DEVICE = re.compile(r"cpu|(cuda|opencl)(:[0-9]{1,4})?")
 @dataclass(frozen=True)
 class Options:
     cache: bool = True
+    # A Calibration, or while its examples run unquantised, an Observer.
+    calibration: Any = None
     capture: bool | None = None
     capture_sizes: tuple[int, ...] = ()
     compile_sizes: tuple[int, ...] = ()
@@ -46,6 +50,14 @@ class Options:
         return self.freeze or self.quantize is not None
 
     @property
+    def is_observed(self) -> bool:
+        return self.calibration is not None and self.quantize is None
+
+    @property
+    def awaits_calibration(self) -> bool:
+        return isinstance(self.calibration, Calibration) and self.calibration.result is None
+
+    @property
     def tunes(self) -> bool:
         return self.mode == "max-autotune"
 
@@ -54,7 +66,7 @@ class Options:
         return any(getattr(self, name) for name in _ABOUT_PIECES)
 
     def for_another_model(self) -> "Options":
-        return replace(self)
+        return replace(self, calibration=copy.copy(self.calibration))
 
     def naming_weights_of(self, model: Any) -> "Options":
         """Checks `keep_exact` against a module, and has it name each tied weight in every way."""
@@ -148,4 +160,15 @@ def parse_options(mode: str | None, given: dict[str, Any]) -> Options:
     ):
         raise TypeError(f"fusee: the option 'passes' must map names to True or False, but is {options.passes!r}.")
     _native.validate_passes(options.passes)
-    return options
+    return options if options.calibration is None else _with_parsed_calibration(options)
+
+
+def _with_parsed_calibration(options: Options) -> Options:
+    # Options pass through `torch.compile` with their calibration parsed already.
+    if getattr(type(options.calibration), "is_parsed", False):
+        return options
+    if options.quantize not in ("int8", "int4"):
+        raise ValueError("fusee: the option 'calibration' needs quantize='int8' or quantize='int4'.")
+    if options.device not in (None, "cpu"):
+        raise ValueError(f"fusee: the option 'calibration' is for CPUs, but the device is {options.device!r}.")
+    return replace(options, calibration=parse_calibration(options.calibration))

@@ -11,6 +11,7 @@ import torch
 from fusee import _native
 from fusee._arguments import Arguments, Call, DynamicDims
 from fusee._binding import Binding
+from fusee._calibrating import calibrate
 from fusee._context import INTERCEPTED, current_context
 from fusee._effects import Abandon
 from fusee._falling_back import NeedsGradients, fall_back
@@ -97,6 +98,7 @@ class Traced:
                 return self._let_model_catch(error, found[0], call)
         if other := self._other_for(call):
             return other(*args, **kwargs)
+        self._calibrate()
         while not _TRACING.acquire(timeout=_PATIENCE_SECONDS):
             if (running := Witness.running) and running.may_block:
                 return self._run_eagerly(*args, **kwargs)
@@ -110,6 +112,7 @@ class Traced:
         """Makes no call: its witness is a dry run. Raises Unsupported if no plan can serve."""
         if found := self._find(call):
             return found
+        self._calibrate()
         with _TRACING:
             while not (found := self._find(call)):
                 arguments = self._admit(call)
@@ -134,6 +137,10 @@ class Traced:
 
     def forget_weights(self) -> None:
         self._bindings = tuple(old.without_weights() for old in self._bindings)
+
+    def _calibrate(self) -> None:
+        if self.options.awaits_calibration:
+            calibrate(self.function, self.options, lambda exact: Traced(self.function, self._dynamic_dims, exact))
 
     def _resized(self, call: Call, loaded: LoadedPlan, size: int) -> Call:
         """The same call with another batch: every dynamic size that has to change with the first one does."""

@@ -111,6 +111,7 @@ class Trace:
             written=written,
             grad_mode=self._grad_mode,
             strategies=strategies,
+            graph=graph if options.is_observed else None,
         )
 
     def _recorded(self) -> Recorded:

@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include "cli/commands.h"
+#include "cli/input_files.h"
 #include "core/join.h"
 #include "core/log.h"
 
@@ -14,8 +15,16 @@ std::string describe_bytes(uint64_t bytes) {
                         : fmt::format("{:.2f} GB", amount / 1e9);
 }
 
+void add_calibrated_error(const std::optional<double>& error, Report& report) {
+  report.json["calibrated_error"] = error ? nlohmann::ordered_json(*error) : nlohmann::ordered_json();
+  if (error) report.text += fmt::format("Calibration leaves an error of {:.2f}%.\n", 100 * *error);
+}
+
 Report build(BuildArguments arguments) {
-  auto& [archive, output, options, is_quiet] = arguments;
+  auto& [archive, output, options, is_quiet, calibration] = arguments;
+  for (const std::string& file : calibration)
+    options.calibration.push_back(
+        {file, [file](const Interface& interface) { return read_inputs({file}, interface.inputs); }});
   if (output.empty()) output = std::filesystem::path(archive).replace_extension(".fusee");
   Stopwatch watch;
   double seconds = 0;
@@ -29,13 +38,15 @@ Report build(BuildArguments arguments) {
   const BuildReport built = build_model(archive, output, options);
   seconds += watch.lap();
   for (const std::string& note : built.notes) fmt::print(stderr, "fusee: note: {}.\n", note);
-  return {{{"output", output},
-           {"bytes", built.bytes},
-           {"targets", built.targets},
-           {"notes", built.notes},
-           {"seconds", seconds}},
-          fmt::format("Wrote {} ({}) for {} in {:.1f} s.\n", output, describe_bytes(built.bytes), join(built.targets),
-                      seconds)};
+  Report report{{{"output", output},
+                 {"bytes", built.bytes},
+                 {"targets", built.targets},
+                 {"notes", built.notes},
+                 {"seconds", seconds}},
+                fmt::format("Wrote {} ({}) for {} in {:.1f} s.\n", output, describe_bytes(built.bytes),
+                            join(built.targets), seconds)};
+  add_calibrated_error(built.calibrated_error, report);
+  return report;
 }
 
 }  // namespace fusee::cli

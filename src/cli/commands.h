@@ -17,6 +17,8 @@ struct BuildArguments {
   std::string output;
   BuildOptions options;
   bool is_quiet = false;
+  /// A file of tensors for each call.
+  std::vector<std::string> calibration;
 };
 
 struct RunArguments {
@@ -53,5 +55,7 @@ Report cache(bool clears);
 
 /// As in "90.3 MB".
 std::string describe_bytes(uint64_t bytes);
+/// Adds the error that calibration has left, if any was measured.
+void add_calibrated_error(const std::optional<double>& error, Report& report);
 
 }  // namespace fusee::cli

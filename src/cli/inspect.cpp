@@ -134,6 +134,7 @@ Report inspect(const std::string& path, bool lists_kernels) {
                  {"quantize", format.empty() ? Json() : Json(format)}},
                 fmt::format("{}: {}, format version {}{}{}\n", path, describe_bytes(file.size()), file.version(),
                             format.empty() ? "" : ", quantised to ", format)};
+  add_calibrated_error(description.calibrated_error, report);
   add_ports("inputs", description.interface.inputs, description.interface, report);
   add_ranges(description.interface, report);
   add_ports("outputs", description.interface.outputs, description.interface, report);

@@ -53,7 +53,7 @@ std::string describe_size(const Sym& size, const Interface& interface) {
 }
 
 std::string encode(const Description& description) {
-  const auto& [interface, states, custom_operators, targets, blobs, weight_format] = description;
+  const auto& [interface, states, custom_operators, targets, blobs, weight_format, calibrated_error] = description;
   TableWriter to;
   const auto range = [&](const SizeRange& it) {
     return stored::CreateSizeRange(to.out, it.lowest, it.highest, it.example);
@@ -84,7 +84,7 @@ std::string encode(const Description& description) {
   return to.finish(stored::CreateDescription(to.out, to.expressions(), to.tables(interface.sizes, range), inputs,
                                              outputs, conditions, to.text(interface.structure), stored_states,
                                              to.out.CreateVectorOfStrings(custom_operators), to.tables(targets, target),
-                                             to.structs(blobs, blob), to.text(weight_format)));
+                                             to.structs(blobs, blob), to.text(weight_format), calibrated_error));
 }
 
 Description decode_description(std::string_view bytes) {
@@ -118,7 +118,8 @@ Description decode_description(std::string_view bytes) {
       from.list(root.custom_operators(), [&](const flatbuffers::String* it) { return from.text(it); }),
       from.list(root.targets(), target),
       from.list(root.blobs(), [](const stored::Blob* it) { return Blob{it->offset(), it->size(), it->checksum()}; }),
-      from.text(root.weight_format())};
+      from.text(root.weight_format()),
+      root.calibrated_error()};
   verify(description);
   return description;
 }

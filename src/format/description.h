@@ -91,6 +91,8 @@ struct Description {
   std::vector<Blob> blobs;
   /// What `quantize` was, if anything.
   std::string weight_format;
+  /// What quantising changes in the worst result of the calibration's calls, relative to its norm.
+  std::optional<double> calibrated_error;
 };
 
 /// A size with the inputs' dimensions in place of its symbols, as in "2*x.shape[0] + 1".

@@ -8,6 +8,7 @@
 #include "format/encoding.h"
 #include "graph/specialize.h"
 #include "model/choose_target.h"
+#include "package/run_examples.h"
 #include "package/target_names.h"
 #include "package/variants.h"
 #include "package/weights.h"
@@ -54,6 +55,8 @@ class Builder {
         .targets = expand_targets(options_.targets, products_in(variants_.recordings[0].graph, options_.weight_format)),
         .notes = variants_.notes};
     find_exact_weights(report.notes);
+    if (!options_.calibration.empty()) calibrate(report.targets);
+    report.calibrated_error = description_.calibrated_error;
     if (options_.tuning) aim_tuning(report.targets);
     description_.targets.resize(report.targets.size());
     // The tuned target goes first, since others of its vector width share its results.
@@ -99,6 +102,25 @@ class Builder {
     }
   }
 
+  void calibrate(const std::vector<std::string>& targets) {
+    const auto is_gpu = [](const std::string& target) { return cuda_architecture(target) || target == "opencl"; };
+    require<BadInput>(!std::ranges::all_of(targets, is_gpu),
+                      "fusee: calibration is for CPUs, and no target is one. Leave it out.");
+    require<BadInput>(description_.custom_operators.empty(),
+                      "fusee: calibration runs the model, and cannot run its custom operators ({}). Leave it out.",
+                      join(description_.custom_operators));
+    options_.progress("calibrating");
+    InputNames names;
+    for (const size_t input : freezing_.inputs) names[input] = {stored_at(input).name};
+    std::vector<Weights::Elements> stored;
+    for (size_t i = 0; i < archive_.program().stored.size(); ++i) stored.push_back(weights_.elements_of(i));
+    const Calibration calibration =
+        run_examples(options_.calibration, variants_, stored,
+                     {.passes = {.enabled = options_.passes, .freezing = freezing_}}, names);
+    freezing_.calibrated = by_input(calibration, names);
+    description_.calibrated_error = calibration.error;
+  }
+
   void aim_tuning(const std::vector<std::string>& targets) {
     std::vector<TargetCode> codes;
     for (const std::string& target : targets) codes.push_back({target});
@@ -113,6 +135,7 @@ class Builder {
     CompileOptions options{.passes = {.enabled = options_.passes, .is_deterministic = options_.is_deterministic},
                            .allows_tf32 = options_.allows_tf32};
     if (options_.freeze || !options_.weight_format.empty()) options.passes.freezing = freezing_;
+    options.passes.freezing.calibrated.clear();
     if (const std::optional<int> architecture = cuda_architecture(target)) {
       require<Unsupported>(description_.custom_operators.empty(),
                            "its custom operators ({}) run on the host's memory, so it cannot be built for CUDA",
@@ -128,6 +151,7 @@ class Builder {
       }
     } else {
       options.instruction_set = target;
+      options.passes.freezing.calibrated = freezing_.calibrated;
     }
     return {target, compile_variants(target, options)};
   }
@@ -203,6 +227,8 @@ BuildReport build_model(const std::filesystem::path& archive_path, const std::fi
                         const BuildOptions& options) {
   require<BadInput>(options.weight_format.empty() || std::ranges::count(weight_formats, options.weight_format) > 0,
                     "fusee: cannot quantize to '{}'. The formats are {}.", options.weight_format, join(weight_formats));
+  require<BadInput>(options.calibration.empty() || options.weight_format.starts_with("int"),
+                    "fusee: calibration serves only the formats int8 and int4. Quantize to one, or leave it out.");
   expand_targets(options.targets, {});
   pt2::CustomOperators custom = custom_operators_for(options.schemas);
   std::error_code ignored;

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "package/examples.h"
 #include "tune/tune.h"
 
 namespace fusee {
@@ -31,6 +32,8 @@ struct BuildOptions {
   /// PyTorch's switches, which matter only to GPUs.
   bool is_deterministic = false;
   bool allows_tf32 = false;
+  /// Calls to calibrate an integer format with.
+  std::vector<Example> calibration;
 };
 
 struct BuildReport {
@@ -38,6 +41,8 @@ struct BuildReport {
   std::vector<std::string> targets;
   /// What the user should know, such as that a size had to be fixed.
   std::vector<std::string> notes;
+  /// As in `Description`.
+  std::optional<double> calibrated_error;
 };
 
 /// After a failure, what was at `output` is still whole.

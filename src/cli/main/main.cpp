@@ -44,6 +44,8 @@ void add_build_options(CLI::App& command, cli::BuildArguments& build) {
       .add_option("--keep-exact", build.options.keep_exact,
                   "Weights that --quantize leaves alone, as in '*.router.weight'")
       ->allow_extra_args(false);
+  command.add_option("--calibration", build.calibration,
+                     "For int8 and int4: files with the inputs of one typical call each");
   command.add_flag("--freeze", build.options.freeze, "Pack linear layers' weights, which is faster for a few tokens");
   command
       .add_option("--schema", build.options.schemas, "A custom operator's, as in 'my::f(Tensor x, int k=2) -> Tensor'")
