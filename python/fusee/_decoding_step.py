@@ -111,6 +111,17 @@ class Step(torch.nn.Module):
         return logits[:, -1].float().cpu().clone(memory_format=torch.contiguous_format)
 
 
+class WithoutCache(torch.nn.Module):
+    """The logits for whole texts. Its weights have the names that they have in a `Step`."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self.model(*args, **{**kwargs, "use_cache": False, "return_dict": True}).logits
+
+
 def cache_shapes(model: Any) -> list[tuple[int, int]]:
     """For each layer, the number of heads that it has keys and values for, and their size."""
     configs = layer_configs(model)

@@ -1,19 +1,23 @@
 """`fusee.generate`: a compiled step for the prompt, another for one token, and a native loop over the second."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 from transformers import GenerationMixin
 
 from fusee import _native
 from fusee._architecture import Architecture, base_model
 from fusee._arguments import DynamicDims
+from fusee._calibrating import calibrate
+from fusee._calibration import Calibration
 from fusee._compiled_module import CompiledModule, Kept, traced_in
-from fusee._decoding_step import CACHE_DIMS, TABLE_DIMS, OtherHeads, Step, cache_shapes
+from fusee._decoding_step import CACHE_DIMS, TABLE_DIMS, OtherHeads, Step, WithoutCache, cache_shapes
 from fusee._generation_settings import Settings
 from fusee._options import OPTION_NAMES, Options, parse_options
+from fusee._sampled_calibration import BATCH, MOST_STEPS, Stepper, can_sample, sampled_calibration
 from fusee._traced import Traced, as_call
 
 # A prompt goes through in parts of about this many tokens, which bounds the memory for activations.
@@ -45,12 +49,34 @@ class Generator:
         job.architecture.prepare_rope()
         while True:
             try:
+                if self._options.awaits_calibration:
+                    self._calibrate(job.architecture)
                 return self._run(job)
             except OtherHeads as found:
                 self._shapes[found.layer :] = [(found.heads, size) for _, size in self._shapes[found.layer :]]
 
+    def _calibrate(self, architecture: Architecture) -> None:
+        model, options = self._step.model, self._options
+        if options.calibration.examples:
+            whole = WithoutCache(model)
+            return calibrate(whole, options, lambda exact: Traced(whole, DynamicDims(model.forward, None), exact))
+        steps = min(MOST_STEPS, getattr(model.config, "max_position_embeddings", None) or MOST_STEPS)
+
+        def start(exact: Options) -> Stepper:
+            traced = self._new_traced((True, False), exact)
+            state = self._empty_state(torch.ones(BATCH, 1, dtype=torch.bool, device="cpu"), steps, architecture)
+
+            def step(tokens: torch.Tensor) -> torch.Tensor:
+                call = as_call((tokens, *state), {})
+                loaded, flat = traced.prepare(call)
+                return loaded.run(flat, call)
+
+            return step
+
+        options.calibration.settle(lambda: sampled_calibration(model, options, steps, start))
+
     def _run(self, job: _Job) -> None:
-        decoder, state = job.decoder, self._empty_state(job)
+        decoder, state = job.decoder, self._empty_state(job.mask, job.decoder.longest, job.architecture)
         following = torch.zeros(len(job.mask), 1, dtype=torch.int64, device="cpu")
 
         def bind_step() -> tuple[Any, int]:
@@ -75,12 +101,12 @@ class Generator:
             tokens[:, job.mask.shape[1] :].clamp_(0, logits.shape[1] - 1)
             decode(self._prefill(tokens, state, job.architecture)[1], None)
 
-    def _empty_state(self, job: _Job) -> tuple[Any, ...]:
+    def _empty_state(self, mask: torch.Tensor, longest: int, architecture: Architecture) -> tuple[Any, ...]:
         """The arguments of `Step.forward` that follow the tokens."""
-        (batch, length), model = job.mask.shape, self._step.model
-        capacity = -(-job.decoder.longest // _SLOTS_AT_ONCE) * _SLOTS_AT_ONCE
-        capacity = min(capacity, job.architecture.most_slots or capacity)
-        mask = job.mask.to(model.device)
+        (batch, length), model = mask.shape, self._step.model
+        capacity = -(-longest // _SLOTS_AT_ONCE) * _SLOTS_AT_ONCE
+        capacity = min(capacity, architecture.most_slots or capacity)
+        mask = mask.to(model.device)
         # As in transformers, padding is at position 0, and the reply counts on from the prompt's last position.
         positions = (mask.cumsum(1) - 1) * mask
         reply = positions[:, -1:] + torch.arange(1, capacity - length + 1, device=mask.device)
@@ -118,22 +144,18 @@ class Generator:
         """One sequence, and one token, get kernels of their own."""
         key = batch > 1, length > 1
         if key not in self._traced:
-            everything = {
-                "tokens": {0: "batch", 1: "length"},
-                "filled": {},
-                "mask": TABLE_DIMS,
-                "positions": TABLE_DIMS,
-            }
-            everything |= {"keys": CACHE_DIMS, "values": CACHE_DIMS}
-            fixed = [name for name, varies in zip(("batch", "length"), key, strict=True) if not varies]
-            dims = {
-                name: {dim: size for dim, size in sizes.items() if size not in fixed}
-                for name, sizes in everything.items()
-            }
-            self._traced[key] = Traced(
-                self._step, DynamicDims(self._step.forward, dims), self._options, serves_one=False
-            )
+            self._traced[key] = self._new_traced(key, self._options)
         return self._traced[key]
+
+    def _new_traced(self, varying: tuple[bool, bool], options: Options) -> Traced:
+        """`varying` tells whether the batch and the number of tokens do."""
+        everything = {"tokens": {0: "batch", 1: "length"}, "filled": {}, "mask": TABLE_DIMS, "positions": TABLE_DIMS}
+        everything |= {"keys": CACHE_DIMS, "values": CACHE_DIMS}
+        fixed = [name for name, varies in zip(("batch", "length"), varying, strict=True) if not varies]
+        dims = {
+            name: {dim: size for dim, size in sizes.items() if size not in fixed} for name, sizes in everything.items()
+        }
+        return Traced(self._step, DynamicDims(self._step.forward, dims), options, serves_one=False)
 
 
 def generate(
@@ -164,9 +186,12 @@ def generate(
     try:
         architecture = Architecture(model)
         architecture.check_call(mask, decoder.longest, settings.values)
-        kept, key = Kept.by(model), repr(options)
+        kept, key = Kept.by(model), _key_of(options)
         if key not in kept:
-            kept.setdefault(key, Generator(model, options.naming_weights_of(model)))
+            own = options.for_another_model()
+            if own.calibration is None and can_sample(model, own):
+                own = replace(own, calibration=Calibration([]))
+            kept.setdefault(key, Generator(model, own.naming_weights_of(model)))
         if streamer is not None:
             streamer.put(prompts)
         with torch.no_grad():
@@ -177,6 +202,14 @@ def generate(
         if streamer is not None:
             streamer.end()
     return torch.tensor(decoder.sequences, device=input_ids.device)
+
+
+def _key_of(options: Options) -> tuple[Any, ...]:
+    """Calibrations are told apart by their tensors, which the generator keeps alive."""
+    leaves = tree_leaves(options.calibration.examples) if options.calibration else []
+    return repr(replace(options, calibration=None)), *(
+        id(x) if isinstance(x, torch.Tensor) else repr(x) for x in leaves
+    )
 
 
 def _checked_prompts(
