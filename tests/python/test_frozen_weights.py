@@ -188,4 +188,5 @@ def test_they_compile_for_cuda(form):
         [each.recipe for each in program.packings[:1]], _native.CompileOptions({}, target)
     )
     assert bool(recipes) == (form != "bf16")
-    assert all(function.binary for each in (program, *recipes) for function in each.device_functions)
+    programs = program, *(recipe.program for recipe in recipes)
+    assert all(function.binary for each in programs for function in each.device_functions)
