@@ -139,7 +139,9 @@ def compile_anything(target: Any, dynamic_dims: Any, options: Options) -> Any:
         raise TypeError(f"fusee.compile takes a module, its class or a function, not a {type(target).__name__}.")
     if isinstance(target, types.FunctionType) and list(inspect.signature(target).parameters)[:1] == ["self"]:
         return _compile_method(target, dynamic_dims, options)
-    return functools.update_wrapper(Traced(target, DynamicDims(target, dynamic_dims), options), target, updated=())
+    traced = Traced(target, DynamicDims(target, dynamic_dims), options)
+    traced.unchecked_patterns = options.keep_exact
+    return functools.update_wrapper(traced, target, updated=())
 
 
 def _compile_class(kind: type, dynamic_dims: Any, options: Options) -> type:

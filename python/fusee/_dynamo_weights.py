@@ -13,7 +13,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from fusee._weight_names import WeightLabel, warn_of_unmatched
+from fusee._weight_names import WeightLabel, refuse_unmatched
 
 # The key of a placeholder's label in its `meta`.
 LABEL = "fusee_weight"
@@ -26,7 +26,7 @@ def label_weights(module: fx.GraphModule, arguments: Sequence[Any], patterns: It
     model, is_compiled_whole = calling_model()
     held: dict[str, torch.Tensor] = {} if model is None else dict(model.named_parameters(remove_duplicate=False))
     if is_compiled_whole:
-        warn_of_unmatched(patterns, held)
+        refuse_unmatched(patterns, held)
     if model is not None:
         held |= model.named_buffers(remove_duplicate=False)
     names_by_id: dict[int, list[str]] = {}
@@ -53,14 +53,14 @@ def label_of(node: Any, argument: Any) -> WeightLabel:
 
 
 def calling_model() -> tuple[torch.nn.Module | None, bool]:
-    """The module that was given to `torch.compile` and True, or else the outermost one that is running and False."""
+    """The module that was given to `torch.compile`, or else the outermost one that runs. And whether it is compiled."""
     model, frame = None, inspect.currentframe()
     while frame is not None:
         owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
         if isinstance(owner, torch._dynamo.OptimizedModule):
             return owner._orig_mod, True
         model, frame = owner if isinstance(owner, torch.nn.Module) else model, frame.f_back
-    return model, False
+    return model, getattr(model, "_compiled_call_impl", None) is not None
 
 
 def _way_to(node: fx.Node) -> tuple[str, str]:

@@ -153,6 +153,9 @@ class Snapshot:
             "not set" if value is ABSENT else f"text with the digest {digest(repr(value).encode())}"
         )
 
+    def paths_of_weights(self) -> list[str]:
+        return [self.paths[id(self.wrappers.get(id(x), x))] for x in self.tensors.values()]
+
     def is_cache_miss(self, code: types.CodeType) -> bool:
         """For a function that is being entered: whether a library's cache has called it, to keep the result."""
         if id(code) not in self._caches:

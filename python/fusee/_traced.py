@@ -23,6 +23,7 @@ from fusee._snapshot import first_difference
 from fusee._transcript import first_mismatch
 from fusee._under_dynamo import UnderDynamo, is_beyond_dynamo
 from fusee._varying import VaryingSizes
+from fusee._weight_names import refuse_unmatched
 from fusee._witness import ChangedInDryRun, Witness, roots_of
 
 # An argument that is new at every call must not keep adding more.
@@ -54,6 +55,8 @@ class Traced:
         self._serves_one = serves_one
         self.function = function
         self.options = options
+        # Those of `keep_exact`, for a function: only a run shows which weights it can reach.
+        self.unchecked_patterns: tuple[str, ...] = ()
         self._dynamic_dims = dynamic_dims
         self._sizes = VaryingSizes(dynamic_dims, serves_one)
         # Replaced as a whole, so that other threads can go through it meanwhile.
@@ -250,6 +253,8 @@ class Traced:
             raise _native.Unsupported(reason)
         if witness.needs_gradients:
             raise NeedsGradients
+        refuse_unmatched(self.unchecked_patterns, witness.snapshot.paths_of_weights())
+        self.unchecked_patterns = ()
         start, call = time.perf_counter(), arguments.rebuilt()
         opened = self._sizes.opened(call)
         self._sizes.note(opened)

@@ -1,7 +1,6 @@
 """What a graph's weights are called, and which of them `keep_exact` names."""
 
 import glob
-import warnings
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -28,17 +27,16 @@ def _any_match(patterns: Iterable[str], names: Collection[str]) -> bool:
     return any(_native.matches_name(pattern, name) for pattern in patterns for name in names)
 
 
-def warn_of_unmatched(patterns: Iterable[str], names: Collection[str]) -> None:
+def refuse_unmatched(patterns: Iterable[str], names: Collection[str]) -> None:
     for pattern in patterns:
         if not _any_match([pattern], names):
-            problem = _native.describe_unmatched(pattern, next(iter(names), ""))
-            warnings.warn(f"fusee: {problem}.", UserWarning, stacklevel=1)
+            raise ValueError(f"fusee: {_native.describe_unmatched(pattern, next(iter(names), ''))}.")
 
 
 def with_tied_names(patterns: tuple[str, ...], model: torch.nn.Module) -> tuple[str, ...]:
     """Adds the other names of the parameters that the patterns match, since a trace knows only one name of each."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    warn_of_unmatched(patterns, parameters)
+    refuse_unmatched(patterns, parameters)
     matched = {name for name in parameters if _any_match(patterns, [name])}
     kept = {id(parameters[name]) for name in matched}
     return (*patterns, *(glob.escape(name) for name, x in parameters.items() if id(x) in kept and name not in matched))

@@ -54,7 +54,7 @@ class Builder {
     BuildReport report{
         .targets = expand_targets(options_.targets, products_in(variants_.recordings[0].graph, options_.weight_format)),
         .notes = variants_.notes};
-    find_exact_weights(report.notes);
+    find_exact_weights();
     if (!options_.calibration.empty()) calibrate(report.targets);
     report.calibrated_error = description_.calibrated_error;
     if (options_.tuning) aim_tuning(report.targets);
@@ -87,7 +87,7 @@ class Builder {
     return archive_.program().stored.at(input - first_stored());
   }
 
-  void find_exact_weights(std::vector<std::string>& notes) {
+  void find_exact_weights() {
     for (const size_t input : freezing_.inputs)
       if (stored_at(input).parameter_names.empty()) freezing_.non_parameters.push_back(input);
     for (const std::string& pattern : options_.keep_exact) {
@@ -98,7 +98,7 @@ class Builder {
           if (example.empty()) example = name;
           if (matches_name(pattern, name)) freezing_.kept_exact.push_back(first_stored() + stored);
         }
-      if (freezing_.kept_exact.size() == before) notes.push_back(describe_unmatched(pattern, example));
+      require<BadInput>(freezing_.kept_exact.size() > before, "fusee: {}.", describe_unmatched(pattern, example));
     }
   }
 

@@ -1,7 +1,6 @@
 """Which weights `quantize` rounds, which it leaves alone, and how it says so."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -209,16 +208,21 @@ def test_a_tied_weight_answers_to_each_name(way, pattern):
     assert rounded(way(model, x, keep_exact=[pattern]), model, x) == {"head": False, "other": True}
 
 
-def test_a_pattern_that_matches_nothing_is_reported(tmp_path):
-    model, x, options = tied(), rows(), {"quantize": "int8", "keep_exact": ["head", "other.*"]}
+def test_a_pattern_that_matches_nothing_is_refused(tmp_path):
+    model, x, options = tied(), rows(), {"quantize": "int8", "keep_exact": ["other.*", "head"]}
+    problem, in_place = "'head' of keep_exact matches no parameter", tied()
+    in_place.compile(backend="fusee", options=options)
     for attempt in (
         lambda: compiled(model, options=options)(x),
-        lambda: traced(model, **options)(x),
+        lambda: in_place(x),
+        lambda: traced(model, **options),
+        lambda: traced(lambda x: model(x), **options)(x),
         lambda: shipped(tmp_path, model, (x,), **options),
     ):
-        with pytest.warns(UserWarning, match="'head' of keep_exact matches no parameter") as heard:
+        with pytest.raises((ValueError, torch._dynamo.exc.BackendCompilerFailed), match=problem):
             attempt()
-        assert not [each for each in heard if "'other.*'" in str(each.message)]
+    assert problem in command("build", saved(tmp_path / "model.pt2", model, (x,)), "--keep-exact=head", status=5)
+    assert not (tmp_path / "model.fusee").exists()
     with pytest.raises(TypeError, match="list of patterns"):
         traced(model, keep_exact=[model.head])
 
@@ -271,8 +275,7 @@ def test_generation_goes_by_the_models_own_names():
     assert model.lm_head.weight is model.model.embed_tokens.weight
 
     def packed_bytes(patterns):
-        with counting() as grown, warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*keep_exact")
+        with counting() as grown:
             fusee.generate(copy.deepcopy(model), torch.tensor([[5]]), 1, quantize="bf16", keep_exact=patterns)
         return grown["packed_bytes"]
 
