@@ -93,6 +93,8 @@ class Freezer {
       for (const WeightNote& each : chosen)
         if (!freezing_.format.empty() && std::ranges::count(notes_, each) == 0) notes_.push_back(each);
       const WeightNote& note = chosen[0];
+      // Packed as floats, these would grow.
+      if (note.format.empty() && frozen_.are_quantized(weights)) continue;
       const WeightFormat* format = note.format.empty() ? exact_format(projection) : &stored_format(note.format);
       if (format == nullptr && !target_.is_gpu()) continue;
       counter("rewrites.pack_convolutions") += is_convolution ? 1 : 0;

@@ -7,6 +7,7 @@
 #include "dispatch/trace.h"
 #include "graph/resemblance.h"
 #include "graph/text.h"
+#include "passes/analysis/dequantized.h"
 
 namespace fusee {
 
@@ -71,6 +72,14 @@ bool FrozenInputs::determines(const Node* node) const {
 
 bool FrozenInputs::holds(const Node* node) const {
   return node != nullptr && determines(node) && (node->type.dtype == DType::f32 || is_half(node->type.dtype));
+}
+
+bool FrozenInputs::are_quantized(const Node* weights) const {
+  // A byte may hold two codes.
+  return std::ranges::any_of(sources_of(weights), [&](size_t source) {
+    const Type& type = inputs_[source]->type;
+    return is_byte(type.dtype) && 2 * product(type.sizes).hint() >= product(weights->sizes()).hint();
+  });
 }
 
 bool FrozenInputs::is_source_of(const Node* node) const { return determines(underlying(node)); }

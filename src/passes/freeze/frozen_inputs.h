@@ -22,6 +22,8 @@ class FrozenInputs {
   bool determines(const Node* node) const;
   /// The same for weights that can be packed, which are in f32 or half precision. The node may be null.
   bool holds(const Node* node) const;
+  /// Whether such weights are worked out from bytes, as those of a model that is quantised already are.
+  bool are_quantized(const Node* weights) const;
   /// Whether a node is any view or cast of a value that they determine.
   bool is_source_of(const Node* node) const;
   /// The positions of the inputs that such a value follows from.

@@ -77,7 +77,11 @@ std::vector<WeightNote> WeightFormats::choose(const Node& matmul, const Node& we
 
 std::string WeightFormats::reason_to_keep(const Node& matmul, const Node& weights,
                                           const std::vector<size_t>& sources) const {
-  if (std::string reason = reason_to_keep_sources(freezing_, sources); !reason.empty()) return reason;
+  // Codes are a layer's weights, also where a model keeps them in buffers.
+  const bool are_quantized = frozen_.are_quantized(&weights);
+  const std::string reason = reason_to_keep_sources(freezing_, sources);
+  if (are_quantized ? reason == "keep_exact" : !reason.empty()) return reason;
+  if (are_quantized && !freezing_.format.starts_with("int")) return "quantised already";
   // A sum of less than a group of products averages out no errors. Such a matrix is often a table of frequencies.
   if (weights.sizes()[0].constant() < WeightFormat::group || product(weights.sizes()).constant() < fewest_elements)
     return "small";
