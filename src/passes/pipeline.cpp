@@ -19,6 +19,7 @@
 #include "passes/lower/lower_scatter.h"
 #include "passes/lower/lower_segment_reduce.h"
 #include "passes/lower/lower_top_k.h"
+#include "passes/lower/multiply_bytes.h"
 #include "passes/lower/order_additions.h"
 #include "passes/lower/overflow_to_nan.h"
 #include "passes/lower/split_reductions.h"
@@ -62,6 +63,7 @@ int plain(Graph& graph, Context& context) {
   return (context.target.is_gpu() ? on_gpu : on_cpu)(graph);
 }
 
+bool on_cpu(const Context& context) { return !context.target.is_gpu(); }
 bool on_gpu(const Context& context) { return context.target.is_gpu(); }
 bool freezes(const Context& context) { return !context.options.freezing.inputs.empty(); }
 bool quantizes_to_integers(const Context& context) {
@@ -117,6 +119,9 @@ constexpr Pass pipeline[] = {
     {"rescale_channels", [](Graph& graph, Context& in) { return rescale_channels(graph, in.options.freezing); },
      is_calibrated},
     {"remove_dead_code", plain<remove_dead_code>, is_calibrated},
+    // It takes convolutions whole.
+    {"multiply_bytes", [](Graph& graph, Context& in) { return multiply_bytes(graph, in.options.freezing, in.target); },
+     on_cpu},
     // This hides the matmuls that the patterns look for.
     {"lower_convolution",
      [](Graph& graph, Context& in) {

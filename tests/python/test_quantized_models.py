@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 import torch.ao.quantization.fx._decomposed
+import torch.nn.functional as F
 from agreement import (
     EXACT,
     OPERATOR_BOUND,
@@ -20,6 +21,7 @@ from agreement import (
     whole_build,
 )
 from shipping import assert_same, command, exported, saved, shipped
+from test_frozen_weights import SETS
 from torch import nn, randn
 from torchao import quantization as ao
 from torchao.prototype.quantization.int4.inference_workflow import PrototypeInt4WeightOnlyConfig
@@ -46,10 +48,10 @@ def way(request, tmp_path):
     return make
 
 
-def agrees(run, model, x):
+def agrees(run, model, *args):
     """Returns the counters' growth."""
     with counting() as grown:
-        assert_same(run(x), model(x))
+        assert_same(run(*args), model(*args))
     assert not grown["witness_calls"] and not grown["fallback_calls"]
     return grown
 
@@ -103,6 +105,65 @@ def test_the_operators_of_torchao_in_a_file(dtype, tmp_path):
 
     model, x = Net(forward), randn(9, 48, dtype=dtype)
     assert_same(shipped(tmp_path, model, (x,))(x), model(x), within=0)
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_products_of_bytes_are_exact_over_their_whole_range(name, monkeypatch):
+    def forward(self, a):
+        weights = self.plain, self.turned.t(), self.odd.t()
+        return [torch._int_mm(x[:, : len(w)], w) for x in (a, a.view(torch.uint8)) for w in weights]
+
+    monkeypatch.setenv("FUSEE_CPU", name)
+    weights = {"plain": codes(1088, 33), "turned": codes(70, 1088).t(), "odd": codes(5, 45).t()}
+    a = codes(37, 1088)
+    for extreme, code in enumerate((-128, 127, -1)):
+        a[extreme] = code
+        for weight in weights.values():
+            weight[:, extreme] = code
+    model = Net(forward, plain=weights["plain"], turned=weights["turned"].t(), odd=weights["odd"].t())
+    # PyTorch's own kernel saturates without VNNI.
+    want = [x[:, : len(w)].int() @ w.int() for x in (a, a.view(torch.uint8)) for w in weights.values()]
+    for freezes in (False, True):
+        run = traced(model, {"args": [0]}, freeze=freezes)
+        with counting() as grown:
+            for rows in (37, 3, 1):
+                assert_same(run(a[:rows]), [each[:rows] for each in want])
+        assert grown["rewrites.multiply_bytes"] >= 6 and bool(grown["packed_bytes"]) == freezes
+
+
+@pytest.mark.parametrize("freezes", [False, True])
+def test_zero_points_and_scales_of_every_kind(freezes):
+    def forward(self, x, image):
+        a = ops.dequantize_per_tensor(x, 0.02, 201, 0, 255, torch.uint8)
+        tokens = ops.dequantize_per_token(x, x[:, :1] / 999 + 0.01, x[:, 1:2].long(), 0, 255, torch.uint8, a.dtype)
+        pixels = ops.dequantize_per_tensor(image, 0.03, -7, *BYTES)
+        channels = ops.dequantize_per_channel(self.matrix, self.scales, self.zeros, 0, *BYTES)
+        whole = ops.dequantize_per_tensor(self.matrix, 0.01, 5, *BYTES)
+        filters = ops.dequantize_per_channel(self.filters, self.scales.double(), self.zeros, 0, *BYTES)
+        return [
+            *(rows @ columns.t() for rows in (a, tokens) for columns in (channels, whole)),
+            F.conv2d(pixels, filters, self.scales, stride=(2, 1), padding=(1, 2), dilation=(1, 2)),
+            F.conv1d(pixels[:, :, 0], filters[:, :, 0, :1], stride=2),
+        ]
+
+    parts = dict(matrix=codes(40, 72), filters=codes(40, 12, 3, 2), scales=torch.rand(40), zeros=codes(40).long() // 4)
+    model, args = Net(forward, **parts), (codes(19, 72, dtype=torch.uint8), codes(2, 12, 9, 7))
+    assert agrees(traced(model, freeze=freezes), model, *args)["rewrites.multiply_bytes"] == 6
+
+
+def test_other_dequantised_products_stay_in_floats():
+    def forward(self, x, image):
+        a, w = (ops.dequantize_per_tensor(each, 0.02, 3, *BYTES) for each in (x, self.matrix))
+        along_depth = ops.dequantize_per_channel(self.matrix, self.scales, None, 1, *BYTES)
+        in_groups = ops.dequantize_per_channel_group(self.matrix, self.scales[:32], None, *BYTES, 16, a.dtype)
+        unknown_padding = ops.dequantize_per_tensor.tensor(image, self.scales[0], x[0, 0].long() * 9, *BYTES)
+        return [
+            *(a @ each.t() for each in (along_depth, in_groups, w.bfloat16().float(), w.int().float(), w - 1)),
+            F.conv2d(unknown_padding, w.view(16, 8, 2, 2), padding=1),
+        ]
+
+    model = Net(forward, matrix=codes(16, 32), scales=torch.rand(32))
+    assert agrees(traced(model), model, codes(5, 32), codes(1, 8, 4, 4))["rewrites.multiply_bytes"] == 0
 
 
 def test_a_product_with_packed_bytes():
