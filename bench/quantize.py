@@ -1,6 +1,7 @@
 """Quantises an exported fp32 model to int8 with ONNX Runtime's own tools, or with OpenVINO's (NNCF)."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -33,8 +34,10 @@ def for_openvino(source: Path, target: Path, feeds: list[Feed]) -> None:
     import openvino as ov
 
     model = ov.Core().read_model(source / "model.xml")
-    operators = {node.get_type_name() for node in model.get_ops()}
-    kind = nncf.ModelType.TRANSFORMER if operators & {"ScaledDotProductAttention", "Softmax"} else None
+    counts = Counter(node.get_type_name() for node in model.get_ops())
+    has_attention = counts["ScaledDotProductAttention"] + counts["Softmax"] > 0
+    # The scheme for transformers leaves residuals in floats, which slows a convolutional backbone.
+    kind = nncf.ModelType.TRANSFORMER if has_attention and counts["MatMul"] > 4 * counts["Convolution"] else None
     samples = nncf.Dataset([list(feed.values()) for feed in feeds])
     quantized = nncf.quantize(model, samples, subset_size=len(feeds), model_type=kind)
     ov.save_model(quantized, target / "model.xml", compress_to_fp16=False)
@@ -127,7 +130,7 @@ def _fold_constants(model: Any, path: Path) -> None:
 
 def _convolutional_nodes(graph: Any) -> list[str]:
     """The convolutions, and the operators that can go on from their results without leaving bytes."""
-    names, in_bytes = [], set()
+    names, in_bytes = [], set[str]()
     for node in graph.node:
         if node.op_type == "Conv" or (node.op_type in _BYTE_OPERATORS and _reads_only(node, in_bytes)):
             names.append(node.name)
