@@ -16,7 +16,7 @@ CPP_FILES = $(shell find src include python tests/cpp tests/deploy tests/fuzz be
 # It lives in the environment, so that a new environment gets a new install.
 INSTALLED := .venv/fusee-installed
 
-.PHONY: help build demo test test-slow conformance sanitize fuzz install bench bench-operators bench-scaling bench-language bench-deploy bench-serving bench-distributed gpu-check gpu-bundle lint format wheel install-check clean
+.PHONY: help build demo test test-slow conformance sanitize fuzz install bench bench-operators bench-scaling bench-language bench-quality bench-deploy bench-serving bench-distributed gpu-check gpu-bundle lint format wheel install-check clean
 .PHONY: setup setup-demo setup-test setup-bench setup-bench-language setup-lint setup-wheel
 # Set-up must come before the build; the builds are parallel within themselves.
 .NOTPARALLEL:
@@ -62,6 +62,9 @@ bench-scaling: setup-bench build ## Predict a frozen model's speed-up on 16 and 
 
 bench-language: setup-bench setup-bench-language build ## Time generation beside llama.cpp, warm starts and fusions (ARGS=--help)
 	@$(PY) -m bench.language $(ARGS)
+
+bench-quality: setup-bench build ## Compare real checkpoints' answers in int8 and int4 with those in fp32 (ARGS=--help)
+	@$(PY) -m bench.quality $(ARGS)
 
 bench-deploy: setup-bench build ## Time a .fusee file's start-up beside ONNX Runtime, and its calls (ARGS=--help)
 	@$(PY) -m bench.deploy $(ARGS)

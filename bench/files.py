@@ -1,9 +1,11 @@
 """Where the benchmark keeps what it can reuse between runs."""
 
+import contextlib
 import functools
 import hashlib
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -21,6 +23,13 @@ def exports_folder() -> Path:
     recipe = " ".join([*sources, *map(version, PACKAGES)])
     root = Path(os.environ.get("FUSEE_BENCH_CACHE") or CACHE).resolve()
     return root / f"exports-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
+
+
+@contextlib.contextmanager
+def completed(path: Path) -> Iterator[Path]:
+    """Gives a path to write to, which becomes `path` only if the writing is not interrupted."""
+    yield (part := path.with_stem(f"{path.stem}-part"))
+    part.rename(path)
 
 
 @dataclass(frozen=True)

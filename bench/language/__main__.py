@@ -21,7 +21,6 @@ def main() -> None:
     add("--part", action="append", choices=PARTS, help="repeatable (default: all)")
     add("--model", action="append", choices=list(generation.CASES), help="repeatable (default: both)")
     add("--format", action="append", choices=FORMATS, help="repeatable (default: all)")
-    add("--no-quality", action="store_true", help="skip the perplexity")
     add("--threads", type=int, help="default: one per core")
     add("--rounds", type=int, default=5, help="per engine and case (default: %(default)s)")
     add("--json", type=Path, metavar="FILE", help="also write the report here")
@@ -41,7 +40,7 @@ def main() -> None:
     parts = arguments.part or PARTS
     if "generation" in parts:
         names, forms = arguments.model or list(generation.CASES), arguments.format or list(FORMATS)
-        report["generation"] = generation.run(names, forms, threads, arguments.rounds, not arguments.no_quality)
+        report["generation"] = generation.run(names, forms, threads, arguments.rounds)
     if "start" in parts:
         report["start"] = start.run(threads, arguments.rounds)
     if "fusions" in parts:

@@ -1,4 +1,4 @@
-"""Races `fusee.generate` against llama.cpp, and compares their quality and their memory."""
+"""Races `fusee.generate` against llama.cpp, and compares their memory."""
 
 import contextlib
 import statistics
@@ -31,11 +31,8 @@ def started(engine: str, model: str, form: str, threads: int) -> Iterator[Worker
         worker.close()
 
 
-def race(model: str, form: str, threads: int, rounds: int, quality: bool) -> dict[str, Any]:
+def race(model: str, form: str, threads: int, rounds: int) -> dict[str, Any]:
     report: dict[str, Any] = {engine: {} for engine in ("fusee", *PEERS)}
-    for engine in ("fusee", PEERS[0]) if quality and model == "smollm2" else ():
-        with started(engine, model, form, threads) as worker:
-            report[engine]["perplexity"] = worker.ask("perplexity")
     with contextlib.ExitStack() as stack:
         workers = {}
         for engine in report:
@@ -55,21 +52,15 @@ def race(model: str, form: str, threads: int, rounds: int, quality: bool) -> dic
     return {"speeds": speeds, "fusee": report["fusee"], "llama.cpp": report[PEERS[0]]}
 
 
-def run(names: list[str], forms: list[str], threads: int, rounds: int, quality: bool) -> dict[str, Any]:
+def run(names: list[str], forms: list[str], threads: int, rounds: int) -> dict[str, Any]:
     results: dict[str, Any] = {}
-    if quality and "smollm2" in names:
-        with started("eager", "smollm2", "fp32", threads) as eager:
-            results["fp32 perplexity"] = eager.ask("perplexity")
-        print(f"smollm2 fp32: perplexity {results['fp32 perplexity']:.3f}")
     for model in names:
         for form in forms:
-            results[f"{model} {form}"] = result = race(model, form, threads, rounds, quality)
+            results[f"{model} {form}"] = result = race(model, form, threads, rounds)
             print(f"\n{model} {form}, tokens/s{'Fusee':>14}{'llama.cpp':>11}{'ratio':>8}")
             for case, speed in result["speeds"].items():
                 print(f"  {case:<26}{speed['fusee']:>9.1f}{speed['llama.cpp']:>11.1f}{speed['ratio']:>8.2f}")
             ours, theirs = result["fusee"], result["llama.cpp"]
-            for name, label in (("bits", "bits per weight"), ("perplexity", "perplexity")):
-                if name in ours:
-                    print(f"  {label:<26}{ours[name]:>9.3f}{theirs[name]:>11.3f}")
+            print(f"  {'bits per weight':<26}{ours['bits']:>9.3f}{theirs['bits']:>11.3f}")
             print(f"  resident: {ours['before']:.0f} MB, and {ours['after']:.0f} MB after release_weights", flush=True)
     return results

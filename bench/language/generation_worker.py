@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from bench.language import models
@@ -59,11 +58,6 @@ class Fusee:
         left = full - self._fusee.release_weights(self._model) + self._fusee.counters()["packed_bytes"]
         return {"bits": 8 * left / self._weights, "before": before, "after": resident_megabytes()}
 
-    @torch.no_grad()
-    def perplexity(self) -> float:
-        compiled = self._fusee.compile(self._model, dynamic_dims={"input_ids": []}, **self._options)
-        return models.perplexity(lambda row: compiled(row[None], use_cache=False).logits[0])
-
 
 class LlamaCpp:
     """Through its C interface, with what `llama-bench` does: no sampling, and logits for the last token alone."""
@@ -90,13 +84,13 @@ class LlamaCpp:
             self._contexts[batch, length] = self._api.llama_init_from_model(self._model, settings)
         return self._contexts[batch, length]
 
-    def _run(self, context: Any, rows: list[list[int]], start: int, all_logits: bool = False) -> float:
+    def _run(self, context: Any, rows: list[list[int]], start: int) -> float:
         """Returns the seconds that llama.cpp took."""
         batch, place = self._batch, 0
         for sequence, row in enumerate(rows):
             for offset, token in enumerate(row):
                 batch.token[place], batch.pos[place], batch.n_seq_id[place] = token, start + offset, 1
-                batch.seq_id[place][0], batch.logits[place] = sequence, all_logits or offset == len(row) - 1
+                batch.seq_id[place][0], batch.logits[place] = sequence, offset == len(row) - 1
                 place += 1
         batch.n_tokens = place
         began = time.perf_counter()
@@ -129,30 +123,8 @@ class LlamaCpp:
     def memory(self) -> dict[str, float]:
         return {"bits": 8 * self._api.llama_model_size(self._model) / self._api.llama_model_n_params(self._model)}
 
-    def perplexity(self) -> float:
-        vocabulary = self._api.llama_vocab_n_tokens(self._api.llama_model_get_vocab(self._model))
-
-        def logits_of(row: torch.Tensor) -> torch.Tensor:
-            context = self._context(1, len(row))
-            self._forget(context, 0)
-            self._run(context, [row.tolist()], 0, all_logits=True)
-            return torch.from_numpy(np.ctypeslib.as_array(self._api.llama_get_logits(context), (len(row), vocabulary)))
-
-        return models.perplexity(logits_of)
-
-
-class Eager:
-    def __init__(self, name: str) -> None:
-        self._model = models.load(name)
-
-    @torch.no_grad()
-    def perplexity(self) -> float:
-        return models.perplexity(lambda row: self._model(row[None]).logits[0])
-
 
 def make_engine(engine: str, name: str, form: str, threads: str) -> object:
-    if engine == "eager":
-        return Eager(name)
     return (
         Fusee(name, form, int(threads))
         if engine == "fusee"

@@ -1,7 +1,7 @@
-"""The two models, as transformers and as llama.cpp load them, and the text on which their quality is measured."""
+"""The two models, as transformers and as llama.cpp load them."""
 
 import ctypes
-import pydoc_data.topics
+import json
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 from transformers.initialization import no_init_weights
 
-from bench.files import CACHE
+from bench.files import CACHE, completed
 
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FOLDER = CACHE / "language"
@@ -51,39 +51,25 @@ def prompts(batch: int, length: int) -> torch.Tensor:
     return torch.randint(10, 30000, (batch, length), generator=torch.Generator().manual_seed(length))
 
 
-def passages(count: int = 16, length: int = 256) -> torch.Tensor:
-    """Spread evenly over the language reference that comes with Python."""
-    topics = pydoc_data.topics.topics
-    text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
-    tokens = hf.AutoTokenizer.from_pretrained(CHECKPOINT)(text, return_tensors="pt", verbose=False).input_ids[0]
-    rows = tokens[: len(tokens) // length * length].view(-1, length)
-    return rows[:: len(rows) // count][:count]
-
-
-def perplexity(logits_of: Any) -> float:
-    losses = [torch.nn.functional.cross_entropy(logits_of(row)[:-1], row[1:]) for row in passages()]
-    return torch.stack(losses).mean().exp().item()
-
-
 def gguf_file(name: str, form: str) -> Path:
     """Quantised by llama.cpp itself, with its own choice for each tensor, from the same weights."""
     import llama_cpp
 
     source, path = FOLDER / f"{name}-F32.gguf", FOLDER / f"{name}-{PEER_FORMATS[form]}.gguf"
-    unfinished = path.with_suffix(".part")
     if not path.exists():
         if not source.exists():
-            _write_gguf(load(name), unfinished)
-            unfinished.rename(source)
+            with completed(source) as part:
+                write_gguf(load(name), part)
         settings = llama_cpp.llama_model_quantize_default_params()
         settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{PEER_FORMATS[form]}")
-        if llama_cpp.llama_model_quantize(bytes(source), bytes(unfinished), ctypes.byref(settings)) != 0:
-            raise RuntimeError(f"llama.cpp could not quantise {source}")
-        unfinished.rename(path)
+        with completed(path) as part:
+            if llama_cpp.llama_model_quantize(bytes(source), bytes(part), ctypes.byref(settings)) != 0:
+                raise RuntimeError(f"llama.cpp could not quantise {source}")
     return path
 
 
-def _write_gguf(model: Any, path: Path) -> None:
+def write_gguf(model: Any, path: Path, tokenizer: Any = None) -> None:
+    """Without a tokenizer, llama.cpp takes only token ids."""
     import gguf
 
     config = model.config
@@ -98,14 +84,32 @@ def _write_gguf(model: Any, path: Path) -> None:
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_rope_dimension_count(config.head_dim)
     writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in model.named_parameters():
-        weight = weight.detach()
-        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, not a head's halves.
-            weight = weight.view(-1, 2, config.head_dim // 2, weight.shape[1]).transpose(1, 2).reshape(weight.shape)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), weight.numpy())
+    writer.add_tokenizer_model("gpt2" if tokenizer else "none")
+    if tokenizer:
+        writer.add_tokenizer_pre("smollm")
+        writer.add_token_list(tokenizer.convert_ids_to_tokens(list(range(config.vocab_size))))
+        merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+        writer.add_bos_token_id(tokenizer.bos_token_id)
+        writer.add_eos_token_id(tokenizer.eos_token_id)
+    for name, weight in gguf_weights(model).items():
+        writer.add_tensor(name, in_gguf_order(model, name, weight).reshape(weight.shape).numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def gguf_weights(model: Any) -> dict[str, torch.Tensor]:
+    """The parameters, under llama.cpp's names."""
+    import gguf
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
+    return {names.get_name(name, try_suffixes=(".weight",)): weight for name, weight in model.named_parameters()}
+
+
+def in_gguf_order(model: Any, name: str, weight: torch.Tensor) -> torch.Tensor:
+    """A view of the weight. llama.cpp rotates neighbours, not a head's halves."""
+    if "attn_q" in name or "attn_k" in name:
+        return weight.detach().view(-1, 2, model.config.head_dim // 2, weight.shape[1]).transpose(1, 2)
+    return weight.detach()

@@ -1,0 +1,1 @@
+"""What quantisation costs in the answers of real checkpoints, on real text and photographs."""
