@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import zlib
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -59,7 +60,7 @@ def make(files: WorkloadFiles, products: list[str]) -> dict[str, str]:
 def ensure(files: WorkloadFiles, products: list[str]) -> dict[str, str]:
     """Like `make`, but in another process, and at no cost if the cache has all of them."""
     failures = _failures(files, products)
-    return in_child(make, files, products) if _missing(files, products) else failures
+    return in_child(make, files, products) if any(_missing(files, products)) else failures
 
 
 def require(files: WorkloadFiles, products: list[str]) -> None:
@@ -67,9 +68,10 @@ def require(files: WorkloadFiles, products: list[str]) -> None:
         raise ProductError(failure)
 
 
-def _missing(files: WorkloadFiles, products: list[str]) -> list[str]:
+def _missing(files: WorkloadFiles, products: list[str]) -> Iterator[str]:
+    """Lazy, since making an int8 model makes the fp32 one too."""
     wanted = dict.fromkeys(["reference", *products])
-    return [each for each in wanted if not (files.folder / each).exists() and not files.failure(each).exists()]
+    return (each for each in wanted if not (files.folder / each).exists() and not files.failure(each).exists())
 
 
 def _failures(files: WorkloadFiles, products: list[str]) -> dict[str, str]:
