@@ -30,6 +30,8 @@ struct WeightFormat {
   std::span<const int8_t> levels;
 
   static constexpr int group = 32;
+  /// It is the same on all CPUs, so that they share one copy of the weights.
+  static constexpr int panel_width = 32;
 
   bool is_integer() const { return zero != 0; }
   /// They are [panels, blocks, width]: one for each block of a column, or for all of it.
@@ -39,8 +41,6 @@ struct WeightFormat {
   std::vector<BitPlane> planes() const {
     return bits == 5 || bits == 6 ? std::vector<BitPlane>{{4, 0}, {bits - 4, 4}} : std::vector<BitPlane>{{bits, 0}};
   }
-  /// Integers have one layout on all CPUs.
-  int width(int lanes) const { return is_integer() ? 32 : 2 * lanes; }
 };
 
 /// `int4` has even levels, which cost a GPU fewer instructions. A CPU takes `int4_normal` in its place.

@@ -144,7 +144,7 @@ class Freezer {
   Tensors pack_matrix(const Tensor& matrix, const Bundle& bundle) const {
     const WeightFormat& format = *bundle.format;
     if (target_.is_gpu()) return pack_weights(matrix, format, 1, format.is_integer() ? WeightFormat::group : 0);
-    const int width = format.width(target_.lanes());
+    constexpr int width = WeightFormat::panel_width;
     if (!bundle.cells) return pack_weights(matrix, format, width);
     return pack_weights(weights_for_cells(matrix, *bundle.cells), format, width,
                         format.has_cell_scales() ? bundle.cells->cell : 0);

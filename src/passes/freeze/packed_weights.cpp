@@ -131,7 +131,7 @@ Tensors pack_weights(const Tensor& matrix, const WeightFormat& format, int width
 }
 
 Tensor pack_bytes(const Tensor& matrix, const WeightFormat& format) {
-  const int width = format.width(0);
+  constexpr int width = WeightFormat::panel_width;
   const Sym panels = ceil_div(matrix.size(0), width);
   const Sym depth = round_up(matrix.size(1), group);
   const Tensor padded = pad(pad(matrix, 0, 0, panels * width - matrix.size(0), 0), 1, 0, depth - matrix.size(1), 0);

@@ -92,7 +92,7 @@ int choose_winograd_side(const Graph& graph, const Node& convolution, const Targ
   return sides[sites->visit(key_for(graph, convolution), nullptr).pick("algorithm", names)];
 }
 
-Tensors winograd_weights(const Tensor& weight, int side, const Target& target) {
+Tensors winograd_weights(const Tensor& weight, int side) {
   const std::vector<double> along_one = filter_transform(side);
   const int span = side + 2;
   std::vector<double> factors;
@@ -107,8 +107,8 @@ Tensors winograd_weights(const Tensor& weight, int side, const Target& target) {
   const Tensor points =
       call_primitive(Prim::matmul, {broadcast_to(table, {filters, span * span, taps * taps}), by_tap});
   const Tensor padded = pad(cast(points, DType::f32), 2, 0, channels - weight.size(1), 0.0);
-  const WeightFormat& format = weight_format("f32");
-  return pack_weights(reshape(padded, {filters, span * span * channels}), format, format.width(target.lanes()));
+  return pack_weights(reshape(padded, {filters, span * span * channels}), weight_format("f32"),
+                      WeightFormat::panel_width);
 }
 
 }  // namespace fusee

@@ -12,6 +12,6 @@ namespace fusee {
 int choose_winograd_side(const Graph& graph, const Node& convolution, const Target& target, Sites* sites);
 
 /// From [filters, channels, 3, 3] to a packed matrix of [filters, points x channels].
-Tensors winograd_weights(const Tensor& weight, int side, const Target& target);
+Tensors winograd_weights(const Tensor& weight, int side);
 
 }  // namespace fusee

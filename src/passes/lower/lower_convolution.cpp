@@ -86,7 +86,7 @@ class Convolution {
       plan.winograd_side = choose_winograd_side(graph_, node_, target_, sites);
     if (plan.winograd_side != 0) {
       plan.algorithm = Algorithm::winograd;
-      pack([&](const Tensor& each) { return winograd_weights(each, plan.winograd_side, target_); });
+      pack([&](const Tensor& each) { return winograd_weights(each, plan.winograd_side); });
     } else if (plan.algorithm == Algorithm::depthwise) {
       pack([&](const Tensor& each) { return depthwise_weights(each); });
     } else if (plan.algorithm == Algorithm::matmul && groups_ != 1) {

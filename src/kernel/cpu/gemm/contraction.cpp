@@ -115,8 +115,8 @@ std::vector<int> heights_for(const Microkernel& largest, const Sym& rows) {
   } else if (rows.is_constant()) {
     heights = {static_cast<int>(rows.constant() % largest.rows)};
   } else {
-    for (int height = largest.vectors > 2 && largest.kind != Kind::integers ? 4 : 1; height < largest.rows; height *= 2)
-      heights.push_back(height);
+    const bool is_wide = largest.vectors > 2 && largest.kind != Kind::integers && largest.part_vectors == 0;
+    for (int height = is_wide ? 4 : 1; height < largest.rows; height *= 2) heights.push_back(height);
   }
   std::erase_if(heights, [&](int height) { return height == 0 || height >= largest.rows; });
   heights.push_back(largest.rows);
@@ -158,12 +158,19 @@ Microkernel wide_tile(const Target& target, DType dtype) {
   return {.sums = dtype, .row_dtype = dtype, .panel_dtype = dtype, .rows = 6, .vectors = target.vector_registers / 8};
 }
 
-Microkernel tall_tile(const Target& target, const WeightFormat* format) {
-  const bool has_32 = target.vector_registers == 32;
-  if (format == nullptr || format->bits == 32) return {.rows = has_32 ? 12 : 6, .vectors = 2};
-  // Beside the sums, the registers hold 2 words and what they are widened to.
-  const Microkernel tile{.format = format, .rows = has_32 ? 12 : 5, .vectors = 2};
-  return format->bits == 16 && target.bf16_pairs != Target::Bf16Pairs::none ? in_pairs(tile) : tile;
+Microkernel tall_tile(const Target& target, std::nullptr_t) {
+  return {.rows = target.vector_registers == 32 ? 12 : 6, .vectors = 2};
+}
+
+Microkernel stored_panel_tile(const Target& target, const WeightFormat& format) {
+  const bool is_widened = format.bits < 32;
+  // Beside the sums, the registers hold a part's words and what they are widened to.
+  const int rows = target.lanes() == 16 ? 12 : is_widened ? 5 : 6;
+  const Microkernel tile{.format = is_widened ? &format : nullptr,
+                         .rows = rows,
+                         .vectors = WeightFormat::panel_width / target.lanes(),
+                         .part_vectors = std::max(static_cast<int>(line_bytes) / target.vector_bytes, 2)};
+  return format.bits == 16 && target.bf16_pairs != Target::Bf16Pairs::none ? in_pairs(tile) : tile;
 }
 
 Microkernel integer_tile(const Target& target, const WeightFormat& format, int cell) {
@@ -174,7 +181,7 @@ Microkernel integer_tile(const Target& target, const WeightFormat& format, int c
           .row_dtype = DType::i32,
           .format = &format,
           .rows = rows,
-          .vectors = format.width(target.lanes()) / target.lanes(),
+          .vectors = WeightFormat::panel_width / target.lanes(),
           .cell = cell};
 }
 

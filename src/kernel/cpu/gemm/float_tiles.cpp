@@ -153,6 +153,23 @@ class OuterProducts {
   std::vector<Variable> sums_;
 };
 
+/// One pass over the depth for each part of a panel that is too wide for the registers.
+void emit_passes(Builder& out, const Target& target, const Microkernel& kernel, const TileArguments& in) {
+  const auto pass = [&](Value first_vector, int vectors) {
+    Microkernel part = kernel;
+    part.vectors = vectors;
+    part.bursts = (kernel.bursts * vectors + kernel.vectors - 1) / kernel.vectors;
+    // Words, scales and sums all have four bytes for a column.
+    TileArguments own = in;
+    for (Value* pointer : {&own.panel, &own.scales, &own.sums})
+      *pointer = advance(*pointer, first_vector * target.vector_bytes);
+    OuterProducts(out, target, part, own).emit();
+  };
+  const int each = kernel.vectors_per_pass();
+  out.repeat(out.integer(0), out.integer(kernel.vectors / each), [&](Value number) { pass(number * each, each); });
+  if (const int rest = kernel.vectors % each; rest != 0) pass(out.integer(kernel.vectors - rest), rest);
+}
+
 }  // namespace
 
 Value add_pairs(const Target& target, Value a, Value b, Value sums) {
@@ -160,7 +177,19 @@ Value add_pairs(const Target& target, Value a, Value b, Value sums) {
 }
 
 void emit_outer_products(Builder& out, const Target& target, const Microkernel& kernel, const TileArguments& in) {
-  OuterProducts(out, target, kernel, in).emit();
+  if (kernel.vectors_per_pass() == kernel.vectors) return OuterProducts(out, target, kernel, in).emit();
+  // The first pass would overtake the prefetcher, so the passes take turns after some rows of the panel. A low tile
+  // waits for memory, and takes 8 KiB at a time. A tall one would lose more by adding up its sums so often.
+  const int64_t steps = kernel.rows <= 4 ? 64 : 256;
+  const Value depth = out.integer(steps * kernel.depth_per_step());
+  out.repeat(out.integer(0), quotient(in.depth + depth + -1, depth), [&](Value number) {
+    TileArguments piece = in;
+    piece.rows = advance(in.rows, number * depth * in.depth_stride);
+    piece.panel = advance(in.panel, number * steps * in.panel_stride);
+    piece.depth = smaller(in.depth - number * depth, depth);
+    piece.continues = in.continues + number;
+    emit_passes(out, target, kernel, piece);
+  });
 }
 
 void emit_dot_products(Builder& out, const Target& target, const Microkernel& kernel, const TileArguments& in) {

@@ -42,7 +42,7 @@ class IntegerTile {
         in_(in),
         lanes_(target.lanes()),
         vectors_(std::clamp(static_cast<int>(std::bit_floor(most_sums() / unsigned(kernel.rows))), 2, kernel.vectors)),
-        group_bytes_(word_bytes * format_.bits * format_.width(lanes_)),
+        group_bytes_(word_bytes * format_.bits * WeightFormat::panel_width),
         rows_(in, kernel.rows),
         prefetching_(in.prefetcher, kernel.rows * vectors_ * group / depth_per_turn, kernel.bursts,
                      kernel.rows >= fewest_rows_for_queue) {}
@@ -85,7 +85,7 @@ class IntegerTile {
 
   /// As far ahead as their words: a panel, and the stream's lead.
   void fetch_scales(Value cell) const {
-    const int64_t bytes = format_.width(lanes_) * byte_size(DType::bf16);
+    const int64_t bytes = WeightFormat::panel_width * byte_size(DType::bf16);
     prefetch(advance(advance(in_.scales, cell * bytes), stream_lead / 4 / format_.bits), 2);
   }
 
@@ -205,7 +205,7 @@ Value emulated_dot_bytes(Value weights, Value activations, Value sums) {
 
 Value load_bytes(const WeightFormat& format, Value words, int lanes, int quad) {
   const auto word = [&](int number) {
-    return load(advance(words, word_bytes * number * format.width(lanes)), {DType::i32, lanes});
+    return load(advance(words, word_bytes * number * WeightFormat::panel_width), {DType::i32, lanes});
   };
   if (format.bits == 8) return word(quad);
   std::optional<Value> codes;
@@ -227,7 +227,7 @@ void CellProduct::add(bool is_first) const {
 
 std::optional<Value> load_cell_scales(const WeightFormat& format, Value scales, Value cell, int column, int lanes) {
   if (!format.has_cell_scales()) return std::nullopt;
-  const Value place = advance(scales, (cell * format.width(lanes) + column) * byte_size(DType::bf16));
+  const Value place = advance(scales, (cell * WeightFormat::panel_width + column) * byte_size(DType::bf16));
   return cast(load(place, {DType::bf16, lanes}), DType::f32);
 }
 

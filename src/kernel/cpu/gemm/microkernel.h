@@ -4,6 +4,8 @@
 // once.
 #pragma once
 
+#include <algorithm>
+
 #include "graph/weight_format.h"
 #include "kernel/cpu/gemm/prefetcher.h"
 
@@ -41,7 +43,12 @@ struct Microkernel {
   int cell = 0;
   /// How many bursts of the prefetcher's stream it fetches in a turn.
   int bursts = 0;
+  /// If not 0, outer products pass over the depth once for each part of so many vectors, unless all fit the registers.
+  int part_vectors = 0;
 
+  int vectors_per_pass() const {
+    return part_vectors == 0 || rows * vectors <= 8 ? vectors : std::min(part_vectors, vectors);
+  }
   /// How many values of k each row of the panel stands for.
   int depth_per_step() const;
   /// How many it passes between two turns of the prefetcher.

@@ -174,7 +174,7 @@ void PackedPanels::fold_last(const Sym& columns, const Sym& stride) {
 
 StoredPanels::StoredPanels(Emitter& out, const Node& words, const Node* scales, const WeightFormat& format)
     : out_(out), format_(format), words_(out.buffer_of(&words)), scales_(scales), sizes_(words.sizes()) {
-  require(sizes_[2] == format.width(out.target.lanes()), "the weights were packed for another processor");
+  require(sizes_[2] == WeightFormat::panel_width, "the weights were packed for a GPU");
 }
 
 StoredPanels::StoredPanels(Emitter& out, const Node& packed_matmul)
@@ -192,7 +192,8 @@ Sym StoredPanels::bytes(const Sym& depth, const Sym& columns) const {
 
 Panel StoredPanels::from(const Tiling& tiling, const Sym& k, const Sym& column) const {
   const Sym& width = sizes_[2];
-  Panel panel{{words_, byte_offset(k, column) / word_bytes, width}};
+  const Sym within = tiling.width < WeightFormat::panel_width ? column % width : 0;
+  Panel panel{{words_, byte_offset(k, column) / word_bytes + within, width}};
   if (scales_ != nullptr)
     panel.scales = out_.address(out_.buffer_of(scales_), column / width * scales_->sizes()[1] * width);
   if (!is_widened(tiling)) return panel;

@@ -93,7 +93,7 @@ class Scheduler {
 
   Microkernel tile_for_weights() const {
     const WeightFormat& format = *problem_.format;
-    if (!format.is_integer()) return problem_.uses_matrix_unit ? matrix_tile() : tall_tile(target_, &format);
+    if (!format.is_integer()) return problem_.uses_matrix_unit ? matrix_tile() : stored_panel_tile(target_, format);
     const int cell = problem_.cell;
     const Microkernel tile =
         problem_.uses_matrix_unit ? matrix_tile(format, cell) : integer_tile(target_, format, cell);
@@ -160,7 +160,7 @@ class Scheduler {
     // Rows that are packed anyway can fill the registers that few columns leave.
     if (!problem_.row_stride && problem_.dtype == DType::f32 && schedule_.most_dots == 0 &&
         proves_at_most(problem_.columns, 2 * lanes_))
-      tile = tall_tile(target_, nullptr);
+      tile = tall_tile(target_);
     // With a single tile of rows, each panel is used once. It is read where it lies, a few long rows of it at a time,
     // which the processor's own prefetcher can follow.
     schedule_.packs_panels = !problem_.columns_are_side_by_side || !proves_at_most(problem_.rows, tile.rows);

@@ -66,8 +66,8 @@ class Winograd {
         grid_{anchor_.sizes()[0], ceil_div(anchor_.sizes()[2], side_), ceil_div(anchor_.sizes()[3], side_)},
         channels_(image_->sizes()[1].constant()),
         lanes_(channels_ % (2 * out.target.lanes()) == 0 ? 2 * out.target.lanes() : out.target.lanes()),
-        tiling_(tiling_for_streamed_weights(tall_tile(out.target, nullptr), weight_format("f32"), out.target,
-                                            product(grid_), anchor_.sizes()[1], out.group.knobs)),
+        tiling_(tiling_for_streamed_weights(stored_panel_tile(out.target, weight_format("f32")), weight_format("f32"),
+                                            out.target, product(grid_), anchor_.sizes()[1], out.group.knobs)),
         width_(tiling_.width),
         weights_(out, *anchor_.operands[1], nullptr, weight_format("f32")) {}
 
@@ -160,8 +160,12 @@ class Winograd {
   void store_tile(const Sym& number, const Index& corner, const Range& filters) {
     const Sym start = number * tile_stride();
     const auto transform = [&](const Sym& first, int64_t stride) {
-      const Line line = to_pixels(points_, load_line(products_, first, stride, width_));
-      for (int i = 0; i < side_; ++i) store(out_.address(products_, first + i * stride), line[i]);
+      // A line of more than two vectors would not fit the registers.
+      const int lanes = 2 * out_.target.lanes();
+      out_.loop(whole(width_ / lanes), [&](const Sym& part) {
+        const Line line = to_pixels(points_, load_line(products_, first + part * lanes, stride, lanes));
+        for (int i = 0; i < side_; ++i) store(out_.address(products_, first + part * lanes + i * stride), line[i]);
+      });
     };
     out_.loop(whole(span_), [&](const Sym& j) { transform(start + j * width_, span_ * width_); });
     const Shape& sizes = anchor_.sizes();
