@@ -46,6 +46,8 @@ struct Target {
   enum class ByteDots : uint8_t { none, pairs, quads, signed_quads } byte_dots = ByteDots::none;
   /// Whether it has AMX, and so `Op::matrix`.
   bool has_matrix_unit = false;
+  /// Whether it has Arm's i8mm, and so `Op::byte_matrices`.
+  bool has_byte_matrices = false;
 
   bool is_gpu() const { return gpu.has_value(); }
   int lanes(DType dtype = DType::f32) const { return vector_bytes / static_cast<int>(byte_size(dtype)); }

@@ -34,11 +34,13 @@ Names expand(const std::string& given, Products products) {
     if (products.of_bytes) return {"amx", "avx512vnni", "avx512", "avxvnni", "avx2"};
     return products.of_bf16 ? Names{"amx", "avx512bf16", "avx512", "avx2"} : Names{"avx512", "avx2"};
   }
-  if (name == "arm64" || name == "aarch64") return products.of_bytes ? Names{"neondot", "neon"} : Names{"neon"};
+  if (name == "arm64" || name == "aarch64")
+    return products.of_bytes ? Names{"neoni8mm", "neondot", "neon"} : Names{"neon"};
   if (name == "cpu") return expand(own_family, products);
   if (name == "native") return {cpu::default_instruction_set().target.name};
   if (name == "cuda") return {"sm_90", "sm_89", "sm_86", "sm_80"};
-  const Names single{"avx2", "avxvnni", "avx512", "avx512vnni", "avx512bf16", "amx", "neon", "neondot", "opencl"};
+  const Names single{"avx2", "avxvnni", "avx512",  "avx512vnni", "avx512bf16",
+                     "amx",  "neon",    "neondot", "neoni8mm",   "opencl"};
   require<BadInput>(std::ranges::count(single, name) > 0 || cuda_architecture(name) >= oldest_cuda,
                     "fusee: there is no target '{}'. The targets are x86, arm64, native, cuda, {}, and CUDA's "
                     "architectures from sm_{} on.",

@@ -73,7 +73,9 @@ std::vector<std::string> host_instruction_sets() {
   add_if(__builtin_cpu_supports("avxvnni"), "avxvnni");
   add_if(true, "avx2");
 #elif defined(__aarch64__)
-  add_if((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0, "neondot");
+  const bool has_dots = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+  add_if(has_dots && (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0, "neoni8mm");
+  add_if(has_dots, "neondot");
   add_if(true, "neon");
 #endif
   return names;

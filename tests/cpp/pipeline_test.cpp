@@ -72,10 +72,13 @@ TEST(Pipeline, UsesTheInstructionsForBytes) {
   const Encoding wide_vpdpbusd{{0xff, 0x62}, {7, 2}, {0x83, 1}, {0, 0}, {0xff, 0x50}};
   const Encoding vpdpbusd{{0xff, 0xc4}, {0x1f, 2}, {0x83, 1}, {0xff, 0x50}};
   const Encoding sdot{{0, 0}, {0xfc, 0x94}, {0xe0, 0x80}, {0xff, 0x4e}};
+  const Encoding smmla{{0, 0}, {0xfc, 0xa4}, {0xe0, 0x80}, {0xff, 0x4e}};
   for (const char* format : {"int8", "int4"}) {
     EXPECT_GE(count_in("avx512vnni", wide_vpdpbusd, format), 32);
     EXPECT_GE(count_in("avxvnni", vpdpbusd, format), 32);
     EXPECT_GE(count_in("neondot", sdot, format), 32);
+    EXPECT_GE(count_in("neoni8mm", smmla, format), 32);
+    EXPECT_EQ(count_in("neondot", smmla, format), 0);
     EXPECT_EQ(count_in("avx2", vpdpbusd, format) + count_in("neon", sdot, format), 0);
   }
 }

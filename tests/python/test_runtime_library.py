@@ -1,5 +1,6 @@
 """libfusee_runtime as its users get it: installed, and linked into their programs outside the checkout."""
 
+import itertools
 import os
 import platform
 import shutil
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from agreement import MODEL_BOUND, cpu_only
+from agreement import MODEL_BOUND, Net, cpu_only
 from shipping import CHECKOUT, QUICK, agree, any_text, assert_same, command, exported, saved, small_bert
 from test_import import ROWS
 from test_models import MINILM, VOCABULARY
@@ -20,6 +21,8 @@ from bench.workloads import text
 
 BUILD = CHECKOUT / "build" / "dev"
 TOKENS = [7, 45, 3, 98, 20]
+# For each target, one that QEMU emulates and that runs no later target.
+ARM_PROCESSORS = {"neon": "cortex-a53", "neondot": "neoverse-n1", "neoni8mm": "max"}
 pytestmark = [cpu_only, pytest.mark.skipif(not (BUILD / "lib").exists(), reason="needs `make build`")]
 
 
@@ -71,8 +74,8 @@ def encoder(request, tmp_path_factory):
     return archive, model(torch.tensor([TOKENS])).last_hidden_state[0].mean(0).detach()
 
 
-def embedding(*words, **settings):
-    return torch.tensor([*map(float, output_of(*words, *TOKENS, **settings).split())])
+def embedding(*words, tokens=TOKENS, **settings):
+    return torch.tensor([*map(float, output_of(*words, *tokens, **settings).split())])
 
 
 def test_a_c_program_embeds_through_pkg_config_and_find_package(project, encoder):
@@ -199,19 +202,50 @@ class TestOtherProcessors:
         older = subprocess.run(["qemu-x86_64", "-cpu", "Nehalem", *words, "1"], capture_output=True, text=True)
         assert (older.returncode, "neither AVX2 nor NEON" in older.stderr) == (4, True)
 
-    def test_neon_runs_on_arm(self, tmp_path, encoder):
-        archive, want = encoder
+    @pytest.fixture(scope="class")
+    def on_arm(self, tmp_path_factory):
+        """The start of a command that embeds tokens on such a processor."""
         cross = [
             "-DCMAKE_SYSTEM_NAME=Linux",
             "-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc",
             "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
         ]
-        project = users_project(tmp_path, runtime_built_as("arm64", *cross), *cross)
+        project = users_project(tmp_path_factory.mktemp("arm"), runtime_built_as("arm64", *cross), *cross)
+        return lambda cpu: ("qemu-aarch64", "-cpu", cpu, "-L", "/usr/aarch64-linux-gnu", project / "embed")
+
+    def test_neon_runs_on_arm(self, on_arm, tmp_path, encoder):
+        archive, want = encoder
         file = tmp_path / "arm.fusee"
-        on = lambda cpu: embedding("qemu-aarch64", "-cpu", cpu, "-L", "/usr/aarch64-linux-gnu", project / "embed", file)
         command("build", archive, "-o", file, "--target", "neon")
-        assert_same(on("cortex-a53"), want, MODEL_BOUND)
-        # Only the second processor has dot products.
+        assert_same(embedding(*on_arm(ARM_PROCESSORS["neon"]), file), want, MODEL_BOUND)
         command("build", archive, "-o", file, "--target", "arm64", "--quantize", "int8")
-        assert torch.cosine_similarity(on("cortex-a53"), want, 0) > 0.995
-        assert torch.cosine_similarity(on("neoverse-n1"), want, 0) > 0.995
+        for cpu in ARM_PROCESSORS.values():
+            assert torch.cosine_similarity(embedding(*on_arm(cpu), file), want, 0) > 0.995
+
+    @pytest.mark.parametrize(
+        ("target", "form"),
+        [*itertools.product(ARM_PROCESSORS, ["int8", "int4"]), *(("neon", form) for form in (None, "bf16", "fp8"))],
+    )
+    def test_packed_weights_give_the_answers_of_x86(self, on_arm, tmp_path, target, form):
+        def forward(self, input_ids, attention_mask):
+            rows = self.table(input_ids)
+            # Each row has a factor of its own, so that the mean shows rows that have changed places.
+            factors = attention_mask.cumsum(1)[..., None]
+            return {"last_hidden_state": torch.cat([self.narrow(rows), self.wide(rows)], -1) * factors}
+
+        # Under int4, the wide layer gets more bits.
+        model = Net(forward, table=nn.Embedding(VOCABULARY, 256), narrow=nn.Linear(256, 44), wide=nn.Linear(256, 1050))
+        file, program = tmp_path / "model.fusee", exported(model, (), text(2, 12, VOCABULARY), any_text())
+        # AVX2 would keep only 7 bits of the activations beside int8.
+        x86 = next((name for name in ("avx512vnni", "avxvnni") if name in fusee._native.instruction_sets()), "avx2")
+        if (x86, form) == ("avx2", "int8"):
+            pytest.skip("needs VNNI")
+        fusee.export(program, path=file, freeze=True, quantize=form, target=[x86, target])
+        for length in (1, 2, 3, 5, 23):
+            ids = torch.randint(VOCABULARY, (1, length))
+            want = fusee.load(file)(input_ids=ids, attention_mask=torch.ones_like(ids))["last_hidden_state"][0].mean(0)
+            got = embedding(*on_arm(ARM_PROCESSORS[target]), file, tokens=ids[0].tolist())
+            assert_same(got, want, MODEL_BOUND)
+        if target != "neon":
+            older = list(ARM_PROCESSORS.values())[list(ARM_PROCESSORS).index(target) - 1]
+            assert subprocess.run([*on_arm(older), file, "1"], capture_output=True).returncode == 4

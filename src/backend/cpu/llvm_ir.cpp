@@ -233,6 +233,8 @@ class Translator {
     Ref b = LLVMBuildBitCast(out_, in[1], as_bytes, "");
     if (instruction.op == Op::byte_pairs)
       return intrinsic(is_widest ? "llvm.x86.avx512.pmaddubs.w.512" : "llvm.x86.avx2.pmadd.ub.sw", {}, {a, b});
+    if (instruction.op == Op::byte_matrices)
+      return intrinsic("llvm.aarch64.neon.smmla", {type_of(from), as_bytes}, {in[2], a, b});
     if (instruction.integer != 0) return intrinsic("llvm.aarch64.neon.sdot", {type_of(from), as_bytes}, {in[2], a, b});
     return intrinsic(is_widest ? "llvm.x86.avx512.vpdpbusd.512" : "llvm.x86.avx512.vpdpbusd.256", {},
                      {in[2], in[0], in[1]});
@@ -319,6 +321,7 @@ class Translator {
       case Op::dot_bytes:
       case Op::byte_pairs:
       case Op::sum_of_pairs:
+      case Op::byte_matrices:
         return multiply_narrow(instruction, in, from);
       case Op::matrix:
         for (const int number : std::views::reverse(instruction.picks))

@@ -37,6 +37,10 @@ std::vector<InstructionSet> known_sets() {
     set.target.has_matrix_unit = true;
     return set;
   };
+  const auto with_i8mm = [](InstructionSet set) {
+    set.target.has_byte_matrices = true;
+    return set;
+  };
   return {
       with_amx(avx512("amx", Pairs::native, Bytes::quads,
                       "-prefer-256-bit,+avx512vnni,+avx512bf16,+amx-tile,+amx-bf16,+amx-int8")),
@@ -48,6 +52,7 @@ std::vector<InstructionSet> known_sets() {
       avx512("avx512", Pairs::none, Bytes::pairs, "-prefer-256-bit"),
       avx2("avxvnni", Bytes::quads, "+fast-gather,+avxvnni"),
       avx2("avx2", Bytes::pairs, "+fast-gather"),
+      with_i8mm(neon("neoni8mm", Bytes::signed_quads, "+neon,+dotprod,+i8mm")),
       neon("neondot", Bytes::signed_quads, "+neon,+dotprod"),
       neon("neon", Bytes::none, "+neon"),
   };

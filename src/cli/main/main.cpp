@@ -36,7 +36,8 @@ void add_build_options(CLI::App& command, cli::BuildArguments& build) {
       .add_option(
           "--target", build.options.targets,
           "x86, arm64, native, cuda, opencl, or one of avx2, avxvnni, avx512, avx512vnni, avx512bf16, amx, neon, "
-          "neondot, sm_90 and so on. Several may be given. By default, any processor of this machine's family")
+          "neondot, neoni8mm, sm_90 and so on. Several may be given. By default, any processor of this machine's "
+          "family")
       ->delimiter(',')
       ->allow_extra_args(false);
   command.add_option("--quantize", build.options.weight_format, "bf16, int8, int4 or fp8, for linear layers' weights");

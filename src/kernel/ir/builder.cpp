@@ -135,6 +135,8 @@ Value sum_of_pairs(Value a) {
   return a.builder->emit({.op = Op::sum_of_pairs, .type = {DType::i32, a.lanes() / 2}, .operands = {a.id}});
 }
 
+Value byte_matrices(Value a, Value b, Value sums) { return lanewise(Op::byte_matrices, DType::i32, {a, b, sums}); }
+
 Value quotient(Value a, Value b) { return lanewise(Op::quotient, a.dtype(), {a, b}); }
 
 Value select(Value condition, Value if_true, Value if_false) {

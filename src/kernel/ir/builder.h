@@ -89,6 +89,7 @@ Value dot_bytes(Value a, Value b, Value sums, bool a_has_sign);
 /// The sums must fit.
 Value byte_pairs(Value a, Value b);
 Value sum_of_pairs(Value a);
+Value byte_matrices(Value a, Value b, Value sums);
 Value quotient(Value a, Value b);
 Value select(Value condition, Value if_true, Value if_false);
 /// These two give `a` if either is NaN.

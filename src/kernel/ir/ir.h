@@ -27,35 +27,37 @@ enum class Op : uint8_t {
   fma,           ///< [a, b, c]
   dot_pairs,     ///< [a, b, c]: c plus the two products of the bf16 pairs in the i32 lanes of a and b. Only on a CPU.
   dot_bytes,   ///< [a, b, c]: c plus the four products of the bytes in the i32 lanes. Those of b have a sign, and those
-               ///< of a have one if `integer` is set. Only on a CPU, like the next two.
+               ///< of a have one if `integer` is set. Only on a CPU, like the next three.
   byte_pairs,  ///< [a, b]: the same products, where a has no sign, added in pairs into twice as many lanes of i16.
-  sum_of_pairs,  ///< [a]: neighbouring lanes of i16 added into i32.
-  matrix,        ///< [pointer, stride], if it takes them: AMX's instruction `name`, on the registers in `picks`.
-  quotient,      ///< [a, b], neither negative.
-  cast,          ///< [value]
-  bitcast,       ///< [value]. On a GPU it may pack pairs of 16-bit lanes into i32, the first one low.
-  select,        ///< [condition, if true, if false]
-  splat,         ///< [scalar]
-  shuffle,       ///< [a, b]: the lanes that `picks` names, counted through both. On a GPU, any number of operands.
-  lookup,        ///< [table, i32 lane numbers], each taken modulo the lanes. Only on x86, in one register of f32.
-  lookup_bytes,  ///< [table, i32 words]: each byte, which is below 16, picks from the 16 bytes around it. Only on a
-                 ///< CPU.
-  extract,       ///< [vector, lane]
-  any,           ///< [mask]
-  advance,       ///< [pointer, bytes]
-  load,          ///< [pointer, mask]. If `integer` is set, nothing writes there while the function runs.
-  store,         ///< [pointer, value, mask]
-  gather,        ///< [pointer, offsets in elements, mask]
-  scatter,       ///< [pointer, offsets in elements, value, mask]. Later lanes win.
-  prefetch,      ///< [pointer], into cache level `integer`.
-  variable,      ///< Holds a value that changes.
-  get,           ///< [variable]
-  set,           ///< [variable, value]
-  call,          ///< Function `name` of the same program, which returns nothing.
-  libm,          ///< C's function `name`. On a CPU, only on scalars.
-  intrinsic,     ///< `intrinsic`, on a GPU.
-  loop,          ///< [begin, end]: gives the counter, and repeats what comes before the matching `end`.
-  branch,        ///< [condition], followed by `otherwise` and `end`. If `integer` is set, it rarely holds.
+  sum_of_pairs,   ///< [a]: neighbouring lanes of i16 added into i32.
+  byte_matrices,  ///< [a, b, c]: c plus a times the transpose of b. Both are 2 x 8 bytes with a sign, and c is 2 x 2
+                  ///< i32.
+  matrix,         ///< [pointer, stride], if it takes them: AMX's instruction `name`, on the registers in `picks`.
+  quotient,       ///< [a, b], neither negative.
+  cast,           ///< [value]
+  bitcast,        ///< [value]. On a GPU it may pack pairs of 16-bit lanes into i32, the first one low.
+  select,         ///< [condition, if true, if false]
+  splat,          ///< [scalar]
+  shuffle,        ///< [a, b]: the lanes that `picks` names, counted through both. On a GPU, any number of operands.
+  lookup,         ///< [table, i32 lane numbers], each taken modulo the lanes. Only on x86, in one register of f32.
+  lookup_bytes,   ///< [table, i32 words]: each byte, which is below 16, picks from the 16 bytes around it. Only on a
+                  ///< CPU.
+  extract,        ///< [vector, lane]
+  any,            ///< [mask]
+  advance,        ///< [pointer, bytes]
+  load,           ///< [pointer, mask]. If `integer` is set, nothing writes there while the function runs.
+  store,          ///< [pointer, value, mask]
+  gather,         ///< [pointer, offsets in elements, mask]
+  scatter,        ///< [pointer, offsets in elements, value, mask]. Later lanes win.
+  prefetch,       ///< [pointer], into cache level `integer`.
+  variable,       ///< Holds a value that changes.
+  get,            ///< [variable]
+  set,            ///< [variable, value]
+  call,           ///< Function `name` of the same program, which returns nothing.
+  libm,           ///< C's function `name`. On a CPU, only on scalars.
+  intrinsic,      ///< `intrinsic`, on a GPU.
+  loop,           ///< [begin, end]: gives the counter, and repeats what comes before the matching `end`.
+  branch,         ///< [condition], followed by `otherwise` and `end`. If `integer` is set, it rarely holds.
   otherwise,
   end,
 };

@@ -176,7 +176,9 @@ Microkernel stored_panel_tile(const Target& target, const WeightFormat& format) 
 Microkernel integer_tile(const Target& target, const WeightFormat& format, int cell) {
   // Without dot products of bytes, registers also hold the products on their way to the sums.
   const bool has_dots = target.byte_dots != Target::ByteDots::none && target.byte_dots != Target::ByteDots::pairs;
-  const int rows = target.lanes() == 16 ? (has_dots ? 12 : 10) : has_dots && format.bits == 8 ? 6 : 4;
+  int rows = target.lanes() == 16 ? (has_dots ? 12 : 10) : has_dots && format.bits == 8 ? 6 : 4;
+  // A tall tile shares the zipping of the weights among more rows.
+  if (target.has_byte_matrices) rows = 10;
   return {.kind = Kind::integers,
           .row_dtype = DType::i32,
           .format = &format,

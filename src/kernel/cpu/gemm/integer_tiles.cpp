@@ -42,6 +42,7 @@ class IntegerTile {
         in_(in),
         lanes_(target.lanes()),
         vectors_(std::clamp(static_cast<int>(std::bit_floor(most_sums() / unsigned(kernel.rows))), 2, kernel.vectors)),
+        paired_rows_(target.has_byte_matrices ? kernel.rows / 2 * 2 : 0),
         group_bytes_(word_bytes * format_.bits * WeightFormat::panel_width),
         rows_(in, kernel.rows),
         prefetching_(in.prefetcher, kernel.rows * vectors_ * group / depth_per_turn, kernel.bursts,
@@ -116,11 +117,50 @@ class IntegerTile {
 
   void multiply_groups(Value first, Value end, Value first_column, const std::vector<Variable>& sums) const {
     const Value words = advance(in_.panel, first_column * word_bytes);
+    exchange_halves(sums);
     out_.repeat(first, end, [&](Value number) {
       prefetching_.take(number);
-      multiply_group(advance(words, number * group_bytes_), sums);
+      if (paired_rows_ > 0) multiply_pairs_of_rows(advance(words, number * group_bytes_), sums);
+      if (paired_rows_ < kernel_.rows) multiply_group(advance(words, number * group_bytes_), sums);
       rows_.move(out_.integer(group));
     });
+    exchange_halves(sums);
+  }
+
+  /// Turns the sums of two rows and four columns into two blocks of 2 x 2, as `byte_matrices` keeps them, and back.
+  void exchange_halves(const std::vector<Variable>& sums) const {
+    for (int row = 0; row < paired_rows_; row += 2)
+      for (int vector = 0; vector < vectors_; ++vector) {
+        const Variable& upper = sums[row * vectors_ + vector];
+        const Variable& lower = sums[(row + 1) * vectors_ + vector];
+        const Value left = shuffle(upper.get(), lower.get(), {0, 1, 4, 5});
+        lower.set(shuffle(upper.get(), lower.get(), {2, 3, 6, 7}));
+        upper.set(left);
+      }
+  }
+
+  /// Zipped, two quads of four columns are two matrices of two columns by eight steps.
+  void multiply_pairs_of_rows(Value words, const std::vector<Variable>& sums) const {
+    for (int quad = 0; quad < quads; quad += 2) {
+      const auto bytes_of = [&](int row) { return load(advance(rows_.at(row), quad * word_bytes), {DType::i32, 2}); };
+      std::vector<Value> activations;
+      for (int row = 0; row < paired_rows_; row += 2)
+        activations.push_back(shuffle(bytes_of(row), bytes_of(row + 1), {0, 1, 2, 3}));
+      for (int vector = 0; vector < vectors_; ++vector) {
+        const Value even = weights_at(words, vector, quad);
+        const Value odd = weights_at(words, vector, quad + 1);
+        const Value halves[] = {shuffle(even, odd, {0, 4, 1, 5}), shuffle(even, odd, {2, 6, 3, 7})};
+        for (int row = 0; row < paired_rows_; ++row) {
+          const Variable& sum = sums[row * vectors_ + vector];
+          sum.set(byte_matrices(activations[row / 2], halves[row % 2], sum.get()));
+        }
+      }
+    }
+  }
+
+  Value weights_at(Value words, int vector, int quad) const {
+    const Value bytes = load_bytes(format_, advance(words, word_bytes * vector * lanes_), lanes_, quad);
+    return kernel_.cell > 0 && has_signed_weights(format_.zero, target_) ? bytes ^ bytes.like(~0x7f7f7f7f) : bytes;
   }
 
   void multiply_group(Value words, const std::vector<Variable>& sums) const {
@@ -132,12 +172,8 @@ class IntegerTile {
       const int count = std::min(run, quads - first);
       std::vector<std::vector<Value>> weights(vectors_);
       for (int vector = 0; vector < vectors_; ++vector)
-        for (int quad = first; quad < first + count; ++quad) {
-          const Value bytes = load_bytes(format_, advance(words, word_bytes * vector * lanes_), lanes_, quad);
-          weights[vector].push_back(
-              kernel_.cell > 0 && has_signed_weights(format_.zero, target_) ? bytes ^ bytes.like(~0x7f7f7f7f) : bytes);
-        }
-      for (int row = 0; row < kernel_.rows; ++row) {
+        for (int quad = first; quad < first + count; ++quad) weights[vector].push_back(weights_at(words, vector, quad));
+      for (int row = paired_rows_; row < kernel_.rows; ++row) {
         std::vector<Value> activations;
         for (int quad = first; quad < first + count; ++quad)
           activations.push_back(splat(load(advance(rows_.at(row), quad * word_bytes), {DType::i32}), lanes_));
@@ -180,6 +216,8 @@ class IntegerTile {
   const int lanes_;
   /// Of a part.
   const int vectors_;
+  /// Arm's i8mm takes the first so many rows two at a time.
+  const int paired_rows_;
   const int64_t group_bytes_;
   const RowPointers rows_;
   const PrefetchTurns prefetching_;
