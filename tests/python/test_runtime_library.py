@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from agreement import MODEL_BOUND, Net, cpu_only
+from agreement import MODEL_BOUND, cpu_only
 from shipping import CHECKOUT, QUICK, agree, any_text, assert_same, command, exported, saved, small_bert
 from test_import import ROWS
 from test_models import MINILM, VOCABULARY
@@ -192,6 +192,32 @@ def test_threads_are_clean_under_tsan(tmp_path, layers):
     assert len(output_of("setarch", "-R", project / "load", layers, 8, 1000).split()) == 2
 
 
+@pytest.fixture(scope="module")
+def on_arm(tmp_path_factory):
+    """The start of a command that embeds tokens on such a processor."""
+    cross = [
+        "-DCMAKE_SYSTEM_NAME=Linux",
+        "-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc",
+        "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+    ]
+    project = users_project(tmp_path_factory.mktemp("arm"), runtime_built_as("arm64", *cross), *cross)
+    return lambda cpu: ("qemu-aarch64", "-cpu", cpu, "-L", "/usr/aarch64-linux-gnu", project / "embed")
+
+
+class Projections(nn.Module):
+    """Has an encoder's arguments and result. Under int4, the wide layer gets more bits."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.narrow, self.wide = nn.Embedding(VOCABULARY, 320), nn.Linear(320, 44), nn.Linear(320, 1300)
+
+    def forward(self, input_ids, attention_mask):
+        rows = self.table(input_ids)
+        # Each row has a factor of its own, so that the mean shows rows that have changed places.
+        factors = attention_mask.cumsum(1)[..., None]
+        return {"last_hidden_state": torch.cat([self.narrow(rows), self.wide(rows)], -1) * factors}
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates from x86")
 class TestOtherProcessors:
@@ -201,17 +227,6 @@ class TestOtherProcessors:
         assert_same(embedding("qemu-x86_64", "-cpu", "Haswell", *words), want, MODEL_BOUND)
         older = subprocess.run(["qemu-x86_64", "-cpu", "Nehalem", *words, "1"], capture_output=True, text=True)
         assert (older.returncode, "neither AVX2 nor NEON" in older.stderr) == (4, True)
-
-    @pytest.fixture(scope="class")
-    def on_arm(self, tmp_path_factory):
-        """The start of a command that embeds tokens on such a processor."""
-        cross = [
-            "-DCMAKE_SYSTEM_NAME=Linux",
-            "-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc",
-            "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
-        ]
-        project = users_project(tmp_path_factory.mktemp("arm"), runtime_built_as("arm64", *cross), *cross)
-        return lambda cpu: ("qemu-aarch64", "-cpu", cpu, "-L", "/usr/aarch64-linux-gnu", project / "embed")
 
     def test_neon_runs_on_arm(self, on_arm, tmp_path, encoder):
         archive, want = encoder
@@ -227,15 +242,7 @@ class TestOtherProcessors:
         [*itertools.product(ARM_PROCESSORS, ["int8", "int4"]), *(("neon", form) for form in (None, "bf16", "fp8"))],
     )
     def test_packed_weights_give_the_answers_of_x86(self, on_arm, tmp_path, target, form):
-        def forward(self, input_ids, attention_mask):
-            rows = self.table(input_ids)
-            # Each row has a factor of its own, so that the mean shows rows that have changed places.
-            factors = attention_mask.cumsum(1)[..., None]
-            return {"last_hidden_state": torch.cat([self.narrow(rows), self.wide(rows)], -1) * factors}
-
-        # Under int4, the wide layer gets more bits.
-        model = Net(forward, table=nn.Embedding(VOCABULARY, 256), narrow=nn.Linear(256, 44), wide=nn.Linear(256, 1050))
-        file, program = tmp_path / "model.fusee", exported(model, (), text(2, 12, VOCABULARY), any_text())
+        file, program = tmp_path / "model.fusee", exported(Projections(), (), text(2, 12, VOCABULARY), any_text())
         # AVX2 would keep only 7 bits of the activations beside int8.
         x86 = next((name for name in ("avx512vnni", "avxvnni") if name in fusee._native.instruction_sets()), "avx2")
         if (x86, form) == ("avx2", "int8"):
