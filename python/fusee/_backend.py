@@ -28,6 +28,13 @@ from fusee._traced import Traced, as_call
 make_fork_safe(compile_lock)
 
 
+class _Calls(list[Any]):
+    """The list of `calibration`, equal only to itself. Dynamo compares options, which fails on lists of tensors."""
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+
 def backend(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -38,8 +45,10 @@ def backend(
 ) -> Callable[..., Any]:
     """Compiles one of Dynamo's graphs. `name` is a label that `torch.compile` may pass, and changes nothing."""
     parsed = parse_options(mode, options or {})
-    if parsed.awaits_calibration:
-        parsed = _calibrated(parsed, (options or {})["calibration"])
+    if options and parsed.awaits_calibration:
+        if not isinstance(options["calibration"], _Calls):
+            options["calibration"] = _Calls(options["calibration"])
+        parsed = _calibrated(parsed, options["calibration"])
     if parsed.quantize or parsed.is_observed:
         label_weights(module, example_inputs, parsed.keep_exact)
     compile_plain = partial(_compile_plain, parsed=parsed)
@@ -48,7 +57,7 @@ def backend(
     return compile_plain(module, example_inputs)
 
 
-def _calibrated(options: Options, given: Any) -> Options:
+def _calibrated(options: Options, given: _Calls) -> Options:
     """Dynamo is busy with one graph of one call, so Fusee's own tracer runs the examples, once for all graphs."""
     model, is_compiled_whole = calling_model()
     if model is None or not is_compiled_whole or options.needs_pieces:
