@@ -52,6 +52,7 @@ void observe(Calibrator& calibrator, size_t graph, std::vector<int64_t> sizes, c
 void bind_calibrating(nb::module_& module) {
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
   nb::class_<Calibration>(module, "Calibration")
+      .def(nb::init<>())
       .def_ro("error", &Calibration::error)
       .def("apply_to",
            [](const Calibration& calibration, CompileOptions& options, const InputNames& names) {

@@ -2,6 +2,7 @@
 
 import pickle
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -21,10 +22,11 @@ Stepper = Callable[[torch.Tensor], torch.Tensor]
 
 
 def can_sample(model: Any, options: Options) -> bool:
-    """Weights that are sharded, released or quantised already are of other classes."""
+    """Weights that are released or quantised already are of other classes. Ranks may share a model in any way."""
+    has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
     is_wanted = options.quantize == "int4" and options.passes.get("rescale_channels", True)
     is_plain = all(type(x) is torch.nn.Parameter and x.is_cpu for x in model.parameters())
-    return is_wanted and is_plain and options.device in (None, "cpu") and not torch.distributed.is_initialized()
+    return is_wanted and is_plain and options.device in (None, "cpu") and not has_ranks
 
 
 def sampled_calibration(
@@ -36,7 +38,12 @@ def sampled_calibration(
         return pickle.loads(stored)
     began, observer = time.perf_counter(), Observer(options, measures=False)
     observer.calibrator.begin_example("the text that the model sampled for its calibration")
-    _sample(start(observer.exact_options), steps, model.config.get_text_config())
+    try:
+        _sample(start(observer.exact_options), steps, model.config.get_text_config())
+    except (ValueError, IndexError, _native.Unsupported) as error:
+        # Nobody asked for these calls, and the user's own may well work.
+        warnings.warn(f"fusee: the weights are quantised without calibration, which failed: {error}", stacklevel=1)
+        return _native.Calibration()
     result = observer.finish()
     _native.count("sampled_calibrations", 1)
     _native.log(f"calibrated on {BATCH * steps} sampled tokens in {time.perf_counter() - began:.1f} s")
