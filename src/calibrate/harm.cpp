@@ -8,8 +8,8 @@
 namespace fusee {
 namespace {
 
-/// An exact layer takes about four times as long, so this share of the work costs up to 37% more time.
-constexpr double most_share_of_work = 1.0 / 8;
+/// An exact layer takes about four times as long, so this share of the work costs up to 25% more time.
+constexpr double most_share_of_work = 1.0 / 12;
 /// A layer that alone causes an error of 5% stays exact whatever that costs.
 constexpr double grave_harm = 0.05 * 0.05;
 

@@ -18,8 +18,8 @@ std::vector<double> bisect_harm(size_t layers, int most_trials, double least_har
 /// Under `int8`, the few layers that do so much of the harm that they should stay exact. `work` has their flops.
 std::vector<size_t> worst_layers(const std::vector<double>& harms, const std::vector<double>& work);
 
-/// An error of 1% is not worth any speed.
-inline constexpr double tolerable_harm = 0.01 * 0.01;
+/// An error of 2% is not worth any speed.
+inline constexpr double tolerable_harm = 0.02 * 0.02;
 /// A layer that does less than this share of the harm is not among the worst.
 inline constexpr double least_share_of_harm = 1.0 / 8;
 
