@@ -34,16 +34,13 @@ std::vector<double> normalized(std::vector<double> numbers) {
 }
 
 /// Channels that share a scale share its rounding error. With factors s, the error of the products is then in
-/// proportion to sum(x² / s²) * sum(w² s²), which is least where s⁴ = x² / w². Each output of a depthwise layer has
-/// one channel to itself, and is as large as that, so it is best that all channels are alike.
-std::vector<float> best_factors(const std::vector<double>& squares, const std::vector<double>& shares,
-                                bool is_depthwise) {
+/// proportion to sum(x² / s²) * sum(w² s²), which is least where s⁴ = x² / w².
+std::vector<float> best_factors(const std::vector<double>& squares, const std::vector<double>& shares) {
   const std::vector<double> activations = normalized(squares);
   const std::vector<double> weights = normalized(shares);
   std::vector<float> factors;
   for (size_t i = 0; i < activations.size(); ++i)
-    factors.push_back(
-        static_cast<float>(std::sqrt(is_depthwise ? activations[i] : std::sqrt(activations[i] / weights[i]))));
+    factors.push_back(static_cast<float>(std::sqrt(std::sqrt(activations[i] / weights[i]))));
   return factors;
 }
 
@@ -51,9 +48,12 @@ void add_to(std::vector<double>& sums, const std::vector<float>& terms) {
   if (terms.size() == sums.size()) std::ranges::transform(sums, terms, sums.begin(), std::plus());
 }
 
-std::vector<WeightNote> notes_for(const Graph& graph, const CompileOptions& options) {
+std::set<size_t> quantized_inputs(const Graph& graph, const CompileOptions& options) {
   Graph optimized = specialize(graph, {});
-  return optimize(optimized, options, nullptr);
+  std::set<size_t> inputs;
+  for (const WeightNote& note : optimize(optimized, options, nullptr))
+    if (!note.format.empty()) inputs.insert(note.input);
+  return inputs;
 }
 
 }  // namespace
@@ -65,20 +65,14 @@ CompileOptions Calibrator::Subject::calibrated(const Calibration& calibration) c
 }
 
 size_t Calibrator::add_graph(const Graph& graph, const CompileOptions& options, const InputNames& names) {
-  Subject& subject = subjects_.emplace_back(with_float_results(graph), options, names);
+  Subject& subject = subjects_.emplace_back(with_results_in_f32(graph), options, names);
   const Freezing& freezing = options.passes.freezing;
   const std::vector<Node*> inputs = graph.inputs();
   for (size_t input = 0; input < inputs.size(); ++input)
     if (std::ranges::count(freezing.inputs, input) == 0) subject.arguments.push_back(input);
+  subject.float_results = std::ranges::count_if(graph.outputs, [](const Node* x) { return is_float(x->type.dtype); });
 
-  // A layer that feeds a choice has to stay exact in the probes too, which leave the choice out.
-  std::set<size_t> quantized;
-  for (const WeightNote& note : notes_for(graph, options))
-    if (note.format.empty()) {
-      subject.options.passes.freezing.kept_exact.push_back(note.input);
-    } else {
-      quantized.insert(note.input);
-    }
+  const std::set<size_t> quantized = quantized_inputs(graph, options);
   Graph probe = specialize(subject.graph, {});
   subject.layers = add_statistics(probe, freezing, [&](size_t source) {
     return quantized.contains(source) && names.contains(source) && !names.at(source).empty();
@@ -100,9 +94,8 @@ void Calibrator::assign_bundles(Subject& subject) {
                           : led != subject.bundles.end() ? led->second
                                                          : bundles_.size();
     if (number == bundles_.size())
-      bundles_.push_back({.is_depthwise = layer.is_depthwise,
-                          .squares = std::vector<double>(layer.channels),
-                          .shares = std::vector<double>(layer.channels)});
+      bundles_.push_back(
+          {.squares = std::vector<double>(layer.channels), .shares = std::vector<double>(layer.channels)});
     for (const std::string& name : names)
       if (bundle_by_name_.try_emplace(name, number).second) bundles_[number].names.push_back(name);
     subject.bundles[layer.source] = number;
@@ -142,7 +135,7 @@ void Calibrator::observe(size_t graph, GraphCall call) {
     add_to(bundle.shares, added[2 * i + 1]);
     if (keeps_example_) bundle.flops += static_cast<double>(layer.flops.evaluate(call.sizes));
   }
-  results.resize(subject.graph.outputs.size());
+  results.resize(subject.float_results);
   if (keeps_example_ && !subject.layers.empty() && !results.empty()) keep(subject, std::move(call), std::move(results));
 }
 
@@ -205,6 +198,7 @@ std::vector<double> Calibrator::measure_harms(const Calibration& calibration, do
       for (const size_t input : options.passes.freezing.inputs) call.inputs.push_back(kept.call.inputs[input]);
       call.inputs.push_back(is_open.data());
       trials.push_back({program, call, program.run(call)});
+      trials.back().reference.resize(subject.float_results);
     }
   }
   return bisect_harm(bundles_.size(), static_cast<int>(affordable), least_harm, [&](size_t first, size_t end) {
@@ -244,7 +238,7 @@ Calibration Calibrator::finish() {
   Calibration calibration;
   for (const Bundle& bundle : bundles_)
     for (const std::string& name : bundle.names)
-      calibration.weights[name].factors = best_factors(bundle.squares, bundle.shares, bundle.is_depthwise);
+      calibration.weights[name].factors = best_factors(bundle.squares, bundle.shares);
   for (Subject& subject : subjects_) subject.statistics.reset();
   if (std::ranges::all_of(subjects_, [](const Subject& subject) { return subject.kept.empty(); })) return calibration;
   subjects_[0].options.passes.freezing.format == "int4" ? note_harms(calibration) : keep_worst_exact(calibration);

@@ -33,7 +33,6 @@ class Calibrator {
   /// Layers that read the same activations. They share their factors and their form, so that they still merge.
   struct Bundle {
     std::vector<std::string> names;
-    bool is_depthwise = false;
     /// The sums of what `add_statistics` gives.
     std::vector<double> squares;
     std::vector<double> shares;
@@ -48,12 +47,14 @@ class Calibrator {
   };
 
   struct Subject {
-    /// As `with_float_results` gives it.
+    /// As `with_results_in_f32` gives it.
     Graph graph;
     CompileOptions options;
     InputNames names;
     /// The inputs that are not frozen.
     std::vector<size_t> arguments;
+    /// Only these are compared. They come first.
+    size_t float_results = 0;
     std::vector<ProbedLayer> layers;
     /// By a layer's source.
     std::map<size_t, size_t> bundles;

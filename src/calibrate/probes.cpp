@@ -1,6 +1,7 @@
 #include "calibrate/probes.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "dispatch/trace.h"
 #include "graph/rewrite.h"
@@ -28,8 +29,8 @@ Tensor channel_squares(const Layer& layer) {
 Tensors channel_shares(const Tensors& weights_by_channel) {
   const Tensor& weights = weights_by_channel[0];
   // The squares are not shared between the sums, or they would be stored.
-  const Tensor totals = maximum(reduce(weights * weights, {2, 3}, "sum"), 1e-30);
-  const Tensor shares = reduce(weights * (weights / totals), {1, 3}, "sum");
+  const Tensor totals = maximum(reduce(weights * weights, {1, 2}, "sum"), 1e-30);
+  const Tensor shares = reduce(weights * (weights / totals), {0, 2}, "sum");
   return {reshape(shares, {product(shares.sizes())})};
 }
 
@@ -42,9 +43,9 @@ void hoist_inputs(Graph& graph, size_t first) {
 
 }  // namespace
 
-Graph with_float_results(const Graph& graph) {
+Graph with_results_in_f32(const Graph& graph) {
   Graph copy = specialize(graph, {});
-  std::erase_if(copy.outputs, [](const Node* output) { return !is_float(output->type.dtype); });
+  std::ranges::stable_partition(copy.outputs, [](const Node* output) { return is_float(output->type.dtype); });
   {
     const TraceScope trace(copy);
     for (Node*& output : copy.outputs) output = copy.copy(in_f32(output).node);
@@ -72,15 +73,14 @@ std::vector<ProbedLayer> add_statistics(Graph& graph, const Freezing& freezing, 
   });
 
   std::vector<ProbedLayer> probed;
-  std::map<std::pair<const Node*, bool>, size_t> leaders;
+  std::unordered_map<const Node*, size_t> leaders;
   for (const Layer& layer : layers) {
     const Tensor weights = weights_by_channel(layer);
     graph.outputs.push_back(squares.at(layer.product));
     graph.outputs.push_back(graph.copy(frozen.add_packing({weights.node}, &channel_shares)[0].node));
-    const auto key = std::pair(layer.activations(), layer.is_depthwise());
-    probed.push_back({layer.source, layer.channels(), layer.is_depthwise(),
-                      leaders.try_emplace(key, probed.size()).first->second,
-                      2 * product(layer.product->sizes()) * weights.size(2) * weights.size(3)});
+    probed.push_back({layer.source, layer.channels(),
+                      leaders.try_emplace(layer.activations(), probed.size()).first->second,
+                      2 * product(layer.product->sizes()) * weights.size(1) * weights.size(2)});
   }
   return probed;
 }

@@ -5,14 +5,13 @@
 
 namespace fusee {
 
-/// A copy that gives only the results that are floats, with each value computed once.
-Graph with_float_results(const Graph& graph);
+/// A copy in which each value is computed once. The results that were floats already come first.
+Graph with_results_in_f32(const Graph& graph);
 
 struct ProbedLayer {
   /// As in `Layer`.
   size_t source = 0;
   int64_t channels = 0;
-  bool is_depthwise = false;
   /// The first of the probed layers that read the same activations.
   size_t leader = 0;
   Sym flops;

@@ -185,6 +185,58 @@ def test_a_model_of_several_graphs():
     assert 0 < errors[1] < errors[0] / 2
 
 
+def test_layers_before_a_choice_are_calibrated():
+    model, x = Net(lambda self, x: self.scores(self.inner(x)).argmax(1), inner=layer(), scores=layer()), rows()
+    with counting() as grown:
+        report = fusee.explain(model, x, fusee_options={"quantize": "int8", "calibration": [(x,)]})
+    assert grown["rewrites.rescale_channels"] == 1
+    assert report.calibrated_error is None
+
+
+def test_torch_compile_tells_calibrations_apart():
+    model, x = projections(), rows()
+    torch._dynamo.reset()
+    first, other = (
+        torch.compile(model, backend="fusee", options={"quantize": "int4", "calibration": [(y,)]})(x)
+        for y in (x, x.flip(1))
+    )
+    assert error(first, model(x)) < error(other, model(x)) / 2
+
+
+def test_pieces_that_share_their_code_share_their_calibration():
+    def forward(self, x):
+        return sum(each(torch.roll(x, 1, 0)).flip(0) for each in self.layers)
+
+    model, x = Net(forward, layers=nn.ModuleList(layer() for _ in range(3))), rows()
+    plain, calibrated = (
+        error(
+            traced(model, quantize="int4", calibration=calls, splitting_ops=["aten::roll", "aten::flip"])(x), model(x)
+        )
+        for calls in (None, [(rows(),)])
+    )
+    assert 0 < calibrated < plain / 2
+
+
+def test_measured_harm_decides_where_spare_bits_go():
+    def wider(**options):
+        report = fusee.explain(with_one_fragile_layer(), x, fusee_options={"quantize": "int4", **options})
+        return [weight.name for weight in report.weights if weight.format != "int4"]
+
+    x = rows()
+    assert wider() == ["layers.4.weight"]
+    assert wider(calibration=[(x,)]) == ["layers.3.weight"]
+
+
+def test_spare_bits_go_to_the_ends_and_before_attention():
+    model = tiny("llama", hidden_size=128, intermediate_size=256, num_hidden_layers=8, use_cache=False)
+    weights = fusee.explain(model, prompts(1, 5), fusee_options={"quantize": "int4"}).weights
+    bits = {weight.name: int(weight.format[3]) for weight in weights if weight.format}
+    assert bits["model.layers.7.mlp.down_proj.weight"] > 4
+    assert [bits[f"model.layers.0.self_attn.{name}_proj.weight"] > 4 for name in "qkvo"] == [True, True, True, False]
+    sizes = {name: model.get_parameter(name).numel() for name in bits}
+    assert sum(bits[name] * sizes[name] for name in bits) <= 4.25 * sum(sizes.values())
+
+
 def test_the_cache_tells_calibrations_apart(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEE_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("FUSEE_CACHE_BYTES")

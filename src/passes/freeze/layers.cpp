@@ -15,9 +15,8 @@ Node* before_widening(Node* node) {
 }  // namespace
 
 std::optional<Layer> as_layer(Node& node, const FrozenInputs& frozen) {
-  if ((node.op != Prim::matmul && node.op != Prim::convolution) || node.type.dtype != DType::f32 ||
-      frozen.determines(&node))
-    return std::nullopt;
+  const bool is_product = node.op == Prim::matmul || (node.op == Prim::convolution && node.groups() == 1);
+  if (!is_product || node.type.dtype != DType::f32 || frozen.determines(&node)) return std::nullopt;
   Layer layer{&node, before_widening(node.operands[1])};
   if (!layer.is_convolution()) layer.weights = const_cast<Node*>(repeated_value(layer.weights, 2));
   if (!frozen.holds(layer.weights)) return std::nullopt;
@@ -31,9 +30,9 @@ std::optional<Layer> as_layer(Node& node, const FrozenInputs& frozen) {
 
 Tensor weights_by_channel(const Layer& layer) {
   Tensor weights = cast(traced_tensor(layer.weights), DType::f32);
-  if (!layer.is_convolution() && !layer.is_transposed) weights = transpose(weights, 0, 1);
+  if (layer.weights_channel_dim() == 0) weights = transpose(weights, 0, 1);
   const Sym taps = product(std::span(weights.sizes()).subspan(2));
-  return reshape(weights, {layer.groups(), weights.size(0) / layer.groups(), weights.size(1), taps});
+  return reshape(weights, {weights.size(0), weights.size(1), taps});
 }
 
 }  // namespace fusee

@@ -7,7 +7,7 @@
 
 namespace fusee {
 
-/// A `matmul` or a `convolution` of activations with frozen weights.
+/// A `matmul` or a `convolution` without groups, of activations with frozen weights.
 struct Layer {
   Node* product = nullptr;
   /// Before they are widened, transposed, or repeated for a batch.
@@ -19,16 +19,16 @@ struct Layer {
 
   Node* activations() const { return product->operands[0]; }
   bool is_convolution() const { return product->op == Prim::convolution; }
-  bool is_depthwise() const { return is_convolution() && weights->sizes()[1] == 1 && product->groups() != 1; }
   /// Among the dimensions of the activations.
   int channel_dim() const { return is_convolution() ? 1 : activations()->rank() - 1; }
-  int64_t channels() const { return weights->sizes()[is_convolution() || is_transposed ? 1 : 0].constant() * groups(); }
-  int64_t groups() const { return is_convolution() ? product->groups().constant() : 1; }
+  /// Among those of the weights.
+  int weights_channel_dim() const { return is_convolution() || is_transposed ? 1 : 0; }
+  int64_t channels() const { return weights->sizes()[weights_channel_dim()].constant(); }
 };
 
 std::optional<Layer> as_layer(Node& node, const FrozenInputs& frozen);
 
-/// A view of the layer's weights as [groups, outputs, channels, taps], in f32.
+/// A view of the layer's weights as [outputs, channels, taps], in f32.
 Tensor weights_by_channel(const Layer& layer);
 
 }  // namespace fusee

@@ -39,11 +39,7 @@ Node* divided(Node* activations, int channel_dim, const Factors& factors) {
 /// They keep the sizes of `layer.weights`.
 Tensor multiplied_weights(const Layer& layer, const Factors& factors) {
   const Tensor weights = cast(traced_tensor(layer.weights), DType::f32);
-  if (layer.groups() == 1)
-    return weights *
-           placed_at(as_constant(factors), layer.is_convolution() || layer.is_transposed ? 1 : 0, weights.rank());
-  const Tensor grouped = weights_by_channel(layer);
-  return reshape(grouped * reshape(as_constant(factors), {grouped.size(0), 1, grouped.size(2), 1}), weights.sizes());
+  return weights * placed_at(as_constant(factors), layer.weights_channel_dim(), weights.rank());
 }
 
 Node* rescaled_product(const Layer& layer, const Factors& factors) {
