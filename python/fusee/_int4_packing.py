@@ -17,13 +17,13 @@ def _codes_of(packed: torch.Tensor, block: int) -> torch.Tensor:
     """[depth, columns]. In a whole block, the high nibbles hold the second half. In the rest, they alternate."""
     columns, depth = packed.shape[0], 2 * packed.shape[1]
     whole, parts = columns - columns % block, []
+    shifts = torch.arange(0, 8, 4, dtype=torch.int32)
     if whole:
-        pairs = packed[:whole].view(-1, depth, block // 2)
-        parts.append(torch.stack([pairs & 15, pairs >> 4], 2).transpose(0, 1).reshape(depth, whole))
+        halves = packed[:whole].view(-1, depth, 1, block // 2).int() >> shifts[:, None]
+        parts.append(halves.transpose(0, 1).reshape(depth, whole))
     if whole < columns:
-        pairs = packed[whole:].view(depth, -1)
-        parts.append(torch.stack([pairs & 15, pairs >> 4], 2).view(depth, -1))
-    return torch.cat(parts, 1)
+        parts.append((packed[whole:].view(depth, -1, 1).int() >> shifts).view(depth, -1))
+    return torch.cat(parts, 1) & 15
 
 
 def int4_product(x: torch.Tensor, packed: torch.Tensor, group: int, scales_and_offsets: torch.Tensor) -> Any:

@@ -200,18 +200,20 @@ def converted(model, x, **settings):
 
 
 PT2E = {
-    "linear": (mlp, (2, 5, 64), {}),
-    "dynamic": (mlp, (7, 64), {"is_dynamic": True}),
-    "convolutional": (image_model, (2, 3, 12, 10), {}),
+    "linear": (mlp, (2, 5, 64), {}, 2),
+    "dynamic": (mlp, (7, 64), {"is_dynamic": True}, 2),
+    "convolutional": (image_model, (2, 3, 12, 10), {}, 3),
 }
 
 
 @pytest.mark.parametrize("kind", PT2E)
 def test_a_model_from_pt2e(way, kind):
-    make, sizes, settings = PT2E[kind]
+    make, sizes, settings, products = PT2E[kind]
     x = randn(sizes)
     model = converted(make(), x, **settings)
-    agrees(way(model, x), model, x)
+    with counting() as grown:
+        agrees(way(model, x, freeze=kind != "dynamic"), model, x)
+    assert grown["rewrites.multiply_bytes"] == products
 
 
 TORCHAO = {
@@ -224,8 +226,8 @@ TORCHAO = {
 }
 
 
-def by_torchao(kind):
-    model = mlp()
+def by_torchao(kind, layer=None):
+    model = nn.Sequential(layer) if layer else mlp()
     ao.quantize_(model, TORCHAO[kind])
     assert type(model[0].weight) is not nn.Parameter
     return model
@@ -234,7 +236,23 @@ def by_torchao(kind):
 @pytest.mark.parametrize("kind", TORCHAO)
 def test_a_model_from_torchao(way, kind):
     model, x = by_torchao(kind), randn(2, 5, 64)
-    agrees(way(model, x), model, x)
+    with counting() as grown:
+        agrees(way(model, x), model, x)
+    assert grown["rewrites.multiply_bytes"] == (2 if kind == "int8 activations" else 0)
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4", "packed int4"])
+def test_freezing_leaves_weights_in_bytes(kind):
+    model, x = by_torchao(kind, nn.Linear(1024, 512)), randn(3, 1024)
+    assert agrees(traced(model, freeze=True), model, x)["packed_bytes"] < 1024 * 512 / 2
+
+
+def test_quantize_brings_such_weights_to_the_integer_kernels(way):
+    model, x = by_torchao("int8"), randn(5, 64)
+    with counting() as grown:
+        result = way(model, x, quantize="int8", keep_exact=["2.weight"])(x)
+    assert grown["rewrites.freeze_weights"] == 1
+    assert_same(result, model(x), within=0.02)
 
 
 @pytest.mark.parametrize(

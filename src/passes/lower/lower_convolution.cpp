@@ -82,7 +82,8 @@ class Convolution {
     const auto pack = [&](FunctionRef<Tensors(const Tensor&)> make) {
       plan.packed = frozen.add_packing({weight}, [&](const Tensors& weights) { return make(weights[0]); });
     };
-    if (plan.algorithm == Algorithm::matmul && allows_winograd)
+    // Winograd's weights are floats, and more of them.
+    if (plan.algorithm == Algorithm::matmul && allows_winograd && !frozen.are_quantized(weight))
       plan.winograd_side = choose_winograd_side(graph_, node_, target_, sites);
     if (plan.winograd_side != 0) {
       plan.algorithm = Algorithm::winograd;
