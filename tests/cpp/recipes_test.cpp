@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+
 #include "graph/text.h"
 #include "graph_checks.h"
 #include "passes/freeze/slice_recipe.h"
