@@ -35,7 +35,7 @@ using Encoding = std::vector<std::pair<int, int>>;
 
 /// How often it occurs in a linear layer's code. With a format, the weights are frozen.
 int count_in(const char* instruction_set, const Encoding& encoding, const char* format = nullptr) {
-  Graph graph = runnable_graph(R"(%x = input(bf16, [64, 96], [96, 1]) %w = input(bf16, [96, 12], [1, 96])
+  Graph graph = runnable_graph(R"(%x = input(bf16, [64, 128], [128, 1]) %w = input(bf16, [128, 12], [1, 128])
     %a = cast(%x; f32) %b = cast(%w; f32) %y = matmul(%a, %b) return %y)");
   CompileOptions options{.instruction_set = instruction_set};
   if (format != nullptr) options.passes.freezing = {{1}, format};
@@ -60,9 +60,13 @@ TEST(Pipeline, UsesTheInstructionForPairsOfBf16) {
 TEST(Pipeline, UsesTheMatrixUnitForFrozenWeights) {
   // A VEX prefix with the map 0F38 and the prefix F3, and then the opcode 5C.
   const Encoding tdpbf16ps{{0xff, 0xc4}, {0x1f, 2}, {0x87, 2}, {0xff, 0x5c}};
-  for (const char* format : {"bf16", "int8", "int4"}) {
-    EXPECT_GE(count_in("amx", tdpbf16ps, format), 4);
-    EXPECT_EQ(count_in("avx512bf16", tdpbf16ps, format), 0);
+  EXPECT_GE(count_in("amx", tdpbf16ps, "bf16"), 4);
+  EXPECT_EQ(count_in("avx512bf16", tdpbf16ps, "bf16"), 0);
+  // The products of bytes have the opcode 5E, and a prefix for each pair of signs.
+  const Encoding tdpbytes{{0xff, 0xc4}, {0x1f, 2}, {0x84, 0}, {0xff, 0x5e}};
+  for (const char* format : {"int8", "int4"}) {
+    EXPECT_GE(count_in("amx", tdpbytes, format), 4);
+    EXPECT_EQ(count_in("avx512bf16", tdpbytes, format), 0);
   }
   EXPECT_EQ(count_in("amx", tdpbf16ps, "f32"), 0);
 }
