@@ -21,13 +21,13 @@ def ids():
 def assert_rounded(got, want):
     """Each element is within half a step of its group's 8 bits, and some are not exact."""
     width = want.shape[-1]
-    largest = F.pad(want, (0, -width % 32)).unflatten(-1, (-1, 32)).abs().amax(-1)
-    bound = largest.repeat_interleave(32, -1)[..., :width] / 250
+    largest = F.pad(want, (0, -width % 64)).unflatten(-1, (-1, 64)).abs().amax(-1)
+    bound = largest.repeat_interleave(64, -1)[..., :width] / 250
     assert ((got - want).abs() <= bound).all() and not torch.equal(got, want)
 
 
 @pytest.mark.parametrize(
-    ("form", "width", "device"), [("int8", 64, "cpu"), ("int4", 50, "cpu"), ("int8", 50, "opencl")]
+    ("form", "width", "device"), [("int8", 128, "cpu"), ("int4", 100, "cpu"), ("int8", 100, "opencl")]
 )
 def test_an_outlier_harms_only_its_group(form, width, device):
     model, x = nn.Embedding(ROWS, width, padding_idx=0), ids()

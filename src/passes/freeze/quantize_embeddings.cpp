@@ -1,5 +1,5 @@
-// An embedding table becomes row-major int8, with a scale in bf16 for each 32 neighbours in a row. With one scale for a
-// whole row, the outliers in BERT's and GPT-2's tables would triple the error of the worst rows, from 1.2% to 4%.
+// An embedding table becomes row-major int8, with a scale in bf16 for each 64 neighbours in a row. With one scale for a
+// whole row, the outliers in BERT's and GPT-2's tables would raise the error of the worst rows from 1.5% to 4%.
 
 #include "passes/freeze/quantize_embeddings.h"
 
@@ -17,7 +17,8 @@
 namespace fusee {
 namespace {
 
-constexpr int64_t group = 32;
+/// Kernels take up to 64 columns at once, and would have to gather the scales of smaller groups.
+constexpr int64_t group = 64;
 /// Tables with at most so many rows hold positions or token types, and narrower ones biases. They take few bytes, and
 /// each row's error would be in every input.
 constexpr int64_t most_rows_of_small_table = 4096;
