@@ -130,7 +130,7 @@ Tensors pack_weights(const Tensor& matrix, const WeightFormat& format, int width
   return packed;
 }
 
-Tensor pack_bytes(const Tensor& matrix, const WeightFormat& format) {
+Tensor pack_bytes(const Tensor& matrix) {
   constexpr int width = WeightFormat::panel_width;
   const Sym panels = ceil_div(matrix.size(0), width);
   const Sym depth = round_up(matrix.size(1), group);

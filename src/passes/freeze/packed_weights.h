@@ -11,7 +11,7 @@ namespace fusee {
 Tensors pack_weights(const Tensor& matrix, const WeightFormat& format, int width, int block = 0);
 
 /// The words of a matrix that is bytes already, for the formats "i8" and "u8".
-Tensor pack_bytes(const Tensor& matrix, const WeightFormat& format);
+Tensor pack_bytes(const Tensor& matrix);
 
 /// Kernels work each element out where they read it.
 Tensor unpack_weights(const Tensors& packed, const WeightFormat& format, const Type& matrix);

@@ -67,9 +67,8 @@ bool lies_along_rows(const Tensor& matrix) {
 
 /// Of each row of one matrix with each row of the other. If that is frozen, `fold_weights` packs it only once.
 Tensor sums_of_products(const Tensor& rows, const Tensor& columns) {
-  const WeightFormat& format = weight_format(name_of(columns.dtype()));
-  return call_primitive(Prim::packed_matmul, {rows, pack_bytes(columns, format)},
-                        {std::string(format.name), columns.size(0), Sym(0)});
+  return call_primitive(Prim::packed_matmul, {rows, pack_bytes(columns)},
+                        {std::string(name_of(columns.dtype())), columns.size(0), Sym(0)});
 }
 
 /// A product as the graph has it.
