@@ -40,6 +40,7 @@ enum class Domain : uint8_t { any, numbers, floats, bits, comparison };
   X(tanh,          elementwise,  1, floats,     false, 16, "") \
   X(erf,           elementwise,  1, floats,     false, 16, "") \
   X(gelu,          elementwise,  1, floats,     false, 20, "bool use_tanh") \
+  X(approximate,   elementwise,  1, floats,     false, 10, "str function") \
   X(libm,          elementwise, -1, floats,     false, 40, "str function") \
   X(add,           elementwise,  2, numbers,    true,   1, "") \
   X(sub,           elementwise,  2, numbers,    false,  1, "") \
@@ -68,7 +69,7 @@ enum class Domain : uint8_t { any, numbers, floats, bits, comparison };
   X(gather,        assembly,    -1, any,        false,  2, "") \
   X(repack,        assembly,     1, any,        false,  2, "ScalarType dtype") \
   X(to_cells,      assembly,     1, any,        false,  8, "int cell, bool rotates, int zero") \
-  X(from_cells,    assembly,     1, any,        false,  3, "int cell, SymInt columns") \
+  X(from_cells,    assembly,     1, any,        false,  3, "int cell, SymInt columns, int zero") \
   X(scatter,       anchor,      -1, any,        false,  0, "bool accumulate") \
   X(scatter_reduce, anchor,     -1, any,        false,  0, "str kind") \
   X(reduce,        anchor,       1, numbers,    false,  0, "int[] dims, str kind") \

@@ -158,6 +158,14 @@ Value flushing_exponential(Value x) {
   return small_exponential(remainder(x, exponent.n)) * power_of_two(exponent.bits, x);
 }
 
+Value rough_exponential(Value x, bool may_be_positive) {
+  constexpr double exp2_to_four_digits[] = {1, 0.693282872, 0.242210986, 0.0550091704};
+  x = larger(x, x.like(-88));
+  if (may_be_positive) x = smaller(x, x.like(88.7));
+  const Exponent exponent = nearest_to(x, log2e, exponent_bias(x));
+  return polynomial(fma(x, x.like(log2e), -exponent.n), exp2_to_four_digits) * power_of_two(exponent.bits, x);
+}
+
 Value exp2(Value x) {
   const int bias = exponent_bias(x);
   x = clamped(x, -(bias + mantissa_bits(x) + 1), bias + 1);

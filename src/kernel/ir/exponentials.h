@@ -10,6 +10,8 @@ Value exponential(Value x);
 Value exponential(const DoubleWord& x);
 /// For x <= 0. Results too small to be normal numbers become 0.
 Value flushing_exponential(Value x);
+/// In f32, to four digits. It flushes likewise, and unless `x` may be positive, it saves the test for overflow.
+Value rough_exponential(Value x, bool may_be_positive);
 Value exp2(Value x);
 Value expm1(Value x);
 

@@ -64,6 +64,17 @@ Value gelu(Value x, bool use_tanh) {
   return x * fma(step, x.like(0.5), x.like(0.5));
 }
 
+/// Within 0.0006 of either form.
+Value rough_gelu(Value x) {
+  // A minimax fit of the normal distribution, less a half and over x, that reaches 0 and 1 at the limit.
+  constexpr double limit = 3.75;
+  constexpr double fit[] = {0.396303344,     -0.0623836873,  0.00777217374,
+                            -0.000605233267, 2.60099457e-05, -4.66846505e-07};
+  x = larger(x, x.like(-limit));
+  const Value within = smaller(x, x.like(limit));
+  return x * fma(within, polynomial(within * within, fit), x.like(0.5));
+}
+
 /// Processors trap on a divisor of 0, and on -1 when the quotient overflows.
 Value integer_division(Prim op, Value a, Value b) {
   const Value negates = is_signed_integer(a.dtype()) ? equal(b, b.like(-1)) : a.builder->integer(0, DType::boolean);
@@ -131,6 +142,8 @@ Value apply_elementwise(const Node& node, std::span<const Value> operands) {
       return error_function(a);
     case Prim::gelu:
       return gelu(a, node.uses_tanh());
+    case Prim::approximate:
+      return node.function() == "gelu" ? rough_gelu(a) : rough_exponential(a, true);
     case Prim::libm:
       return math_function(node.function(), operands);
     case Prim::maximum:
