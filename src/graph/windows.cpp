@@ -31,6 +31,20 @@ bool pads_image(const Node& node) {
   return is_padding(node) && node.dim() >= 2 && node.step() == 1 && node.operands[0]->number() == 0.0;
 }
 
+std::vector<const Node*> views_of_image(const Node& rows) {
+  if (rows.op != Prim::reshape) return {};
+  const Node& turned = *rows.operands[0];
+  if (turned.op != Prim::permute || turned.rank() < 3 || turned.dims() != channels_last(turned.rank()) ||
+      rows.sizes().back() % turned.sizes().back() != 0)
+    return {};
+  std::vector<const Node*> views;
+  for (const Node* view = turned.operands[0];
+       pads_image(*view) || ((view->op == Prim::window || view->op == Prim::slice) && view->dim() >= 2);
+       view = view->operands.back())
+    views.push_back(view);
+  return views;
+}
+
 Index pixel_in_matrix(const Index& index, const Shape& sizes) {
   Sym pixel = index[0];
   for (size_t dim = 2; dim < sizes.size(); ++dim) pixel = pixel * sizes[dim] + index[dim];

@@ -27,6 +27,10 @@ inline bool is_padding(const Node& node) {
 /// Whether it puts zeros around an image of [batch, channels, pixels...].
 bool pads_image(const Node& node);
 
+/// The windows, strides and padding between such an image and the rows of a convolution's matmul, the last first. It is
+/// empty unless each row is whole pixels of such views.
+std::vector<const Node*> views_of_image(const Node& rows);
+
 /// Where an element of such an image lies in the matrix of its pixels by its channels.
 Index pixel_in_matrix(const Index& index, const Shape& sizes);
 

@@ -132,7 +132,7 @@ class LayoutChooser {
   std::vector<Node*> as_anchor_reads(const Node& node, const Target& target, TransposingCopies& copies) const {
     std::vector<Node*> operands = node.operands;
     const int last = node.rank() - 1;
-    if (attends_in_bulk(node) && operands[0]->type.dtype == DType::bf16 &&
+    if (attends_in_bulk(node) && operands[0]->type.dtype == DType::bf16 && operands[2]->type.dtype == DType::bf16 &&
         target.bf16_pairs != Target::Bf16Pairs::none) {
       // Products in bf16 take pairs along their depth, which is the keys' features, and the values' positions.
       for (const auto& [which, order] :

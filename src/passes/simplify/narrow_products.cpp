@@ -43,13 +43,16 @@ Node* product_in_f16(Graph& graph, const Node& matmul) {
   return graph.add(Prim::matmul, {in_f16(matmul.operands[0]), in_f16(matmul.operands[1])});
 }
 
+bool has_many_queries(const Node& attention) {
+  constexpr int64_t fewest_queries = 16;
+  return attention.sizes()[attention.rank() - 2].hint() >= fewest_queries;
+}
+
 }  // namespace
 
 bool attends_in_bulk(const Node& node) {
-  constexpr int64_t fewest_queries = 16;
-  if (node.op != Prim::attention) return false;
-  const int64_t queries = node.sizes()[node.rank() - 2].hint();
-  return queries >= fewest_queries && node.operands[1]->sizes()[node.rank() - 2].hint() <= 2 * queries;
+  return node.op == Prim::attention && has_many_queries(node) &&
+         node.operands[1]->sizes()[node.rank() - 2].hint() <= 2 * node.sizes()[node.rank() - 2].hint();
 }
 
 int narrow_factors(Graph& graph) {
@@ -90,7 +93,10 @@ int narrow_activations(Graph& graph) {
     };
     const bool is_attention =
         attends_in_bulk(node) && std::ranges::all_of(std::span(node.operands).first(3), is_computed);
-    if (!is_attention && !products.contains(&node)) return nullptr;
+    // From a cache in half precision, the kernel converts keys and values as it packs them, if the queries are bf16.
+    const bool reads_cache = node.op == Prim::attention && has_many_queries(node) && is_computed(node.operands[0]) &&
+                             is_half(node.operands[1]->type.dtype) && is_half(node.operands[2]->type.dtype);
+    if (!is_attention && !reads_cache && !products.contains(&node)) return nullptr;
     std::vector<Node*> operands = node.operands;
     for (Node*& factor : std::span(operands).first(is_attention ? 3 : 1)) factor = narrowed(graph, *factor, in_bf16);
     return graph.add(node.op, std::move(operands), node.attributes);

@@ -9,6 +9,7 @@
 #include "kernel/cpu/gemm/panel_operand.h"
 #include "kernel/cpu/gemm/row_operand.h"
 #include "kernel/cpu/templates.h"
+#include "kernel/ir/exponentials.h"
 #include "kernel/ir/math.h"
 
 namespace fusee::kernel {
@@ -27,13 +28,14 @@ Microkernel tile_for(Emitter& out) {
     const auto memory = in_memory(out, {anchor.operands[operand], Index(anchor.rank() - 2), transposed});
     return memory && memory->column_stride == 1;
   };
-  const auto is_bf16 = [](const Node* factor) { return factor->type.dtype == DType::bf16; };
   const Sym& features = anchor.operands[0]->sizes().back();
-  if (out.target.bf16_pairs == Target::Bf16Pairs::none ||
-      !std::ranges::all_of(std::span(anchor.operands).first(3), is_bf16) || !proves_multiple(features, 2) ||
-      !is_contiguous(1, false) || !is_contiguous(2, true))
+  const bool has_pairs_of_values = is_contiguous(2, true);
+  if (out.target.bf16_pairs == Target::Bf16Pairs::none || anchor.operands[0]->type.dtype != DType::bf16 ||
+      !proves_multiple(features, 2) || !is_contiguous(1, false) || !(has_pairs_of_values || is_contiguous(2, false)))
     return tile;
-  return out.target.has_matrix_unit && proves_multiple(features, WeightFormat::group) ? matrix_tile() : in_pairs(tile);
+  const bool suits_unit =
+      out.target.has_matrix_unit && has_pairs_of_values && proves_multiple(features, WeightFormat::group);
+  return suits_unit ? matrix_tile() : in_pairs(tile);
 }
 
 int64_t key_block_for(const Emitter& out, const Microkernel& tile) {
@@ -188,7 +190,10 @@ class Attention {
     const Value shift = select(equal(highest.get(), number(-INFINITY)), number(0), highest.get());
     const Value decay = exp_of_negative(earlier - shift);
     const Variable total(out_.read(total_, column) * decay);
-    const auto weight_of = [&](const Sym& key) { return exp_of_negative(out_.read(scores_, place(key)) - shift); };
+    const auto weight_of = [&](const Sym& key) {
+      const Value x = out_.read(scores_, place(key)) - shift;
+      return tile_.format == nullptr ? exp_of_negative(x) : rough_exponential(x, false);
+    };
     if (tile_.format == nullptr) {
       out_.loop(keys, [&](const Sym& key) {
         const Value weight = weight_of(key);

@@ -10,18 +10,55 @@ namespace {
 constexpr int group = WeightFormat::group;
 constexpr int most_vectors_at_once = 4;
 
+struct Bound {
+  Sym position;
+  Sym size;
+};
+
+/// Where an element of views of a padded image would lie, and the positions that must be within the image for that.
+struct PaddedLocation {
+  Location location;
+  std::vector<Bound> bounds;
+};
+
+PaddedLocation locate_in_padding(const Node* node, Index index) {
+  std::vector<Bound> bounds;
+  for (; node->is(Family::view) || pads_image(*node); node = node->operands.back()) {
+    if (node->is(Family::view)) {
+      index = source_index(*node, index);
+    } else {
+      index[node->dim()] = index[node->dim()] - node->start();
+      bounds.push_back({index[node->dim()], node->operands[1]->sizes()[node->dim()]});
+    }
+  }
+  return {locate(node, index), bounds};
+}
+
+/// The longest parts of the depth that lie together in memory, if there is no padding in the way.
+std::optional<Sym> contiguous_run(const Slab& slab) {
+  const Shape parts = parts_of_dim(*slab.node, slab.node->rank() - 1);
+  for (size_t first = 0; first < parts.size(); ++first) {
+    const Sym run = product(std::span(parts).subspan(first));
+    const Index index = any_index({slab.rows(), slab.columns() / run, run});
+    const Location place = locate_in_padding(slab.node, slab.index(index[0], index[1] * run + index[2])).location;
+    if (place.base->op == Prim::input && slope(recombine(place.offset), index[2]) == Sym(1)) return run;
+  }
+  return std::nullopt;
+}
+
+/// That run, if the rows are a convolution's windows over a padded image, and it fills a vector.
+std::optional<Sym> run_without_padding(const Slab& slab, int lanes) {
+  const bool has_image = !slab.transposed && !views_of_image(*slab.node).empty() && pads_image(*viewed(slab.node));
+  const std::optional<Sym> run = has_image ? contiguous_run(slab) : std::nullopt;
+  return run && run->is_constant() && run->constant() >= lanes ? run : std::nullopt;
+}
+
 }  // namespace
 
 Sym run_length(const Slab& slab) {
   if (slab.transposed || (viewed(slab.node)->op == Prim::input && matrix_strides(slab.node))) return slab.columns();
-  const Shape parts = parts_of_dim(*slab.node, slab.node->rank() - 1);
-  for (size_t first = 0; first + 1 < parts.size() && viewed(slab.node)->op == Prim::input; ++first) {
-    const Sym run = product(std::span(parts).subspan(first));
-    const Index index = any_index({slab.rows(), slab.columns() / run, run});
-    const Sym offset = recombine(locate(slab.node, slab.index(index[0], index[1] * run + index[2])).offset);
-    if (slope(offset, index[2]) == Sym(1)) return run;
-  }
-  return parts.back();
+  const std::optional<Sym> run = viewed(slab.node)->op == Prim::input ? contiguous_run(slab) : std::nullopt;
+  return run.value_or(parts_of_dim(*slab.node, slab.node->rank() - 1).back());
 }
 
 void copy_row(Emitter& out, const Slab& slab, const Sym& row, const Range& depth, const Buffer& to, const Sym& offset) {
@@ -55,6 +92,8 @@ RowPacking row_packing_for(Emitter& out, const Slab& slab, const Tiling& tiling)
   if (tile.cell > 0) return memory->column_stride == 1 ? RowPacking::in_place : RowPacking::by_rows;
   const bool is_tall = tile.rows > most_row_pointers;
   const bool are_contiguous = memory->column_stride == 1;
+  if (tile.row_dtype == DType::bf16 && !is_tall && memory->matrix.stride == 1 && !are_contiguous)
+    return RowPacking::pairs_side_by_side;
   const bool takes_any_strides = !is_tall && tile.depth_per_step() == 1;
   if (slab.dtype() != tile.row_dtype)
     return takes_any_strides && memory->matrix.stride == 1 && !are_contiguous ? RowPacking::side_by_side
@@ -75,6 +114,11 @@ RowOperand::RowOperand(Emitter& out, Slab slab, const Tiling& tiling, const Sym&
     packed_ = {out.scratch(tile.row_dtype, rows * stride), 0, stride};
     return;
   }
+  if (packing_ == RowPacking::pairs_side_by_side) {
+    const Sym stride = padded_row(rows, DType::i32);
+    packed_ = {out.scratch(DType::i32, ceil_div(most_depth, 2) * stride), 0, stride};
+    return;
+  }
   const bool by_rows = packing_ != RowPacking::side_by_side;
   const Sym stride = padded_row(!by_rows ? rows : tile.cell > 0 ? slab_.columns() : most_depth, tile.row_dtype);
   // The last vector of a row may reach into the next.
@@ -85,6 +129,7 @@ RowOperand::RowOperand(Emitter& out, Slab slab, const Tiling& tiling, const Sym&
 void RowOperand::pack(const Range& rows, const Range& depth) {
   if (packing_ == RowPacking::by_rows) pack_by_rows(rows, tiling_.largest.cell > 0 ? whole(slab_.columns()) : depth);
   if (packing_ == RowPacking::side_by_side) pack_side_by_side(rows, depth);
+  if (packing_ == RowPacking::pairs_side_by_side) pack_pairs_side_by_side(rows, depth);
   if (packing_ == RowPacking::interleaved) pack_interleaved(rows, depth);
   if (packing_ != RowPacking::quantized) return;
   const Slab values{slab_.node->operands[0]};
@@ -96,6 +141,8 @@ void RowOperand::pack(const Range& rows, const Range& depth) {
 
 StridedMatrix RowOperand::from(const Sym& row, const Sym& k, const Sym& first_row, const Sym& first_k) const {
   if (packing_ == RowPacking::in_place) return *in_memory(out_, slab_, row, k);
+  if (packing_ == RowPacking::pairs_side_by_side)
+    return {{packed_.buffer, row - first_row + (k - first_k) / 2 * packed_.stride, 1}, packed_.stride};
   const bool lie_side_by_side = packing_ == RowPacking::side_by_side;
   const Sym row_stride = lie_side_by_side ? 1 : packed_.stride;
   const Sym depth_stride = lie_side_by_side ? packed_.stride : 1;
@@ -104,13 +151,41 @@ StridedMatrix RowOperand::from(const Sym& row, const Sym& k, const Sym& first_ro
 
 void RowOperand::pack_by_rows(const Range& rows, const Range& depth) {
   const int per_step = tiling_.largest.cell > 0 ? 1 : tiling_.largest.depth_per_step();
+  const std::optional<Sym> run =
+      depth.size() == depth.extent ? run_without_padding(slab_, out_.target.lanes()) : std::nullopt;
   out_.loop(rows, [&](const Sym& row) {
     const Sym start = (row - rows.begin) * packed_.stride;
     // The tiles read whole steps.
     if (!proves_multiple(depth.end, per_step))
       store(out_.address(packed_.buffer, start - depth.begin + depth.end / per_step * per_step),
             splat(cast(out_.number(0, DType::f32), packed_.buffer.dtype), per_step));
-    copy_row(out_, slab_, row, depth, packed_.buffer, start);
+    const auto copy = [&] { copy_row(out_, slab_, row, depth, packed_.buffer, start); };
+    if (!run) return copy();
+    // If two opposite corners of a window lie in the image, so does all of it.
+    Value is_inside = out_.integer(1, DType::boolean);
+    for (const Sym& k : {Sym(0), depth.extent - 1})
+      for (const Bound& bound : locate_in_padding(slab_.node, slab_.index(row, k)).bounds)
+        is_inside = is_inside & (k == 0 ? out_.is_less(-1, bound.position) : out_.is_less(bound.position, bound.size));
+    out_.branch(is_inside, [&] { copy_inner_window(row, run->constant(), start); }, copy);
+  });
+}
+
+/// A run's last vector overlaps the one before it, which is quicker than a mask.
+void RowOperand::copy_inner_window(const Sym& row, int64_t run, const Sym& start) {
+  const int lanes = out_.target.lanes();
+  out_.loop(whole(slab_.columns() / run), [&](const Sym& number) {
+    const Location first = locate_in_padding(slab_.node, slab_.index(row, number * run)).location;
+    const Buffer& image = out_.buffer_of(first.base);
+    const Buffer from{out_.address(image, first.offset), image.dtype};
+    const Buffer to{out_.address(packed_.buffer, start + number * run), packed_.buffer.dtype};
+    const auto copy = [&](const Sym& k) {
+      store(out_.address(to, k), cast(load(out_.address(from, k), {from.dtype, lanes}), to.dtype));
+    };
+    const int64_t unrolled = std::min<int64_t>(run / lanes, most_vectors_at_once);
+    out_.loop(whole(run / lanes / unrolled), [&](const Sym& step) {
+      for (int64_t vector = 0; vector < unrolled; ++vector) copy((step * unrolled + vector) * lanes);
+    });
+    for (int64_t k = run / lanes / unrolled * unrolled * lanes; k < run; k += lanes) copy(std::min(k, run - lanes));
   });
 }
 
@@ -122,6 +197,25 @@ void RowOperand::pack_side_by_side(const Range& rows, const Range& depth) {
     out_.vector_loop({0, rows.size(), rows.extent + lanes}, lanes, [&](const Sym& row) {
       out_.write_padded(packed_.buffer, (k - depth.begin) * packed_.stride + row,
                         cast(out_.read(source.buffer, source.offset + row), packed_.buffer.dtype));
+    });
+  });
+}
+
+/// After an odd depth, the last pair has a zero.
+void RowOperand::pack_pairs_side_by_side(const Range& rows, const Range& depth) {
+  const int lanes = out_.target.lanes();
+  out_.loop({0, ceil_div(depth.size(), 2), ceil_div(depth.extent, 2)}, [&](const Sym& pair) {
+    const Sym k = depth.begin + 2 * pair;
+    const Matrix even = in_memory(out_, slab_, rows.begin, k)->matrix;
+    const Matrix odd =
+        in_memory(out_, slab_, rows.begin, out_.bind(out_.value_of(min(k + 1, depth.end - 1)), depth.extent))->matrix;
+    const Value odd_bits =
+        select(out_.is_less(k + 1, depth.end), out_.integer(-1, DType::i32), out_.integer(0, DType::i32));
+    out_.vector_loop({0, rows.size(), rows.extent + lanes}, lanes, [&](const Sym& row) {
+      const auto bits = [&](const Matrix& source) {
+        return cast(bitcast(cast(out_.read(source.buffer, source.offset + row), DType::bf16), DType::u16), DType::i32);
+      };
+      out_.write_padded(packed_.buffer, pair * packed_.stride + row, bits(even) | ((bits(odd) << 16) & odd_bits));
     });
   });
 }

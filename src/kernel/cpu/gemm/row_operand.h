@@ -11,6 +11,8 @@ enum class RowPacking : uint8_t {
   by_rows,
   /// The same for rows that lie side by side, which they then do in the copy too.
   side_by_side,
+  /// As that, with two steps of the depth in each word, for products of pairs.
+  pairs_side_by_side,
   /// For AMX in bf16: see `Microkernel::interleaved_rows`.
   interleaved,
   /// Floats become cells on the way.
@@ -34,7 +36,9 @@ class RowOperand {
 
  private:
   void pack_by_rows(const Range& rows, const Range& depth);
+  void copy_inner_window(const Sym& row, int64_t run, const Sym& start);
   void pack_side_by_side(const Range& rows, const Range& depth);
+  void pack_pairs_side_by_side(const Range& rows, const Range& depth);
   void pack_interleaved(const Range& rows, const Range& depth);
 
   Emitter& out_;
