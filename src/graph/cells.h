@@ -1,6 +1,7 @@
 // How a CPU holds quantised activations. Each row, which is a token or a pixel, is cut into cells of neighbours, and
 // padded with zeros to whole ones. A cell is i32 words: a signed byte for each value, their scale in f32, and what the
 // weights' zero takes away from their sum of products. So a row's bytes depend on no other row, and nothing saturates.
+// Values that are never negative have no sign, and so a bit more; the weights then have a sign, and a zero of 0.
 #pragma once
 
 #include <bit>

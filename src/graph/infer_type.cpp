@@ -237,8 +237,8 @@ class Inference {
   Type packed_matmul() const {
     const WeightFormat& format = weight_format(get<std::string>(0));
     const bool is_integer = format.is_integer();
-    const bool is_exact = format.name == "i8" || format.name == "u8";
-    const bool rows_fit = is_exact ? (in_[0].dtype == DType::i8 || in_[0].dtype == DType::u8) && get<Sym>(2) == 0
+    const bool is_exact = (format.name == "i8" || format.name == "u8") && get<Sym>(2) == 0;
+    const bool rows_fit = is_exact ? in_[0].dtype == DType::i8 || in_[0].dtype == DType::u8
                                    : compute_type(in_[0].dtype) == (is_integer ? DType::i32 : DType::f32);
     expect(in_.size() == ((is_integer ? format.has_cell_scales() : format.has_scales()) ? 3 : 2) &&
                in_[0].rank() == 2 && in_[1].rank() == 3 && rows_fit && in_[1].dtype == DType::i32,

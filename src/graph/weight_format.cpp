@@ -20,7 +20,7 @@ constexpr WeightFormat formats[] = {
     {"int5", 5, 16},
     {"int4", 4, 8},
     {"int4_normal", 4, 32, normal_levels},
-    // Bytes as a model has them, for exact products. They have no scales, and nothing is added to them.
+    // Bytes as they are, with nothing added: for exact products, and `i8` also beside cells that are never negative.
     {"i8", 8, 128},
     {"u8", 8, 128}};
 

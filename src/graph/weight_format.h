@@ -34,6 +34,8 @@ struct WeightFormat {
   static constexpr int panel_width = 32;
 
   bool is_integer() const { return zero != 0; }
+  /// Nothing is added to such bytes, and the activations beside them have no sign.
+  bool has_sign() const { return name == "i8"; }
   /// They are [panels, blocks, width]: one for each block of a column, or for all of it.
   bool has_scales() const { return bits <= 8; }
   /// On a CPU, only integers of fewer than 8 bits have a scale for each cell of the activations.

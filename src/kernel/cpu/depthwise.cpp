@@ -7,6 +7,7 @@
 #include <array>
 #include <numeric>
 
+#include "graph/cells.h"
 #include "graph/windows.h"
 #include "kernel/cpu/gemm/panel_operand.h"
 #include "kernel/cpu/gemm/row_operand.h"
@@ -220,10 +221,16 @@ class Depthwise {
     });
   }
 
+  Microkernel expansion_tile() const {
+    if (expansion_->op != Prim::packed_matmul || expansion_->cell_size() == 0) return tall_tile(out_.target, nullptr);
+    Microkernel tile = integer_tile(out_.target, weight_format(expansion_->format()), expansion_->cell_size());
+    tile.vectors = vectors_per_pixel;
+    return tile;
+  }
+
   Panel expansion_weights(const Tiling& tiling, const Range& filters) {
+    if (expansion_->op == Prim::packed_matmul) return StoredPanels(out_, *expansion_).from(tiling, 0, filters.begin);
     const Node& weights = *expansion_->operands[1];
-    if (expansion_->op == Prim::packed_matmul)
-      return StoredPanels(out_, weights, nullptr, weight_format(expansion_->format())).from(tiling, 0, filters.begin);
     PackedPanels panels(out_, tiling, width_, weights.sizes()[0]);
     panels.pack({&weights}, filters);
     return panels.from(0, 0, width_);
@@ -232,7 +239,7 @@ class Depthwise {
   void compute_patch(const Sym& block) {
     const Slab slab{expansion_->operands[0]};
     const Range& columns = spans_[1].pixels;
-    const Tiling tiling(tall_tile(out_.target, nullptr), out_.target, columns.size(), channels_);
+    const Tiling tiling(expansion_tile(), out_.target, columns.size(), channels_);
     RowOperand rows(out_, slab, tiling, pitch_, slab.columns());
     const Matrix sums{out_.scratch(DType::f32, tiling.rows_written(pitch_) * width_), 0, width_};
     const Prefetcher idle(out_, 0, 0);
@@ -245,7 +252,7 @@ class Depthwise {
       const Range pixels{place(0, columns.begin)[0], place(0, columns.end)[0], slab.rows()};
       rows.pack(pixels, whole(slab.columns()));
       contract(
-          out_, tiling, {columns, filters, slab.columns(), sums},
+          out_, tiling, {columns, filters, depth_of(*expansion_), sums},
           [&](const Sym& distance) { return rows.from(pixels.begin + distance, 0, pixels.begin, 0); },
           [&](const Sym&) { return panel; }, idle);
       with_channels(block, [&](const Sym& channel, const Sym& lane) {

@@ -19,7 +19,7 @@ constexpr int64_t word_bytes = 4;
 /// Adding this rounds an f32 to a whole number, which is then in the low bits.
 constexpr double rounder = 3 << 22;
 /// So many floats wait in level 1 to be quantised together.
-constexpr int64_t staged_values = 2048;
+constexpr int64_t staged_values = 4096;
 
 Value signs(Builder& out, int lanes, FunctionRef<int(int)> sign_of) {
   std::vector<int> picks;
@@ -60,10 +60,12 @@ class Quantizer {
         cell_(to_cells.cell_size()),
         rotates_(to_cells.rotates()),
         largest_(largest_activation(to_cells.weight_zero(), target)),
+        has_sums_(to_cells.weight_zero() != 0),
         zero_(has_signed_weights(to_cells.weight_zero(), target) ? 0 : to_cells.weight_zero()) {}
 
   std::string name() const {
-    return fmt::format("fusee_quantize_{}_{}_{}{}", cell_, largest_, zero_, rotates_ ? "_rotated" : "");
+    return fmt::format("fusee_quantize_{}_{}_{}{}", cell_, largest_, has_sums_ ? std::to_string(zero_) : "unsigned",
+                       rotates_ ? "_rotated" : "");
   }
 
   void emit(Builder& out) {
@@ -82,6 +84,7 @@ class Quantizer {
       store(advance(place, lanes_ * word_bytes), scale.like(1) / scale);
     });
     for_each_cell([&](Value cell, Value place) { round_to_bytes(cell, place); });
+    if (!has_sums_) return;
     combine_partials(std::plus(), [&](Value place, Value sums) { store(place, sums * -zero_); });
     for_each_cell([&](Value cell, Value place) {
       store(advance(place, cell_ + word_bytes), load(total_of(cell), {DType::i32}));
@@ -146,13 +149,15 @@ class Quantizer {
       sums = sums + rounded;
     }
     store(advance(place, cell_), load(total_of(cell), {DType::f32}));
-    store(partial_of(cell), sums);
+    if (has_sums_) store(partial_of(cell), sums);
   }
 
   const int lanes_;
   const int cell_;
   const bool rotates_;
   const int largest_;
+  /// Beside weights with a sign, nothing reads them.
+  const bool has_sums_;
   const int zero_;
   Builder* out_ = nullptr;
   /// The cells' values, without gaps.

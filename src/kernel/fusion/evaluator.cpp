@@ -99,7 +99,9 @@ class Evaluator::Evaluation {
     const int cell = from_cells.cell_size();
     const Location first = locate(from_cells.operands[0], {index[0], index[1] / cell * words_in_cell(cell)});
     const Buffer& words = out_.buffer_of(first.base);
-    const Value byte = out_.read({words.base, DType::i8, words.never_changes}, first.offset * 4 + index[1] % cell);
+    const Value byte =
+        out_.read({words.base, from_cells.weight_zero() == 0 ? DType::u8 : DType::i8, words.never_changes},
+                  first.offset * 4 + index[1] % cell);
     return cast(byte, DType::f32) * out_.read({words.base, DType::f32, words.never_changes}, first.offset + cell / 4);
   }
 

@@ -8,6 +8,7 @@
 #include "core/counters.h"
 #include "graph/cells.h"
 #include "graph/index_values.h"
+#include "graph/weight_format.h"
 #include "graph/windows.h"
 #include "kernel/fusion/placement.h"
 
@@ -78,9 +79,7 @@ class Planner {
     for (const auto& node : graph_.nodes) store_what_it_requires(*node);
     // Later anchors choose first: what joins two of them can only follow the second.
     for (const auto& node : std::views::reverse(graph_.nodes))
-      if (node->is(Family::anchor))
-        if (const Node* end = claim_epilogue(*node); !expands_for_depthwise(*node, *end))
-          stored_.insert(claim_cells(*node, *end));
+      if (node->is(Family::anchor)) place_anchor(*node);
     for (const auto& node : graph_.nodes)
       if (node->op == Prim::to_cells) (is_quantized_by_reader(*node) ? anchored_ : stored_).insert(node.get());
     for (const auto& node : graph_.nodes) note_index_math(*node);
@@ -89,6 +88,16 @@ class Planner {
   }
 
  private:
+  void place_anchor(const Node& anchor) {
+    const Node* end = claim_epilogue(anchor);
+    if (!expands_for_depthwise(anchor, *end)) {
+      stored_.insert(claim_cells(anchor, *end));
+    } else if (anchor.operands[0]->op == Prim::to_cells) {
+      // Each block of channels reads them again.
+      stored_.insert(anchor.operands[0]);
+    }
+  }
+
   void store_what_it_requires(const Node& node) {
     if (node.is(Family::storage) || node.op == Prim::input || node.op == Prim::constant) stored_.insert(&node);
     if (may_fault(node) && !is_checked_while_scattering(node)) stored_.insert(&node);
@@ -229,7 +238,8 @@ class Planner {
     const int64_t columns = reader->sizes()[1].hint();
     const bool has_own_rows =
         columns <= 4 * values->sizes()[0].hint() && columns * depth_of(*reader).hint() <= target_.level2_bytes / 4;
-    const bool is_at_hand = stored_.contains(viewed(values)) || has_windows(values) || scales_rows(*viewed(values));
+    const Node& source = *viewed(values);
+    const bool is_at_hand = stored_.contains(&source) || users_.at(&source).size() > 1 || scales_rows(source);
     return values->sizes()[0] == 1 ||
            (is_at_hand && (has_own_rows || product(values->sizes()).hint() <= most_values_to_repeat));
   }
@@ -237,13 +247,14 @@ class Planner {
   /// Whether a matmul, with its epilogue up to `end`, gives an image far too large for level 1 that only a depthwise
   /// convolution reads. That kernel then computes each patch of the image as it needs it.
   bool expands_for_depthwise(const Node& matmul, const Node& end) const {
-    const bool has_f32_panels = matmul.op == Prim::packed_matmul
-                                    ? matmul.format() == "f32"
-                                    : matmul.op == Prim::matmul && matmul.rank() == 2 &&
-                                          matmul.type.dtype == DType::f32 && broadcast_operand(matmul) == 0;
-    if (for_gpu_ || !has_f32_panels || end.rank() != 4 || end.type.dtype != DType::f32 ||
+    const bool has_plain_panels =
+        matmul.op == Prim::packed_matmul
+            ? matmul.format() == "f32" || (matmul.cell_size() > 0 && !weight_format(matmul.format()).has_cell_scales())
+            : matmul.op == Prim::matmul && matmul.rank() == 2 && matmul.type.dtype == DType::f32 &&
+                  broadcast_operand(matmul) == 0;
+    if (for_gpu_ || !has_plain_panels || end.rank() != 4 || end.type.dtype != DType::f32 ||
         product(end.sizes()).hint() * byte_size(DType::f32) < target_.level2_bytes / 8 ||
-        !proves_at_most(matmul.operands[0]->sizes()[1], deepest_expansion))
+        !proves_at_most(depth_of(matmul), deepest_expansion))
       return false;
     const Node* link = &end;
     while (only_user(*link) != nullptr && pads_image(*only_user(*link))) link = only_user(*link);

@@ -18,20 +18,10 @@ constexpr int64_t usual_longest_cell = 192;
 /// With fewer channels, most of a pixel's cell would be padding.
 constexpr int64_t fewest_channels = 20;
 
-/// The windows, strides and padding between an image [batch, channels, pixels...] and a convolution's rows, the last
-/// first. It is empty if the rows are not whole pixels of such views.
-std::vector<const Node*> views_of_image(const Node& rows) {
-  if (rows.op != Prim::reshape) return {};
-  const Node& turned = *rows.operands[0];
-  if (turned.op != Prim::permute || turned.rank() < 3 || turned.dims() != channels_last(turned.rank()) ||
-      rows.sizes().back() % turned.sizes().back() != 0 || turned.sizes().back().hint() < fewest_channels)
-    return {};
-  std::vector<const Node*> views;
-  for (const Node* view = turned.operands[0];
-       pads_image(*view) || ((view->op == Prim::window || view->op == Prim::slice) && view->dim() >= 2);
-       view = view->operands.back())
-    views.push_back(view);
-  return views;
+/// Empty unless the rows are windows of an image that is quantised pixel by pixel.
+std::vector<const Node*> views_of_cells(const Node& rows) {
+  const std::vector<const Node*> views = views_of_image(rows);
+  return !views.empty() && views[0]->sizes()[1].hint() >= fewest_channels ? views : std::vector<const Node*>();
 }
 
 int64_t cell_for(int64_t values, const WeightFormat& format, const Target& target) {
@@ -59,8 +49,10 @@ Tensor rotated(const Tensor& x, int size, bool is_transposed, float factor) {
 
 }  // namespace
 
+bool has_few_channels(const Node& rows) { return has_windows(&rows) && views_of_cells(rows).empty(); }
+
 CellLayout choose_cells(const Node& rows, const WeightFormat& format, const Target& target, bool is_convolution) {
-  const std::vector<const Node*> views = views_of_image(rows);
+  const std::vector<const Node*> views = views_of_cells(rows);
   const int64_t run = (views.empty() ? rows.sizes().back() : views[0]->sizes()[1]).constant();
   const auto cell = static_cast<int>(cell_for(run, format, target));
   // Without VNNI, x86 leaves activations a bit less, which short cells make up for in part.
@@ -73,9 +65,10 @@ Node* in_cells(Graph& graph, Node* rows, const CellLayout& layout, const WeightF
   const auto quantized = [&](Node* values) {
     const Shape& sizes = values->sizes();
     Node* matrix = graph.reshape(values, {product(std::span(sizes).first(sizes.size() - 1)), sizes.back()});
-    return graph.add(Prim::to_cells, {matrix}, {Sym(layout.cell), layout.rotates, Sym(format.zero)});
+    return graph.add(Prim::to_cells, {matrix},
+                     {Sym(layout.cell), layout.rotates, Sym(format.has_sign() ? 0 : format.zero)});
   };
-  const std::vector<const Node*> views = views_of_image(*rows);
+  const std::vector<const Node*> views = views_of_cells(*rows);
   if (views.empty()) return quantized(rows);
 
   Node* image = views.back()->operands.back();

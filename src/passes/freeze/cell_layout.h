@@ -15,6 +15,9 @@ struct CellLayout {
   bool rotates = false;
 };
 
+/// Whether these rows are windows over pixels that are too small for a cell each.
+bool has_few_channels(const Node& rows);
+
 /// `rows` is the left operand of a matmul. Only `cell` depends on the target, and the weights do not depend on that.
 CellLayout choose_cells(const Node& rows, const WeightFormat& format, const Target& target, bool is_convolution);
 

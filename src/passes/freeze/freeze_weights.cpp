@@ -10,6 +10,7 @@
 #include "graph/rewrite.h"
 #include "ops/arithmetic.h"
 #include "ops/shapes.h"
+#include "passes/analysis/signs.h"
 #include "passes/freeze/cell_layout.h"
 #include "passes/freeze/frozen_inputs.h"
 #include "passes/freeze/packed_weights.h"
@@ -75,7 +76,8 @@ class Freezer {
     return has_one ? &weight_format(name_of(dtype)) : nullptr;
   }
 
-  const WeightFormat& stored_format(const std::string& name) const {
+  const WeightFormat& stored_format(const std::string& name, bool has_unsigned_rows) const {
+    if (name == "int8" && has_unsigned_rows) return weight_format("i8");
     return weight_format(name == "int4" && !target_.is_gpu() ? "int4_normal" : name);
   }
 
@@ -95,7 +97,9 @@ class Freezer {
       const WeightNote& note = chosen[0];
       // Packed as floats, these would grow.
       if (note.format.empty() && frozen_.are_quantized(weights)) continue;
-      const WeightFormat* format = note.format.empty() ? exact_format(projection) : &stored_format(note.format);
+      const WeightFormat* format =
+          note.format.empty() ? exact_format(projection)
+                              : &stored_format(note.format, is_convolution && is_never_negative(*node->operands[0]));
       if (format == nullptr && !target_.is_gpu()) continue;
       counter("rewrites.pack_convolutions") += is_convolution ? 1 : 0;
       // Each convolution has an epilogue of its own.

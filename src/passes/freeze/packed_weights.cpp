@@ -85,7 +85,8 @@ Codes as_integers(const Tensor& weights, const WeightFormat& format, DType scale
   if (!format.levels.empty()) return {cast(nearest_in_table(x, format, true), DType::i32), scales};
   // A weight that is not finite has made its scale so.
   const Tensor levels = nearest_levels(x, format);
-  return {cast(where(is_nan(levels), 0.0, levels), DType::i32) + format.zero, scales};
+  const Tensor integers = cast(where(is_nan(levels), 0.0, levels), DType::i32);
+  return {format.has_sign() ? integers & 0xff : integers + format.zero, scales};
 }
 
 Codes as_fp8(const Tensor& weights) {

@@ -6,6 +6,7 @@
 #include "graph/resemblance.h"
 #include "graph/weight_format.h"
 #include "passes/analysis/discrete_choices.h"
+#include "passes/freeze/cell_layout.h"
 #include "passes/freeze/spare_bits.h"
 
 namespace fusee {
@@ -70,6 +71,9 @@ std::vector<WeightNote> WeightFormats::choose(const Node& matmul, const Node& we
   if (!freezing_.format.empty()) note.reason = reason_to_keep(matmul, weights, sources);
   if (note.reason.empty())
     note.format = bits_.contains(&matmul) ? fmt::format("int{}", bits_.at(&matmul)) : freezing_.format;
+  // The first layer of an image model takes small differences of similar pixels, which bytes would blur.
+  if (note.format.starts_with("int") && !target_.is_gpu() && has_few_channels(*matmul.operands[0]))
+    note.format = "bf16";
   std::vector<WeightNote> notes;
   for (const size_t source : sources) notes.emplace_back(note).input = source;
   return notes;

@@ -173,10 +173,14 @@ Microkernel stored_panel_tile(const Target& target, const WeightFormat& format) 
   return format.bits == 16 && target.bf16_pairs != Target::Bf16Pairs::none ? in_pairs(tile) : tile;
 }
 
-Microkernel integer_tile(const Target& target, const WeightFormat& format, int cell) {
+Microkernel integer_tile(const Target& target, const WeightFormat& format, int cell, bool is_widened) {
+  const bool reads_bytes = format.bits == 8 || is_widened;
   // Without dot products of bytes, registers also hold the products on their way to the sums.
   const bool has_dots = target.byte_dots != Target::ByteDots::none && target.byte_dots != Target::ByteDots::pairs;
-  int rows = target.lanes() == 16 ? (has_dots ? 12 : 10) : has_dots && format.bits == 8 ? 6 : 4;
+  // With up to 16 sums, the core scales one cell's while it multiplies the next; with 24, that costs a fifth of the
+  // speed. But narrow weights are unpacked for each tile, which should then be tall.
+  int rows = has_dots && reads_bytes ? 6 : 4;
+  if (target.lanes() == 16) rows = !reads_bytes ? (has_dots ? 12 : 10) : is_widened ? 6 : 8;
   // A tall tile shares the zipping of the weights among more rows.
   if (target.has_byte_matrices) rows = 10;
   return {.kind = Kind::integers,
@@ -184,7 +188,8 @@ Microkernel integer_tile(const Target& target, const WeightFormat& format, int c
           .format = &format,
           .rows = rows,
           .vectors = WeightFormat::panel_width / target.lanes(),
-          .cell = cell};
+          .cell = cell,
+          .is_widened = is_widened};
 }
 
 Microkernel on_bytes(Microkernel tile, DType rows) {
@@ -202,8 +207,13 @@ Microkernel in_pairs(Microkernel tile) {
 Microkernel matrix_tile() { return in_pairs({.kind = Kind::matrix_unit, .rows = 32, .vectors = 2}); }
 
 Microkernel matrix_tile(const WeightFormat& format, int cell) {
-  return {
-      .kind = Kind::matrix_unit, .row_dtype = DType::i32, .format = &format, .rows = 32, .vectors = 2, .cell = cell};
+  return {.kind = Kind::matrix_unit,
+          .row_dtype = DType::i32,
+          .format = &format,
+          .rows = 32,
+          .vectors = 2,
+          .cell = cell,
+          .is_widened = format.bits < 8};
 }
 
 void with_height(Emitter& out, const Tiling& tiling, const Sym& remaining, FunctionRef<void(int)> body) {

@@ -44,7 +44,7 @@ Microkernel tall_tile(const Target& target, std::nullptr_t = nullptr);
 /// For a whole panel of frozen weights in a format of floats. Each pass reads whole cache lines of it.
 Microkernel stored_panel_tile(const Target& target, const WeightFormat& format);
 /// For cells of so many values, and a whole panel.
-Microkernel integer_tile(const Target& target, const WeightFormat& format, int cell);
+Microkernel integer_tile(const Target& target, const WeightFormat& format, int cell, bool is_widened = false);
 /// The same tile of integers for rows of plain bytes, and exact sums.
 Microkernel on_bytes(Microkernel tile, DType rows);
 

@@ -1,5 +1,7 @@
 #include "kernel/cpu/gemm/integer_tiles.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <bit>
 #include <tuple>
@@ -31,6 +33,39 @@ Value table_of(Builder& out, const WeightFormat& format, int lanes) {
   return table;
 }
 
+/// The `quad`-th four weights of a group as bytes, for as many columns as there are lanes. The group's words for the
+/// first of those are at `words`.
+Value load_bytes(const WeightFormat& format, Value words, int lanes, int quad) {
+  const auto word = [&](int number) {
+    return load(advance(words, word_bytes * number * WeightFormat::panel_width), {DType::i32, lanes});
+  };
+  if (format.bits == 8) return word(quad);
+  std::optional<Value> codes;
+  for (const BitPlane& plane : format.planes()) {
+    const Value fields = word(plane.first + 4 * quad / plane.per_word());
+    const int shift = plane.shift_of(4 * quad % plane.per_word()) - plane.first;
+    const Value bits = (shift < 0 ? fields << -shift : fields >> shift) &
+                       fields.like(0x01010101 * (((1 << plane.bits) - 1) << plane.first));
+    codes = codes ? *codes | bits : bits;
+  }
+  return format.levels.empty() ? *codes : lookup_bytes(table_of(*words.builder, format, lanes), *codes);
+}
+
+void emit_widener(Builder& out, const WeightFormat& format, int lanes) {
+  const Value words = out.parameter(pointer_type);
+  const Value groups = out.parameter();
+  const Value to = out.parameter(pointer_type);
+  constexpr int64_t row_bytes = word_bytes * WeightFormat::panel_width;
+  out.repeat(out.integer(0), groups, [&](Value number) {
+    out.repeat(out.integer(0), out.integer(WeightFormat::panel_width / lanes), [&](Value vector) {
+      const Value side = vector * (word_bytes * lanes);
+      for (int quad = 0; quad < quads; ++quad)
+        store(advance(advance(to, number * (quads * row_bytes) + side), quad * row_bytes),
+              load_bytes(format, advance(words, number * (format.bits * row_bytes) + side), lanes, quad));
+    });
+  });
+}
+
 /// Where the vectors of a panel are more than the registers have room for, each cell is passed once for each part.
 class IntegerTile {
  public:
@@ -39,11 +74,12 @@ class IntegerTile {
         target_(target),
         kernel_(kernel),
         format_(*kernel.format),
+        stored_(kernel.is_widened ? weight_format("int8") : format_),
         in_(in),
         lanes_(target.lanes()),
         vectors_(std::clamp(static_cast<int>(std::bit_floor(most_sums() / unsigned(kernel.rows))), 2, kernel.vectors)),
         paired_rows_(target.has_byte_matrices ? kernel.rows / 2 * 2 : 0),
-        group_bytes_(word_bytes * format_.bits * WeightFormat::panel_width),
+        group_bytes_(word_bytes * stored_.bits * WeightFormat::panel_width),
         rows_(in, kernel.rows),
         prefetching_(in.prefetcher, kernel.rows * vectors_ * group / depth_per_turn, kernel.bursts,
                      kernel.rows >= fewest_rows_for_queue) {}
@@ -93,8 +129,9 @@ class IntegerTile {
   void multiply_cell(Value cell, Value groups, Value first_column) const {
     std::vector<Variable> sums;
     for (int row = 0; row < kernel_.rows; ++row) {
-      const Value start = splat(load(advance(rows_.at(row), in_.cell + word_bytes), {DType::i32}), lanes_);
-      for (int vector = 0; vector < vectors_; ++vector) sums.emplace_back(start);
+      const Value start = format_.has_sign() ? out_.integer(0, DType::i32)
+                                             : load(advance(rows_.at(row), in_.cell + word_bytes), {DType::i32});
+      for (int vector = 0; vector < vectors_; ++vector) sums.emplace_back(splat(start, lanes_));
     }
     multiply_groups(cell * groups, (cell + 1) * groups, first_column, sums);
     const auto add_all = [&](bool is_first) {
@@ -159,8 +196,10 @@ class IntegerTile {
   }
 
   Value weights_at(Value words, int vector, int quad) const {
-    const Value bytes = load_bytes(format_, advance(words, word_bytes * vector * lanes_), lanes_, quad);
-    return kernel_.cell > 0 && has_signed_weights(format_.zero, target_) ? bytes ^ bytes.like(~0x7f7f7f7f) : bytes;
+    const Value bytes = load_bytes(stored_, advance(words, word_bytes * vector * lanes_), lanes_, quad);
+    return kernel_.cell > 0 && !format_.has_sign() && has_signed_weights(format_.zero, target_)
+               ? bytes ^ bytes.like(~0x7f7f7f7f)
+               : bytes;
   }
 
   void multiply_group(Value words, const std::vector<Variable>& sums) const {
@@ -190,7 +229,7 @@ class IntegerTile {
     const ByteDots kind = target_.byte_dots;
     // The instructions take the bytes without a sign first.
     const auto in_order = [&](Value of_panel) {
-      return kernel_.row_dtype == DType::u8 ? std::pair(activations[0], of_panel) : std::pair(of_panel, activations[0]);
+      return has_unsigned_rows(kernel_) ? std::pair(activations[0], of_panel) : std::pair(of_panel, activations[0]);
     };
     if (kind == ByteDots::pairs && kernel_.cell == 0) {
       // Two products of whole bytes may not fit in 16 bits, so each pair gets one at a time.
@@ -199,7 +238,7 @@ class IntegerTile {
       return sum;
     }
     if (kind == ByteDots::pairs) {
-      Value pairs = byte_pairs(weights[0], activations[0]);
+      Value pairs = std::apply(byte_pairs, in_order(weights[0]));
       for (size_t i = 1; i < weights.size(); ++i) pairs = pairs + byte_pairs(weights[i], activations[i]);
       return sum + sum_of_pairs(pairs);
     }
@@ -212,6 +251,8 @@ class IntegerTile {
   const Target& target_;
   const Microkernel& kernel_;
   const WeightFormat& format_;
+  /// How the panel that it reads holds the codes.
+  const WeightFormat& stored_;
   const TileArguments& in_;
   const int lanes_;
   /// Of a part.
@@ -225,9 +266,10 @@ class IntegerTile {
 
 }  // namespace
 
-/// Without VNNI, x86 adds pairs of products in 16 bits, which a weight of 8 bits leaves 7 of.
 int largest_activation(int zero, const Target& target) {
-  return target.byte_dots == ByteDots::pairs && zero == 128 ? 64 : 127;
+  // Without VNNI, x86 adds pairs of products in 16 bits, which a weight of 8 bits leaves 7 of.
+  if (target.byte_dots == ByteDots::pairs) return zero == 128 ? 64 : 127;
+  return zero == 0 && target.byte_dots != ByteDots::signed_quads ? 255 : 127;
 }
 
 /// Arm multiplies bytes that both have a sign, which a weight of 8 bits has no room for.
@@ -241,20 +283,10 @@ Value emulated_dot_bytes(Value weights, Value activations, Value sums) {
   return sums;
 }
 
-Value load_bytes(const WeightFormat& format, Value words, int lanes, int quad) {
-  const auto word = [&](int number) {
-    return load(advance(words, word_bytes * number * WeightFormat::panel_width), {DType::i32, lanes});
-  };
-  if (format.bits == 8) return word(quad);
-  std::optional<Value> codes;
-  for (const BitPlane& plane : format.planes()) {
-    const Value fields = word(plane.first + 4 * quad / plane.per_word());
-    const int shift = plane.shift_of(4 * quad % plane.per_word()) - plane.first;
-    const Value bits = (shift < 0 ? fields << -shift : fields >> shift) &
-                       fields.like(0x01010101 * (((1 << plane.bits) - 1) << plane.first));
-    codes = codes ? *codes | bits : bits;
-  }
-  return format.levels.empty() ? *codes : lookup_bytes(table_of(*words.builder, format, lanes), *codes);
+void widen_panel(Emitter& out, const WeightFormat& format, Value words, int64_t groups, Value to) {
+  out.call_subroutine(fmt::format("fusee_widen_{}", format.name),
+                      [&](Builder& own) { emit_widener(own, format, out.target.lanes()); },
+                      {words, out.integer(groups), to});
 }
 
 void CellProduct::add(bool is_first) const {

@@ -1,4 +1,4 @@
-// The microkernels that multiply bytes: cells of activations with a sign, times weights without one.
+// The microkernels that multiply bytes: activations with a sign times weights without one, or the other way round.
 #pragma once
 
 #include "kernel/cpu/gemm/microkernel.h"
@@ -7,15 +7,17 @@ namespace fusee::kernel {
 
 /// The magnitude that a cell's largest value gets, beside weights with this zero.
 int largest_activation(int zero, const Target& target);
+inline bool has_unsigned_rows(const Microkernel& kernel) {
+  return kernel.cell > 0 ? kernel.format->has_sign() : kernel.row_dtype == DType::u8;
+}
 /// Whether weights with this zero lose it before they are multiplied.
 bool has_signed_weights(int zero, const Target& target);
 
 /// `dot_bytes` in plain arithmetic, for weights without a sign.
 Value emulated_dot_bytes(Value weights, Value activations, Value sums);
 
-/// The `quad`-th four weights of a group as bytes, for as many columns as there are lanes. The group's words for the
-/// first of those are at `words`.
-Value load_bytes(const WeightFormat& format, Value words, int lanes, int quad);
+/// Writes so many groups of a panel of narrow integers as bytes.
+void widen_panel(Emitter& out, const WeightFormat& format, Value words, int64_t groups, Value to);
 
 /// What a cell adds to one vector of a row's sums, from the integer sums of its products.
 struct CellProduct {

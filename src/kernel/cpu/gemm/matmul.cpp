@@ -13,6 +13,9 @@
 namespace fusee::kernel {
 namespace {
 
+/// With fewer rows, at most two tiles would share the work.
+constexpr int64_t fewest_rows_to_widen = 17;
+
 /// One matrix of each in the batch, the way round that the tiles see them.
 struct Operands {
   Slab result;
@@ -186,7 +189,7 @@ class MatmulTask {
   /// first of them reads all of this one. Only its own share may still be on the way, and none if the panel is widened.
   Sym lead_for(const Sym& depth) const {
     const Sym bytes = stored_->bytes(depth, tiling_.width);
-    return stored_->is_widened(tiling_) ? bytes : bytes - bytes / max(ceil_div(task_.rows.size(), tiling_.height()), 1);
+    return tiling_.largest.is_widened ? bytes : bytes - bytes / max(ceil_div(task_.rows.size(), tiling_.height()), 1);
   }
 
   void prepare_resident_rows() {
@@ -321,11 +324,15 @@ void emit_matmul(Emitter& out) {
   const WeightFormat* format = problem.format;
   const bool may_use_unit = out.target.has_matrix_unit && format != nullptr &&
                             suits_matrix_unit(*format, problem.cell > 0 ? problem.cell : problem.depth);
-  const int64_t fewest = may_use_unit ? fewest_matrix_rows(*format) : 0;
-  problem.uses_matrix_unit = may_use_unit && !proves_at_most(problem.rows, fewest - 1);
+  const bool may_widen = format != nullptr && format->has_cell_scales();
+  const int64_t fewest = may_use_unit ? fewest_matrix_rows(*format) : may_widen ? fewest_rows_to_widen : 0;
+  const bool may_have_many = fewest > 0 && !proves_at_most(problem.rows, fewest - 1);
+  problem.uses_matrix_unit = may_use_unit && may_have_many;
+  problem.widens = may_widen && may_have_many;
   const MatmulSchedule schedule = choose_schedule(problem, out.target, out.group.knobs);
   const Task task = take_task(out, schedule, operands);
-  const auto run = [&] { MatmulTask(out, schedule, operands, task).emit(); };
+  const auto multiply = [&] { MatmulTask(out, schedule, operands, task).emit(); };
+  const auto run = [&] { problem.uses_matrix_unit ? with_matrix_unit(out, multiply) : multiply(); };
   if (const int lanes = out.target.lanes(problem.dtype);
       format == nullptr && !schedule.packs_panels && problem.columns % lanes != 0) {
     // In place, a last vector would be read beyond the matrix.
@@ -335,19 +342,17 @@ void emit_matmul(Emitter& out) {
     return out.branch(
         out.is_less(0, task.columns.size() % lanes), [&] { MatmulTask(out, packing, operands, task).emit(); }, run);
   }
-  if (!problem.uses_matrix_unit) return run();
-  if (proves_at_most(fewest, problem.rows)) return with_matrix_unit(out, run);
+  if (!may_have_many || proves_at_most(fewest, problem.rows)) return run();
 
-  // A call with few rows does the same tasks with vector tiles.
-  const Sym rows = std::exchange(problem.rows, min(problem.rows, fewest - 1));
-  problem.uses_matrix_unit = false;
-  MatmulSchedule for_few = choose_schedule(problem, out.target, {});
+  // A call with few rows does the same tasks with vector tiles that read the weights as they are.
+  MatmulProblem small = problem;
+  small.rows = min(problem.rows, fewest - 1);
+  small.uses_matrix_unit = small.widens = false;
+  MatmulSchedule for_few = choose_schedule(small, out.target, {});
   for_few.column_block = schedule.column_block;
   Task with_few = task;
-  with_few.rows = whole(problem.rows);
-  out.branch(
-      out.is_less(rows, fewest), [&] { MatmulTask(out, for_few, operands, with_few).emit(); },
-      [&] { with_matrix_unit(out, run); });
+  with_few.rows = whole(small.rows);
+  out.branch(out.is_less(problem.rows, fewest), [&] { MatmulTask(out, for_few, operands, with_few).emit(); }, run);
 }
 
 }  // namespace fusee::kernel

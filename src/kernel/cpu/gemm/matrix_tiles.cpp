@@ -48,9 +48,9 @@ class TileRegisters {
   }
 
   /// Of bytes, the weights' have a sign if the rows' have none, and the other way round.
-  void multiply(int sums, int rows, int weights, DType row_dtype) const {
-    const bool of_bytes = row_dtype != DType::bf16;
-    const bool are_unsigned = row_dtype == DType::u8;
+  void multiply(int sums, int rows, int weights, const Microkernel& kernel) const {
+    const bool of_bytes = kernel.row_dtype != DType::bf16;
+    const bool are_unsigned = has_unsigned_rows(kernel);
     if (rows_.empty())
       return matrix(out_, !of_bytes ? "tdpbf16ps" : are_unsigned ? "tdpbusd" : "tdpbsud", {sums, rows, weights});
     out_.repeat(out_.integer(0), out_.integer(register_rows), [&](Value pair) {
@@ -82,7 +82,7 @@ void multiply_step(const TileRegisters& tiles, const Microkernel& kernel, Value 
     for (int side = 0; side < 2; ++side) {
       if (half == 0)
         tiles.read(first_of_weights + side, advance(words, side * row_bytes), row_stride.like(panel_row_bytes));
-      tiles.multiply(2 * half + side, first_of_rows + half, first_of_weights + side, kernel.row_dtype);
+      tiles.multiply(2 * half + side, first_of_rows + half, first_of_weights + side, kernel);
     }
   }
 }
@@ -137,27 +137,13 @@ void emit_byte_tile(Builder& out, const TileRegisters& tiles, const Microkernel&
         const Value trailer = advance(bytes, row * in.row_stride + in.cell);
         for (int side = 0; side < 2; ++side) {
           const Value place = advance(in.sums, row * in.sums_stride + side * row_bytes);
-          const Value integers = load(advance(place, in.sums_stride * kernel.rows), {DType::i32, lanes});
-          CellProduct{place, integers + load(advance(trailer, 4), {DType::i32}), load(trailer, {DType::f32}),
-                      scales[side]}
-              .add(is_first);
+          Value integers = load(advance(place, in.sums_stride * kernel.rows), {DType::i32, lanes});
+          if (!kernel.format->has_sign()) integers = integers + load(advance(trailer, 4), {DType::i32});
+          CellProduct{place, integers, load(trailer, {DType::f32}), scales[side]}.add(is_first);
         }
       });
     };
     out.branch(equal(cell, cell.like(0)), [&] { add_all(true); }, [&] { add_all(false); });
-  });
-}
-
-void emit_widener(Builder& out, const WeightFormat& format) {
-  const Value words = out.parameter(pointer_type);
-  const Value groups = out.parameter();
-  const Value to = out.parameter(pointer_type);
-  constexpr int quads = WeightFormat::group / 4;
-  out.repeat(out.integer(0), groups, [&](Value number) {
-    for (int quad = 0; quad < quads; ++quad)
-      for (const int64_t side : {int64_t{0}, row_bytes})
-        store(advance(to, (number * quads + quad) * panel_row_bytes + side),
-              load_bytes(format, advance(words, number * (format.bits * panel_row_bytes) + side), lanes, quad));
   });
 }
 
@@ -180,11 +166,6 @@ void emit_matrix_tile(Builder& out, const Target& target, const Microkernel& ker
                                   kernel.bursts, true);
   (kernel.cell > 0 ? emit_byte_tile : emit_plain_tile)(out, tiles, kernel, in, prefetching);
   prefetching.finish();
-}
-
-void widen_panel(Emitter& out, const WeightFormat& format, Value words, int64_t groups, Value to) {
-  out.call_subroutine(fmt::format("fusee_widen_{}", format.name), [&](Builder& own) { emit_widener(own, format); },
-                      {words, out.integer(groups), to});
 }
 
 }  // namespace fusee::kernel

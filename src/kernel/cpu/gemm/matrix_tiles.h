@@ -17,7 +17,4 @@ inline int64_t fewest_matrix_rows(const WeightFormat& format) { return format.is
 /// Shapes the registers for `body`, and frees them after it, since other code in this thread may shape them otherwise.
 void with_matrix_unit(Emitter& out, FunctionRef<void()> body);
 
-/// Writes so many groups of a panel of narrow integers as bytes.
-void widen_panel(Emitter& out, const WeightFormat& format, Value words, int64_t groups, Value to);
-
 }  // namespace fusee::kernel

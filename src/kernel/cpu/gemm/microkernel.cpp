@@ -34,11 +34,12 @@ TileArguments TileArguments::parameters_of(Builder& out) {
 
 void call_microkernel(Emitter& out, const Microkernel& kernel, const TileArguments& arguments) {
   const Body& body = bodies[static_cast<size_t>(kernel.kind)];
-  const std::string name = fmt::format("fusee_{}_{}_{}_{}x{}_{}_{}{}_{}", body.name, name_of(kernel.row_dtype),
-                                       kernel.format != nullptr ? fmt::format("packed_{}", kernel.format->name)
-                                                                : std::string(name_of(kernel.panel_dtype)),
-                                       kernel.rows, kernel.vectors, kernel.vectors_per_pass(),
-                                       kernel.rows_are_contiguous ? "c" : "s", kernel.interleaved_rows, kernel.bursts);
+  const std::string name = fmt::format(
+      "fusee_{}_{}_{}_{}x{}_{}_{}{}_{}", body.name, name_of(kernel.row_dtype),
+      kernel.format != nullptr ? fmt::format("{}_{}", kernel.is_widened ? "widened" : "packed", kernel.format->name)
+                               : std::string(name_of(kernel.panel_dtype)),
+      kernel.rows, kernel.vectors, kernel.vectors_per_pass(), kernel.rows_are_contiguous ? "c" : "s",
+      kernel.interleaved_rows, kernel.bursts);
   const auto& [rows, row_stride, depth_stride, row_count, panel, panel_stride, scales, depth, cell, sums, sums_stride,
                continues, prefetcher] = arguments;
   out.call_subroutine(name,

@@ -41,6 +41,8 @@ struct Microkernel {
   int interleaved_rows = 0;
   /// For integers, the values in a cell. It is an argument, and no part of the code.
   int cell = 0;
+  /// Whether narrow integers reach it as bytes, since the panel was widened for all its tiles.
+  bool is_widened = false;
   /// How many bursts of the prefetcher's stream it fetches in a turn.
   int bursts = 0;
   /// If not 0, outer products pass over the depth once for each part of so many vectors, unless all fit the registers.

@@ -2,7 +2,7 @@
 
 #include "core/error.h"
 #include "graph/windows.h"
-#include "kernel/cpu/gemm/matrix_tiles.h"
+#include "kernel/cpu/gemm/integer_tiles.h"
 #include "kernel/fusion/placement.h"
 
 namespace fusee::kernel {
@@ -196,7 +196,7 @@ Panel StoredPanels::from(const Tiling& tiling, const Sym& k, const Sym& column) 
   Panel panel{{words_, byte_offset(k, column) / word_bytes + within, width}};
   if (scales_ != nullptr)
     panel.scales = out_.address(out_.buffer_of(scales_), column / width * scales_->sizes()[1] * width);
-  if (!is_widened(tiling)) return panel;
+  if (!tiling.largest.is_widened) return panel;
   const int64_t groups = sizes_[1].constant() / format_.bits;
   const Buffer bytes = out_.scratch(DType::i32, groups * WeightFormat::group / word_bytes * width);
   widen_panel(out_, format_, out_.address(words_, panel.matrix.offset), groups, bytes.base);

@@ -43,12 +43,9 @@ class StoredPanels {
   StoredPanels(Emitter& out, const Node& words, const Node* scales, const WeightFormat& format);
   StoredPanels(Emitter& out, const Node& packed_matmul);
 
-  /// The panel that begins at `column`, from step `k` on. For a matrix unit, narrow integers are widened first.
+  /// The panel that begins at `column`, from step `k` on. If the tiles ask for that, narrow integers are widened first.
   Panel from(const Tiling& tiling, const Sym& k, const Sym& column) const;
 
-  bool is_widened(const Tiling& tiling) const {
-    return tiling.largest.kind == Microkernel::Kind::matrix_unit && format_.bits < 8;
-  }
   Value base() const { return words_.base; }
   /// Where that place lies in the words, and the size of so many steps and columns.
   Sym byte_offset(const Sym& k, const Sym& column) const;

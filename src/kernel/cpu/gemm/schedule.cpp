@@ -73,7 +73,7 @@ class Scheduler {
   /// resident weights, so they must be few.
   bool streams_weights() const {
     const bool are_few = depth_ * columns_ * problem_.format->bits / 8 <= target_.level2_bytes / 4;
-    const bool has_choice = are_few && !problem_.uses_matrix_unit && rows_ >= fewest_resident_rows;
+    const bool has_choice = are_few && !problem_.uses_matrix_unit && !problem_.widens && rows_ >= fewest_resident_rows;
     return !has_choice || knobs_.pick_switch("stream_weights", 4 * rows_ < columns_);
   }
 
@@ -81,7 +81,7 @@ class Scheduler {
   Sym row_blocks() const {
     const Sym needed = ceil_div(problem_.rows, schedule_.row_block);
     const int64_t wanted = pieces(fewest_tasks, pieces(columns_, schedule_.column_block));
-    if (!schedule_.tiling.streams_panels || problem_.uses_matrix_unit || wanted == 1) return needed;
+    if (!schedule_.tiling.streams_panels || problem_.uses_matrix_unit || problem_.widens || wanted == 1) return needed;
     const Sym units = ceil_div(problem_.rows, schedule_.row_unit);
     return max(needed, min(units / 2, wanted));
   }
@@ -96,7 +96,7 @@ class Scheduler {
     if (!format.is_integer()) return problem_.uses_matrix_unit ? matrix_tile() : stored_panel_tile(target_, format);
     const int cell = problem_.cell;
     const Microkernel tile =
-        problem_.uses_matrix_unit ? matrix_tile(format, cell) : integer_tile(target_, format, cell);
+        problem_.uses_matrix_unit ? matrix_tile(format, cell) : integer_tile(target_, format, cell, problem_.widens);
     return cell > 0 ? tile : on_bytes(tile, problem_.row_dtype);
   }
 
@@ -257,9 +257,10 @@ Tiling tiling_for_streamed_weights(const Microkernel& largest, const WeightForma
     // Tiles of one height, or nearly: a low one would wait for its loads.
     const auto even = [&](int64_t limit) { return rows.is_constant() ? even_piece(rows.constant(), limit, 1) : limit; };
     // Two more rows fit beside weights that need no widening, and so many divide the pixels of the usual images.
-    const bool can_grow =
-        tile.rows == 12 && (tile.format == nullptr || (tile.kind == Kind::integers && tile.format->bits == 8));
-    const int most = tile.rows + (can_grow && (rows.is_constant() || proves_multiple(rows, 7)) ? 2 : 0);
+    const bool can_grow = tile.rows == 12 && tile.format == nullptr;
+    int most = tile.rows + (can_grow && (rows.is_constant() || proves_multiple(rows, 7)) ? 2 : 0);
+    for (const int lower : {6, 7})
+      if (tile.kind == Kind::integers && tile.rows == 8 && proves_multiple(rows, lower)) most = lower;
     tile.rows = static_cast<int>(
         knobs.pick("height", even(most), {even(most * 7 / 8), even(most * 3 / 4), even(most * 5 / 8)}));
   }
