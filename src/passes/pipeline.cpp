@@ -10,7 +10,9 @@
 #include "core/join.h"
 #include "core/log.h"
 #include "graph/text.h"
+#include "passes/freeze/approximate_activations.h"
 #include "passes/freeze/fold_weights.h"
+#include "passes/freeze/keep_bytes.h"
 #include "passes/freeze/quantize_embeddings.h"
 #include "passes/freeze/rescale_channels.h"
 #include "passes/lower/choose_layouts.h"
@@ -149,12 +151,15 @@ constexpr Pass pipeline[] = {
      },
      freezes},
     {"fold_weights", [](Graph& graph, Context& in) { return fold_weights(graph, in.options.freezing); }, freezes},
+    {"approximate_activations", plain<approximate_activations>, freezes},
     {"narrow_activations", plain<narrow_activations>, rounds_activations},
 
     // The passes above add views freely.
     {"remove_noops", plain<remove_noops>},
     {"merge_duplicates", plain<merge_duplicates>},
     {"remove_dead_code", plain<remove_dead_code>},
+    // Readers of one image now share its cells.
+    {"keep_bytes", plain<keep_bytes>, freezes},
     // A layout suits a value's readers, so these must be final.
     {"choose_layouts", [](Graph& graph, Context& in) { return choose_layouts(graph, in.target); }},
     // How a reduction is best cut depends on its layout.

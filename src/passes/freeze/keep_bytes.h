@@ -1,0 +1,11 @@
+#pragma once
+
+#include "graph/graph.h"
+
+namespace fusee {
+
+/// Where a large image is quantised for a convolution anyway, has residual additions read those bytes too, so that its
+/// floats are never stored.
+int keep_bytes(Graph& graph);
+
+}  // namespace fusee
