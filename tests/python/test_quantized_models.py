@@ -247,6 +247,16 @@ def test_freezing_leaves_weights_in_bytes(kind):
     assert agrees(traced(model, freeze=True), model, x)["packed_bytes"] < 1024 * 512 / 2
 
 
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_few_rows_widen_the_weights_as_they_load_them(kind):
+    model = by_torchao(kind, nn.Linear(288, 100))
+    run = traced(model, {"input": [0]})
+    assert agrees(run, model, randn(3, 288))["rewrites.dequantize_in_matmul"] == 1
+    for rows in (1, 7, 18, 37):
+        agrees(run, model, randn(rows, 288))
+    assert agrees(traced(model), model, randn(70, 288))["rewrites.dequantize_in_matmul"] == 0
+
+
 def test_quantize_brings_such_weights_to_the_integer_kernels(way):
     model, x = by_torchao("int8"), randn(5, 64)
     with counting() as grown:

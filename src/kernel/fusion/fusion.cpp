@@ -30,6 +30,8 @@ constexpr int64_t deepest_expansion = 192;
 constexpr int64_t most_values_to_repeat = 8192;
 /// A smaller result of a matmul stays in the cache, and tasks of whole cells would be too few.
 constexpr int64_t fewest_values_for_epilogue = 1 << 16;
+/// Beside more, storing the floats once hardly counts, and lets bf16 be multiplied in pairs.
+constexpr int64_t most_columns_to_dequantize = 64;
 
 bool only_renames(const Node& node) { return node.op == Prim::reshape || node.op == Prim::permute; }
 
@@ -105,7 +107,7 @@ class Planner {
     if (is_wide_concat(node) && (users_.at(&node).size() != 1 || users_.at(&node)[0]->op != Prim::copy))
       stored_.insert(&node);
     // A GPU brings its operands into shared memory, through any view.
-    if (node.op == Prim::matmul && !for_gpu_)
+    if (node.op == Prim::matmul && !for_gpu_ && !claim_dequantization(node))
       if (const Node* rows = node.operands[broadcast_operand(node)]; !has_windows(rows) && !scales_rows(*viewed(rows)))
         store_as_matrix(rows);
     if (node.op == Prim::attention && !for_gpu_)
@@ -123,6 +125,23 @@ class Planner {
     const Node* update = only_user(gather);
     return !for_gpu_ && node.op == Prim::check_index && update != nullptr && update->op == Prim::update &&
            update->operands[0]->op == Prim::copy && update->operands[1] == gather && gather->op == Prim::gather;
+  }
+
+  /// Has a matmul with few columns work out its rows as it packs them, if they follow from an input in bytes by cheap
+  /// steps. Only those bytes then come from memory.
+  bool claim_dequantization(const Node& matmul) {
+    const int which = broadcast_operand(matmul);
+    const Node* link = matmul.operands[which];
+    const int depth = link->rank() - 1 - which;
+    if (link->innermost_dim() != depth || matmul.sizes()[depth].hint() > most_columns_to_dequantize) return false;
+    std::vector<const Node*> steps;
+    for (; link->is(Family::view) || (link->is(Family::elementwise) && link->traits().cost <= 1);
+         link = link->operands[0])
+      steps.push_back(link);
+    if (link->op != Prim::input || (link->type.dtype != DType::i8 && link->type.dtype != DType::u8)) return false;
+    dequantizing_.insert(steps.begin(), steps.end());
+    counter("rewrites.dequantize_in_matmul") += 1;
+    return true;
   }
 
   void store_as_matrix(const Node* operand) {
@@ -282,7 +301,7 @@ class Planner {
   }
 
   bool is_free_to_repeat(const Node& node) const {
-    if (index_math_cost_.contains(&node)) return true;
+    if (index_math_cost_.contains(&node) || dequantizing_.contains(&node)) return true;
     return widens(node) || node.op == Prim::dequantize || node.op == Prim::from_cells || is_padding(node) ||
            scales_rows(node);
   }
@@ -370,6 +389,7 @@ class Planner {
   std::unordered_map<const Node*, size_t> positions_;
   std::set<size_t> waits_;
   std::unordered_set<const Node*> stored_;
+  std::unordered_set<const Node*> dequantizing_;
   /// Anchors and their epilogues.
   std::unordered_set<const Node*> anchored_;
   /// For each node of an epilogue, the one before it.

@@ -67,8 +67,9 @@ void copy_row(Emitter& out, const Slab& slab, const Sym& row, const Range& depth
   const bool is_whole = has_runs || (depth.begin == 0 && depth.end == depth.extent);
   // A window's padding is tested once for each vector.
   int lanes = out.target.lanes(compute_type(to.dtype));
-  for (int vectors = 1; is_whole && vectors < most_vectors_at_once && proves_multiple(run, 2 * lanes); vectors *= 2)
-    lanes *= 2;
+  // But dequantised weights would gather their scales, if a vector spanned two groups.
+  const int most_vectors = slab.transposed && viewed(slab.node)->is(Family::elementwise) ? 1 : most_vectors_at_once;
+  for (int vectors = 1; is_whole && vectors < most_vectors && proves_multiple(run, 2 * lanes); vectors *= 2) lanes *= 2;
   out.loop(has_runs ? Range{depth.begin / run, depth.end / run, depth.extent / run} : whole(1), [&](const Sym& number) {
     out.vector_loop(is_whole ? whole(run) : depth, lanes, [&](const Sym& within) {
       const Sym k = number * run + within;

@@ -138,8 +138,8 @@ class Scheduler {
     // A dot product's lanes are all busy, but it ends in a horizontal sum, which a short depth does not repay.
     const int most = std::max(columns_ < lanes_ ? lanes_ / 2 : lanes_ * 3 / 8, 1);
     const Sym rest = problem_.columns % lanes_;
-    // Rows that must be packed would be packed again.
-    const bool can = problem_.row_stride ? problem_.rows_are_contiguous : proves_at_most(problem_.columns, most);
+    // Rows that must be packed would be packed again, unless no columns are left for panels.
+    const bool can = problem_.row_stride ? problem_.rows_are_contiguous : columns_ <= most;
     bool has_dots = can && (depth_ >= 16 * lanes_ || problem_.columns == 1);
     if (can && rest != 0) has_dots = knobs_.pick_switch("dots", has_dots);
     if (!has_dots) return;
