@@ -98,6 +98,13 @@ def test_a_large_residual_reads_bytes(side, is_returned, reads_bytes, each_set):
     assert torch.equal(run(x[1:2])[0], got[1:2])
 
 
+def test_a_stream_with_a_sign_keeps_its_floats():
+    model = Net(lambda self, x: (stream := 2 * x) + self.layer(stream) / 100, layer=nn.Conv2d(32, 32, 3, padding=1))
+    x = torch.randn(1, 32, 70, 70)
+    x[:, 0] = 300
+    assert error(traced(model, quantize="int8")(x)[:, 1:], model(x)[:, 1:]) < ERRORS["int8"]
+
+
 def test_an_expansion_in_bytes_is_fused_into_its_depthwise_layer(each_set):
     model = nn.Sequential(nn.Conv2d(40, 200, 1), nn.SiLU(), nn.Conv2d(200, 200, 3, 2, 1, groups=200))
     x = torch.randn(2, 40, 29, 31)

@@ -22,8 +22,10 @@ Node* cells_through(const Node& image, const Node& view, const Users& users) {
     if (users.at(from).size() != 1) return nullptr;
     link = users.at(from)[0];
   }
-  return link->op == Prim::to_cells && !link->rotates() && link->operands[0]->sizes()[1] == image.sizes()[1] ? link
-                                                                                                             : nullptr;
+  // A stream that no ReLU bounds may have a few huge channels, which would wipe out their neighbours for good.
+  return link->op == Prim::to_cells && link->weight_zero() == 0 && link->operands[0]->sizes()[1] == image.sizes()[1]
+             ? link
+             : nullptr;
 }
 
 }  // namespace
