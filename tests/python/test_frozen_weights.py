@@ -20,7 +20,7 @@ FORMATS = [None, "bf16", "fp8", "int8", "int4"]
 # What rounding does to normal weights, as a share of a product's root mean square, and a quarter more.
 ERRORS = {None: 1e-6, "bf16": 3e-3, "fp8": 0.034, "int8": 0.016, "int4": 0.105}
 BITS = {None: 32, "bf16": 16, "fp8": 8.25} | (
-    {"int8": 8.25, "int4": 4.25} if DEVICE == "cpu" else {"int8": 8.5, "int4": 4.5}
+    {"int8": 8.25, "int4": 4.125} if DEVICE == "cpu" else {"int8": 8.5, "int4": 4.5}
 )
 HOST_SETS = list(_native.instruction_sets())
 SETS = HOST_SETS + ["avx512bf16-emulated", "amx-emulated"] * ("avx512" in HOST_SETS)

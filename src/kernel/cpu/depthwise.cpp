@@ -222,7 +222,7 @@ class Depthwise {
   }
 
   Microkernel expansion_tile() const {
-    if (expansion_->op != Prim::packed_matmul || expansion_->cell_size() == 0) return tall_tile(out_.target, nullptr);
+    if (expansion_->op != Prim::packed_matmul || expansion_->cell_size() == 0) return tall_tile(out_.target);
     Microkernel tile = integer_tile(out_.target, weight_format(expansion_->format()), expansion_->cell_size());
     tile.vectors = vectors_per_pixel;
     return tile;

@@ -24,13 +24,12 @@ std::vector<const Node*> views_of_cells(const Node& rows) {
   return !views.empty() && views[0]->sizes()[1].hint() >= fewest_channels ? views : std::vector<const Node*>();
 }
 
-int64_t cell_for(int64_t values, const WeightFormat& format, const Target& target) {
+int64_t cell_for(int64_t values, int64_t longest) {
   const int64_t padded = round_up(values, group).constant();
   const bool is_odd = padded / group % 2 == 1;
-  if (format.has_cell_scales()) return is_odd && padded < 256 ? group : 2 * group;
   for (int64_t cell = usual_longest_cell + group; is_odd && cell >= std::min<int64_t>(padded, 96); cell -= 2 * group)
     if (padded % cell == 0) return cell;
-  int64_t cell = target.has_matrix_unit ? longest_cell : usual_longest_cell;
+  int64_t cell = longest;
   while (round_up(padded, 2 * group) % cell != 0) cell -= 2 * group;
   return cell;
 }
@@ -54,9 +53,12 @@ bool has_few_channels(const Node& rows) { return has_windows(&rows) && views_of_
 CellLayout choose_cells(const Node& rows, const WeightFormat& format, const Target& target, bool is_convolution) {
   const std::vector<const Node*> views = views_of_cells(rows);
   const int64_t run = (views.empty() ? rows.sizes().back() : views[0]->sizes()[1]).constant();
-  const auto cell = static_cast<int>(cell_for(run, format, target));
+  // Weights with a scale for each cell leave the target no choice.
+  const bool is_free = !format.has_cell_scales();
+  const auto cell =
+      static_cast<int>(cell_for(run, is_free && target.has_matrix_unit ? longest_cell : usual_longest_cell));
   // Without VNNI, x86 leaves activations a bit less, which short cells make up for in part.
-  const bool is_short = target.byte_dots == Target::ByteDots::pairs;
+  const bool is_short = is_free && target.byte_dots == Target::ByteDots::pairs;
   // A convolutional network's channels are normalised and few, so rotating would cost more and gain less.
   return {run, is_short ? rotation_size(cell) : cell, !is_convolution};
 }

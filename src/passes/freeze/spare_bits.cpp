@@ -4,18 +4,23 @@
 #include <ranges>
 #include <unordered_set>
 
+#include "passes/freeze/cell_layout.h"
+
 namespace fusee {
 namespace {
 
 constexpr int most_bits = 6;
-constexpr int64_t weights_per_spare_bit = 4;
+/// Beyond their 4 bits, weights may take half a bit on average, of which their scales take some.
+constexpr double extra_bits = 0.5;
+constexpr double scale_bits = 16;
 /// A bit halves the error, and so leaves a quarter of the harm.
 constexpr double gain_of_a_bit = 4;
 
 /// How much more than the usual weight one harms the results, as measured on a language model. Attention exponentiates
-/// the errors of its queries and keys, and no later layer makes up for those of the last two.
-constexpr double harm_before_attention = 4;
-constexpr double harm_at_the_end = 16;
+/// the errors of its queries and keys, and no later layer makes up for those of the last two. Among equals, the
+/// earliest gains most.
+constexpr double harm_before_attention = 2;
+constexpr double harm_at_the_end = 8;
 constexpr size_t layers_at_the_end = 2;
 
 /// Layers that share their activations.
@@ -58,7 +63,7 @@ std::unordered_set<const Node*> before_attention(const Graph& graph, const Froze
 void guess_harm(std::vector<Bundle>& bundles, const Graph& graph, const FrozenInputs& frozen) {
   const std::unordered_set<const Node*> attended = before_attention(graph, frozen);
   for (Bundle& bundle : bundles)
-    if (attended.contains(bundle.members[0]->matmul)) bundle.harm_per_weight = harm_before_attention;
+    bundle.harm_per_weight = attended.contains(bundle.members[0]->matmul) ? harm_before_attention : 1;
   for (Bundle& bundle : std::span(bundles).last(std::min(layers_at_the_end, bundles.size())))
     bundle.harm_per_weight = harm_at_the_end;
 }
@@ -82,7 +87,11 @@ void spend_spare_bits(std::vector<NarrowLayer>& layers, const Graph& graph, cons
   std::vector<Bundle> bundles = find_bundles(layers);
   if (!look_up_harm(bundles, freezing, frozen)) guess_harm(bundles, graph, frozen);
   int64_t spare = 0;
-  for (const NarrowLayer& layer : layers) spare += product(layer.weights->sizes()).constant() / weights_per_spare_bit;
+  for (const NarrowLayer& layer : layers) {
+    const int cell = choose_cells(*layer.matmul->operands[0], weight_format("int4"), {}, false).cell;
+    const auto weights = static_cast<double>(product(layer.weights->sizes()).constant());
+    spare += static_cast<int64_t>(weights * (extra_bits - scale_bits / cell));
+  }
   const auto gain = [&](const Bundle& bundle) {
     return bundle.weights <= spare && bundle.bits() < most_bits ? bundle.harm_per_weight : 0;
   };

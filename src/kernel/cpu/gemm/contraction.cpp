@@ -158,9 +158,7 @@ Microkernel wide_tile(const Target& target, DType dtype) {
   return {.sums = dtype, .row_dtype = dtype, .panel_dtype = dtype, .rows = 6, .vectors = target.vector_registers / 8};
 }
 
-Microkernel tall_tile(const Target& target, std::nullptr_t) {
-  return {.rows = target.vector_registers == 32 ? 12 : 6, .vectors = 2};
-}
+Microkernel tall_tile(const Target& target) { return {.rows = target.vector_registers == 32 ? 12 : 6, .vectors = 2}; }
 
 Microkernel stored_panel_tile(const Target& target, const WeightFormat& format) {
   const bool is_widened = format.bits < 32;

@@ -40,7 +40,7 @@ inline constexpr int most_folded_vectors = 2;
 /// 6 rows of 4 vectors are 24 sums, which with 4 loads and a broadcast fit 32 registers. With 16, it is 2 vectors.
 Microkernel wide_tile(const Target& target, DType dtype);
 /// Half as wide and twice as tall where registers allow, so that panels pass by half as often.
-Microkernel tall_tile(const Target& target, std::nullptr_t = nullptr);
+Microkernel tall_tile(const Target& target);
 /// For a whole panel of frozen weights in a format of floats. Each pass reads whole cache lines of it.
 Microkernel stored_panel_tile(const Target& target, const WeightFormat& format);
 /// For cells of so many values, and a whole panel.

@@ -109,7 +109,7 @@ class IntegerTile {
     const Value groups = quotient(in_.cell, out_.integer(group));
     const Value cells = quotient(in_.depth, in_.cell);
     out_.repeat(out_.integer(0), cells, [&](Value cell) {
-      if (format_.has_cell_scales()) fetch_scales(cells + cell);
+      if (format_.has_cell_scales()) prefetch(advance(in_.scales, (cells + cell + scale_lines_ahead) * line_bytes), 2);
       out_.repeat(out_.integer(0), out_.integer(kernel_.vectors / vectors_), [&](Value part) {
         multiply_cell(cell, groups, part * (vectors_ * lanes_));
         rows_.move(out_.integer(0) - in_.cell);
@@ -119,12 +119,6 @@ class IntegerTile {
   }
 
   unsigned most_sums() const { return target_.vector_registers * (target_.byte_dots == ByteDots::pairs ? 2 : 3) / 4; }
-
-  /// As far ahead as their words: a panel, and the stream's lead.
-  void fetch_scales(Value cell) const {
-    const int64_t bytes = WeightFormat::panel_width * byte_size(DType::bf16);
-    prefetch(advance(advance(in_.scales, cell * bytes), stream_lead / 4 / format_.bits), 2);
-  }
 
   void multiply_cell(Value cell, Value groups, Value first_column) const {
     std::vector<Variable> sums;

@@ -5,6 +5,9 @@
 
 namespace fusee::kernel {
 
+/// Scales are fetched a panel and so many cells ahead, which is about as far as their words.
+inline constexpr int64_t scale_lines_ahead = 6;
+
 /// The magnitude that a cell's largest value gets, beside weights with this zero.
 int largest_activation(int zero, const Target& target);
 inline bool has_unsigned_rows(const Microkernel& kernel) {

@@ -196,6 +196,7 @@ class MatmulTask {
     if (tiling_.largest.bursts > 0)
       prefetcher_.start_stream(stored_->base(), stored_->byte_offset(0, task_.columns.begin),
                                lead_for(min(depth_, schedule_.depth_block)));
+    if (stored_) stored_->fetch_first_scales(task_.columns.begin);
     rows_.pack(task_.rows, whole(depth_));
   }
 

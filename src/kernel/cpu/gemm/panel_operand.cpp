@@ -190,6 +190,15 @@ Sym StoredPanels::bytes(const Sym& depth, const Sym& columns) const {
   return ceil_div(depth, WeightFormat::group) * format_.bits * columns * word_bytes;
 }
 
+void StoredPanels::fetch_first_scales(const Sym& column) const {
+  if (!format_.has_cell_scales()) return;
+  // Each cell has a line of them.
+  const Sym cells = scales_->sizes()[1];
+  out_.loop(whole(cells + scale_lines_ahead), [&](const Sym& line) {
+    prefetch(out_.address(out_.buffer_of(scales_), (column / sizes_[2] * cells + line) * sizes_[2]), 2);
+  });
+}
+
 Panel StoredPanels::from(const Tiling& tiling, const Sym& k, const Sym& column) const {
   const Sym& width = sizes_[2];
   const Sym within = tiling.width < WeightFormat::panel_width ? column % width : 0;

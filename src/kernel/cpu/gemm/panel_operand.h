@@ -46,6 +46,9 @@ class StoredPanels {
   /// The panel that begins at `column`, from step `k` on. If the tiles ask for that, narrow integers are widened first.
   Panel from(const Tiling& tiling, const Sym& k, const Sym& column) const;
 
+  /// Fetches the scales that the tiles, which fetch them a panel ahead, need first from this column on.
+  void fetch_first_scales(const Sym& column) const;
+
   Value base() const { return words_.base; }
   /// Where that place lies in the words, and the size of so many steps and columns.
   Sym byte_offset(const Sym& k, const Sym& column) const;
