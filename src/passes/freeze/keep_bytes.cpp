@@ -10,10 +10,6 @@
 namespace fusee {
 namespace {
 
-/// The floats of a smaller image stay in level 2, so rounding it once more would gain nothing. The batch does not
-/// count, since it must not change a result.
-constexpr int64_t fewest_values = 1 << 17;
-
 /// The `to_cells` that has an image's pixels as its rows, if that is the only thing done with `view`.
 Node* cells_through(const Node& image, const Node& view, const Users& users) {
   if (view.op != Prim::permute || view.dims() != channels_last(image.rank())) return nullptr;
@@ -37,7 +33,6 @@ int keep_bytes(Graph& graph) {
   for (const auto& node : graph.nodes) {
     const std::vector<Node*>& readers = users.at(node.get());
     if (node->rank() < 3 || node->type.dtype != DType::f32 || !node->is(Family::elementwise) || readers.size() < 2 ||
-        product(std::span(node->sizes()).subspan(1)).hint() < fewest_values ||
         !std::all_of(readers.begin() + 1, readers.end(), [](const Node* reader) { return reader->op == Prim::add; }))
       continue;
     if (Node* cells = cells_through(*node, *readers[0], users)) quantized[node.get()] = cells;
