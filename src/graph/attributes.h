@@ -40,6 +40,7 @@ using Attributes = std::vector<Attribute>;
   X(step,               Sym,         "step") \
   X(steps,              Shape,       "stride") \
   X(strides,            Shape,       "strides") \
+  X(sums_in_order,      bool,        "in_order") \
   X(uses_tanh,          bool,        "use_tanh") \
   X(wraps_negative,     bool,        "wrap_negative") \
   X(zeroes_masked_rows, bool,        "zero_masked_rows")

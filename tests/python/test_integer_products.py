@@ -32,6 +32,12 @@ def test_a_row_gets_the_same_bits_in_any_batch(form, each_set):
         assert torch.equal(run(x[:rows]), whole[:rows])
 
 
+def test_exact_layers_beside_quantised_ones_keep_their_bits_too(each_set):
+    layers = nn.Conv1d(3, 32, 11), nn.Flatten(), nn.Linear(160, 24), nn.Linear(24, 256), nn.Linear(256, 64)
+    run, x = traced(nn.Sequential(*layers), quantize="int8"), torch.randn(41, 3, 15)
+    assert torch.equal(run(x), torch.cat([run(row) for row in x.split(1)]))
+
+
 @pytest.mark.parametrize("depth", [32, 96, 130, 288, 352, 1000])
 def test_an_outlier_hardly_blurs_its_neighbours(depth, each_set):
     weight, x = torch.randn(64, depth), torch.randn(50, depth)
@@ -83,8 +89,8 @@ def test_the_first_layer_of_an_image_model_is_bf16():
     assert OPERATOR_BOUND < error(traced(layer, quantize="int8")(x), layer(x)) < ERRORS["bf16"]
 
 
-@pytest.mark.parametrize("side, is_returned, reads_bytes", [(48, False, 1), (48, True, 0), (8, False, 0)])
-def test_a_large_residual_reads_bytes(side, is_returned, reads_bytes, each_set):
+@pytest.mark.parametrize("side, is_returned, reads_bytes", [(48, False, 1), (48, True, 0), (8, False, 1)])
+def test_a_residual_after_a_relu_reads_bytes(side, is_returned, reads_bytes, each_set):
     def forward(self, x):
         stream = self.first(x).relu()
         result = stream + self.second(stream)

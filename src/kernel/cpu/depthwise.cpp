@@ -222,9 +222,12 @@ class Depthwise {
   }
 
   Microkernel expansion_tile() const {
-    if (expansion_->op != Prim::packed_matmul || expansion_->cell_size() == 0) return tall_tile(out_.target);
-    Microkernel tile = integer_tile(out_.target, weight_format(expansion_->format()), expansion_->cell_size());
+    if (expansion_->op != Prim::packed_matmul) return tall_tile(out_.target);
+    const int cell = expansion_->cell_size();
+    Microkernel tile =
+        cell == 0 ? tall_tile(out_.target) : integer_tile(out_.target, weight_format(expansion_->format()), cell);
     tile.vectors = vectors_per_pixel;
+    tile.sums_in_order = cell == 0 && expansion_->sums_in_order();
     return tile;
   }
 

@@ -211,7 +211,9 @@ class Freezer {
     const bool scales_later = bundle.cells && !bundle.format->has_cell_scales();
     for (const Tensor& part : std::span(bundle.packed).first(scales_later ? 1 : bundle.packed.size()))
       operands.push_back(part.node);
-    const Attributes attributes{std::string(bundle.format->name), columns, Sym(bundle.cells ? bundle.cells->cell : 0)};
+    // Before a quantised layer, a last bit that depended on the batch would become a whole step.
+    const Attributes attributes{std::string(bundle.format->name), columns, Sym(bundle.cells ? bundle.cells->cell : 0),
+                                freezing_.format.starts_with("int")};
     const Tensor sums = traced_tensor(graph_.add(Prim::packed_matmul, operands, attributes));
     return scales_later ? sums * slice(reshape(bundle.packed[1], {product(bundle.packed[1].sizes())}), 0, 0, columns)
                         : sums;

@@ -68,7 +68,7 @@ bool lies_along_rows(const Tensor& matrix) {
 /// Of each row of one matrix with each row of the other. If that is frozen, `fold_weights` packs it only once.
 Tensor sums_of_products(const Tensor& rows, const Tensor& columns) {
   return call_primitive(Prim::packed_matmul, {rows, pack_bytes(columns)},
-                        {std::string(name_of(columns.dtype())), columns.size(0), Sym(0)});
+                        {std::string(name_of(columns.dtype())), columns.size(0), Sym(0), false});
 }
 
 /// A product as the graph has it.

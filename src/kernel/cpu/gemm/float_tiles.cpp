@@ -58,7 +58,7 @@ class OuterProducts {
         vectors_(kernel.kind == Kind::folded ? fold : kernel.vectors),
         in_pairs_(kernel.row_dtype == DType::bf16),
         // Two FMA units with a latency of 4 need 8 independent sums, so a small tile keeps several steps apart.
-        banks_(std::min((8 + kernel.rows * vectors_ - 1) / (kernel.rows * vectors_), 4)),
+        banks_(kernel.sums_in_order ? 1 : std::min((8 + kernel.rows * vectors_ - 1) / (kernel.rows * vectors_), 4)),
         rows_(in, kernel.rows),
         panel_(in.panel) {
     while (std::ssize(sums_) < banks_ * kernel.rows * vectors_)

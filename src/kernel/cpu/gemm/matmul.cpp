@@ -58,6 +58,7 @@ MatmulProblem problem_of(Emitter& out, const Operands& operands) {
   }
   if (result.node->op == Prim::packed_matmul) {
     problem.format = &weight_format(result.node->format());
+    problem.sums_in_order = result.node->sums_in_order();
     problem.cell = result.node->cell_size();
     return problem;
   }
@@ -324,6 +325,7 @@ void emit_matmul(Emitter& out) {
   MatmulProblem problem = problem_of(out, operands);
   const WeightFormat* format = problem.format;
   const bool may_use_unit = out.target.has_matrix_unit && format != nullptr &&
+                            (format->is_integer() || !problem.sums_in_order) &&
                             suits_matrix_unit(*format, problem.cell > 0 ? problem.cell : problem.depth);
   const bool may_widen = format != nullptr && format->has_cell_scales();
   const int64_t fewest = may_use_unit ? fewest_matrix_rows(*format) : may_widen ? fewest_rows_to_widen : 0;

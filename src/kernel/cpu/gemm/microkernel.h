@@ -43,6 +43,8 @@ struct Microkernel {
   int cell = 0;
   /// Whether narrow integers reach it as bytes, since the panel was widened for all its tiles.
   bool is_widened = false;
+  /// Whether floats are added one after the other, so that a tile's height changes no bit.
+  bool sums_in_order = false;
   /// How many bursts of the prefetcher's stream it fetches in a turn.
   int bursts = 0;
   /// If not 0, outer products pass over the depth once for each part of so many vectors, unless all fit the registers.

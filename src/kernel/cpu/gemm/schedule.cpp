@@ -58,6 +58,7 @@ class Scheduler {
       problem_.format != nullptr ? keep_weights_resident() : keep_panels_resident();
       choose_streamed_rows();
     }
+    schedule_.tiling.largest.sums_in_order = problem_.sums_in_order && !problem_.format->is_integer();
     schedule_.row_unit = row_unit();
     schedule_.row_blocks = row_blocks();
     // A shallow product has too few turns to fetch much.
@@ -118,7 +119,7 @@ class Scheduler {
     // one.
     const int64_t deepest = target_.level2_bytes / 8 * depth_ / (column_bytes * tiling.width);
     if (tile.kind == Kind::outer_products && deepest < depth_ && rows_ > 2 * tiling.height() &&
-        problem_.column_unit == 1) {
+        problem_.column_unit == 1 && !problem_.sums_in_order) {
       schedule_.depth_block = even_piece(depth_, deepest, WeightFormat::group);
       schedule_.column_block = tiling.width;
     } else {

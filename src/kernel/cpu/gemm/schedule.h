@@ -27,6 +27,7 @@ struct MatmulProblem {
   bool columns_are_side_by_side = false;
   /// Both operands are bf16 in plain memory.
   bool is_plain_bf16 = false;
+  bool sums_in_order = false;
   bool uses_matrix_unit = false;
   /// Whether there are so many rows that it pays to widen narrow integers once for all of them.
   bool widens = false;
