@@ -6,8 +6,10 @@ import pathlib
 import subprocess
 import sys
 
+import numpy as np
+import pytest
 import torch
-from agreement import OPERATOR_BOUND, largest
+from agreement import OPERATOR_BOUND, compiled, largest, traced, whole_build
 from torch.utils._pytree import tree_leaves
 
 import fusee
@@ -57,6 +59,26 @@ def shipped(folder, model, args=(), kwargs=None, dynamic_shapes=None, decomposed
     fusee.export(
         program.run_decompositions() if decomposed else program, path=folder / "model.fusee", **QUICK | options
     )
+    return fusee.load(folder / "model.fusee")
+
+
+WAYS = ["torch.compile", "fusee.compile", *(pytest.param(name, marks=whole_build) for name in ("export", "build"))]
+
+
+def by_way(way, folder, model, x, **options):
+    """The model as one of the ways in compiles it. For `fusee build`, the options are those of quantisation."""
+    if way == "torch.compile":
+        return compiled(model, options=options)
+    if way == "fusee.compile":
+        return traced(model, **options)
+    if way == "export":
+        return shipped(folder, model, (x,), **options)
+    flags = [f"--quantize={options['quantize']}", "--target=native"]
+    flags += [word for pattern in options.get("keep_exact", ()) for word in ("--keep-exact", pattern)]
+    for number, call in enumerate(options.get("calibration", ())):
+        np.savez(folder / f"call{number}.npz", *call)
+        flags += ["--calibration", folder / f"call{number}.npz"]
+    command("build", saved(folder / "model.pt2", model, (x,)), *flags)
     return fusee.load(folder / "model.fusee")
 
 

@@ -1,6 +1,7 @@
 """The option `calibration`, by every way in, and the calibration that `fusee.generate` makes for itself."""
 
 import copy
+import functools
 import json
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from agreement import Net, compiled, counting, cpu_only, needs_fusee, traced, whole_build
-from shipping import command, inspected, saved, shipped
+from shipping import WAYS, by_way, command, inspected, saved
 from test_frozen_weights import error
 from test_generate import generate, prompts, tiny
 from torch import nn
@@ -17,7 +18,6 @@ import fusee
 
 pytestmark = [needs_fusee, cpu_only, pytest.mark.usefixtures("no_grad")]
 WIDTH = 128
-WAYS = ["torch.compile", "fusee.compile", *(pytest.param(name, marks=whole_build) for name in ("export", "build"))]
 
 
 def rows(count=40):
@@ -35,21 +35,7 @@ def projections():
 
 @pytest.fixture(params=WAYS)
 def way(request, tmp_path):
-    def make(model, x, **options):
-        if request.param == "torch.compile":
-            return compiled(model, options=options)
-        if request.param == "fusee.compile":
-            return traced(model, **options)
-        if request.param == "export":
-            return shipped(tmp_path, model, (x,), **options)
-        flags = [f"--quantize={options['quantize']}", "--target=native"]
-        for number, call in enumerate(options.get("calibration", ())):
-            np.savez(tmp_path / f"call{number}.npz", *call)
-            flags += ["--calibration", tmp_path / f"call{number}.npz"]
-        command("build", saved(tmp_path / "model.pt2", model, (x,)), *flags)
-        return fusee.load(tmp_path / "model.fusee")
-
-    return make
+    return functools.partial(by_way, request.param, tmp_path)
 
 
 @pytest.mark.parametrize("form", ["int4", "int8"])

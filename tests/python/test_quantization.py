@@ -1,13 +1,14 @@
 """Which weights `quantize` rounds, which it leaves alone, and how it says so."""
 
 import copy
+import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
 from agreement import OPERATOR_BOUND, Net, compiled, counting, cpu_only, needs_fusee, traced, whole_build
-from shipping import command, inspected, saved, shipped
+from shipping import WAYS, by_way, command, inspected, saved, shipped
 from test_frozen_weights import SETS, error
 from test_models import LANGUAGE, scrambled
 from torch import nn
@@ -17,7 +18,6 @@ import fusee
 pytestmark = [needs_fusee, cpu_only, pytest.mark.usefixtures("no_grad")]
 WIDTH = 64
 CHOICE = "exact (feeds a choice)"
-WAYS = ["torch.compile", "fusee.compile", *(pytest.param(name, marks=whole_build) for name in ("export", "build"))]
 
 
 def layer(outputs=WIDTH):
@@ -38,19 +38,7 @@ def rounded(run, model, x):
 
 @pytest.fixture(params=WAYS)
 def way(request, tmp_path):
-    def make(model, x, quantize="int4", keep_exact=()):
-        options = {"quantize": quantize, "keep_exact": keep_exact}
-        if request.param == "torch.compile":
-            return compiled(model, options=options)
-        if request.param == "fusee.compile":
-            return traced(model, **options)
-        if request.param == "export":
-            return shipped(tmp_path, model, (x,), **options)
-        flags = [word for pattern in keep_exact for word in ("--keep-exact", pattern)]
-        command("build", *flags, saved(tmp_path / "model.pt2", model, (x,)), "--quantize", quantize, "--target=native")
-        return fusee.load(tmp_path / "model.fusee")
-
-    return make
+    return functools.partial(by_way, request.param, tmp_path, quantize="int4")
 
 
 def one_of_each():

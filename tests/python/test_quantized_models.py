@@ -1,5 +1,6 @@
 """Models that PyTorch's own tools have quantised: `_int_mm`, PT2E and torchao. Each gives eager's answer."""
 
+import functools
 import subprocess
 import sys
 
@@ -20,7 +21,7 @@ from agreement import (
     traced,
     whole_build,
 )
-from shipping import assert_same, command, exported, saved, shipped
+from shipping import WAYS, assert_same, by_way, command, exported, saved, shipped
 from test_frozen_weights import SETS
 from torch import nn, randn
 from torchao import quantization as ao
@@ -32,20 +33,12 @@ import fusee
 
 pytestmark = [needs_fusee, cpu_only, pytest.mark.usefixtures("no_grad")]
 ops = torch.ops.quantized_decomposed
-WAYS = ["torch.compile", "fusee.compile", pytest.param("export", marks=whole_build)]
 BYTES = -128, 127, torch.int8
 
 
-@pytest.fixture(params=WAYS)
+@pytest.fixture(params=WAYS[:3])
 def way(request, tmp_path):
-    def make(model, x, **options):
-        if request.param == "torch.compile":
-            return compiled(model, options=options)
-        if request.param == "fusee.compile":
-            return traced(model, **options)
-        return shipped(tmp_path, model, (x,), **options)
-
-    return make
+    return functools.partial(by_way, request.param, tmp_path)
 
 
 def agrees(run, model, *args):
