@@ -297,6 +297,6 @@ def test_packed_weights_give_what_fusee_compile_does(tmp_path, options):
     loaded = shipped(tmp_path, model, (x,), None, ROWS, **options)
     with torch.no_grad():
         assert_same(loaded(x), fusee.compile(model, fallback=False, **options)(x))
-    bits = {None: 32, "bf16": 16, "int8": 8.5, "int4": 4.5, "fp8": 8}[options.get("quantize")]
+    bits = {None: 32, "bf16": 16, "int8": 8, "int4": 4.5, "fp8": 8}[options.get("quantize")]
     weights = inspected(tmp_path / "model.fusee")["targets"][0]["weight_bytes"]
     assert 0 <= weights - (128 + 64) * 256 * bits / 8 <= 2 * (256 + 64) * 4
