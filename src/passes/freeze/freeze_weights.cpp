@@ -150,7 +150,9 @@ class Freezer {
     if (target_.is_gpu()) return pack_weights(matrix, format, 1, format.is_integer() ? WeightFormat::group : 0);
     constexpr int width = WeightFormat::panel_width;
     if (!bundle.cells) return pack_weights(matrix, format, width);
-    return pack_weights(weights_for_cells(matrix, *bundle.cells), format, width,
+    // A slice of the panels can pass back through the rotation, but not through padding.
+    const Tensor whole_panels = pad(matrix, 0, 0, round_up(matrix.size(0), width) - matrix.size(0), 0.0);
+    return pack_weights(weights_for_cells(whole_panels, *bundle.cells), format, width,
                         format.has_cell_scales() ? bundle.cells->cell : 0);
   }
 
