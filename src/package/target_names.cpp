@@ -31,7 +31,7 @@ std::string plain(std::string name) {
 Names expand(const std::string& given, Products products) {
   const std::string name = plain(given);
   if (name == "x86" || name == "x8664" || name == "x86_64") {
-    if (products.of_bytes) return {"amx", "avx512vnni", "avx512", "avxvnni", "avx2"};
+    if (products.of_bytes) return {"amx", "avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2"};
     return products.of_bf16 ? Names{"amx", "avx512bf16", "avx512", "avx2"} : Names{"avx512", "avx2"};
   }
   if (name == "arm64" || name == "aarch64")
