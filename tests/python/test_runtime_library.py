@@ -218,6 +218,18 @@ class Projections(nn.Module):
         return {"last_hidden_state": torch.cat([self.narrow(rows), self.wide(rows)], -1) * factors}
 
 
+class Residual(nn.Module):
+    """Has an encoder's arguments and result too. Its convolution and its residual read bytes without a sign."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.layer = nn.Embedding(VOCABULARY, 64), nn.Conv1d(64, 64, 3, padding=1)
+
+    def forward(self, input_ids, attention_mask):
+        image = self.table(input_ids).transpose(1, 2).relu()
+        return {"last_hidden_state": (self.layer(image) + image).transpose(1, 2) * attention_mask.cumsum(1)[..., None]}
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates from x86")
 class TestOtherProcessors:
@@ -236,6 +248,15 @@ class TestOtherProcessors:
         command("build", archive, "-o", file, "--target", "arm64", "--quantize", "int8")
         for cpu in ARM_PROCESSORS.values():
             assert torch.cosine_similarity(embedding(*on_arm(cpu), file), want, 0) > 0.995
+
+    @pytest.mark.parametrize("target", ["neondot", "neoni8mm"])
+    def test_bytes_without_a_sign_give_the_answers_of_avx2(self, on_arm, tmp_path, target):
+        """Both keep 7 bits of them."""
+        file, ids = tmp_path / "model.fusee", torch.randint(VOCABULARY, (1, 23))
+        program = exported(Residual(), (), text(2, 12, VOCABULARY), any_text())
+        fusee.export(program, path=file, quantize="int8", target=["avx2", target])
+        want = fusee.load(file)(input_ids=ids, attention_mask=torch.ones_like(ids))["last_hidden_state"][0].mean(0)
+        assert_same(embedding(*on_arm(ARM_PROCESSORS[target]), file, tokens=ids[0].tolist()), want, MODEL_BOUND)
 
     @pytest.mark.parametrize(
         ("target", "form"),
