@@ -11,13 +11,12 @@
 #include "kernel/cpu/gemm/row_operand.h"
 #include "kernel/cpu/loop_nest.h"
 #include "kernel/cpu/templates.h"
+#include "kernel/ir/floats.h"
 
 namespace fusee::kernel {
 namespace {
 
 constexpr int64_t word_bytes = 4;
-/// Adding this rounds an f32 to a whole number, which is then in the low bits.
-constexpr double rounder = 3 << 22;
 /// So many floats wait in level 1 to be quantised together.
 constexpr int64_t staged_values = 4096;
 
@@ -140,11 +139,12 @@ class Quantizer {
   void round_to_bytes(Value cell, Value place) const {
     const Value inverse = load(advance(total_of(cell), lanes_ * word_bytes), {DType::f32});
     // Each of the terms brings the rounder's bits along.
-    const auto surplus = static_cast<int32_t>(std::bit_cast<uint32_t>(static_cast<float>(rounder)) * (cell_ / lanes_));
+    const double shift = rounder(inverse);
+    const auto surplus = static_cast<int32_t>(std::bit_cast<uint32_t>(static_cast<float>(shift)) * (cell_ / lanes_));
     Value sums = out_->integer(-int64_t{surplus}, DType::i32);
     for (int k = 0; k < cell_; k += lanes_) {
       const Value x = load(vector_at(cell, k), {DType::f32, lanes_});
-      const Value rounded = bitcast(fma(x, inverse, x.like(rounder)), DType::i32);
+      const Value rounded = bitcast(fma(x, inverse, x.like(shift)), DType::i32);
       store(advance(place, k), cast(rounded, DType::i8));
       sums = sums + rounded;
     }
