@@ -1,5 +1,5 @@
 // Operators of models that are quantised already: those of PT2E, and products with weights in bytes.
-// Each rounds where eager does, since a last bit can change a code. `passes/recognize` finds the integer products.
+// Each rounds where eager does, since a last bit can change a code. `multiply_bytes` finds the integer products.
 
 #include <limits>
 
