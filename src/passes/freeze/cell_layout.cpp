@@ -7,6 +7,7 @@
 #include "ops/arithmetic.h"
 #include "ops/primitives.h"
 #include "ops/shapes.h"
+#include "passes/freeze/constant_table.h"
 
 namespace fusee {
 namespace {
@@ -41,8 +42,7 @@ Tensor rotated(const Tensor& x, int size, bool is_transposed, float factor) {
     for (int column = 0; column < size; ++column)
       entries.push_back(factor *
                         static_cast<float>(rotation_sign(is_transposed ? column : row) * hadamard_sign(row, column)));
-  const std::string bytes(reinterpret_cast<const char*>(entries.data()), entries.size() * sizeof(float));
-  const Tensor rotation = call_primitive(Prim::constant, {}, {DType::f32, Shape{size, size}, bytes});
+  const Tensor rotation = constant_table({DType::f32, {size, size}}, entries);
   return reshape(call_primitive(Prim::matmul, {reshape(x, {product(x.sizes()) / size, size}), rotation}), x.sizes());
 }
 

@@ -3,6 +3,7 @@
 #include "ops/arithmetic.h"
 #include "ops/primitives.h"
 #include "ops/shapes.h"
+#include "passes/freeze/constant_table.h"
 
 namespace fusee {
 namespace {
@@ -16,16 +17,10 @@ struct Codes {
   std::optional<Tensor> scales;
 };
 
-template <class T>
-Tensor table(DType dtype, const std::vector<T>& numbers) {
-  const std::string bytes(reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(T));
-  return call_primitive(Prim::constant, {}, {dtype, Shape{std::ssize(numbers)}, bytes});
-}
-
 Tensor shifts_of(const BitPlane& plane) {
   std::vector<int32_t> shifts;
   for (int k = 0; k < plane.per_word(); ++k) shifts.push_back(plane.shift_of(k));
-  return placed_at(table(DType::i32, shifts), 3, 5);
+  return placed_at(constant_table({DType::i32, {std::ssize(shifts)}}, shifts), 3, 5);
 }
 
 Tensor bits_of(const Tensor& x, DType as) { return cast(call_primitive(Prim::bitcast, {x}, {as}), DType::i32); }
@@ -55,7 +50,8 @@ Tensor searched_scales(const Tensor& weights, const WeightFormat& format) {
   std::vector<float> places{-29, -32, -35, 28, 31};
   for (size_t i = 0; format.levels.empty() && i < places.size(); ++i)
     places[i] = static_cast<float>(i) / 2 - 1 - static_cast<float>(format.zero);
-  const Tensor trials = unsqueeze(inverse, within_block) * placed_at(table(DType::f32, places), within_block, 5);
+  const Tensor trials = unsqueeze(inverse, within_block) *
+                        placed_at(constant_table({DType::f32, {std::ssize(places)}}, places), within_block, 5);
   const Tensor each = unsqueeze(weights, within_block);
   // Rounding is written out twice, so that neither sum waits for it to be stored.
   const Tensor products = reduce(nearest_levels(each * trials, format) * each, {3}, "sum");

@@ -7,6 +7,7 @@
 #include "graph/windows.h"
 #include "ops/arithmetic.h"
 #include "ops/shapes.h"
+#include "passes/freeze/constant_table.h"
 #include "passes/freeze/layers.h"
 
 namespace fusee {
@@ -14,10 +15,7 @@ namespace {
 
 using Factors = std::vector<float>;
 
-Tensor as_constant(const Factors& factors) {
-  const std::string bytes(reinterpret_cast<const char*>(factors.data()), factors.size() * sizeof(float));
-  return traced_tensor(traced_graph().add(Prim::constant, {}, {DType::f32, Shape{std::ssize(factors)}, bytes}));
-}
+Tensor as_constant(const Factors& factors) { return constant_table({DType::f32, {std::ssize(factors)}}, factors); }
 
 Tensor inverses_of(Factors factors) {
   for (float& factor : factors) factor = 1 / factor;

@@ -8,6 +8,7 @@
 #include "ops/arithmetic.h"
 #include "ops/primitives.h"
 #include "ops/shapes.h"
+#include "passes/freeze/constant_table.h"
 #include "passes/freeze/packed_weights.h"
 
 namespace fusee {
@@ -99,8 +100,7 @@ Tensors winograd_weights(const Tensor& weight, int side) {
   for (int point = 0; point < span * span; ++point)
     for (int tap = 0; tap < taps * taps; ++tap)
       factors.push_back(along_one[point / span * taps + tap / taps] * along_one[point % span * taps + tap % taps]);
-  const std::string bytes(reinterpret_cast<const char*>(factors.data()), factors.size() * sizeof(double));
-  const Tensor table = call_primitive(Prim::constant, {}, {DType::f64, Shape{1, span * span, taps * taps}, bytes});
+  const Tensor table = constant_table({DType::f64, {1, span * span, taps * taps}}, factors);
   const Sym& filters = weight.size(0);
   const Sym channels = round_up(weight.size(1), WeightFormat::group);
   const Tensor by_tap = transpose(reshape(cast(weight, DType::f64), {filters, weight.size(1), taps * taps}), 1, 2);
