@@ -80,6 +80,7 @@ function(fusee_layer folder)
 endfunction()
 
 fusee_layer(core fmt::fmt)
+set(parts_of_runtime cpu cuda opencl)
 fusee_layer(runtime fusee_core Threads::Threads ${CMAKE_DL_LIBS})
 set_source_files_properties(src/core/version.cpp PROPERTIES COMPILE_DEFINITIONS FUSEE_VERSION="${PROJECT_VERSION}")
 
@@ -112,6 +113,7 @@ endif()
 
 fusee_layer(graph fusee_core)
 fusee_layer(dispatch fusee_graph)
+set(parts_of_ops composite numbers)
 fusee_layer(ops fusee_dispatch)
 set(parts_of_passes analysis simplify recognize lower freeze)
 fusee_layer(passes fusee_ops)
@@ -122,6 +124,7 @@ fusee_layer(kernel/cpu fusee_kernel_fusion)
 fusee_layer(kernel/gpu fusee_kernel_fusion)
 fusee_layer(backend/cpu fusee_kernel_cpu fusee_runtime)
 fusee_layer(backend/gpu fusee_kernel_gpu fusee_runtime)
+set(parts_of_compile cpu gpu)
 fusee_layer(compile fusee_passes fusee_backend_cpu fusee_backend_gpu)
 fusee_layer(calibrate fusee_compile)
 

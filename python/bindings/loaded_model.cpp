@@ -9,7 +9,7 @@
 #include "core/error.h"
 #include "model/model.h"
 #include "pytorch.h"
-#include "runtime/processor.h"
+#include "runtime/cpu/processor.h"
 
 namespace nb = nanobind;
 

@@ -7,7 +7,7 @@
 
 #include "bindings.h"
 #include "core/error.h"
-#include "import/composites.h"
+#include "ops/composite/composites.h"
 #include "package/build.h"
 
 namespace nb = nanobind;

@@ -4,7 +4,7 @@
 
 #include "bindings.h"
 #include "compile/compile.h"
-#include "compile/cpu_key.h"
+#include "compile/cpu/dispatch_key.h"
 #include "core/counters.h"
 #include "core/log.h"
 #include "ops/operators.h"

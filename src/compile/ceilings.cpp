@@ -7,7 +7,7 @@
 #include "backend/cpu/codegen.h"
 #include "core/log.h"
 #include "kernel/ir/builder.h"
-#include "runtime/loader.h"
+#include "runtime/cpu/loader.h"
 
 namespace fusee {
 namespace {

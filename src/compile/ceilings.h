@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/scheduler.h"
+#include "runtime/cpu/scheduler.h"
 
 // What this CPU can do at best, measured with generated kernels. Each call takes some tens of milliseconds.
 

@@ -4,9 +4,9 @@
 
 #include "backend/cpu/targets.h"
 #include "compile/cache.h"
-#include "compile/cpu_key.h"
-#include "compile/cpu_program.h"
-#include "compile/gpu_program.h"
+#include "compile/cpu/dispatch_key.h"
+#include "compile/cpu/program.h"
+#include "compile/gpu/program.h"
 #include "compile/memory_plan.h"
 #include "compile/stages.h"
 #include "core/counters.h"
@@ -18,7 +18,7 @@
 #include "format/encoding.h"
 #include "graph/text.h"
 #include "passes/user_passes.h"
-#include "runtime/processor.h"
+#include "runtime/cpu/processor.h"
 
 namespace fusee {
 namespace {

@@ -5,9 +5,9 @@
 #include "core/parallel_jobs.h"
 #include "graph/text.h"
 #include "passes/freeze/slice_recipe.h"
+#include "runtime/cpu/processor.h"
 #include "runtime/executable.h"
 #include "runtime/footprint.h"
-#include "runtime/processor.h"
 
 namespace fusee {
 namespace {

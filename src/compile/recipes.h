@@ -3,7 +3,7 @@
 
 #include "compile/compile.h"
 #include "core/function_ref.h"
-#include "runtime/scheduler.h"
+#include "runtime/cpu/scheduler.h"
 
 namespace fusee {
 

@@ -14,10 +14,10 @@
 #include <chrono>
 
 #include "core/error.h"
+#include "runtime/cpu/processor.h"
+#include "runtime/cpu/threads.h"
 #include "runtime/pages.h"
 #include "runtime/places.h"
-#include "runtime/processor.h"
-#include "runtime/threads.h"
 
 namespace fusee {
 namespace {

@@ -7,10 +7,10 @@
 #include "dispatch/functionalize.h"
 #include "dispatch/recording.h"
 #include "dispatch/trace.h"
-#include "import/composites.h"
 #include "import/custom_calls.h"
 #include "import/sharing.h"
 #include "ops/arithmetic.h"
+#include "ops/composite/composites.h"
 #include "ops/primitives.h"
 #include "ops/shapes.h"
 

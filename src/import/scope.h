@@ -2,8 +2,8 @@
 
 #include <unordered_map>
 
-#include "import/numbers.h"
 #include "import/signature.h"
+#include "ops/numbers/numbers.h"
 
 namespace fusee::pt2 {
 

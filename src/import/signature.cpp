@@ -4,7 +4,7 @@
 #include <set>
 
 #include "dispatch/trace.h"
-#include "import/expressions.h"
+#include "ops/numbers/expressions.h"
 
 namespace fusee::pt2 {
 namespace {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "runtime/processor.h"
+#include "runtime/cpu/processor.h"
 
 namespace fusee::measure {
 namespace {

@@ -7,7 +7,7 @@
 #include "core/error.h"
 #include "core/join.h"
 #include "core/log.h"
-#include "runtime/processor.h"
+#include "runtime/cpu/processor.h"
 
 namespace fusee {
 namespace {

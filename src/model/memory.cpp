@@ -4,7 +4,7 @@
 #include <cstring>
 #include <map>
 
-#include "runtime/cuda_device.h"
+#include "runtime/cuda/device.h"
 #include "runtime/pages.h"
 #include "runtime/places.h"
 

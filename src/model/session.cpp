@@ -4,8 +4,8 @@
 
 #include "core/error.h"
 #include "model/arguments.h"
+#include "runtime/cpu/processor.h"
 #include "runtime/places.h"
-#include "runtime/processor.h"
 
 namespace fusee {
 

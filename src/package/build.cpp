@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "compile/compile.h"
-#include "compile/cpu_key.h"
+#include "compile/cpu/dispatch_key.h"
 #include "core/join.h"
 #include "format/encoding.h"
 #include "graph/specialize.h"

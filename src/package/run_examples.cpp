@@ -4,7 +4,7 @@
 
 #include "calibrate/calibrator.h"
 #include "model/arguments.h"
-#include "runtime/processor.h"
+#include "runtime/cpu/processor.h"
 
 namespace fusee {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/processor.h"
+#include "runtime/cpu/processor.h"
 
 namespace fusee {
 

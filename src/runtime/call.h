@@ -2,8 +2,8 @@
 
 #include <functional>
 
+#include "runtime/cpu/scheduler.h"
 #include "runtime/program.h"
-#include "runtime/scheduler.h"
 
 namespace fusee {
 

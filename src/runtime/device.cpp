@@ -6,8 +6,8 @@
 #include "core/environment.h"
 #include "core/error.h"
 #include "core/fork_safety.h"
-#include "runtime/cuda_device.h"
-#include "runtime/opencl_device.h"
+#include "runtime/cuda/device.h"
+#include "runtime/opencl/device.h"
 
 namespace fusee {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 #include "core/linked_kernel.h"
-#include "runtime/cpu_engine.h"
+#include "runtime/cpu/engine.h"
 
 namespace fusee {
 namespace {

@@ -7,7 +7,7 @@
 
 #include <csignal>
 
-#include "runtime/processor.h"
+#include "runtime/cpu/processor.h"
 #include "tune/messages.h"
 #include "tune/rig.h"
 

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <thread>
 
-#include "compile/cpu_key.h"
+#include "compile/cpu/dispatch_key.h"
 #include "core/counters.h"
 #include "dispatch/recording.h"
 #include "graph/rewrite.h"

@@ -7,7 +7,7 @@
 #include <cstring>
 #include <random>
 
-#include "compile/cpu_key.h"
+#include "compile/cpu/dispatch_key.h"
 #include "core/error.h"
 #include "graph/text.h"
 #include "kernel/fusion/placement.h"

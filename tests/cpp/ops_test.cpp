@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "compile/cpu_key.h"
+#include "compile/cpu/dispatch_key.h"
 #include "dispatch/recording.h"
 #include "graph/text.h"
 #include "ops/operators.h"

@@ -10,7 +10,7 @@
 #include "core/interrupts.h"
 #include "core/parallel_jobs.h"
 #include "runtime/block_pool.h"
-#include "runtime/scheduler.h"
+#include "runtime/cpu/scheduler.h"
 
 namespace fusee {
 namespace {

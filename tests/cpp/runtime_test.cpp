@@ -8,8 +8,8 @@
 #include <thread>
 
 #include "graph_checks.h"
+#include "runtime/cpu/processor.h"
 #include "runtime/executable.h"
-#include "runtime/processor.h"
 
 namespace fusee {
 namespace {

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <random>
 
-#include "compile/merge_launches.h"
+#include "compile/gpu/merge_launches.h"
 #include "graph/text.h"
 #include "graph_checks.h"
 #include "passes/simplify/narrow_products.h"

@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "compile/cpu_key.h"
+#include "compile/cpu/dispatch_key.h"
 #include "core/environment.h"
 #include "graph_checks.h"
 #include "simulator/simulate.h"

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "compile/gpu_steps.h"
+#include "compile/gpu/steps.h"
 
 namespace fusee {
 

@@ -1,6 +1,6 @@
 // The sizes and the guards of an exported program.
 
-#include "import/expressions.h"
+#include "ops/numbers/expressions.h"
 
 #include "dispatch/trace.h"
 

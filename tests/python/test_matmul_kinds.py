@@ -124,7 +124,7 @@ def test_a_cutlass_instance_uses_tensor_cores(monkeypatch, tmp_path):
 DECLARATIONS_CHECK = """
 #include <cublasLt.h>
 #include <type_traits>
-#include "runtime/cublaslt_api.h"
+#include "runtime/cuda/cublaslt_api.h"
 using namespace fusee::cublaslt;
 
 template <class R, class... Ours, class S, class... Theirs>

@@ -14,7 +14,7 @@
 #include "backend/cpu/llvm_ir.h"
 #include "core/error.h"
 #include "core/parallel_jobs.h"
-#include "runtime/processor.h"
+#include "runtime/cpu/processor.h"
 
 namespace fusee::cpu {
 namespace {

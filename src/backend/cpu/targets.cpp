@@ -7,7 +7,7 @@
 #include "core/environment.h"
 #include "core/error.h"
 #include "core/join.h"
-#include "runtime/processor.h"
+#include "runtime/cpu/processor.h"
 
 namespace fusee::cpu {
 namespace {

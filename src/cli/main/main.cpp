@@ -7,7 +7,7 @@
 #include "core/version.h"
 #include "format/files.h"
 #include "model/session.h"
-#include "runtime/processor.h"
+#include "runtime/cpu/processor.h"
 #include "runtime/shared_library.h"
 #include "tune/serve.h"
 

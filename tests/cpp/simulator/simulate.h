@@ -1,6 +1,6 @@
 #pragma once
 
-#include "compile/gpu_steps.h"
+#include "compile/gpu/steps.h"
 #include "runtime/executable.h"
 
 namespace fusee::simulator {

@@ -7,7 +7,7 @@
 #include <type_traits>
 
 #include "backend/gpu/nvrtc_api.h"
-#include "runtime/cuda_driver.h"
+#include "runtime/cuda/driver.h"
 
 using namespace fusee::cuda;
 using fusee::gpu::NvrtcProgram;
