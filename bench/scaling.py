@@ -18,7 +18,7 @@ import torch
 
 import fusee
 from bench.workloads import build
-from fusee._watching import watcher
+from fusee._core.listener import watcher
 
 THREADS = (16, 64)
 DEFAULT_WORKLOADS = ("hf/bert:8x128", "timm/resnet50:8x224")

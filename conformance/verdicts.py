@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 import fusee
 from conformance.comparison import difference
 from conformance.samples import Case, Sample
-from fusee._call_outs import CallOut
+from fusee._execute.call_outs import CallOut
 
 # An entry gets the first of these that any of its samples gets.
 KINDS = {

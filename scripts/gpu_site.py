@@ -64,7 +64,7 @@ def add_python_files() -> None:
     metadata = SITE / "fusee-0.dist-info"
     metadata.mkdir(exist_ok=True)
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: fusee\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text("[torch_dynamo_backends]\nfusee = fusee._backend:backend\n")
+    (metadata / "entry_points.txt").write_text("[torch_dynamo_backends]\nfusee = fusee._dynamo.backend:backend\n")
 
 
 def unpack() -> str | None:

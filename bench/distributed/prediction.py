@@ -10,10 +10,10 @@ import transformers as hf
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from fusee import _native
-from fusee._arguments import DynamicDims
-from fusee._decoding_step import Step, cache_shapes
-from fusee._options import parse_options
-from fusee._traced import Traced, as_call
+from fusee._core.options import parse_options
+from fusee._direct.arguments import DynamicDims
+from fusee._direct.compiled_function import Traced, as_call
+from fusee._generation.decoding_step import Step, cache_shapes
 
 # From the data sheet of the H100 SXM: dense bf16, and its memory.
 FLOPS, MEMORY_BYTES = 989e12, 3.35e12

@@ -17,7 +17,7 @@ from transformers.distributed import DistributedConfig
 from bench.distributed.engines import Fusee, Outcome, PyTorch
 from bench.distributed.overlap import traced_overlap
 from bench.language.models import prompts
-from fusee._dtensors import shard_of
+from fusee._core.dtensors import shard_of
 
 STEPS = 17
 PROMPTS = {"peers": 128, "passes": 512}

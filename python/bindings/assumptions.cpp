@@ -44,7 +44,7 @@ struct UsualTensor {
   }
 };
 
-/// One node of the arguments, as `_arguments.py` describes it.
+/// One node of the arguments, as `_direct/arguments.py` describes it.
 struct Form {
   enum class Kind : uint8_t { constant, integer, tensor, sequence, mapping, object, repeated, unread };
 

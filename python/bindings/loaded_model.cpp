@@ -1,4 +1,4 @@
-// A call of a `.fusee` file on PyTorch's tensors or NumPy's arrays. `_arrays.py` handles those of an unusual kind.
+// A call of a `.fusee` file on PyTorch's tensors or NumPy's arrays. `_files/arrays.py` handles those of an unusual kind.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 

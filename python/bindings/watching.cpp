@@ -1,4 +1,4 @@
-// Tells before each call of `fusee.compile` that the places which `_watch.py` lists still hold what they did.
+// Tells before each call of `fusee.compile` that the places which `_direct/watch.py` lists still hold what they did.
 //
 // A full check compares each place's contents. It also notes the words of memory that would change with them, such as a
 // list's length or a dict's version, so that later checks need only compare those.

@@ -6,12 +6,12 @@ from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
 import fusee._native as _native
-from fusee._benchmark import Timings
-from fusee._explanation import Explanation
+from fusee._profile.benchmark import Timings
+from fusee._profile.explanation import Explanation
 
 if TYPE_CHECKING:
-    from fusee._graph_passes import Node
-    from fusee._library import Library
+    from fusee._library.graph_passes import Node
+    from fusee._library.library import Library
 
 __all__ = [
     "Library",
@@ -32,11 +32,11 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """These two need PyTorch, which `import fusee` does not load."""
     if name == "Library":
-        from fusee._library import Library
+        from fusee._library.library import Library
 
         return Library
     if name == "Node":
-        from fusee._graph_passes import Node
+        from fusee._library.graph_passes import Node
 
         return Node
     raise AttributeError(f"module 'fusee' has no attribute {name!r}")
@@ -47,8 +47,8 @@ def compile(model_or_class: Any = None, /, dynamic_dims: dict[Any, Any] | None =
 
     Dimension 0 of each tensor argument may vary, and so may any size that is seen to, unless `dynamic_dims` says which.
     """
-    from fusee._compiled_module import compile_anything
-    from fusee._options import parse_options
+    from fusee._core.options import parse_options
+    from fusee._direct.compiled_module import compile_anything
 
     if model_or_class is None:
         return lambda target: compile(target, dynamic_dims, **options)
@@ -57,7 +57,7 @@ def compile(model_or_class: Any = None, /, dynamic_dims: dict[Any, Any] | None =
 
 def warm_up(compiled: Any, /, *args: Any, **kwargs: Any) -> None:
     """Builds all that `fusee.compile` needs for calls like this one, without making it. Later calls never compile."""
-    from fusee._compiled_module import traced_in
+    from fusee._direct.compiled_module import traced_in
 
     traced = traced_in(compiled)
     if traced is None:
@@ -78,7 +78,7 @@ def generate(
     **settings_and_options: Any,
 ) -> Any:
     """The prompts with the tokens that one of transformers' causal models adds, as `model.generate` returns them."""
-    from fusee._generate import generate
+    from fusee._generation.generate import generate
 
     # As in transformers, None unsets what the config says.
     if max_new_tokens is not ...:
@@ -97,7 +97,7 @@ def export(
     **options: Any,
 ) -> None:
     """Compiles a module, or what `torch.export.export` has made of one, into a `.fusee` file."""
-    from fusee._export import export
+    from fusee._files.export import export
 
     export(model, args, kwargs, path, dynamic_shapes, options)
 
@@ -114,14 +114,14 @@ def load(
 
     With `share`, the weights are mapped so that processes share them, and the file must not be written while in use.
     """
-    from fusee._loaded_model import LoadedModel
+    from fusee._files.loaded_model import LoadedModel
 
     return LoadedModel(path, target, threads, plugins, share)
 
 
 def release_weights(model: Any) -> int:
     """Frees the weights that compiled code reads only in packed form, and returns their bytes. Eager then fails."""
-    from fusee._frozen import release_weights
+    from fusee._core.frozen import release_weights
 
     return release_weights(model)
 
@@ -135,7 +135,7 @@ def explain(
     model: Callable[..., Any], /, *args: Any, fusee_options: dict[str, Any] | None = None, **kwargs: Any
 ) -> Explanation:
     """Compiles `model`, calls it once without gradients, and tells what became of it: print that, or `save` it."""
-    from fusee._explain import explain
+    from fusee._profile.explain import explain
 
     return explain(model, args, kwargs, {} if fusee_options is None else fusee_options)
 
@@ -155,7 +155,7 @@ def benchmark(
 
     At each of `sizes` the functions get what `inputs` makes of it, or else the size itself, before `args`.
     """
-    from fusee._benchmark import benchmark
+    from fusee._profile.benchmark import benchmark
 
     return benchmark(functions, args, kwargs or {}, sizes, inputs, seconds, synchronize)
 

@@ -9,12 +9,16 @@ import torch
 from torch._guards import TracingContext
 from torch._subclasses import FakeTensor, FakeTensorMode
 
-from fusee import _argument_symbols, _native, _planning, _tracer, _tracing
-from fusee._arguments import Arguments, Ones
-from fusee._dynamo_graph import DynamoGraph
-from fusee._planning import Planner
-from fusee._traced import as_call
-from fusee._witness import Witness, roots_of
+from fusee import _native
+from fusee._direct import argument_symbols as _argument_symbols
+from fusee._direct import fake_tracer as _tracer
+from fusee._direct import planning as _planning
+from fusee._direct.arguments import Arguments, Ones
+from fusee._direct.compiled_function import as_call
+from fusee._direct.planning import Planner
+from fusee._direct.witness import Witness, roots_of
+from fusee._record import graph_recording as _tracing
+from fusee._record.dynamo_graph import DynamoGraph
 
 
 @dataclass

@@ -15,8 +15,8 @@ from agreement import MODEL_BOUND, agree, compiled, counting, cpu_only, traced, 
 
 import fusee
 from fusee import _native
-from fusee._reading import Reading
-from fusee._snapshot import Snapshot
+from fusee._direct.reading import Reading
+from fusee._direct.snapshot import Snapshot
 
 pytestmark = [whole_build, pytest.mark.usefixtures("no_grad")]
 HERE = pathlib.Path(__file__).parent
@@ -71,8 +71,8 @@ def test_what_the_keys_cover(log, monkeypatch):
     assert "cache miss for the trace: the nearest entry differs in the model's configuration" in log()
     start(traced, passes={"choose_layouts": False})
     assert log().count("the nearest entry differs in the options") == 2
-    monkeypatch.setattr("fusee._plan_cache.HOST_VERSION", "3.0")
-    monkeypatch.setattr("fusee._build.HOST_VERSION", "3.0")
+    monkeypatch.setattr("fusee._direct.plan_cache.HOST_VERSION", "3.0")
+    monkeypatch.setattr("fusee._execute.compiled_program.HOST_VERSION", "3.0")
     start(traced)
     assert log().count("the nearest entry differs in PyTorch's version") == 2
 

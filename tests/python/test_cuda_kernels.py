@@ -13,8 +13,8 @@ from test_generate import load
 
 from bench.workloads import BASIC, construct
 from fusee import _native
-from fusee._generate import Generator
-from fusee._options import Options
+from fusee._core.options import Options
+from fusee._generation.generate import Generator
 
 pytestmark = [needs_fusee, cpu_only]
 

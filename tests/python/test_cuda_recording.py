@@ -10,7 +10,7 @@ from agreement import EXACT, OPERATOR_BOUND, cpu_only, layout, needs_fusee, tens
 from fake_cuda import Fakes
 
 import fusee
-from fusee._options import Options
+from fusee._core.options import Options
 
 pytestmark = [needs_fusee, cpu_only]
 
@@ -24,7 +24,7 @@ def run_as_on_cuda(fn, *args, on_host=(), dynamic=None):
     recorded = fakes.record(fn, *moved, dynamic=dynamic)
     trace, real = recorded.trace, {id(fake): x for fake, x in zip(moved, args, strict=True)}
     assert trace.device == torch.device("cuda:0") and not trace.missing
-    with mock.patch("fusee._tracing.open_device", return_value=None):
+    with mock.patch("fusee._record.graph_recording.open_device", return_value=None):
         build = trace.build()
     build.recorded.place = torch.device("cpu")
     results = build.load(Options()).run(tuple(real.get(id(x), x) for x in recorded.arguments))

@@ -8,7 +8,7 @@ from agreement import OPERATOR_BOUND, agree, compiled, counting, cpu_only, needs
 from fake_cuda import Fakes
 
 import fusee
-from fusee import _devices
+from fusee._core import devices as _devices
 
 pytestmark = [needs_fusee, cpu_only]
 

@@ -66,7 +66,7 @@ def test_constants_of_fp8(dtype):
 
 @needs_fusee
 def test_overflow_of_older_pytorch(monkeypatch):
-    monkeypatch.setattr("fusee._build.E4M3_SATURATES", False)
+    monkeypatch.setattr("fusee._execute.compiled_program.E4M3_SATURATES", False)
     x = torch.tensor([1, 448, 464, 464.01, -465, torch.inf, torch.nan])
     assert compiled(lambda x: x.to(E4M3))(x).view(torch.uint8).tolist() == [0x38, 0x7E, 0x7E, 0x7F, 0xFF, 0x7F, 0x7F]
 

@@ -12,7 +12,7 @@ from agreement import compiled, cpu_only, needs_fusee, traced, whole_build
 from shipping import shipped
 from torch import nn
 
-from fusee import _locks
+from fusee._core import locks as _locks
 
 pytestmark = [cpu_only, needs_fusee, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
 

@@ -13,7 +13,7 @@ from test_models import TRANSFORMERS, scrambled
 
 import fusee
 from fusee import _native
-from fusee._options import Options
+from fusee._core.options import Options
 
 pytestmark = [needs_fusee, pytest.mark.usefixtures("no_grad")]
 FORMATS = [None, "bf16", "fp8", "int8", "int4"]

@@ -27,7 +27,7 @@ def test_composites_have_pytorchs_schemas():
 
 @not_in_2_11("an archive cannot hold uint32")
 def test_every_dtype_keeps_its_number(tmp_path):
-    from fusee._dtypes import TORCH_DTYPES
+    from fusee._core.dtypes import TORCH_DTYPES
 
     model = nn.Module()
     for number, dtype in enumerate(TORCH_DTYPES):

@@ -12,7 +12,8 @@ from fake_cuda import Fakes
 from ranks import on_ranks, passes_on_ranks
 
 from bench.language.fusion_cases import FP8, llama_norm
-from fusee import _native, _peers
+from fusee import _native
+from fusee._distributed import peers as _peers
 
 pytestmark = [needs_fusee, cpu_only]
 WIDTH, HIDDEN, LAYERS = 32, 192, 2

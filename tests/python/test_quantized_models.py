@@ -167,7 +167,7 @@ def test_packed_nibbles_are_read_as_each_instruction_set_lays_them_out():
     """The tests below have this processor's layout."""
     program = """
 import torch
-from fusee._int4_packing import int4_product
+from fusee._aten.int4_packing import int4_product
 packed = torch._convert_weight_to_int4pack_for_cpu(torch.randint(16, (80, 64), dtype=torch.int32), 1)
 operands = torch.randn(3, 64), packed, 32, torch.rand(2, 80, 2)
 if (ours := int4_product(*operands)) is not NotImplemented:

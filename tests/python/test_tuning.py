@@ -150,7 +150,7 @@ def test_a_wrong_budget(seconds):
 
 
 def test_ctrl_c_keeps_what_was_found_and_ends_the_worker(folder, monkeypatch):
-    monkeypatch.setattr("fusee._tuning._show", lambda line: os.kill(os.getpid(), signal.SIGINT))
+    monkeypatch.setattr("fusee._execute.tuning._show", lambda line: os.kill(os.getpid(), signal.SIGINT))
     # A shell's background job starts with this signal ignored.
     with handling(signal.SIGINT, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
         run(*layers(3), traced, mode="max-autotune", tuning_seconds=3)

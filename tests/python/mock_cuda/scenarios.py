@@ -11,7 +11,7 @@ import torch
 
 import fusee
 from fusee import _native
-from fusee._dtypes import TORCH_DTYPES
+from fusee._core.dtypes import TORCH_DTYPES
 
 driver = ctypes.CDLL(os.environ["MOCK_CUDA"])
 driver.mock_take_events.restype = ctypes.c_char_p

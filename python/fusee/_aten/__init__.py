@@ -1,0 +1,1 @@
+"""What Fusee must know of PyTorch's operators before it records them."""

@@ -1,0 +1,1 @@
+"""Options, devices, dtypes and frozen weights: what all other packages use."""

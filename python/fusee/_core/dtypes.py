@@ -1,0 +1,44 @@
+"""PyTorch's dtypes and ours."""
+
+import torch
+
+from fusee import _native
+from fusee._core.devices import check_device
+
+# In the order of `_native.DType`.
+TORCH_DTYPES = [
+    torch.bool,
+    torch.uint8,
+    torch.int8,
+    torch.int16,
+    torch.int32,
+    torch.int64,
+    torch.uint16,
+    torch.uint32,
+    torch.uint64,
+    torch.float8_e4m3fn,
+    torch.float8_e5m2,
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+]
+_NATIVE_DTYPES = dict(zip(TORCH_DTYPES, _native.DType, strict=True))
+
+# In older versions of PyTorch, what is too large for this type becomes NaN.
+E4M3_SATURATES = bool(torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float() == 448)
+
+
+def native_dtype(dtype: torch.dtype) -> _native.DType:
+    try:
+        return _NATIVE_DTYPES[dtype]
+    except KeyError:
+        raise _native.Unsupported(f"there are no kernels for {dtype}") from None
+
+
+def checked_dtype(tensor: torch.Tensor) -> _native.DType:
+    """The dtype of a tensor that kernels can read. Raises Unsupported for any other."""
+    check_device(tensor.device)
+    if tensor.layout != torch.strided:
+        raise _native.Unsupported(f"there are no kernels for the layout {tensor.layout}")
+    return native_dtype(tensor.dtype)

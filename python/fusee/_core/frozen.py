@@ -1,0 +1,257 @@
+"""Frozen weights in the form that programs read: made once for each model, and never cached with the code."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import math
+import mmap
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fusee import _native
+from fusee._core.dtensors import is_dtensor, shard_of
+from fusee._core.dtypes import TORCH_DTYPES
+from fusee._core.locks import new_lock
+
+Tensors = tuple[torch.Tensor, ...]
+_CACHE_LINE = 64
+
+
+class Identity:
+    """Stands for one weight, also after it is released."""
+
+    def __init__(self) -> None:
+        # Whether some program reads the weight itself.
+        self.is_read = False
+        # What was packed from it, once there is nothing else left of it.
+        self.kept: dict[Any, Tensors] = {}
+
+
+class ReleasedWeight(torch.Tensor):
+    """Has a weight's dtype, sizes and strides, but no memory."""
+
+    identity: Identity
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, weight: torch.Tensor) -> ReleasedWeight:
+        made = torch.Tensor._make_wrapper_subclass(
+            cls,
+            weight.shape,
+            weight.stride(),
+            dtype=weight.dtype,
+            device=weight.device,
+            requires_grad=weight.requires_grad,
+        )
+        made.identity = _identity_of(weight)
+        made._is_param = isinstance(weight, torch.nn.Parameter)  # type: ignore[attr-defined]
+        return made
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"ReleasedWeight({self.dtype}, {list(self.shape)})"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        raise RuntimeError(f"fusee: {func.name()} needs a weight that was released. Load the model again.")
+
+
+_identities = WeakIdKeyDictionary()
+_stores: weakref.WeakSet[PackedWeights] = weakref.WeakSet()
+
+
+def _identity_of(weight: torch.Tensor) -> Identity:
+    return weight.identity if isinstance(weight, ReleasedWeight) else _identities.setdefault(weight, Identity())
+
+
+def _stamp(weights: Tensors) -> bytes:
+    return _native.stamp(weights, range(len(weights)))
+
+
+class PackedWeights:
+    """What the programs of one compiled model share."""
+
+    def __init__(self) -> None:
+        self.lock = new_lock()
+        # By a recipe and the identities of its weights: their stamp, and the results.
+        self.entries: dict[tuple[Any, ...], tuple[bytes, Tensors]] = {}
+        # Whatever holds on to weights or to entries, and has `forget_weights`.
+        self.users: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.packers: weakref.WeakSet[Packer] = weakref.WeakSet()
+        self._watches: dict[Identity, Any] = {}
+        _stores.add(self)
+
+    def watch(self, weight: torch.Tensor) -> None:
+        """What was packed from a weight goes when the weight does."""
+        identity, store = _identity_of(weight), weakref.ref(self)
+
+        def drop(_: Any) -> None:
+            if alive := store():
+                alive._watches.pop(identity, None)
+                alive.entries = {key: entry for key, entry in list(alive.entries.items()) if identity not in key}
+                alive.reset_packers()
+
+        self._watches[identity] = weakref.ref(weight, drop)
+
+    def reset_packers(self) -> None:
+        for packer in list(self.packers):
+            packer.ready.clear()
+
+
+class Packer:
+    """Gives one program its packed weights. `frozen` are the positions of the weights that it reads as they are."""
+
+    def __init__(
+        self,
+        program: _native.Program,
+        positions: list[int],
+        frozen: list[int],
+        store: PackedWeights,
+        compiling: _native.CompileOptions,
+        device: _native.Device | None,
+    ) -> None:
+        self._packings = [(each.recipe, [positions[index] for index in each.sources]) for each in program.packings]
+        self.sources = sorted({position for _, sources in self._packings for position in sources})
+        self._frozen, self._store, self._compiling, self._device = frozen, store, compiling, device
+        # By the stamp of the arguments at `sources`. The runner looks here too.
+        self.ready: dict[bytes, Tensors] = {}
+        store.packers.add(self)
+
+    def __call__(self, arguments: Sequence[Any]) -> Tensors | None:
+        """None if the weights are not laid out as they were traced."""
+        stamp = _native.stamp(arguments, self.sources)
+        packed = self.ready.get(stamp)
+        if packed is None:
+            with self._store.lock:
+                packed = self._gather(arguments)
+            if packed is not None:
+                self.ready[stamp] = packed
+        return packed
+
+    def _gather(self, arguments: Sequence[Any]) -> Tensors | None:
+        for position in self._frozen:
+            if arguments[position] is not None:
+                _identity_of(arguments[position]).is_read = True
+        jobs = [(recipe, tuple(arguments[position] for position in sources)) for recipe, sources in self._packings]
+        if any(weight is None for _, weights in jobs for weight in weights):
+            return None
+        keys = [(recipe, *map(_identity_of, weights)) for recipe, weights in jobs]
+        found = [self._look_up(key, weights) for key, (_, weights) in zip(keys, jobs, strict=True)]
+        missing = [number for number, packed in enumerate(found) if packed is None]
+        made = self._pack([jobs[number] for number in missing]) if missing else []
+        if made is None:
+            return None
+        for number, packed in zip(missing, made, strict=True):
+            if keys[number] in self._store.entries:
+                self._store.reset_packers()
+            self._store.entries[keys[number]] = _stamp(jobs[number][1]), packed
+            for weight in jobs[number][1]:
+                self._store.watch(weight)
+            found[number] = packed
+        return tuple(itertools.chain.from_iterable(found))  # type: ignore[arg-type]
+
+    def _look_up(self, key: tuple[Any, ...], weights: Tensors) -> Tensors | None:
+        if any(isinstance(weight, ReleasedWeight) for weight in weights):
+            if key not in key[1].kept:
+                raise RuntimeError(
+                    "fusee: this call needs the weights in another form than they had when they were released. "
+                    "Load the model again."
+                )
+            return key[1].kept[key]
+        stamp, packed = self._store.entries.get(key, (b"", None))
+        return packed if stamp == _stamp(weights) else None
+
+    def _pack(self, jobs: list[tuple[str, Tensors]]) -> list[Tensors] | None:
+        start = time.perf_counter()
+        texts = list(dict.fromkeys(text for text, _ in jobs))
+        recipes = dict(zip(texts, _native.compile_recipes(texts, self._compiling), strict=True))
+        with torch.inference_mode(False):
+            made = _allocate([recipes[text] for text, _ in jobs], jobs[0][1][0].device)
+            # One recipe at a time, since each keeps the memory of its temporaries.
+            for text, recipe in recipes.items():
+                uses = [(weights, results) for (own, weights), results in zip(jobs, made, strict=True) if own == text]
+                if not self._run(recipe, uses):
+                    return None
+        _native.count("packed_bytes", sum(tensor.nbytes for results in made for tensor in results))
+        _native.log(f"packed {len(jobs)} weights in {1000 * (time.perf_counter() - start):.1f} ms")
+        return made
+
+    def _run(self, recipe: _native.Recipe, uses: list[tuple[Tensors, Tensors]]) -> bool:
+        """Fills each use's results from its weights. False if those are not laid out as they were traced."""
+        runs, count = recipe.runs, recipe.program.input_count
+        signature = _native.Signature()
+        signature.inputs = signature.unchecked = list(range(count))
+        signature.sizes = list(range(count, count + len(runs[0].sizes)))
+        runner = _native.Runner(recipe.program, signature, TORCH_DTYPES, self._device)
+        for weights, results in uses:
+            if not runner.fits((*weights, *runs[0].sizes)):
+                return False
+            for run in runs:
+                runner.run_into((*weights, *run.sizes), results, run.offsets)
+        return True
+
+
+def _allocate(recipes: list[_native.Recipe], device: torch.device) -> list[Tensors]:
+    """The results of each. On the host they share huge pages, with the matrices first and in the order of their use, so
+    that prefetching runs on from one into the next."""
+    types = {
+        (part, number): (TORCH_DTYPES[dtype], sizes)
+        for number, recipe in enumerate(recipes)
+        for part, (dtype, sizes) in enumerate(recipe.results)
+    }
+    if device.type == "cpu":
+        tensors = _in_huge_pages(dict(sorted(types.items())))
+    else:
+        tensors = {place: torch.empty(sizes, dtype=dtype, device=device) for place, (dtype, sizes) in types.items()}
+    return [tuple(tensors[part, number] for part in range(len(each.results))) for number, each in enumerate(recipes)]
+
+
+def _in_huge_pages(types: dict[Any, tuple[torch.dtype, list[int]]]) -> dict[Any, torch.Tensor]:
+    spans = [-(-math.prod(sizes) * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE for dtype, sizes in types.values()]
+    memory = mmap.mmap(-1, sum(spans), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    try:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    except OSError:  # The kernel was built without them.
+        pass
+    return {
+        key: torch.frombuffer(memory, dtype=dtype, count=math.prod(sizes), offset=offset).view(sizes)
+        for (key, (dtype, sizes)), offset in zip(types.items(), itertools.accumulate(spans, initial=0), strict=False)
+    }
+
+
+def _release_from(table: dict[str, Any], unread: set[Identity], released: dict[Identity, Any]) -> None:
+    """Tied weights stay tied."""
+    for name, weight in table.items():
+        if weight is not None and (identity := _identities.get(shard_of(weight))) in unread:
+            stand_in = released.setdefault(identity, ReleasedWeight(shard_of(weight)))
+            if is_dtensor(weight):
+                weight._local_tensor = stand_in
+            else:
+                table[name] = stand_in
+
+
+def release_weights(model: torch.nn.Module) -> int:
+    holders = [table for module in model.modules() for table in (module._parameters, module._buffers)]
+    shards = (shard_of(x) for table in holders for x in table.values() if x is not None)
+    own = {_identities[x] for x in shards if x in _identities}
+    needed = {identity for identity in own if identity.is_read}
+    packed: set[Identity] = set()
+    for store in list(_stores):
+        for key, (_, results) in list(store.entries.items()):
+            if own.issuperset(key[1:]):
+                key[1].kept[key] = results
+                packed.update(key[1:])
+        for user in list(store.users):
+            user.forget_weights()
+    if not packed:
+        raise ValueError("fusee: none of this model's weights is packed. Run it with `quantize` or `freeze` first.")
+    released: dict[Identity, Any] = {}
+    for table in holders:
+        _release_from(table, packed - needed, released)
+    # The C library would keep what was freed for the next allocation.
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    return sum(weight.nbytes for weight in released.values())

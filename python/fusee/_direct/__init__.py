@@ -1,0 +1,1 @@
+"""`fusee.compile`, which traces Python without Dynamo."""

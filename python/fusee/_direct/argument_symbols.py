@@ -1,0 +1,131 @@
+"""Gives a call's dynamic sizes their symbols, and later turns what the trace assumed of them into a native check."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import sympy
+import torch
+from torch._dynamo.source import ConstantSource
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.printers import PythonPrinter
+
+from fusee import _native
+from fusee._direct.arguments import Leaf, Ones
+from fusee._direct.fake_tracer import fake_tensor
+from fusee._direct.piece import Formula
+from fusee._record.symbols import Symbols
+
+
+class ArgumentSymbols:
+    def __init__(self, leaves: list[Leaf], ones: Ones) -> None:
+        self._shape_env = ShapeEnv(
+            specialize_zero_one=False,
+            duck_shape=False,
+            allow_scalar_outputs=False,
+            allow_dynamic_output_shape_ops=False,
+        )
+        self.mode = FakeTensorMode(shape_env=self._shape_env)
+        self._ones = ones
+        self._recording = _native.Recording(_native.DType.f32)
+        self._symbols = Symbols(self._recording)
+        self._labelled: dict[Hashable, tuple[Any, Leaf, int]] = {}
+        self._printer = _Printer()
+        self._formulas: dict[sympy.Expr, Formula] = {}
+        self.sizes: list[Any] = []
+        # What each is in this call.
+        self.values: list[int] = []
+        # As `_native.Matcher` takes them.
+        self.places: list[int] = []
+        self.expected: list[Any] = []
+        # The first dynamic size of a tensor, which `compile_sizes` and `capture_sizes` are about, among the numbers.
+        self.batch: Any = None
+        self.examples = [self._example(leaf) for leaf in leaves]
+
+    def formula(self, number: Any) -> Any:
+        """Call it once the trace is over, when it is known which sizes are equal."""
+        expression = number.node.expr
+        if expression.is_Integer:
+            return int(expression)
+        if expression not in self._formulas:
+            self._formulas[expression] = Formula(self._printer.doprint(expression))
+        return self._formulas[expression]
+
+    def batch_dims(self) -> list[tuple[int, int]]:
+        """For each size that has turned out to be the batch: the number of its leaf, and its dimension."""
+        if not isinstance(self.batch, torch.SymInt) or self.batch.node.expr.is_Integer:
+            return []
+        return [
+            (number, dim)
+            for number, example in enumerate(self.examples)
+            for dim, size in enumerate(example.shape if isinstance(example, torch.Tensor) else [example])
+            if isinstance(size, torch.SymInt) and size.node.expr == self.batch.node.expr
+        ]
+
+    def margins(self) -> list[_native.Sym]:
+        asserted = [check.expr for checks in self._shape_env.deferred_runtime_asserts.values() for check in checks]
+        for condition in [guard.expr for guard in self._shape_env.guards] + asserted:
+            self._symbols.assume(condition)
+        self._symbols.assume_ranges(self._shape_env.var_to_range)
+        return _native.margins_of(self._recording)
+
+    def _example(self, leaf: Leaf) -> Any:
+        first = len(self.expected)
+        sizes = [self._size(leaf, dim, first + dim) for dim in range(len(leaf.sizes))]
+        self.expected += self._symbols.integers(sizes)
+        if isinstance(leaf.value, int):
+            return sizes[0]
+        if self.batch is None and leaf.dynamic:
+            self.batch = sizes[min(leaf.dynamic)]
+        strides: dict[int, Any] = {}
+
+        def stride(dim: int) -> Any:
+            known = leaf.strides[dim]
+            if dim not in strides and known is None:
+                strides[dim] = self._symbol(leaf.value.stride(dim), first + len(sizes) + dim, lowest=2)
+            elif dim not in strides:
+                strides[dim] = (
+                    known
+                    if isinstance(known, int)
+                    else stride(known[0]) * (sizes[known[0]] if leaf.sizes[known[0]] else 1)
+                )
+            return strides[dim]
+
+        in_order = [stride(dim) for dim in range(len(sizes))]
+        self.expected += self._symbols.integers(in_order)
+        return fake_tensor(self.mode, leaf.value, sizes, in_order)
+
+    def _size(self, leaf: Leaf, dim: int, place: int) -> Any:
+        value, label = leaf.sizes[dim], leaf.dynamic.get(dim)
+        if label in self._labelled:
+            size, other, known = self._labelled[label]
+            if value != known:
+                raise ValueError(f"fusee: the size {label!r} is {known} in {other.name}, but {value} in {leaf.name}.")
+            return size
+        is_fixed = dim not in leaf.dynamic or value < (1 if self._ones is Ones.STAND_IN else 2)
+        size = value if is_fixed else self._symbol(value, place, 2 if self._ones is Ones.APART else 1)
+        if label is not None:
+            self._labelled[label] = size, leaf, value
+        return size
+
+    def _symbol(self, value: int, place: int, lowest: int) -> Any:
+        hint, source = max(value, 2), ConstantSource(f"size{len(self.sizes)}")
+        symbol = self._shape_env.create_unspecified_symbol(hint, source, DimDynamic.DYNAMIC)
+        self._shape_env.constrain_symbol_range(symbol, lowest, int_oo)
+        number = self._shape_env.create_symintnode(symbol, hint=hint)
+        self._printer.names[symbol] = f"s[{len(self.sizes)}]"
+        self._symbols.bind_integer(len(self.sizes), number)
+        self.sizes.append(number)
+        self.values.append(value)
+        self.places.append(place)
+        return number
+
+
+class _Printer(PythonPrinter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: dict[sympy.Symbol, str] = {}
+
+    def _print_Symbol(self, symbol: sympy.Symbol) -> str:
+        return self.names[symbol]

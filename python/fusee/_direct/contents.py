@@ -1,0 +1,154 @@
+"""Looks into the objects whose state is not in their attributes, such as containers and arrays, and watches it."""
+
+import array
+import collections
+import contextvars
+import functools
+import gc
+import hashlib
+import logging
+import operator
+import re
+import sys
+import threading
+import types
+import weakref
+from typing import Any
+
+import torch
+
+from fusee._direct.bytecode import digest_of_code
+from fusee._direct.reading import kind_of
+from fusee._direct.trees import VALUES
+from fusee._direct.watch import ABSENT, Watch
+from fusee._native import attributes_of
+
+# An array is compared before each call.
+_MOST_BYTES = 1 << 20
+PLAIN_VALUES = frozenset({*VALUES, type(ABSENT), type(NotImplemented)})
+_IMMUTABLE = (re.Pattern, types.GenericAlias, types.UnionType, torch.finfo, torch.iinfo, types.CodeType)
+_DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType, type(collections.namedtuple("_", "x").x))  # type: ignore[attr-defined]
+_CONSTANTS_OF_NUMPY = ("DType", "ufunc", "Dispatcher", "finfo", "iinfo", "Class", "IndexExpression")
+# Objects of C that hold nothing but these.
+_HOLDING = {
+    types.MethodType: ("__self__", "__func__"),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    slice: ("start", "stop", "step"),
+}
+
+# The values that an object holds, each with its path. The functions here give them after a description of the object.
+Parts = list[tuple[str, Any]]
+
+
+class Unwatchable(Exception):
+    pass
+
+
+def open_contents(watch: Watch, path: str, value: Any, base: Any) -> tuple[str, Parts]:
+    """Of the part of an object that is written in C."""
+    if base in (object, types.SimpleNamespace, *_DESCRIPTORS) or base.__name__ == "PyCapsule":
+        return "", []
+    if issubclass(base, dict):
+        return _open_dict(watch, path, value, base)
+    if issubclass(base, list | tuple | collections.deque):
+        members = list(base.__iter__(value)) if issubclass(base, tuple) else watch.members(path, value)
+        return f" of {len(members)}", [(f"{path}[{i}]", item) for i, item in enumerate(members)]
+    if base in (set, frozenset):
+        members = sorted(watch.members(path, value), key=_key_text)
+        return f" of {len(members)}", [(f"item {i} of {path}", item) for i, item in enumerate(members)]
+    if base in PLAIN_VALUES or base in _IMMUTABLE:
+        return f" {digest_of_code(value) if base is types.CodeType else base.__repr__(value)}", []
+    if base in _HOLDING:
+        return "", [(f"{path}.{name}", getattr(value, name)) for name in _HOLDING[base]]
+    if base in (bytearray, array.array):
+        return _open_memory(watch, path, value, getattr(value, "typecode", ""))
+    if base is types.MappingProxyType:
+        return "", [(f"the dict behind {path}", gc.get_referents(value)[0])]
+    if base is functools._lru_cache_wrapper:
+        return _open_cached_function(watch, path, value)
+    if base in (operator.attrgetter, operator.methodcaller, operator.itemgetter):
+        return "", [(f"the arguments of {path}", value.__reduce__())]
+    if base is weakref.ref:
+        return "", [(f"{path}()", watch.probe(path, value))]
+    if base is contextvars.ContextVar:
+        return "", [(f"{path}.get()", watch.probe(path, functools.partial(_value_of_variable, value), value.set))]
+    if base is threading.local:
+        return "", [(f"vars({path})", watch.probe(path, functools.partial(vars, value)))]
+    raise Unwatchable(f"it uses {path}, a {kind_of(value)} whose state Python cannot see")
+
+
+def open_trusted(watch: Watch, path: str, value: Any) -> tuple[str, Parts]:
+    """Of an object whose methods are not followed."""
+    kind = type(value)
+    name = kind_of(value)
+    package = kind.__module__.partition(".")[0]
+    if package == "numpy" and hasattr(value, "tobytes"):
+        if value.dtype.hasobject:
+            raise Unwatchable(f"it uses {path}, an array of objects")
+        layout = watch.probe(path, lambda: f"{value.dtype}{value.shape}")
+        return _open_memory(watch, path, value, layout)
+    if package in ("numpy", "sympy", "mpmath") and not kind.__name__.endswith(_CONSTANTS_OF_NUMPY):
+        raise Unwatchable(f"it uses {path}, a {name} whose state is not watched")
+    if kind.__name__ == "ScriptFunction":
+        text = str(value.inlined_graph)
+    elif isinstance(value, logging.Logger):
+        text = f"{value.name} {watch.probe(path, value.getEffectiveLevel)}"
+    elif kind.__module__.startswith("torch.distributed"):
+        # A mesh, a group or a placement.
+        text = repr(getattr(value, "_dim_group_names", None) or getattr(value, "group_name", value))
+    elif kind.__module__.startswith("fusee"):
+        return name, [(f"{path}.function", value.function)] if hasattr(value, "function") else []
+    elif kind.__module__.startswith("torch.amp"):
+        text = repr([getattr(value, each, None) for each in ("device", "fast_dtype", "_enabled")])
+    else:
+        text = repr(value)
+    return f"{name} {re.sub(' at 0x[0-9a-f]+', '', text)}", []
+
+
+def _open_dict(watch: Watch, path: str, items: Any, base: Any) -> tuple[str, Parts]:
+    watch.items(path, items)
+    pairs = list(base.items(items))
+    texts = [_key_text(key) for key, _ in pairs]
+    parts = [(f"{path}[{text}]", item) for text, (_, item) in zip(texts, pairs, strict=True)]
+    parts += [(f"key {i} of {path}", key) for i, (key, _) in enumerate(pairs) if type(key) not in PLAIN_VALUES]
+    if base is collections.defaultdict:
+        parts.append((f"{path}.default_factory", watch.probe(path, lambda: items.default_factory)))
+    return f"({', '.join(texts)})", parts
+
+
+def _open_memory(watch: Watch, path: str, value: Any, layout: str) -> tuple[str, Parts]:
+    if (size := getattr(value, "nbytes", None) or sys.getsizeof(value)) > _MOST_BYTES:
+        raise Unwatchable(f"it uses {path}, an array of {size} bytes, and only {_MOST_BYTES} are watched")
+    read = value.tobytes if hasattr(value, "tobytes") else functools.partial(bytes, value)
+    return f" {layout} {digest(watch.probe(path, read))}", []
+
+
+def _open_cached_function(watch: Watch, path: str, function: Any) -> tuple[str, Parts]:
+    held = [x for x in gc.get_referents(function) if x is not attributes_of(function)]
+    count = watch.probe(path, lambda: function.cache_info().currsize or None)
+    watch.probe(path, lambda: function.cache_info().misses or None)
+    watch.probe(path, lambda: str([*map(id, gc.get_referents(function))]) if count else None)
+    # A bounded cache keeps its keys and results in links, which its dict cannot show.
+    results = [x for x in held if type(x) is not dict] if function.cache_info().maxsize else held
+    return f" with {count} results", [(f"part {i} of {path}", x) for i, x in enumerate(results)]
+
+
+def _value_of_variable(variable: contextvars.ContextVar[Any]) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return ABSENT
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def _key_text(key: Any) -> str:
+    """Without addresses, which differ from process to process."""
+    if type(key) is tuple:
+        return f"({', '.join(map(_key_text, key))})"
+    return repr(key) if issubclass(type(key), VALUES) else kind_of(key)

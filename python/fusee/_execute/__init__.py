@@ -1,0 +1,1 @@
+"""Compiles recorded graphs, loads them and runs them on PyTorch's tensors."""

@@ -1,0 +1,140 @@
+"""A compiled form of a graph before it is loaded: plain data, which the cache can hold."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fusee import _native
+from fusee._core.devices import open_device, warn_of_copies
+from fusee._core.dtypes import E4M3_SATURATES, TORCH_DTYPES
+from fusee._core.frozen import Packer
+from fusee._core.listener import watcher
+from fusee._core.options import Options
+from fusee._core.weight_names import WeightLabel
+from fusee._execute.call_outs import CallOut
+from fusee._execute.sources import Source
+from fusee._execute.tuning import tune, tuning_settings
+from fusee._execute.variant import Variant
+
+if TYPE_CHECKING:
+    from fusee._execute.strategies import SharedVariant, Strategies, Transfers
+
+    AnyVariant = Variant | SharedVariant
+
+HOST_VERSION = str(torch.__version__)
+
+
+@dataclass
+class Recorded:
+    """What compiling needs to know of a recording, besides its graph."""
+
+    # Where the tensors are.
+    place: torch.device
+    # The inputs that belong to the model and are not written, by position.
+    weights: dict[int, WeightLabel]
+    # PyTorch's switches, which matter only to GPUs.
+    is_deterministic: bool
+    allows_tf32: bool
+
+    @property
+    def names(self) -> dict[int, list[str]]:
+        """A method's weights are called as its module's are."""
+        return {i: [name.removeprefix("__self__.") for name in label.names] for i, label in self.weights.items()}
+
+
+@dataclass
+class Build:
+    program: _native.Program
+    # The fields of a `_native.Signature`.
+    signature: dict[str, Any]
+    recorded: Recorded
+    call_outs: list[CallOut]
+    # For the graph's distinct outputs, and which of those each output is.
+    sources: list[Source]
+    order: list[int]
+    result_count: int
+    # The positions of the arguments that it writes, and the grad mode that it leaves, if it changes that.
+    written: list[int]
+    grad_mode: bool | None
+    # If it has collectives. `program` is that of the first.
+    strategies: "Strategies | None" = None
+    # Only for calibration, which compiles it in other ways.
+    graph: _native.FinishedGraph | None = None
+
+    @property
+    def place(self) -> torch.device:
+        return self.recorded.place
+
+    def load(self, options: Options) -> "AnyVariant":
+        if self.strategies is None:
+            return self._load(self.program, options)
+        from fusee._execute.strategies import SharedVariant, Transfers
+
+        strategies = self.strategies
+
+        def load(name: str) -> Variant:
+            program = self.program
+            if name != next(iter(strategies)):
+                graph, device = strategies.graph_to_compile(name), open_device(options.device, self.place)
+                program = compile_graph(
+                    graph, self.recorded, options, options.passes, device.target if device else None
+                )
+            return self._load(program, options, Transfers(strategies[name]))
+
+        return SharedVariant(strategies, load, self.signature["sizes"], self.place)
+
+    def _load(self, program: _native.Program, options: Options, transfers: "Transfers | None" = None) -> Variant:
+        device = open_device(options.device, self.place)
+        if device and self.place.type == "cpu" and self.recorded.weights:
+            warn_of_copies(device, options.freezes)
+        signature = _native.Signature()
+        for name, value in self.signature.items():
+            setattr(signature, name, value)
+        runner = _native.Runner(program, signature, TORCH_DTYPES, device, options.captures)
+        packer = None
+        if options.freezes:
+            compiling = _native.CompileOptions(
+                {}, device.target if device else None, host_version=HOST_VERSION if options.cache else None
+            )
+            frozen = [self.signature["inputs"][index] for index in self.signature["frozen"] if program.reads(index)]
+            packer = Packer(program, self.signature["inputs"], frozen, options.packed_weights, compiling, device)
+        variant = Variant(runner, self, packer, transfers)
+        if options.is_observed:
+            options.calibration.attach(variant, self)
+        if watching := watcher.get():
+            watching.compiled(variant, device)
+            for note in program.weight_notes:
+                watching.chose_format(self.recorded.weights[note.input].names, note)
+        return variant
+
+
+def compile_options(
+    recorded: Recorded, options: Options, passes: dict[str, bool], target: _native.DeviceTarget | None
+) -> _native.CompileOptions:
+    weights = recorded.weights if options.freezes else {}
+    compiling = _native.CompileOptions(
+        *(passes, target, E4M3_SATURATES, HOST_VERSION if options.cache else None),
+        frozen=list(weights),
+        format=options.quantize or "",
+        non_parameters=[position for position, label in weights.items() if not label.is_parameter],
+        kept_exact=[position for position, label in weights.items() if label.matches(options.keep_exact)],
+        is_deterministic=recorded.is_deterministic,
+        allows_tf32=recorded.allows_tf32,
+    )
+    if options.quantize and options.calibration and target is None:
+        options.calibration.result.apply_to(compiling, recorded.names)
+    return compiling
+
+
+def compile_graph(
+    graph: _native.FinishedGraph,
+    recorded: Recorded,
+    options: Options,
+    passes: dict[str, bool],
+    target: _native.DeviceTarget | None,
+) -> _native.Program:
+    compiling = compile_options(recorded, options, passes, target)
+    if options.tunes:
+        tune(graph, compiling, tuning_settings(options, open_device(options.device, recorded.place)))
+    return _native.compile(graph, compiling)

@@ -1,0 +1,1 @@
+"""`fusee.export` and `fusee.load`."""

@@ -1,0 +1,104 @@
+"""`fusee.export`: PyTorch writes a `.pt2`, and the rest is `fusee build`."""
+
+import json
+import os
+import pathlib
+import tempfile
+import warnings
+from functools import partial
+from typing import Any
+
+import torch
+
+from fusee import _native
+from fusee._aten.int4_packing import int4_product
+from fusee._aten.padded_encoder import with_eager_padding
+from fusee._aten.torchao import is_torchao_tensor
+from fusee._core.calibration import Example, name_of_example, refusal_of
+from fusee._core.dtypes import TORCH_DTYPES
+from fusee._core.gpu_switches import gpu_switches
+from fusee._core.options import parse_options
+from fusee._direct.compiled_module import CompiledModule
+from fusee._execute.tuning import tuning_settings
+from fusee._files.structure import inputs_of_call
+
+
+def _operators_of(program: torch.export.ExportedProgram) -> set[Any]:
+    graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
+    return {node.target for graph in graphs for node in graph.nodes}
+
+
+def _portable(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """Without torchao's tensors, which PyTorch would pickle, and without layouts that depend on this processor."""
+    packed = torch.ops.aten._weight_int4pack_mm_for_cpu.default
+    weights = [*program.state_dict.values(), *program.constants.values()]
+    if any(map(is_torchao_tensor, weights)) or packed in _operators_of(program):
+        return program.run_decompositions({packed: int4_product})
+    return program
+
+
+def _custom_schemas(program: torch.export.ExportedProgram) -> list[str]:
+    return sorted(
+        str(op._schema)
+        for op in _operators_of(program)
+        if isinstance(op, torch._ops.OpOverload) and op.namespace not in ("aten", "prim", "prims", "profiler")
+    )
+
+
+def _targets(target: Any, device: str | None) -> list[str]:
+    names = target.split(",") if isinstance(target, str) else target
+    if not (names is None or (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names))):
+        raise TypeError(f"fusee: the option 'target' must be a name or a list of names, not {target!r}.")
+    return [*(names or ()), *([device.partition(":")[0]] if device else ())]
+
+
+def _inputs_of(example: Example, number: int, structure: str) -> list[tuple[str, int, list[int], bytes]]:
+    """As `_native.build_model` takes them."""
+    inputs = []
+    try:
+        for name, value in inputs_of_call(json.loads(structure), *example).items():
+            tensor = torch.as_tensor(value).detach().cpu()
+            elements = tensor.contiguous().flatten().view(torch.uint8).numpy().tobytes()
+            inputs.append((name, TORCH_DTYPES.index(tensor.dtype), list(tensor.shape), elements))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise refusal_of(name_of_example(number), error) from error
+    return inputs
+
+
+def export(model: Any, args: Any, kwargs: Any, path: Any, dynamic_shapes: Any, given: dict[str, Any]) -> None:
+    if not isinstance(path, str | os.PathLike) or not isinstance(args, tuple | list):
+        raise TypeError("fusee: call it as fusee.export(model, (x, y), {'mask': mask}, 'model.fusee').")
+    target = given.pop("target", None)
+    options = parse_options(None, given)
+    targets = _targets(target, options.device)
+    if options.needs_pieces:
+        raise ValueError("fusee: a .fusee file is one program, so fusee.export takes no option about pieces or sizes.")
+    examples = options.calibration.examples if options.calibration else []
+    folder = pathlib.Path(path).parent
+    if not folder.is_dir():
+        raise FileNotFoundError(f"fusee: cannot write {path}: there is no folder {folder}.")
+    if not isinstance(model, torch.export.ExportedProgram):
+        model = model.module if isinstance(model, CompiledModule) else model
+        with torch.no_grad(), with_eager_padding():
+            model = torch.export.export(model, tuple(args), kwargs, dynamic_shapes=dynamic_shapes)
+    model = _portable(model)
+    # The folder that takes the result has room for the weights, which that for temporary files may not.
+    with tempfile.TemporaryDirectory(prefix=".fusee-", dir=folder) as scratch:
+        archive = pathlib.Path(scratch, "model.pt2")
+        with archive.open("wb") as file:
+            torch.export.save(model, file)
+        notes = _native.build_model(
+            os.fsencode(archive),
+            os.fsencode(path),
+            targets,
+            options.freeze,
+            options.quantize or "",
+            options.passes,
+            _custom_schemas(model),
+            tuning_settings(options, None) if options.tunes else None,
+            options.keep_exact,
+            *gpu_switches(),
+            {name_of_example(number): partial(_inputs_of, call, number) for number, call in enumerate(examples)},
+        )
+    for note in notes:
+        warnings.warn(f"fusee: {note}.", UserWarning, stacklevel=3)

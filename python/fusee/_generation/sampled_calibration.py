@@ -1,0 +1,79 @@
+"""The calibration that `fusee.generate` makes for 4-bit weights, on text that the model samples itself."""
+
+import pickle
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fusee import _native
+from fusee._core.options import Options
+from fusee._execute.calibrating import Observer
+from fusee._execute.compiled_program import HOST_VERSION
+
+# On SmolLM2, 128 tokens calibrate as well as 2,048. Each step reads all weights, so a batch costs little more than one.
+BATCH = 8
+MOST_STEPS = 32
+
+# Feeds each sequence one token, and gives the logits for the next.
+Stepper = Callable[[torch.Tensor], torch.Tensor]
+
+
+def can_sample(model: Any, options: Options) -> bool:
+    """Weights that are released or quantised already are of other classes. Ranks may share a model in any way."""
+    has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+    is_wanted = options.quantize == "int4" and options.passes.get("rescale_channels", True)
+    is_plain = all(type(x) is torch.nn.Parameter and x.is_cpu for x in model.parameters())
+    return is_wanted and is_plain and options.device in (None, "cpu") and not has_ranks
+
+
+def sampled_calibration(
+    model: Any, options: Options, steps: int, start: Callable[[Options], Stepper]
+) -> _native.Calibration:
+    """`start` begins BATCH sequences of the model, compiled with the options that it gets."""
+    key = _key(model, options) if options.cache and _native.has_cache() else None
+    if key and (stored := _native.load_from_cache(key)):
+        return pickle.loads(stored)
+    began, observer = time.perf_counter(), Observer(options, measures=False)
+    observer.calibrator.begin_example("the text that the model sampled for its calibration")
+    try:
+        _sample(start(observer.exact_options), steps, model.config.get_text_config())
+    except (ValueError, IndexError, _native.Unsupported) as error:
+        # Nobody asked for these calls, and the user's own may well work.
+        warnings.warn(f"fusee: the weights are quantised without calibration, which failed: {error}", stacklevel=1)
+        return _native.Calibration()
+    result = observer.finish()
+    _native.count("sampled_calibrations", 1)
+    _native.log(f"calibrated on {BATCH * steps} sampled tokens in {time.perf_counter() - began:.1f} s")
+    if key:
+        _native.store_in_cache(key, pickle.dumps(result))
+    return result
+
+
+def _sample(step: Stepper, steps: int, config: Any) -> None:
+    """Each sequence has the token that begins a text, if there is one, and then a random one, so that they differ."""
+    generator = torch.Generator().manual_seed(0)
+    first = getattr(config, "bos_token_id", None)
+    if isinstance(first, int) and 0 <= first < config.vocab_size:
+        step(torch.full((BATCH, 1), first, device="cpu"))
+        steps -= 1
+    tokens = torch.randint(config.vocab_size, (BATCH, 1), generator=generator, device="cpu")
+    for _ in range(steps):
+        scores = step(tokens)[:, : config.vocab_size].nan_to_num()
+        tokens = torch.multinomial(scores.softmax(1), 1, generator=generator)
+
+
+def _key(model: Any, options: Options) -> list[tuple[str, str]]:
+    tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    contents = [
+        (name, x.dtype, x.shape, _native.digest_of(x.detach().contiguous(), x.nbytes)) for name, x in tensors.items()
+    ]
+    return [
+        ("calibration", f"{type(model).__qualname__} {model.config.to_json_string()}"),
+        ("the modules", repr(model)),
+        ("the weights", repr(contents)),
+        ("the options", ascii((options.keep_exact, options.passes))),
+        ("PyTorch's version", HOST_VERSION),
+    ]

@@ -1,0 +1,1 @@
+"""`fusee.explain` and `fusee.benchmark`."""

@@ -1,0 +1,1 @@
+"""Turns operator calls on fake tensors into graphs."""

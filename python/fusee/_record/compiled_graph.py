@@ -1,0 +1,154 @@
+"""A graph's compiled variants, the choice among them at each call, and the way back to PyTorch."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+from torch._guards import TracingContext
+from torch._subclasses import FakeTensorMode
+
+from fusee import _native
+from fusee._core.falling_back import fall_back
+from fusee._core.locks import new_lock
+from fusee._core.options import Options
+from fusee._execute.storages import Group, group_by_storage, whole_storage
+from fusee._record.data_dependent import NeedsStages
+from fusee._record.dynamo_graph import DynamoGraph
+from fusee._record.graph_recording import Trace
+from fusee._record.symbols import NeedsExample
+
+if TYPE_CHECKING:
+    from fusee._execute.compiled_program import AnyVariant
+
+# Each holds code and an arena, so a size that is new at every call must not keep adding more.
+_MOST_SPECIALIZATIONS = 64
+
+
+class Variants:
+    """Compiles a graph, and keeps the variants that are for exactly one call's sizes, numbers and overlaps."""
+
+    _trace_type = Trace
+
+    def __init__(self, graph: DynamoGraph, options: Options) -> None:
+        self._graph = graph
+        self._options = options
+        self._general: AnyVariant | None = None
+        self._specialized: dict[Hashable, AnyVariant] = {}
+        self._addressed: set[int] = set()
+        self._runs_eagerly = False
+        self._warned_of: set[str] = set()
+        self._lock = new_lock()
+
+    def _run_specialized(self, arguments: tuple[Any, ...]) -> Sequence[Any]:
+        while True:
+            groups = group_by_storage(arguments, self._addressed, self._general is None or bool(self._general.written))
+            extended = (*arguments, *(whole_storage(arguments[group[0]]) for group in groups))
+            try:
+                variant = self._specialize(extended, groups)
+                break
+            except NeedsExample as need:
+                if not self._note(need):
+                    raise _native.Unsupported("it depends on a size that is not among its arguments") from None
+        outputs = variant.run(extended)
+        if outputs is None:
+            raise _native.Unsupported("it writes an input that overlaps one of another dtype or storage")
+        return outputs
+
+    def _specialize(self, arguments: tuple[Any, ...], groups: list[Group]) -> AnyVariant:
+        key = (
+            tuple((x.dtype, x.device, x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in arguments),
+            tuple(arguments[position].item().hex() for position in self._graph.floats.values()),
+            tuple((group, *(arguments[position].storage_offset() for position in group)) for group in groups),
+        )
+        variant = self._specialized.get(key)
+        if variant is None:
+            with self._lock:
+                variant = self._specialized.get(key) or self._compile(arguments, groups=groups)
+                self._specialized[key] = variant
+                if len(self._specialized) > _MOST_SPECIALIZATIONS:
+                    del self._specialized[next(iter(self._specialized))]
+        return variant
+
+    def _note(self, need: NeedsExample) -> bool:
+        """Returns whether recording again could end differently."""
+        if need.addressed is None:
+            return False
+        self._addressed.add(need.addressed)
+        return True
+
+    def _compile(
+        self, arguments: Sequence[Any], symbolic_mode: FakeTensorMode | None = None, groups: Sequence[Group] = ()
+    ) -> AnyVariant:
+        self._options.refuse_if_serving("its arguments overlap, or have sizes that no build serves")
+        start = time.perf_counter()
+        trace = self._trace_type(self._graph, arguments, symbolic_mode, groups, self._options)
+        _native.log(f"recorded in {1000 * (time.perf_counter() - start):.1f} ms")
+        self._report_missing(trace.missing)
+        variant = trace.build().load(self._options)
+        self._count_compile()
+        _native.count("compile_seconds", time.perf_counter() - start)
+        return variant
+
+    def _count_compile(self) -> None:
+        _native.count("graphs", 1)
+
+    def _report_missing(self, missing: dict[str, str]) -> None:
+        unreported = [place for name, place in missing.items() if name not in self._warned_of]
+        if unreported:
+            self._fall_back(f"cannot compile {'; '.join(unreported)}")
+        self._warned_of.update(missing)
+
+    def _give_up(self, reason: Exception) -> None:
+        self._fall_back(f"cannot compile this graph: {reason}")
+        self._runs_eagerly = True
+
+    def _fall_back(self, problem: str) -> None:
+        fall_back(problem, self._options)
+
+
+class CompiledGraph(Variants):
+    """The general variant serves all that Dynamo's guards let through, if it can. Other calls get specialized ones.
+
+    Raises NeedsStages for a graph that cannot be one program.
+    """
+
+    def __init__(self, module: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> None:
+        super().__init__(DynamoGraph(module), options)
+        self._attributes = self._graph.attributes
+        self._in_stages: Callable[..., Any] | None = None
+        context = TracingContext.try_get()
+        arguments = self._graph.as_called(example_inputs)
+        try:
+            self._graph.check(arguments)
+            if context is not None and isinstance(context.fake_mode, FakeTensorMode):
+                self._general = self._compile(arguments, symbolic_mode=context.fake_mode)
+        except NeedsExample as need:
+            self._note(need)
+        except NeedsStages:
+            raise
+        except _native.Unsupported as reason:
+            self._give_up(reason)
+
+    def run(self, *arguments: Any) -> Any:
+        outputs = self._general.run(arguments + self._attributes) if self._general else None
+        if outputs is None and self._in_stages:
+            return self._in_stages(*arguments)
+        if outputs is None and not self._runs_eagerly:
+            try:
+                outputs = self._run_specialized(arguments + self._attributes)
+            except NeedsStages:
+                # Only now does it show, as when a user's operator writes one of two arguments that overlap.
+                from fusee._record.staged_graph import compile_in_stages
+
+                self._in_stages = compile_in_stages(self._graph.module, self._options)
+                return self._in_stages(*arguments)
+            except _native.Unsupported as reason:
+                self._give_up(reason)
+        if outputs is None:
+            _native.count("fallback_calls", 1)
+            return self._graph.module(*arguments)
+        return outputs

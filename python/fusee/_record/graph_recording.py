@@ -1,0 +1,277 @@
+"""Runs one of Dynamo's graphs once on fake tensors, and compiles what the recorder saw."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from fusee import _native
+from fusee._aten.attention import whole_attention
+from fusee._aten.dropout import dropout
+from fusee._aten.equivalents import KEPT_WHOLE, call_whole
+from fusee._aten.operators import describe
+from fusee._core.devices import common_device, open_device
+from fusee._core.dtensors import seeing_only_shards
+from fusee._core.dtypes import checked_dtype
+from fusee._core.falling_back import NeedsGradients
+from fusee._core.gpu_switches import gpu_switches
+from fusee._core.options import Options
+from fusee._execute.compiled_program import Build, Recorded, compile_graph
+from fusee._execute.storages import Group
+from fusee._record.data_dependent import NeedsPyTorch, NeedsStages, assign
+from fusee._record.dynamo_graph import DynamoGraph
+from fusee._record.origins import line_of
+from fusee._record.outputs import OutputPlan
+from fusee._record.recorder import Recorder
+from fusee._record.symbols import NeedsExample
+
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+
+
+class Trace:
+    """With `symbolic_mode`, the fake mode of a running Dynamo compile, sizes stay as symbolic as Dynamo left them.
+
+    Without it they are those of `arguments`, and each of `groups` becomes views of a storage that follows the graph's
+    own arguments.
+    """
+
+    def __init__(
+        self,
+        graph: DynamoGraph,
+        arguments: Sequence[Any],
+        symbolic_mode: FakeTensorMode | None = None,
+        groups: Sequence[Group] = (),
+        options: Options | None = None,
+    ) -> None:
+        self._graph = graph
+        self._arguments = arguments
+        self._groups = groups
+        self._is_symbolic = symbolic_mode is not None
+        self._mode = symbolic_mode or FakeTensorMode()
+        self._options = options or Options()
+        self._recorder = Recorder(self._mode, self._options)
+        self._finished: _native.FinishedGraph | None = None
+        self._guards = self._mode.shape_env.guards if self._mode.shape_env else []
+        self._earlier_guards = len(self._guards)
+        self.missing = self._recorder.missing
+        self._switches = gpu_switches()
+
+        grad_mode, autocast = torch.is_grad_enabled(), _autocast_state()
+        try:
+            self._record()
+            self._grad_mode = None if torch.is_grad_enabled() == grad_mode else not grad_mode
+            if _autocast_state() != autocast:
+                raise _native.Unsupported("the graph leaves autocast changed")
+        finally:
+            torch._C._set_grad_enabled(grad_mode)
+            for kind, enabled, dtype in autocast:
+                torch.set_autocast_enabled(kind, enabled)
+                torch.set_autocast_dtype(kind, dtype)
+
+    def program(self, passes: dict[str, bool], target: _native.DeviceTarget | None) -> _native.Program:
+        return compile_graph(self._finish({}), self._recorded(), self._options, passes, target)
+
+    def _finish(self, fixed: dict[Any, int]) -> _native.FinishedGraph:
+        if self._finished is None:
+            self._recorder.recording.set_origin("the graph's outputs")
+            self._finished = self._recorder.recording.finish(self._outputs.stored)
+        sizes = {self._recorder.symbols.number_of(symbol): value for symbol, value in fixed.items()}
+        return _native.specialize(self._finished, sizes) if sizes else self._finished
+
+    def build(self, fixed: dict[Any, int] | None = None) -> Build:
+        """`fixed` gives values to some of PyTorch's symbols."""
+        signature, options = self._signature(), self._options
+        signature["frozen"] = list(self.weights) if options.freezes else []
+        graph, strategies = self._finish(fixed or {}), None
+        if self._recorder.has_collectives:
+            from fusee._execute.strategies import Strategies
+
+            strategies = Strategies(graph, options.passes)
+            graph = strategies.graph_to_compile()
+        device = open_device(options.device, self.device)
+        program = compile_graph(graph, self._recorded(), options, options.passes, device.target if device else None)
+        members = {self._graph.argument_count + index: group for index, group in enumerate(self._groups)}
+        bases = [signature["inputs"][index] for index in self._written]
+        written = [position for base in bases for position in members.get(base, [base])]
+        outputs, call_outs = self._outputs, self._recorder.call_outs()
+        return Build(
+            *(program, signature, self._recorded(), call_outs),
+            sources=outputs.sources,
+            order=outputs.order,
+            result_count=len(outputs.stored),
+            written=written,
+            grad_mode=self._grad_mode,
+            strategies=strategies,
+            graph=graph if options.is_observed else None,
+        )
+
+    def _recorded(self) -> Recorded:
+        return Recorded(self.device, self.weights, *self._switches)
+
+    def _record(self) -> None:
+        recorder = self._recorder
+        fakes = self._add_inputs()
+        floats = self._add_floats(fakes)
+        histories = [root.fake.grad_fn for root in recorder.values.inputs]
+        with self._mode, enable_python_dispatcher(), seeing_only_shards(recorder):
+            self._view_storages(fakes)
+            outputs = self._interpret(dict(zip(self._graph.inputs, fakes, strict=False)) | floats)
+        if any(
+            root.fake.grad_fn is not history for root, history in zip(recorder.values.inputs, histories, strict=True)
+        ):
+            raise NeedsGradients
+        self._written = [index for index in range(len(histories)) if recorder.recording.is_written(index)]
+        for index in self._written:
+            if not recorder.recording.has_distinct_elements(index):
+                raise NeedsExample(recorder.values.inputs[index].position)
+        self._outputs = OutputPlan(recorder, outputs, fakes)
+
+        inputs = recorder.values.inputs
+        writes_host = any(inputs[index].fake.device.type == "cpu" for index in self._written)
+        self.device = common_device(
+            recorder.values.devices, "a write to an input" if writes_host else recorder.host_work
+        )
+        weights = self._graph.weights(self._arguments)
+        # By their places among the program's inputs.
+        self.weights = {
+            index: weights[root.position]
+            for index, root in enumerate(inputs)
+            if root.position in weights and index not in self._written
+        }
+
+    def _add_inputs(self) -> list[Any]:
+        examples = self._graph.examples(self._arguments) if self._is_symbolic else self._arguments
+        for position, example in enumerate(examples):
+            if isinstance(example, torch.SymInt):
+                self._recorder.symbols.bind_integer(position, example)
+        fakes = list(examples)
+        grouped = {position for group in self._groups for position in group}
+        for position, real in enumerate(self._arguments):
+            if isinstance(real, torch.Tensor) and position not in grouped:
+                fakes[position] = self._fake_like(real, examples[position])
+                self._recorder.values.add_input(fakes[position], position, position >= self._graph.argument_count)
+        return fakes
+
+    def _fake_like(self, real: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
+        """A fake in storage of its own: how arguments overlap is a matter for each call."""
+        if type(real) not in _PLAIN_TENSORS or real.is_nested or real.is_neg():
+            raise _native.Unsupported(f"an input is a {type(real).__name__}, not a plain tensor")
+        checked_dtype(real)
+        meta = torch.empty_strided(example.shape, example.stride(), dtype=real.dtype, device="meta")
+        fake = FakeTensor(self._mode, meta, real.device).requires_grad_(real.requires_grad)
+        if real.grad_fn is None:
+            return fake
+        with torch.enable_grad():  # Unlike a leaf, it may be written in place.
+            return torch._C._functions.DelayedError("a fake input has no gradient", 1)(fake)  # type: ignore[attr-defined]
+
+    def _view_storages(self, fakes: list[Any]) -> None:
+        for storage, group in zip(fakes[self._graph.argument_count :], self._groups, strict=False):
+            for position in group:
+                real = self._arguments[position]
+                fakes[position] = storage.as_strided(real.shape, real.stride(), real.storage_offset())
+
+    def _add_floats(self, fakes: list[Any]) -> dict[fx.Node, Any]:
+        if not self._is_symbolic:
+            return {node: self._arguments[position].item() for node, position in self._graph.floats.items()}
+        for node, position in self._graph.floats.items():
+            self._recorder.symbols.bind_float(
+                position, node.meta["example_value"], self._recorder.values[fakes[position]]
+            )
+        return {node: node.meta["example_value"] for node in self._graph.floats}
+
+    def _interpret(self, known: dict[fx.Node, Any]) -> Sequence[Any]:
+        pending = (node for node in self._graph.calls if node not in known)
+        try:
+            for node in pending:
+                self._recorder.answers.begin_node({})
+                known[node] = self._record_node(node, known)
+        except Exception:
+            _leave_contexts(pending, known)
+            raise
+        return fx.map_arg(self._graph.outputs, known.__getitem__)
+
+    def _record_node(self, node: fx.Node, known: dict[fx.Node, Any]) -> Any:
+        return self._record_at(line_of(node), lambda: _run_node(node, known))
+
+    def _record_at(self, line: str, call: Callable[[], Any]) -> Any:
+        recorder = self._recorder
+        recorder.origin = recorder.line = line
+        try:
+            return call()
+        except (NeedsExample, NeedsStages):
+            raise
+        except _native.Unsupported as error:
+            raise _native.Unsupported(f"{recorder.origin}: {error}") from None
+        except (DataDependentOutputException, DynamicOutputShapeException) as error:
+            raise NeedsPyTorch(f"{error.func.name()} at {recorder.line}", describe(error.func).is_custom) from None
+        except GuardOnDataDependentSymNode:
+            raise NeedsPyTorch(recorder.origin, is_custom=False) from None
+        except Exception as error:
+            kind = IndexError if isinstance(error, IndexError) else RuntimeError
+            raise kind(f"fusee: could not record {recorder.origin}: {error}") from error
+
+    def _signature(self) -> dict[str, Any]:
+        values, symbols = self._recorder.values, self._recorder.symbols
+        signature: dict[str, Any] = {}
+        signature["sizes"] = symbols.size_positions
+        signature["inputs"] = positions = [root.position for root in values.inputs]
+        signature["written"] = self._written
+        signature["integers"] = self._outputs.integers
+        fixed = symbols.fixed_floats(self._guards[self._earlier_guards :])
+        signature["fixed_floats"] = [(positions.index(position), value) for position, value in fixed]
+        if self._written:
+            signature["extents"] = [self._extent(root.fake) for root in values.inputs]
+        if self.device.type != "cpu":
+            signature["host_inputs"] = _on_host(root.fake.device for root in values.inputs)
+            signature["host_outputs"] = _on_host(self._outputs.stored_devices)
+        return signature
+
+    def _extent(self, fake: torch.Tensor) -> _native.Sym:
+        """The number of bytes from a tensor's first element to the end of its last."""
+        sizes, strides = self._recorder.values.sizes(fake), self._recorder.values.strides(fake)
+        if 0 in sizes:
+            return _native.Sym(0)
+        reaches = ((_native.Sym(-1) + size) * stride for size, stride in zip(sizes, strides, strict=True))
+        return sum(reaches, _native.Sym(1)) * fake.element_size()
+
+
+def _on_host(devices: Iterable[torch.device]) -> list[int]:
+    return [index for index, device in enumerate(devices) if device.type == "cpu"]
+
+
+def _autocast_state() -> list[tuple[str, bool, torch.dtype]]:
+    return [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES]
+
+
+def _run_node(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
+    args: Any = fx.map_arg(node.args, known.__getitem__)
+    kwargs: Any = fx.map_arg(node.kwargs, known.__getitem__)
+    if isinstance(node.target, str):
+        return getattr(args[0], node.target)(*args[1:], **kwargs)
+    if node.target in KEPT_WHOLE:
+        return call_whole(node.target, *args, **kwargs)
+    if node.target is torch.nn.functional.dropout or node.target is torch.dropout:
+        return dropout(*args, **kwargs)
+    if node.target is torch.nn.functional.scaled_dot_product_attention:
+        return whole_attention(*args, **kwargs)
+    if node.target is operator.setitem:
+        return assign(*args)
+    return node.target(*args, **kwargs)
+
+
+def _leave_contexts(remaining: Iterator[fx.Node], known: dict[fx.Node, Any]) -> None:
+    """After a failure, runs the nodes that touch no value: among them are the exits of `with` blocks."""
+    for node in remaining:
+        if all(operand in known for operand in node.all_input_nodes):
+            involved = [node.meta.get("example_value"), *(known[operand] for operand in node.all_input_nodes)]
+            if not any(isinstance(value, torch.Tensor | tuple | list) for value in involved):
+                known[node] = _run_node(node, known)

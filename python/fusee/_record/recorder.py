@@ -1,0 +1,347 @@
+"""Hands each operator call that a graph makes on fake tensors to the dispatcher."""
+
+import contextlib
+import ctypes
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch.types import py_sym_types
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from fusee import _native
+from fusee._aten.attention import CUDA_ATTENTION, WHOLE_ATTENTION
+from fusee._aten.equivalents import EQUIVALENTS
+from fusee._aten.fake_results import FakeResults
+from fusee._aten.operators import Description, describe
+from fusee._aten.torchao import is_for_torchao
+from fusee._core.dtensors import is_for_dtensor
+from fusee._core.dtypes import checked_dtype, native_dtype
+from fusee._core.options import Options
+from fusee._execute.call_outs import CallOut, Slot
+from fusee._record.collectives import WAITS, record_collective, refuse_unless_functional
+from fusee._record.custom_ops import needs_real_tensors
+from fusee._record.data_dependent import RULES, Answers, NeedsPyTorch
+from fusee._record.extensions import Extensions
+from fusee._record.symbols import NeedsExample, Symbols
+from fusee._record.values import Values, example_sizes, is_expanded
+
+aten = torch.ops.aten
+
+_DEVICE = torch.ops.prim.device.default
+_META = torch.device("meta")
+_AS_STRIDED = (aten.as_strided.default, aten.as_strided_.default)
+_TAKING_CONSTANTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+_MOVING = (aten._to_copy.default, aten.copy_.default)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, fake_mode: FakeTensorMode, options: Options) -> None:
+        super().__init__()
+        self._fake_results = vars(fake_mode).get("_fusee_results") or FakeResults(fake_mode)
+        self.recording = _native.Recording(native_dtype(torch.get_default_dtype()))
+        self.symbols = Symbols(self.recording)
+        self.values = Values(self.recording, self.symbols)
+        self.answers = Answers(self.values)
+        self.line = "the graph's inputs"
+        self.origin = self.line
+        # For each operator that had to be left to PyTorch: where that first happened, and why.
+        self.missing: dict[str, str] = {}
+        # The first place where eager computes on the CPU with an input that is more than one number.
+        self.host_work: str | None = None
+        self._call_outs: list[tuple[CallOut, list[Any]]] = []
+        self.may_call_out = True
+        self.has_collectives = False
+        self._extensions = Extensions(self, options) if Extensions.are_possible else None
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Dynamo is already off wherever a backend runs, so the wrapper that turns it off would only cost time."""
+        return False
+
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if is_for_dtensor(types) or is_for_torchao(types):
+            return NotImplemented
+        if func is _DEVICE:
+            return args[0].device
+        if self._extensions:
+            return self._extensions.dispatch(func, args, kwargs or {})
+        return self.dispatch(func, describe(func), args, kwargs or {})
+
+    def dispatch(self, func: OpOverload, about: Description, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if func in RULES:
+            with self:
+                result = RULES[func](self.answers, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if func in EQUIVALENTS:
+            with self:
+                result = EQUIVALENTS[func](*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if about.is_custom:
+            refuse_unless_functional(func)
+        # Only an argument can still be on its way.
+        if about.name in WAITS and all(self.values.root(x).position is None for x in tree_leaves(args)):
+            return args[0]
+        if about.is_query:
+            return self._answer(func, args, kwargs)
+        if about.native is None and about.decomposes:
+            with self:
+                result = func.decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        return self.record(func, about, args, kwargs)
+
+    def record(self, func: OpOverload, about: Description, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """As one operator of ours, or else as a call-out."""
+        self.origin = f"{about.name} at {self.line}"
+        self.recording.set_origin(self.origin)
+        if func in _TAKING_CONSTANTS and not isinstance(args[0], FakeTensor):
+            return self._add_constant(func, args[0])
+        # Such a result has no values. Code makes one to ask for its strides.
+        if (kwargs.get("device") or (args and getattr(args[0], "fake_device", None))) == _META:
+            return func(*args, **kwargs)
+        if about.changes_view:
+            self._prepare_change_of_view(args[0])
+        if func in _AS_STRIDED:
+            return self._as_strided(func, about, args, kwargs)
+
+        if func is aten.copy_.default and args[0]._has_symbolic_sizes_strides:
+            result = args[0]  # The fake kernel would only ask whether sizes are 0 or 1.
+        elif about.native is None or about.written or torch.Tag.dynamic_output_shape in func.tags:
+            result = func(*args, **kwargs)
+        else:
+            result = self._fake_results.call(func, args, kwargs, about.gives_view)
+        if func.namespace != "aten" and about.is_custom and needs_real_tensors(self.values, func, args, kwargs, result):
+            raise NeedsPyTorch(self.origin, is_custom=True)
+        written = self._written(about, args, kwargs) if about.written and not about.changes_view else []
+        self._note_device(func, about, args, result)
+        if (
+            about.is_custom
+            and self.may_call_out
+            and record_collective(self.recording, self.values, func, args, kwargs, result)
+        ):
+            self.has_collectives = self.answers.has_called_out = True
+            return result
+        try:
+            if func in CUDA_ATTENTION:
+                self._record(describe(WHOLE_ATTENTION), *CUDA_ATTENTION[func](*args, **kwargs), result[0], [])
+            else:
+                self._record(about, args, kwargs, result, written)
+        except _native.Unsupported as reason:
+            if about.gives_view or about.changes_view or not self.may_call_out:
+                raise
+            self._call_out(func, about, args, kwargs, result, written)
+            if not about.belongs_in_pytorch:
+                self.missing.setdefault(about.name, f"{self.origin} ({reason})")
+        return result
+
+    @contextlib.contextmanager
+    def without_call_outs(self) -> Iterator[None]:
+        """Records what may turn out to be unneeded. A call-out would run all the same, so it raises Unsupported."""
+        self.may_call_out = False
+        try:
+            with self:
+                yield
+        finally:
+            self.may_call_out = True
+
+    def call_outs(self) -> list[CallOut]:
+        """Fake kernels are careless about results that only gradients need, so those that nothing read are dropped."""
+        for call, returned in self._call_outs:
+            call.returned = [
+                place if place is not None and self.values.was_read(returned[place]) else None
+                for place in call.returned
+            ]
+        return [call for call, _ in self._call_outs]
+
+    def _note_device(self, func: OpOverload, about: Description, args: Sequence[Any], result: Any) -> None:
+        first = result[0] if isinstance(result, tuple | list) and result else result
+        if not isinstance(first, torch.Tensor):
+            return
+        on_cuda = first.device.type == "cuda"
+        self.recording.follow_cuda(on_cuda)
+        if on_cuda or self.host_work or about.gives_view or func in _MOVING:
+            return
+        for operand in tree_leaves(args):
+            if isinstance(operand, torch.Tensor) and operand.dim() and self.values.root(operand).position is not None:
+                self.host_work = self.origin
+
+    def _answer(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        if isinstance(result, py_sym_types) and torch.Tag.data_dependent_output in func.tags:
+            raise DataDependentOutputException(func)
+        return result
+
+    def _add_constant(self, func: OpOverload, real: torch.Tensor) -> torch.Tensor:
+        dtype = checked_dtype(real)
+        if not real.is_contiguous():
+            raise _native.Unsupported("a constant is not contiguous")
+        fake = func(real)
+        with torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher():
+            real = real.cpu()
+        self.values.bind(
+            fake, self.recording.add_constant(dtype, list(real.shape), ctypes.string_at(real.data_ptr(), real.nbytes))
+        )
+        return fake
+
+    def _prepare_change_of_view(self, fake: torch.Tensor) -> None:
+        root = self.values.root(fake)
+        if root.position is not None and (fake is root.fake or root.is_whole_storage):
+            raise _native.Unsupported("the sizes or strides of an input are changed in place")
+        if fake is root.fake:
+            root.fake = aten.alias.default(fake)
+
+    def _as_strided(self, func: OpOverload, about: Description, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        root = self.values.root(args[0])
+        if args[0].dtype != root.fake.dtype:
+            raise _native.Unsupported("it has no kernel for as_strided of a view as another dtype")
+        if not root.is_whole_storage:
+            raise NeedsExample(root.position)
+        result = func(*args, **kwargs)
+        root.value.set_storage_strides(self.values.strides(root.fake))
+        arguments = [
+            root.value,
+            self.values.sizes(result),
+            self.values.strides(result),
+            self.values.offset(result, root),
+        ]
+        self.values.bind(result, self.recording.call(about.native, arguments, {})[0])
+        return result
+
+    def _written(self, about: Description, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        targets = about.written_tensors(args, kwargs)
+        for target in targets:
+            self.answers.note_write(target)
+            if self.values[target].example_sizes != example_sizes(target):
+                raise _native.Unsupported("an output argument is resized")
+            if is_expanded(target) and about.name not in ("aten::fill_", "aten::zero_"):
+                raise _native.Unsupported("several elements of a tensor that is written share one address")
+            for other in args if about.is_pointwise else ():
+                if isinstance(other, torch.Tensor) and self.values.overlap_in_part(target, other):
+                    raise _native.Unsupported("it writes to a tensor that overlaps one of its operands in part")
+        return targets
+
+    def _record(
+        self, about: Description, args: Sequence[Any], kwargs: dict[str, Any], result: Any, written: list[torch.Tensor]
+    ) -> None:
+        if about.native is None:
+            raise _native.Unsupported("it has no kernel")
+        if written:
+            outputs = dict(about.written)
+            kwargs = {name: value for name, value in kwargs.items() if name not in outputs}
+        try:
+            values = self._call(about.native, args, kwargs, fixes_floats=False)
+        except _native.NeedsNumber:
+            values = self._call(about.native, args, kwargs, fixes_floats=True)
+
+        if written:
+            if not about.native_writes:
+                # An output argument's dtype may also be the one to compute in.
+                differs = [checked_dtype(target) for target in written] != [value.dtype for value in values]
+                if differs and not about.is_pointwise and about.written[0][1] > 0:
+                    raise _native.Unsupported("it has no kernel for an output argument of another dtype")
+                for target, value in zip(written, values, strict=True):
+                    self.recording.write(self.values[target], value)
+            return
+        # A kernel may leave out the last results, if they serve only gradients.
+        for fake, value in zip([result] if isinstance(result, torch.Tensor) else result, values, strict=False):
+            if checked_dtype(fake) is not value.dtype:
+                raise _native.Unsupported(f"it has no kernel that gives {fake.dtype}")
+            self.values.bind(fake, value)
+
+    def _call(
+        self, op: _native.Operator, args: Sequence[Any], kwargs: dict[str, Any], fixes_floats: bool
+    ) -> list[_native.Tensor]:
+        positional = [self._convert(value, fixes_floats) for value in args]
+        return self.recording.call(
+            op, positional, {name: self._convert(value, fixes_floats) for name, value in kwargs.items()}
+        )
+
+    def _convert(self, value: Any, fixes_floats: bool) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self.values[value]
+        if isinstance(value, int | float | str | None):
+            return value
+        if isinstance(value, list | tuple):
+            return [self._convert(item, fixes_floats) for item in value]
+        if isinstance(value, torch.SymInt):
+            return self.symbols.integer(value)
+        if isinstance(value, torch.SymFloat) and not fixes_floats:
+            return self.symbols.real(value)
+        if isinstance(value, py_sym_types):
+            return self.symbols.fix(value)
+        if isinstance(value, torch.dtype):
+            return native_dtype(value)
+        return str(value) if isinstance(value, torch.device | torch.layout | torch.memory_format) else value
+
+    def _call_out(
+        self,
+        func: OpOverload,
+        about: Description,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        result: Any,
+        written: list[torch.Tensor],
+    ) -> None:
+        operands: dict[int, torch.Tensor] = {}
+        integers: list[Any] = []
+
+        def slotted(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                operands.setdefault(id(value), value)
+                return Slot(list(operands).index(id(value)))
+            if isinstance(value, torch.SymInt):
+                integers.append(self.symbols.integer(value))
+                return Slot(len(integers) - 1, is_integer=True)
+            if isinstance(value, list | tuple):
+                return [slotted(item) for item in value]
+            return self.symbols.fix(value) if isinstance(value, py_sym_types) else value
+
+        template = slotted(args), {name: slotted(value) for name, value in kwargs.items()}
+        for target in written:
+            if about.is_custom and any(
+                other is not target and self.values.root(other) is self.values.root(target)
+                for other in operands.values()
+            ):
+                raise _native.Unsupported("it writes a tensor that shares its storage with another of its arguments")
+        returned = tree_leaves(result)
+        places = [place for place, leaf in enumerate(returned) if leaf is not None and id(leaf) not in operands]
+        fresh = [returned[place] for place in places]
+        if not all(isinstance(fake, torch.Tensor) and not is_expanded(fake) for fake in fresh):
+            raise _native.Unsupported("it gives something other than plain tensors")
+
+        types = [
+            *(
+                (
+                    checked_dtype(fake),
+                    self.values.sizes(fake),
+                    self.values.strides(fake) if self.values[fake].is_invertible else None,
+                )
+                for fake in written
+            ),
+            *((checked_dtype(fake), self.values.sizes(fake), self.values.strides(fake)) for fake in fresh),
+        ]
+        stored = [(self.values[fake], self.values.strides(fake)) for fake in operands.values()]
+        values = self.recording.call_out(len(self._call_outs), about.name, stored, integers, types)
+        call = CallOut(
+            about.stand_in or func,
+            *template,
+            positions=[self.values.unchanged_argument(fake) for fake in operands.values()],
+            on_host=[fake.device.type == "cpu" for fake in operands.values()],
+            written=[slotted(target).index for target in written],
+            returned=list(places),
+            is_custom=about.is_custom,
+            is_fallback=not about.belongs_in_pytorch,
+        )
+        self._call_outs.append((call, returned))
+        self.answers.has_called_out |= about.belongs_in_pytorch
+        for target, value in zip(written, values, strict=False):
+            self.recording.write(self.values[target], value)
+        for fake, value in zip(fresh, values[len(written) :], strict=True):
+            self.values.bind(fake, value)
