@@ -18,7 +18,7 @@ import torch
 
 import fusee
 from bench.workloads import build
-from fusee._core.listener import watcher
+from fusee._core.listener import listener
 
 THREADS = (16, 64)
 DEFAULT_WORKLOADS = ("hf/bert:8x128", "timm/resnet50:8x224")
@@ -120,7 +120,7 @@ def _time_tasks(call: tuple[Any, ...], forgets_keys: bool, repeats: int) -> list
 def measure(model: Any, inputs: dict[str, Any], repeats: int) -> tuple[list[Kernel], float]:
     """The kernels of one call, and the seconds that it really takes on PyTorch's number of threads."""
     programs = _Programs()
-    token = watcher.set(programs)
+    token = listener.set(programs)
     try:
         compiled = fusee.compile(model, freeze=True)
         compiled(**inputs)
@@ -131,7 +131,7 @@ def measure(model: Any, inputs: dict[str, Any], repeats: int) -> tuple[list[Kern
             compiled(**inputs)
             seconds.append(time.perf_counter() - start)
     finally:
-        watcher.reset(token)
+        listener.reset(token)
     kernels = []
     for call in programs.calls:
         timings = (_time_tasks(call, forgets_keys, repeats) for forgets_keys in (False, True))

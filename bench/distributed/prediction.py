@@ -12,7 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from fusee import _native
 from fusee._core.options import parse_options
 from fusee._direct.arguments import DynamicDims
-from fusee._direct.compiled_function import Traced, as_call
+from fusee._direct.compiled_function import CompiledFunction, as_call
 from fusee._generation.decoding_step import Step, cache_shapes
 
 # From the data sheet of the H100 SXM: dense bf16, and its memory.
@@ -58,7 +58,7 @@ def predictions(ranks: int) -> Iterator[tuple[str, str, float, float]]:
         shapes = [(batch, heads, CONTEXT, size) for heads, size in cache_shapes(step.model)]
         caches = [[torch.empty(shape, dtype=torch.bfloat16) for shape in shapes] for _ in range(2)]
         call = as_call((table[:, :length].clone(), torch.tensor(0), table.bool(), table, *caches), {})
-        loaded: Any = Traced(step, fixed, parse_options(None, {"fallback": False})).prepare(call)[0]
+        loaded: Any = CompiledFunction(step, fixed, parse_options(None, {"fallback": False})).prepare(call)[0]
         for name, strategy in loaded.whole.strategies.items():
             seconds = strategy.predict_seconds([], link_of(ranks))
             yield case, name, strategy.bytes_sent([]) / (batch * length), seconds / (batch * length)

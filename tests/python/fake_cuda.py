@@ -55,7 +55,7 @@ class Fakes:
             recorded.nodes = tuple(graph.calls)
             with mock.patch.object(_tracing, "_PLAIN_TENSORS", (*_tracing._PLAIN_TENSORS, FakeTensor)):
                 arguments, mode = graph.as_called(examples), TracingContext.get().fake_mode
-                recorded.trace = _tracing.Trace(graph, arguments, mode, options=options)
+                recorded.trace = _tracing.GraphRecording(graph, arguments, mode, options=options)
 
             def run(*arguments):
                 with self.mode:

@@ -3,7 +3,7 @@
 import warnings
 
 from fusee import _native
-from fusee._core.listener import watcher
+from fusee._core.listener import listener
 from fusee._core.options import Options
 
 
@@ -15,6 +15,6 @@ class NeedsGradients(_native.Unsupported):
 def fall_back(problem: str, options: Options, where: str = "in PyTorch") -> None:
     if not options.fallback:
         raise RuntimeError(f"fusee: {problem}. With the option 'fallback' on, it would run {where}.") from None
-    if watching := watcher.get():
-        return watching.fell_back(problem)
+    if listening := listener.get():
+        return listening.fell_back(problem)
     warnings.warn(f"fusee: {problem}. It runs {where} instead.", UserWarning, stacklevel=1)

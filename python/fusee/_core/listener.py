@@ -9,10 +9,10 @@ from fusee import _native
 from fusee._execute.variant import Variant
 
 
-class Watcher(Protocol):
+class CompileListener(Protocol):
     def compiled(self, variant: Variant, device: _native.Device | None) -> None: ...
     def chose_format(self, names: tuple[str, ...], note: _native.WeightNote) -> None: ...
     def fell_back(self, problem: str) -> None: ...
 
 
-watcher: ContextVar[Watcher | None] = ContextVar("fusee.watcher", default=None)
+listener: ContextVar[CompileListener | None] = ContextVar("fusee.listener", default=None)

@@ -46,7 +46,7 @@ def as_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     return args, kwargs, current_context()
 
 
-class Traced:
+class CompiledFunction:
     """Without `serves_one`, its caller promises that no dynamic size is ever 1, which makes for a quicker trace."""
 
     def __init__(
@@ -70,11 +70,11 @@ class Traced:
 
     def __reduce__(self) -> Any:
         """A copy traces anew, for its own copy of the model."""
-        return Traced, (self.function, self._dynamic_dims, self.options, self._serves_one)
+        return CompiledFunction, (self.function, self._dynamic_dims, self.options, self._serves_one)
 
-    def for_function(self, function: Callable[..., Any]) -> "Traced":
+    def for_function(self, function: Callable[..., Any]) -> "CompiledFunction":
         """Another function of the same model and the same arguments."""
-        return Traced(function, self._dynamic_dims, self.options, self._serves_one)
+        return CompiledFunction(function, self._dynamic_dims, self.options, self._serves_one)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _is_compiling():
@@ -143,7 +143,9 @@ class Traced:
 
     def _calibrate(self) -> None:
         if self.options.awaits_calibration:
-            calibrate(self.function, self.options, lambda exact: Traced(self.function, self._dynamic_dims, exact))
+            calibrate(
+                self.function, self.options, lambda exact: CompiledFunction(self.function, self._dynamic_dims, exact)
+            )
 
     def _resized(self, call: Call, loaded: LoadedPlan, size: int) -> Call:
         """The same call with another batch: every dynamic size that has to change with the first one does."""

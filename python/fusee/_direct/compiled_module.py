@@ -14,7 +14,7 @@ from torch.nn.modules.module import _global_forward_pre_hooks as _GLOBAL_PRE_HOO
 
 from fusee._core.options import Options
 from fusee._direct.arguments import DynamicDims
-from fusee._direct.compiled_function import Traced
+from fusee._direct.compiled_function import CompiledFunction
 from fusee._direct.routing import Router
 from fusee._direct.snapshot import OWN_ATTRIBUTE
 
@@ -43,7 +43,7 @@ class CompiledModule(torch.nn.Module):
 
     def __init__(self, module: torch.nn.Module, dynamic_dims: DynamicDims, options: Options) -> None:
         super().__init__()
-        traced = Traced(module, dynamic_dims, options)
+        traced = CompiledFunction(module, dynamic_dims, options)
         self.__dict__.update(forward=traced, _traced=traced)
         del self.__dict__["training"]
         self._modules["module"] = module
@@ -55,7 +55,7 @@ class CompiledModule(torch.nn.Module):
         if has_hooks or own["_backward_hooks"] or own["_backward_pre_hooks"] or _BACKWARD_HOOKS or _BACKWARD_PRE_HOOKS:
             return super().__call__(*args, **kwargs)
         forward = own["forward"]
-        if type(forward) is Traced and not _is_compiling():
+        if type(forward) is CompiledFunction and not _is_compiling():
             return forward.serve(args, kwargs)
         return forward(*args, **kwargs)
 
@@ -139,7 +139,7 @@ def compile_anything(target: Any, dynamic_dims: Any, options: Options) -> Any:
         raise TypeError(f"fusee.compile takes a module, its class or a function, not a {type(target).__name__}.")
     if isinstance(target, types.FunctionType) and list(inspect.signature(target).parameters)[:1] == ["self"]:
         return _compile_method(target, dynamic_dims, options)
-    traced = Traced(target, DynamicDims(target, dynamic_dims), options)
+    traced = CompiledFunction(target, DynamicDims(target, dynamic_dims), options)
     traced.unchecked_patterns = options.keep_exact
     return functools.update_wrapper(traced, target, updated=())
 
@@ -155,11 +155,11 @@ def _compile_method(method: Callable[..., Any], dynamic_dims: Any, options: Opti
     """Each instance gets traces of its own."""
     dims = DynamicDims(method, dynamic_dims, skipped=1)
 
-    def traced_for(instance: Any) -> Traced:
+    def traced_for(instance: Any) -> CompiledFunction:
         kept = Kept.by(instance)
         if method not in kept:
             own = options.for_another_model().naming_weights_of(instance)
-            kept.setdefault(method, Traced(types.MethodType(method, instance), dims, own))
+            kept.setdefault(method, CompiledFunction(types.MethodType(method, instance), dims, own))
         return kept[method]
 
     @functools.wraps(method)
@@ -170,8 +170,8 @@ def _compile_method(method: Callable[..., Any], dynamic_dims: Any, options: Opti
     return forward
 
 
-def traced_in(compiled: Any) -> Traced | None:
+def traced_in(compiled: Any) -> CompiledFunction | None:
     function = getattr(compiled, "forward", compiled)
     if isinstance(function, types.MethodType) and hasattr(function, "traced_for"):
         return function.traced_for(function.__self__)
-    return function if isinstance(function, Traced) else None
+    return function if isinstance(function, CompiledFunction) else None

@@ -44,7 +44,7 @@ def fake_tensor(mode: FakeTensorMode, real: torch.Tensor, sizes: Sequence[Any], 
         return FakeTensor(mode, meta, real.device).requires_grad_(real.requires_grad)
 
 
-class Tracer(TorchDispatchMode):
+class FakeTracer(TorchDispatchMode):
     """The model keeps its real tensors. Each gets a fake when the code first uses it."""
 
     def __init__(self, mode: FakeTensorMode) -> None:
@@ -117,7 +117,7 @@ class Tracer(TorchDispatchMode):
 
 
 class _Functions(TorchFunctionMode):
-    def __init__(self, tracer: Tracer, rehearsal: Rehearsal, transcript: Transcript) -> None:
+    def __init__(self, tracer: FakeTracer, rehearsal: Rehearsal, transcript: Transcript) -> None:
         super().__init__()
         self._tracer, self._rehearsal, self._transcript = tracer, rehearsal, transcript
 

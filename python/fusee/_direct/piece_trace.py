@@ -13,7 +13,7 @@ from fusee._core.weight_names import WeightLabel
 from fusee._direct.piece import OperatorCall, Piece
 from fusee._record.compiled_graph import Variants
 from fusee._record.dynamo_graph import DynamoGraph
-from fusee._record.graph_recording import Trace
+from fusee._record.graph_recording import GraphRecording
 
 
 class PieceGraph(DynamoGraph):
@@ -30,7 +30,7 @@ class PieceGraph(DynamoGraph):
         return self.piece.weights
 
 
-class PieceTrace(Trace):
+class PieceTrace(GraphRecording):
     _graph: PieceGraph
 
     def _fake_like(self, real: torch.Tensor, example: torch.Tensor) -> torch.Tensor:

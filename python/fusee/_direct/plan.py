@@ -16,16 +16,16 @@ from fusee._direct.piece import Formula, Piece, Ref
 from fusee._direct.snapshot import Snapshot
 from fusee._direct.transcript import Listing
 from fusee._direct.trees import Kind, Path, Tree
-from fusee._execute.compiled_program import Build
+from fusee._execute.compiled_program import CompiledProgram
 
 
 @dataclass
-class Built:
+class CompiledPiece:
     """A piece, and its builds by the size of the batch, or None for any size. One without builds runs in PyTorch."""
 
     # Pickled if it came from the cache, where reading it would take longer than all else. Few calls need it.
     piece: Piece | bytes
-    builds: dict[int | None, Build] = field(default_factory=dict)
+    builds: dict[int | None, CompiledProgram] = field(default_factory=dict)
     # What it leaves to PyTorch for lack of a kernel.
     problem: str | None = None
 
@@ -67,7 +67,7 @@ class Plan:
     listing: Listing
     # The dimensions that are dynamic because they were seen to vary.
     varying: dict[Path, frozenset[int]]
-    pieces: list[Built]
+    pieces: list[CompiledPiece]
     steps: list[Step]
     # As `Outcome` has them.
     results: Tree
@@ -80,7 +80,7 @@ class Plan:
 
 
 class LoadedPiece:
-    def __init__(self, built: Built, options: Options) -> None:
+    def __init__(self, built: CompiledPiece, options: Options) -> None:
         self._built = built
         self._options = options
         self.variants = {size: build.load(options) for size, build in built.builds.items()}
@@ -172,7 +172,9 @@ def _getter(slots: list[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
     return operator.itemgetter(*slots) if len(slots) > 1 else lambda values: tuple(values[slot] for slot in slots)
 
 
-def _run_in_pytorch(built: Built, arguments: tuple[Any, ...], layouts: list[tuple[torch.dtype, Formula]]) -> list[Any]:
+def _run_in_pytorch(
+    built: CompiledPiece, arguments: tuple[Any, ...], layouts: list[tuple[torch.dtype, Formula]]
+) -> list[Any]:
     piece = built.unpacked()
     if built.problem:
         _native.count("fallback_calls", 1)

@@ -11,11 +11,11 @@ from fusee._core.options import Options
 from fusee._direct.argument_symbols import ArgumentSymbols
 from fusee._direct.arguments import Arguments, Ones
 from fusee._direct.effects import Abandon
-from fusee._direct.fake_tracer import Tracer, summary_of
+from fusee._direct.fake_tracer import FakeTracer, summary_of
 from fusee._direct.outcome import Outcome
 from fusee._direct.piece import Ref
 from fusee._direct.piece_trace import PieceGraph, PieceTrace
-from fusee._direct.plan import Built, Plan, Step
+from fusee._direct.plan import CompiledPiece, Plan, Step
 from fusee._direct.rehearsal import Rehearsal
 from fusee._direct.splitting import Cut, Splitter, Weight
 from fusee._direct.transcript import Listing, Transcript, first_mismatch
@@ -32,7 +32,7 @@ class Planner:
     def __init__(self, witness: Witness, arguments: Arguments, options: Options, ones: Ones) -> None:
         self._witness, self._arguments, self._options = witness, arguments, options
         self._symbols = symbols = ArgumentSymbols(arguments.leaves, ones)
-        self._tracer = Tracer(symbols.mode)
+        self._tracer = FakeTracer(symbols.mode)
         self.unfound: dict[str, torch.Tensor] = {}
         with symbolic_config.patch(backed_size_oblivious=ones is not Ones.APART):  # type: ignore[attr-defined]
             start = time.perf_counter()
@@ -69,14 +69,14 @@ class Planner:
         cuts = splitter.split(self._tracer.calls, results, options.splitting_ops)
         if unknown := [number for number in options.eager_pieces if number >= len(cuts)]:
             raise ValueError(f"fusee: 'eager_pieces' names {unknown}, but the pieces are 0 to {len(cuts) - 1}.")
-        pieces: list[Built] = []
+        pieces: list[CompiledPiece] = []
         numbers: dict[tuple[str, bool], int] = {}
         steps = []
         for position, cut in enumerate(cuts):
             is_eager = cut.is_splitting or position in options.eager_pieces
             number = numbers.setdefault((cut.key, is_eager), len(pieces))
             if number == len(pieces):
-                pieces.append(Built(cut.piece) if is_eager else self._build(position, cut))
+                pieces.append(CompiledPiece(cut.piece) if is_eager else self._build(position, cut))
             steps.append(
                 Step(number, cut.inputs, None if pieces[number].builds else [*map(splitter.layout_of, cut.results)])
             )
@@ -119,16 +119,16 @@ class Planner:
             self.unfound[path] = weight
         return path
 
-    def _build(self, position: int, cut: Cut) -> Built:
+    def _build(self, position: int, cut: Cut) -> CompiledPiece:
         start = time.perf_counter()
         try:
             trace = PieceTrace(PieceGraph(cut.piece), cut.examples, self._symbols.mode, options=self._options)
             _native.log(f"piece {position}: recorded in {1000 * (time.perf_counter() - start):.1f} ms")
-            built = Built(cut.piece, {None: self._compile(trace, position, None)})
+            built = CompiledPiece(cut.piece, {None: self._compile(trace, position, None)})
         except NeedsExample:
-            return Built(cut.piece, problem="cannot compile a piece that addresses its arguments' storage")
+            return CompiledPiece(cut.piece, problem="cannot compile a piece that addresses its arguments' storage")
         except _native.Unsupported as reason:
-            return Built(cut.piece, problem=f"cannot compile this graph: {reason}")
+            return CompiledPiece(cut.piece, problem=f"cannot compile this graph: {reason}")
         except RuntimeError as error:
             if not self._symbols.sizes:
                 raise

@@ -13,7 +13,7 @@ from fusee._core.falling_back import fall_back
 from fusee._core.locks import make_fork_safe
 from fusee._core.options import Options, parse_options
 from fusee._direct.arguments import DynamicDims
-from fusee._direct.compiled_function import Traced, as_call
+from fusee._direct.compiled_function import CompiledFunction, as_call
 from fusee._direct.compiled_module import Kept
 from fusee._dynamo.changed_weights import checking_layouts
 from fusee._dynamo.pieces import compile_in_pieces
@@ -67,7 +67,7 @@ def _calibrated(options: Options, given: _Calls) -> Options:
         )
 
     def compile_exactly(exact: Options) -> Callable[..., Any]:
-        traced = Traced(model, DynamicDims(model.forward, None), exact)
+        traced = CompiledFunction(model, DynamicDims(model.forward, None), exact)
 
         def run(*args: Any, **kwargs: Any) -> Any:
             call = as_call(args, kwargs)

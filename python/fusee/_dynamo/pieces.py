@@ -10,7 +10,7 @@ from fusee import _native
 from fusee._core.falling_back import fall_back
 from fusee._core.options import Options
 from fusee._direct.arguments import DynamicDims
-from fusee._direct.compiled_function import Traced, as_call
+from fusee._direct.compiled_function import CompiledFunction, as_call
 from fusee._record.dynamo_graph import DynamoGraph
 from fusee._record.staged_graph import compile_in_stages
 
@@ -27,7 +27,7 @@ def compile_in_pieces(module: fx.GraphModule, options: Options) -> Callable[...,
     def run_graph(*arguments: Any) -> Any:
         return module.forward(*(_Float(x) if position in floats else x for position, x in enumerate(arguments)))
 
-    traced = Traced(run_graph, DynamicDims(run_graph, dims), options)
+    traced = CompiledFunction(run_graph, DynamicDims(run_graph, dims), options)
     uncut: Callable[..., Any] | None = None
 
     def run(*arguments: Any) -> Any:

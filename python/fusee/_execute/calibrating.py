@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_map_only
 from fusee import _native
 from fusee._core.calibration import Example, name_of_example, refusal_of
 from fusee._core.dtypes import TORCH_DTYPES
-from fusee._core.listener import watcher
+from fusee._core.listener import listener
 from fusee._core.options import Options
-from fusee._execute.compiled_program import Build, compile_options
+from fusee._execute.compiled_program import CompiledProgram, compile_options
 from fusee._execute.variant import Variant
 
 # The first runs of a call may be eager's, while they are witnessed.
@@ -38,7 +38,7 @@ class Observer:
     def __repr__(self) -> str:
         return "Observer"
 
-    def attach(self, variant: Variant, build: Build) -> None:
+    def attach(self, variant: Variant, build: CompiledProgram) -> None:
         if build.place.type != "cpu" or build.strategies:
             raise ValueError("fusee: 'calibration' needs a model that is on the CPU and not sharded. Leave it out.")
         variant.runner, variant.runs_alone = _ObservedRunner(variant.runner, functools.partial(self._see, build)), False
@@ -49,7 +49,7 @@ class Observer:
         del self.calibrator, self._held[:]
         return result
 
-    def _see(self, build: Build, arguments: tuple[Any, ...], call_out: Callable[..., None]) -> None:
+    def _see(self, build: CompiledProgram, arguments: tuple[Any, ...], call_out: Callable[..., None]) -> None:
         if id(build) not in self._graphs:
             compiling = compile_options(build.recorded, self._options, self._options.passes, None)
             self._graphs[id(build)] = self.calibrator.add_graph(build.graph, compiling, build.recorded.names)
@@ -110,11 +110,11 @@ def _leaving_no_trace(model: Any) -> Iterator[None]:
     """The examples change no buffer, and `fusee.explain` does not list their graphs."""
     owner = getattr(model, "__self__", model)
     buffers = [(x, x.clone()) for x in owner.buffers()] if isinstance(owner, torch.nn.Module) else []
-    token = watcher.set(None)
+    token = listener.set(None)
     try:
         yield
     finally:
-        watcher.reset(token)
+        listener.reset(token)
         for buffer, before in buffers:
             if not torch.equal(buffer, before):
                 buffer.copy_(before)

@@ -9,7 +9,7 @@ from fusee import _native
 from fusee._core.devices import open_device, warn_of_copies
 from fusee._core.dtypes import E4M3_SATURATES, TORCH_DTYPES
 from fusee._core.frozen import Packer
-from fusee._core.listener import watcher
+from fusee._core.listener import listener
 from fusee._core.options import Options
 from fusee._core.weight_names import WeightLabel
 from fusee._execute.call_outs import CallOut
@@ -44,7 +44,7 @@ class Recorded:
 
 
 @dataclass
-class Build:
+class CompiledProgram:
     program: _native.Program
     # The fields of a `_native.Signature`.
     signature: dict[str, Any]
@@ -102,10 +102,10 @@ class Build:
         variant = Variant(runner, self, packer, transfers)
         if options.is_observed:
             options.calibration.attach(variant, self)
-        if watching := watcher.get():
-            watching.compiled(variant, device)
+        if listening := listener.get():
+            listening.compiled(variant, device)
             for note in program.weight_notes:
-                watching.chose_format(self.recorded.weights[note.input].names, note)
+                listening.chose_format(self.recorded.weights[note.input].names, note)
         return variant
 
 

@@ -13,7 +13,7 @@ from fusee._execute.sources import Call, Result
 
 if TYPE_CHECKING:
     from fusee._core.frozen import Packer
-    from fusee._execute.compiled_program import Build
+    from fusee._execute.compiled_program import CompiledProgram
     from fusee._execute.strategies import Transfers
 
 _is_profiling = torch._C._autograd._profiler_enabled
@@ -21,7 +21,7 @@ _is_profiling = torch._C._autograd._profiler_enabled
 
 class Variant:
     def __init__(
-        self, runner: _native.Runner, build: Build, packer: Packer | None, transfers: Transfers | None
+        self, runner: _native.Runner, build: CompiledProgram, packer: Packer | None, transfers: Transfers | None
     ) -> None:
         self.runner = runner
         self._transfers: Any = transfers

@@ -12,7 +12,7 @@ from fusee import _native
 from fusee._core.calibration import Calibration
 from fusee._core.options import OPTION_NAMES, Options, parse_options
 from fusee._direct.arguments import DynamicDims
-from fusee._direct.compiled_function import Traced, as_call
+from fusee._direct.compiled_function import CompiledFunction, as_call
 from fusee._direct.compiled_module import CompiledModule, Kept, traced_in
 from fusee._execute.calibrating import calibrate
 from fusee._generation.architecture import Architecture, base_model
@@ -43,7 +43,7 @@ class Generator:
     def __init__(self, model: Any, options: Options) -> None:
         self._step, self._options = Step(model), options
         self._shapes = cache_shapes(model)
-        self._traced: dict[tuple[bool, bool], Traced] = {}
+        self._traced: dict[tuple[bool, bool], CompiledFunction] = {}
 
     def run(self, job: _Job) -> None:
         job.architecture.prepare_rope()
@@ -59,7 +59,9 @@ class Generator:
         model, options = self._step.model, self._options
         if options.calibration.examples:
             whole = WithoutCache(model)
-            return calibrate(whole, options, lambda exact: Traced(whole, DynamicDims(model.forward, None), exact))
+            return calibrate(
+                whole, options, lambda exact: CompiledFunction(whole, DynamicDims(model.forward, None), exact)
+            )
         steps = min(MOST_STEPS, getattr(model.config, "max_position_embeddings", None) or MOST_STEPS)
 
         def start(exact: Options) -> Stepper:
@@ -140,14 +142,14 @@ class Generator:
             logits = loaded.run(flat, call)
         return loaded, logits
 
-    def _traced_for(self, batch: int, length: int) -> Traced:
+    def _traced_for(self, batch: int, length: int) -> CompiledFunction:
         """One sequence, and one token, get kernels of their own."""
         key = batch > 1, length > 1
         if key not in self._traced:
             self._traced[key] = self._new_traced(key, self._options)
         return self._traced[key]
 
-    def _new_traced(self, varying: tuple[bool, bool], options: Options) -> Traced:
+    def _new_traced(self, varying: tuple[bool, bool], options: Options) -> CompiledFunction:
         """`varying` tells whether the batch and the number of tokens do."""
         everything = {"tokens": {0: "batch", 1: "length"}, "filled": {}, "mask": TABLE_DIMS, "positions": TABLE_DIMS}
         everything |= {"keys": CACHE_DIMS, "values": CACHE_DIMS}
@@ -155,7 +157,7 @@ class Generator:
         dims = {
             name: {dim: size for dim, size in sizes.items() if size not in fixed} for name, sizes in everything.items()
         }
-        return Traced(self._step, DynamicDims(self._step.forward, dims), options, serves_one=False)
+        return CompiledFunction(self._step, DynamicDims(self._step.forward, dims), options, serves_one=False)
 
 
 def generate(

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from fusee import _native
-from fusee._core.listener import watcher
+from fusee._core.listener import listener
 from fusee._core.options import parse_options
 from fusee._dynamo.backend import backend
 from fusee._execute.calibrating import calibrate
@@ -42,7 +42,7 @@ def explain(model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
     def compile_with(chosen: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compile(model, backend=chosen, dynamic=False, **apart)
 
-    token = watcher.set(session)
+    token = listener.set(session)
     try:
         with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=1 << 16, accumulated_recompile_limit=1 << 16):
             if parsed.awaits_calibration:
@@ -51,7 +51,7 @@ def explain(model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
                 )
             compile_with(session.backend)(*args, **kwargs)
     finally:
-        watcher.reset(token)
+        listener.reset(token)
     return session.explanation(getattr(model, "__name__", type(model).__name__))
 
 

@@ -18,7 +18,7 @@ from fusee._core.options import Options
 from fusee._execute.storages import Group, group_by_storage, whole_storage
 from fusee._record.data_dependent import NeedsStages
 from fusee._record.dynamo_graph import DynamoGraph
-from fusee._record.graph_recording import Trace
+from fusee._record.graph_recording import GraphRecording
 from fusee._record.symbols import NeedsExample
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ _MOST_SPECIALIZATIONS = 64
 class Variants:
     """Compiles a graph, and keeps the variants that are for exactly one call's sizes, numbers and overlaps."""
 
-    _trace_type = Trace
+    _trace_type = GraphRecording
 
     def __init__(self, graph: DynamoGraph, options: Options) -> None:
         self._graph = graph

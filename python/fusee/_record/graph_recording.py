@@ -24,7 +24,7 @@ from fusee._core.dtypes import checked_dtype
 from fusee._core.falling_back import NeedsGradients
 from fusee._core.gpu_switches import gpu_switches
 from fusee._core.options import Options
-from fusee._execute.compiled_program import Build, Recorded, compile_graph
+from fusee._execute.compiled_program import CompiledProgram, Recorded, compile_graph
 from fusee._execute.storages import Group
 from fusee._record.data_dependent import NeedsPyTorch, NeedsStages, assign
 from fusee._record.dynamo_graph import DynamoGraph
@@ -37,7 +37,7 @@ _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 
 
-class Trace:
+class GraphRecording:
     """With `symbolic_mode`, the fake mode of a running Dynamo compile, sizes stay as symbolic as Dynamo left them.
 
     Without it they are those of `arguments`, and each of `groups` becomes views of a storage that follows the graph's
@@ -87,7 +87,7 @@ class Trace:
         sizes = {self._recorder.symbols.number_of(symbol): value for symbol, value in fixed.items()}
         return _native.specialize(self._finished, sizes) if sizes else self._finished
 
-    def build(self, fixed: dict[Any, int] | None = None) -> Build:
+    def build(self, fixed: dict[Any, int] | None = None) -> CompiledProgram:
         """`fixed` gives values to some of PyTorch's symbols."""
         signature, options = self._signature(), self._options
         signature["frozen"] = list(self.weights) if options.freezes else []
@@ -103,7 +103,7 @@ class Trace:
         bases = [signature["inputs"][index] for index in self._written]
         written = [position for base in bases for position in members.get(base, [base])]
         outputs, call_outs = self._outputs, self._recorder.call_outs()
-        return Build(
+        return CompiledProgram(
             *(program, signature, self._recorded(), call_outs),
             sources=outputs.sources,
             order=outputs.order,

@@ -14,7 +14,7 @@ from fusee._core.weight_names import WeightLabel
 from fusee._record.data_dependent import NeedsPyTorch, NeedsStages, Question, Unanswered
 from fusee._record.dynamo_graph import DynamoGraph
 from fusee._record.dynamo_weights import label_of
-from fusee._record.graph_recording import Trace
+from fusee._record.graph_recording import GraphRecording
 from fusee._record.node_order import NodeOrder, example_value
 from fusee._record.stage_symbols import ANY_SIZE, StageSymbols
 
@@ -71,7 +71,7 @@ class StageGraph(DynamoGraph):
         return {position: label_of(node, x) for position, (node, x) in pairs if isinstance(x, torch.nn.Parameter)}
 
 
-class StageTrace(Trace):
+class StageTrace(GraphRecording):
     _graph: StageGraph
 
     def _add_inputs(self) -> list[Any]:
