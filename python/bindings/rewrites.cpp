@@ -62,7 +62,7 @@ Attribute attribute_from(nb::handle object) {
   fail("a node cannot have the attribute {}", nb::repr(object).c_str());
 }
 
-bool is_pure(Prim op) { return op != Prim::input && traits_of(op).family != Family::storage; }
+bool is_pure(Prim op) { return op != Prim::input && traits_of(op).family < Family::storage; }
 
 Edits ask(const std::shared_ptr<void>& function, const Graph& graph) {
   const nb::gil_scoped_acquire locked;

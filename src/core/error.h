@@ -32,6 +32,11 @@ struct BadInput : Error {
   using Error::Error;
 };
 
+/// The caller has asked for the work to end.
+struct Cancelled : Error {
+  using Error::Error;
+};
+
 /// A message without its "fusee: ", to put inside another.
 inline std::string_view without_prefix(std::string_view message) {
   constexpr std::string_view prefix = "fusee: ";

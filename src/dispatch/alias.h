@@ -11,6 +11,8 @@ struct Storage {
   /// How the root lies in eager's memory. Only `as_strided` asks, so it may be unknown.
   std::optional<Shape> strides;
   int writes = 0;
+  /// The number of the branch or loop that it was made in, or 0.
+  int region = 0;
 };
 
 /// A tensor's way into its storage.

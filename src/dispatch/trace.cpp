@@ -18,10 +18,11 @@ void record(const Guard& guard) {
 
 }  // namespace
 
-TraceScope::TraceScope(Graph& graph, DType default_float, bool follows_cuda)
+TraceScope::TraceScope(Graph& graph, DType default_float, bool follows_cuda, ControlFlow* control_flow)
     : graph_(graph),
       default_float_(default_float),
       follows_cuda_(follows_cuda),
+      control_flow_(control_flow),
       outer_(std::exchange(innermost, this)),
       keys_({.included = {Key::trace}}) {}
 
@@ -35,6 +36,8 @@ Graph& traced_graph() {
 DType default_float() { return innermost == nullptr ? DType::f32 : innermost->default_float_; }
 
 bool follows_cuda() { return innermost != nullptr && innermost->follows_cuda_; }
+
+ControlFlow* traced_control_flow() { return innermost == nullptr ? nullptr : innermost->control_flow_; }
 
 Node* node_of(const Tensor& tensor) {
   if (tensor.node != nullptr) return tensor.node;

@@ -4,11 +4,14 @@
 
 namespace fusee {
 
+class ControlFlow;
+
 /// While it lives, this thread's calls carry the Trace key and add their nodes and guards to `graph`.
 class TraceScope {
  public:
   /// `default_float` is what integers become in division and the like, as `torch.get_default_dtype` says.
-  explicit TraceScope(Graph& graph, DType default_float = DType::f32, bool follows_cuda = false);
+  explicit TraceScope(Graph& graph, DType default_float = DType::f32, bool follows_cuda = false,
+                      ControlFlow* control_flow = nullptr);
   ~TraceScope();
   TraceScope(const TraceScope&) = delete;
   TraceScope& operator=(const TraceScope&) = delete;
@@ -16,11 +19,13 @@ class TraceScope {
   friend Graph& traced_graph();
   friend DType default_float();
   friend bool follows_cuda();
+  friend ControlFlow* traced_control_flow();
 
  private:
   Graph& graph_;
   DType default_float_;
   bool follows_cuda_;
+  ControlFlow* control_flow_;
   const TraceScope* outer_;
   KeyScope keys_;
 };
@@ -30,6 +35,8 @@ Graph& traced_graph();
 DType default_float();
 /// Whether eager would run the operator on CUDA, whose kernels differ from the CPU's in a few results.
 bool follows_cuda();
+/// Null unless a Recording is being made.
+ControlFlow* traced_control_flow();
 
 /// The node of a traced tensor, or a new constant for a host tensor.
 Node* node_of(const Tensor& tensor);

@@ -16,7 +16,7 @@ class ProgramWriter : TableWriter {
  public:
   std::string program(const Program& program) {
     const auto& [device, code, device_functions, faults, size_count, inputs, guards, outputs, constants, temporaries,
-                 slot_count, steps, linked_kernels, notes, packings, weight_notes] = program;
+                 slot_count, steps, linked_kernels, notes, packings, weight_notes, module] = program;
     const auto stored_inputs = each(inputs);
     const auto stored_guards =
         structs(guards, [&](const Guard& guard) { return stored::Guard(size(guard.value), guard.is_equality); });

@@ -32,7 +32,10 @@ using Attributes = std::vector<Attribute>;
   X(is_causal,          bool,        "causal") \
   X(is_descending,      bool,        "descending") \
   X(kind,               std::string, "kind") \
+  X(margin,             Sym,         "margin") \
   X(name,               std::string, "name") \
+  X(problem,            std::string, "problem") \
+  X(reverses,           bool,        "reverses") \
   X(rotates,            bool,        "rotates") \
   X(scale,              double,      "scale") \
   X(size,               Sym,         "size") \

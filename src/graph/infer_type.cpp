@@ -43,6 +43,8 @@ class Inference {
         return assembly();
       case Family::anchor:
         return anchor();
+      case Family::control:
+        return control();
       default:
         return storage();
     }
@@ -345,6 +347,24 @@ class Inference {
       expect(get<std::string>(0) == replacing || is_fold(get<std::string>(0)), "combines in no known way");
     }
     return in_[0];
+  }
+
+  Type control() const {
+    if (in_.empty()) return {DType::boolean, {}};
+    Type type = in_[0];
+    if (traits_.op == Prim::read) expect(type == Type{DType::i64, {}}, "needs one integer");
+    if (traits_.op == Prim::carry)
+      expect(type.dtype == in_[1].dtype && agree(type.sizes, in_[1].sizes), "changes the type of what a loop carries");
+    if (traits_.op == Prim::merge) {
+      expect(type.dtype == in_[1].dtype && type.rank() == in_[1].rank(), "needs operands of one dtype and rank");
+      type.sizes = get<Shape>(0);
+    }
+    if (traits_.op == Prim::element) {
+      expect(type.rank() > 0, "needs a dimension to go through");
+      type.sizes.erase(type.sizes.begin());
+    }
+    if (traits_.op == Prim::stack) type.sizes.insert(type.sizes.begin(), get<Sym>(0));
+    return type;
   }
 
   const PrimitiveTraits& traits_;

@@ -13,6 +13,7 @@ enum class Family : uint8_t {
   assembly,     ///< Each element is one element of an operand, chosen by position or by data.
   anchor,       ///< Has a kernel template of its own.
   storage,      ///< Says where values lie, or has effects. Never merged, folded or moved.
+  control,      ///< Reads or checks a number, or marks a branch or a loop. No pass sees one: see `split_module`.
 };
 
 /// What a primitive asks of its operands' dtype, and gives. No arithmetic is done in half precision.
@@ -90,7 +91,20 @@ enum class Domain : uint8_t { any, numbers, floats, bits, comparison };
   X(call_out,      storage,     -1, any,        false,  0, "int id, str name, SymInt[] integers") \
   X(result,        storage,      1, any,        false,  0, "ScalarType dtype, SymInt[] sizes, SymInt[] strides") \
   X(collective,    storage,      1, any,        false,  0, "str kind, str how, str group, int rank, int ranks, SymInt[] counts") \
-  X(wait,          storage,      1, any,        false,  0, "")
+  X(wait,          storage,      1, any,        false,  0, "") \
+  X(read,          control,      1, any,        false,  0, "SymInt size") \
+  X(check,         control,      0, any,        false,  0, "SymInt margin, str problem") \
+  X(cut,           control,      0, any,        false,  0, "") \
+  X(branch,        control,      0, any,        false,  0, "SymInt margin") \
+  X(otherwise,     control,      0, any,        false,  0, "") \
+  X(merge,         control,      2, any,        false,  0, "SymInt[] sizes") \
+  X(loop,          control,      0, any,        false,  0, "SymInt size, bool reverses") \
+  X(carried,       control,      1, any,        false,  0, "") \
+  X(element,       control,      1, any,        false,  0, "") \
+  X(exit_unless,   control,      0, any,        false,  0, "SymInt margin") \
+  X(carry,         control,      2, any,        false,  0, "") \
+  X(stack,         control,      1, any,        false,  0, "SymInt size") \
+  X(end,           control,      0, any,        false,  0, "")
 // clang-format on
 
 /// The operations that graphs are made of. docs/graph.md says what each one means.

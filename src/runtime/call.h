@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 
 #include "runtime/cpu/scheduler.h"
@@ -46,6 +47,10 @@ struct Call {
   int64_t capture = capture_by_sizes;
   /// If not null, a CPU runs the kernels on one thread and times their tasks.
   TaskProfile* task_profile = nullptr;
+  /// For a module, in place of `outputs`. It gets all sizes, once those that depend on data are known.
+  std::function<std::span<void* const>(std::span<const int64_t> sizes)> allocate_outputs;
+  /// If not null, another thread may set it to end a module's loops with an error.
+  const std::atomic<bool>* is_cancelled = nullptr;
 };
 
 std::vector<int64_t> evaluate(const Shape& shape, std::span<const int64_t> sizes);

@@ -14,6 +14,7 @@
 namespace fusee {
 
 struct LinkedKernel;
+struct Module;
 
 /// Position-independent machine code, with its constants.
 struct Code {
@@ -190,10 +191,12 @@ struct Program {
   std::vector<std::shared_ptr<const LinkedKernel>> linked_kernels;
   /// On the CPU there is one for each step. A GPU may split a kernel into several launches, or merge several into one.
   std::vector<Note> notes;
-  /// What these give are the last inputs, in order.
+  /// Recipes for packed weights. Their results follow the caller's inputs, in this order.
   std::vector<Packing> packings;
   /// Empty unless it was compiled with `quantize`.
   std::vector<WeightNote> weight_notes;
+  /// If set, the module's steps and programs do the work, and this program has no code or steps of its own.
+  std::shared_ptr<const Module> module;
 };
 
 /// Every buffer that a step reads or writes.

@@ -12,7 +12,7 @@ namespace {
 
 Value compile_and_run(const Operator& op, KeySet, Stack& arguments) {
   const PrimitiveCall call = unbox_primitive_call(op, arguments);
-  require<Unsupported>(traits_of(call.op).family != Family::storage && call.op != Prim::input,
+  require<Unsupported>(traits_of(call.op).family < Family::storage && call.op != Prim::input,
                        "{} has a meaning only inside a graph", op.schema().name);
   Graph graph;
   std::vector<Node*> operands;
