@@ -9,7 +9,8 @@ namespace nb = nanobind;
 namespace fusee {
 namespace {
 
-nb::object inductors_entry_points() { return nb::module_::import_("torch").attr("_C").attr("_dynamo").attr("guards"); }
+/// PyTorch's private names. The import raises a clear error if this version lacks one.
+nb::module_ internals() { return nb::module_::import_("fusee._core.internals"); }
 
 /// The GIL guards it.
 void* (*data_ptr)(PyObject*) = nullptr;
@@ -24,20 +25,19 @@ nb::object call_method(nb::handle object, nb::handle name) {
 
 void* PyTorch::address(nb::handle tensor) {
   if (data_ptr == nullptr)
-    data_ptr = reinterpret_cast<decltype(data_ptr)>(
-        nb::cast<uintptr_t>(inductors_entry_points().attr("_torchinductor_pyobject_tensor_data_ptr")));
+    data_ptr = reinterpret_cast<decltype(data_ptr)>(nb::cast<uintptr_t>(internals().attr("data_ptr_address")));
   return data_ptr(tensor.ptr());
 }
 
 nb::object PyTorch::guard_for(nb::handle tensor) {
-  return inductors_entry_points()
+  return internals()
       .attr("TensorGuards")(tensor, nb::arg("dynamic_dims_sizes") = nb::none(),
                             nb::arg("dynamic_dims_strides") = nb::none())
       .attr("check");
 }
 
 nb::bytes PyTorch::stamp(nb::handle tensors, std::span<const size_t> positions) {
-  static const nb::handle version = interned("_version");
+  static const nb::handle version = nb::object(internals().attr("VERSION")).release();
   static const nb::handle is_inference = interned("is_inference");
   // An inference tensor has no version, and is slow to say so by raising. The question is asked once one was met.
   static bool has_met_inference = false;
@@ -61,21 +61,21 @@ nb::bytes PyTorch::stamp(nb::handle tensors, std::span<const size_t> positions) 
 
 PyTorch::PyTorch(nb::list dtypes, int cuda_index) : dtypes_(std::move(dtypes)) {
   const nb::module_ torch = nb::module_::import_("torch");
-  const nb::object native = torch.attr("_C");
-  const nb::object direct = inductors_entry_points();
+  const nb::module_ names = internals();
   device_ = cuda_index < 0 ? torch.attr("device")("cpu") : torch.attr("device")("cuda", cuda_index);
-  empty_on_host_ = direct.attr("_empty_strided_cpu");
-  borrowed_storage_ = native.attr("_construct_storage_from_data_pointer");
+  empty_on_host_ = names.attr("empty_strided_cpu");
+  borrowed_storage_ = names.attr("borrowed_storage");
   thread_count_ = torch.attr("get_num_threads");
-  is_profiling_ = native.attr("_autograd").attr("_profiler_enabled");
+  is_profiling_ = names.attr("is_profiling");
   if (cuda_index < 0) return;
   // The entry points below take this for granted.
   torch.attr("cuda").attr("init")();
   cuda_index_ = nb::int_(cuda_index);
-  empty_on_cuda_ = direct.attr("_empty_strided_cuda");
-  current_stream_ = native.attr("_cuda_getCurrentRawStream");
-  enter_device_ = native.attr("_cuda_exchangeDevice");
-  leave_device_ = native.attr("_cuda_maybeExchangeDevice");
+  const nb::object cuda = names.attr("cuda_entry_points")();
+  empty_on_cuda_ = cuda[0];
+  current_stream_ = cuda[1];
+  enter_device_ = cuda[2];
+  leave_device_ = cuda[3];
 }
 
 PyTorch::DeviceScope::DeviceScope(const PyTorch& torch) : torch_(torch) {

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from fusee import _native
+from fusee._core.internals import OpOverload, below_autograd
 
 aten = torch.ops.aten
 
@@ -20,7 +20,7 @@ def whole_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
     operands = (*args, *kwargs.values())
     if torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in operands):
         return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
-    with torch._C._AutoDispatchBelowAutograd():
+    with below_autograd():
         return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
 
 

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch._prims_common import suggest_memory_format
 
 from fusee._aten.interpolation import INTERPOLATIONS
+from fusee._core.internals import OpOverload, suggest_memory_format
 
 aten = torch.ops.aten
 

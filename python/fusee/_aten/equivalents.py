@@ -6,13 +6,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch._decomp.decompositions import cudnn_batch_norm
-from torch._ops import OpOverload
 from torch.overrides import enable_reentrant_dispatch
-from torch.utils._pytree import tree_leaves
 
 from fusee._aten.int4_packing import int4_product
 from fusee._aten.interpolation import INTERPOLATIONS, by_sizes, without_ignored_factors
+from fusee._core.internals import OpOverload, below_autograd, cudnn_batch_norm, nn_functions, tree_leaves
 
 aten = torch.ops.aten
 
@@ -30,7 +28,7 @@ KEPT_WHOLE = {
     F.multi_margin_loss,
     F.multilabel_margin_loss,
     *(getattr(torch, name) for name in _RECURRENT),
-    *(getattr(torch._C._nn, packet.__name__) for packet in INTERPOLATIONS),
+    *(getattr(nn_functions, packet.__name__) for packet in INTERPOLATIONS),
     *_WHOLE_PACKETS,
     *(getattr(packet, overload) for packet in _WHOLE_PACKETS for overload in packet.overloads()),
 }
@@ -40,7 +38,7 @@ def call_whole(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     if torch.is_grad_enabled() and any(operand.requires_grad for operand in operands):
         return function(*args, **kwargs)
-    with torch._C._AutoDispatchBelowAutograd():
+    with below_autograd():
         return function(*args, **kwargs)
 
 

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch._subclasses import FakeTensor, FakeTensorMode
-from torch.fx.experimental import _config as symbolic_config
 from torch.types import py_sym_types
 
 from fusee._aten.attention import WHOLE_ATTENTION
 from fusee._aten.eager_strides import with_eager_strides
 from fusee._aten.oblivious_fakes import OBLIVIOUS_FAKES
+from fusee._core import internals
+from fusee._core.internals import FakeTensor, FakeTensorMode, OpOverload, schema_of
 
 _META = torch.device("meta")
 
@@ -46,8 +45,8 @@ class FakeResults:
         key = op, _key(args), tuple(kwargs), _key(kwargs.values())
         known = self._known.get(key)
         # Placing a view in its storage would ask whether it is empty.
-        if known is None or (gives_view and symbolic_config.backed_size_oblivious):
-            run = OBLIVIOUS_FAKES.get(op, op) if symbolic_config.backed_size_oblivious else op
+        if known is None or (gives_view and internals.symbolic_config.backed_size_oblivious):
+            run = OBLIVIOUS_FAKES.get(op, op) if internals.symbolic_config.backed_size_oblivious else op
             # Only its parts show which of its kernels eager picks for attention, and so the result's strides.
             run = op.decompose if op is WHOLE_ATTENTION else run
             result = with_eager_strides(op, args, run(*args, **kwargs))
@@ -61,11 +60,11 @@ class FakeResults:
             return result
 
         storage = args[0].untyped_storage() if gives_view else None
-        with torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher():
+        with internals.without_dispatch_modes(), internals.without_python_dispatcher():
             if isinstance(known, Geometry):
                 return self._make(known, storage)
             fakes = [self._make(geometry, storage) for geometry in known]
-        return tuple(fakes) if len(op._schema.returns) > 1 else fakes
+        return tuple(fakes) if len(schema_of(op).returns) > 1 else fakes
 
     def _make(self, geometry: Geometry, storage: torch.UntypedStorage | None) -> FakeTensor:
         meta = geometry.shared
@@ -75,7 +74,7 @@ class FakeResults:
             else:
                 meta = torch.empty(0, dtype=geometry.dtype, device=_META)
                 meta.set_(storage, geometry.offset, geometry.sizes, geometry.strides)
-            if meta._has_symbolic_sizes_strides:
+            if internals.has_symbolic_sizes(meta):
                 geometry.shared = meta
         return FakeTensor(self._mode, meta, geometry.device)
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.overrides import enable_reentrant_dispatch
+
+from fusee._core.internals import OpOverload, below_autograd
 
 aten = torch.ops.aten
 
@@ -35,7 +36,7 @@ def by_sizes(op: OpOverload, x: torch.Tensor, sizes: Sequence[Any] | None, *rest
         ]
     with (
         enable_reentrant_dispatch(),
-        torch._C._AutoDispatchBelowAutograd(),
+        below_autograd(),
     ):  # CUDA's autocast has a rule only for `op`.
         return op(x, sizes, *flags, *(factors or ()))
 

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fusee._core.internals import OpOverload, assume
 
 aten = torch.ops.aten
 
@@ -45,7 +46,7 @@ def _recurrent(op: OpOverload, x: torch.Tensor, state: Any, *rest: Any) -> tuple
     states = state if op is aten.lstm.input else [state]
     steps, batch = x.shape[1 if is_batch_first else 0], x.shape[0 if is_batch_first else 1]
     for each in states:
-        torch._check(each.shape[1] == batch)
+        assume(each.shape[1] == batch)
     width = states[0].shape[2] * (2 if is_bidirectional else 1)
     output = x.new_empty_strided((steps, batch, width), (batch * width, width, 1))
     return output.transpose(0, 1) if is_batch_first else output, *(each.new_empty(each.shape) for each in states)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from fusee import _native
+from fusee._core.internals import OpOverload, can_decompose, schema_of, schemas_named
 from fusee._direct.piece import tensors_in
 
 aten = torch.ops.aten
@@ -50,7 +50,7 @@ class Description:
 
 @functools.cache
 def describe(op: OpOverload) -> Description:
-    schema = op._schema
+    schema = schema_of(op)
     written = tuple(
         (argument.name, position)
         for position, argument in enumerate(schema.arguments)
@@ -69,7 +69,7 @@ def describe(op: OpOverload) -> Description:
         is_pointwise=torch.Tag.pointwise in op.tags or op is aten.copy_.default,
         is_query=schema.name.startswith(_WITHOUT_EFFECT)
         or (not is_custom and bool(schema.returns) and not gives_tensors),
-        decomposes=op._can_decompose() if op.namespace != "prim" else False,
+        decomposes=can_decompose(op) if op.namespace != "prim" else False,
         is_custom=is_custom,
         belongs_in_pytorch=is_custom or torch.Tag.nondeterministic_seeded in op.tags or not (schema.returns or written),
     )
@@ -82,10 +82,10 @@ def _functional_form(op: OpOverload) -> _native.Operator | None:
 
 def functional_name(op: OpOverload) -> str | None:
     """Of the overload that takes the same arguments as `op`, but returns what `op` writes."""
-    namespace, _, name = op._schema.name.partition("::")
+    namespace, _, name = schema_of(op).name.partition("::")
     name = "__" + name.removeprefix("__i") if name.startswith("__i") else name.removesuffix("_")
-    wanted = _input_types(op._schema)
-    for schema in torch._C._jit_get_schemas_for_operator(f"{namespace}::{name}"):
+    wanted = _input_types(schema_of(op))
+    for schema in schemas_named(f"{namespace}::{name}"):
         if not schema.is_mutable and _input_types(schema) == wanted:
             return f"{schema.name}.{schema.overload_name}".removesuffix(".")
     return None

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.nn import TransformerEncoder
 
+from fusee._core.internals import canonical_mask
 from fusee._core.locks import new_lock
 
 _PYTORCHS_FORWARD = TransformerEncoder.forward
@@ -39,7 +39,7 @@ def _forward(
 ) -> Any:
     if not torch.compiler.is_compiling() or not _eager_may_nest(self, src, mask, src_key_padding_mask):
         return _PYTORCHS_FORWARD(self, src, mask, src_key_padding_mask, is_causal)
-    padding: Any = F._canonical_mask(src_key_padding_mask, "src_key_padding_mask", None, "mask", src.dtype)
+    padding: Any = canonical_mask(src_key_padding_mask, "src_key_padding_mask", None, "mask", src.dtype)
     is_padding = padding != 0
     # Eager keeps as many leading positions as a sequence has tokens. Its check asks whether those are the tokens.
     dropped = torch.arange(src.shape[1], device=src.device) >= (~is_padding).sum(1, keepdim=True)

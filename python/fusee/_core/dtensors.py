@@ -5,13 +5,12 @@ import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
-# They run an operator on fakes of the whole tensors, only to learn its sizes and placements.
-_PROPAGATING = ("propagate_op_sharding_non_cached", "_propagate_tensor_meta_non_cached")
+from fusee._core.internals import LOCAL_TENSOR, current_dispatch_mode, without_current_dispatch_mode
+from fusee._core.internals.distributed import sharding_propagation
+from fusee._core.patching import patched
 
 
 def _dtensor_type() -> Any:
@@ -28,7 +27,7 @@ def is_for_dtensor(types: Iterable[type]) -> bool:
 
 
 def shard_of(tensor: Any) -> Any:
-    return tensor._local_tensor if is_dtensor(tensor) else tensor
+    return getattr(tensor, LOCAL_TENSOR) if is_dtensor(tensor) else tensor
 
 
 @contextlib.contextmanager
@@ -38,15 +37,14 @@ def seeing_only_shards(mode: Any) -> Iterator[None]:
     def hidden(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def call(*args: Any, **kwargs: Any) -> Any:
-            with _pop_mode_temporarily() if _get_current_dispatch_mode() is mode else contextlib.nullcontext():
+            with without_current_dispatch_mode() if current_dispatch_mode() is mode else contextlib.nullcontext():
                 return method(*args, **kwargs)
 
         return call
 
     with contextlib.ExitStack() as stack:
-        for name in _PROPAGATING if _dtensor_type() else ():
-            propagator = sys.modules["torch.distributed.tensor._sharding_prop"].ShardingPropagator
-            stack.enter_context(mock.patch.object(propagator, name, hidden(getattr(propagator, name))))
+        for propagator, name in sharding_propagation():
+            stack.enter_context(patched(propagator, name, hidden(getattr(propagator, name))))
         stack.enter_context(mode)
         yield
 

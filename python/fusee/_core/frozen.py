@@ -15,6 +15,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fusee import _native
+from fusee._core import internals
 from fusee._core.dtensors import is_dtensor, shard_of
 from fusee._core.dtypes import TORCH_DTYPES
 from fusee._core.locks import new_lock
@@ -37,10 +38,10 @@ class ReleasedWeight(torch.Tensor):
     """Has a weight's dtype, sizes and strides, but no memory."""
 
     identity: Identity
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = internals.no_torch_function
 
     def __new__(cls, weight: torch.Tensor) -> ReleasedWeight:
-        made = torch.Tensor._make_wrapper_subclass(
+        made = internals.make_wrapper_subclass(
             cls,
             weight.shape,
             weight.stride(),
@@ -49,7 +50,7 @@ class ReleasedWeight(torch.Tensor):
             requires_grad=weight.requires_grad,
         )
         made.identity = _identity_of(weight)
-        made._is_param = isinstance(weight, torch.nn.Parameter)  # type: ignore[attr-defined]
+        setattr(made, internals.IS_PARAMETER, isinstance(weight, torch.nn.Parameter))
         return made
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -229,13 +230,13 @@ def _release_from(table: dict[str, Any], unread: set[Identity], released: dict[I
         if weight is not None and (identity := _identities.get(shard_of(weight))) in unread:
             stand_in = released.setdefault(identity, ReleasedWeight(shard_of(weight)))
             if is_dtensor(weight):
-                weight._local_tensor = stand_in
+                setattr(weight, internals.LOCAL_TENSOR, stand_in)
             else:
                 table[name] = stand_in
 
 
 def release_weights(model: torch.nn.Module) -> int:
-    holders = [table for module in model.modules() for table in (module._parameters, module._buffers)]
+    holders = [vars(module)[table] for module in model.modules() for table in (internals.PARAMETERS, internals.BUFFERS)]
     shards = (shard_of(x) for table in holders for x in table.values() if x is not None)
     own = {_identities[x] for x in shards if x in _identities}
     needed = {identity for identity in own if identity.is_read}

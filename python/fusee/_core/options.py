@@ -11,6 +11,7 @@ import torch
 from fusee import _native
 from fusee._core.calibration import Calibration, parse_calibration
 from fusee._core.frozen import PackedWeights
+from fusee._core.internals import OpOverload, OpOverloadPacket, overload_of, packet_name
 from fusee._core.weight_names import with_tied_names
 
 MODES = ("default", "reduce-overhead", "max-autotune")
@@ -108,15 +109,15 @@ def _patterns(given: Any) -> tuple[str, ...]:
 
 def _operator_name(given: Any) -> str:
     """From an operator, with or without its overload, or from a name: `engine::attention` or `engine.attention`."""
-    found = getattr(given, "_opoverload", given)
+    found = overload_of(given)
     if isinstance(given, str):
         found = torch.ops
         for part in given.removeprefix("torch.ops.").replace("::", ".").split("."):
             found = getattr(found, part, None)
-    if isinstance(found, torch._ops.OpOverload):
+    if isinstance(found, OpOverload):
         return found.name()
-    if isinstance(found, torch._ops.OpOverloadPacket):
-        return found._qualified_op_name
+    if isinstance(found, OpOverloadPacket):
+        return packet_name(found)
     raise ValueError(f"fusee: 'splitting_ops' names {given!r}, but there is no such operator. Is it defined yet?")
 
 

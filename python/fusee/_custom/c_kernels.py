@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
 from fusee import _native
 from fusee._core.dtypes import checked_dtype
+from fusee._core.internals import OpOverload, schema_of, tree_leaves
 from fusee._custom.kernels import packed
 
 _NUMBERS = {"int": torch.int64, "float": torch.float64, "bool": torch.bool}
@@ -17,7 +16,7 @@ _NUMBERS = {"int": torch.int64, "float": torch.float64, "bool": torch.bool}
 
 class CKernel:
     def __init__(self, op: OpOverload, pointer: Any, place: str) -> None:
-        schema = op._schema
+        schema = schema_of(op)
         if (
             schema.is_mutable
             or {str(result.type) for result in schema.returns} != {"Tensor"}
@@ -39,7 +38,7 @@ class CKernel:
             value
             if isinstance(value, torch.Tensor)
             else torch.scalar_tensor(value, dtype=_NUMBERS.get(str(argument.type)), device="cpu")
-            for argument, value in zip(self._op._schema.arguments, (*args, *kwargs.values()), strict=True)
+            for argument, value in zip(schema_of(self._op).arguments, (*args, *kwargs.values()), strict=True)
         ]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -7,9 +7,9 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from fusee import _native
+from fusee._core.internals import OpOverload, parse_schema, schema_of
 from fusee._core.locks import new_lock
 from fusee._custom.kernels import Key, device_of, kernel_for, overload_named, packed, returns_written, written_by
 
@@ -23,7 +23,7 @@ _in_fallback: ContextVar[OpOverload | None] = ContextVar("in_fallback", default=
 
 def define(text: str, place: str) -> OpOverload:
     try:
-        schema = torch._C.parse_schema(text)
+        schema = parse_schema(text)
     except RuntimeError as error:
         raise ValueError(f"fusee: {text!r}, at {place}, is not a schema: {error}") from None
     name = f"{schema.name}.{schema.overload_name}".removesuffix(".")
@@ -34,10 +34,10 @@ def define(text: str, place: str) -> OpOverload:
     with _lock:
         if (earlier := find(name)) is not None:
             # Compiled graphs and `torch.ops` keep an operator, so a cell that is run again must get the same one.
-            if earlier in DEFINED and earlier._schema == schema:
+            if earlier in DEFINED and schema_of(earlier) == schema:
                 return earlier
             raise ValueError(
-                f"fusee: {name} is defined twice: as {earlier._schema} at {_native.place_of(name) or 'torch.ops'}, "
+                f"fusee: {name} is defined twice: as {schema_of(earlier)} at {_native.place_of(name) or 'torch.ops'}, "
                 f"and as {text} at {place}."
             )
         _define_natively(str(schema), place)
@@ -55,7 +55,7 @@ def adopt(op: OpOverload) -> None:
     """Gives one of PyTorch's operators an entry in Fusee's registry, if it has none."""
     with _lock:
         if _native.place_of(op.name()) is None:
-            _define_natively(str(op._schema), "torch.ops")
+            _define_natively(str(schema_of(op)), "torch.ops")
 
 
 def find(name: str) -> OpOverload | None:

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusee import _native
 from fusee._aten.operators import describe, functional_name
+from fusee._core.internals import OpOverload, schema_of, tree_leaves, tree_map_only
 
 Key = _native.Key
 
@@ -47,7 +46,7 @@ class Kernel:
             return packed(self.op, written) if returns_written(self.op) else result
         if not written:
             return self._into_new_tensors(self.owner, args, kwargs)
-        outs = [argument.name for argument in self.op._schema.arguments if argument.is_out]
+        outs = [argument.name for argument in schema_of(self.op).arguments if argument.is_out]
         values = tree_leaves(self.function(*args, **{name: kwargs[name] for name in kwargs if name not in outs}))
         if [value.shape for value in values] != [target.shape for target in written]:
             raise RuntimeError(
@@ -63,7 +62,7 @@ class Kernel:
         meta_args, meta_kwargs = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
         device = device_of(args, kwargs)
         results = [torch.empty_like(x, device=device) for x in tree_leaves(self.op(*meta_args, **meta_kwargs))]
-        names = [argument.name for argument in variant._schema.arguments if argument.is_out]
+        names = [argument.name for argument in schema_of(variant).arguments if argument.is_out]
         self.function(*args, **kwargs, **dict(zip(names, results, strict=True)))
         return packed(self.op, results)
 
@@ -100,7 +99,7 @@ def with_defaults(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """PyTorch leaves out the arguments that have their default."""
     positional, named = list(args), {}
-    for argument in op._schema.arguments[len(args) :]:
+    for argument in schema_of(op).arguments[len(args) :]:
         value = kwargs.get(argument.name, argument.default_value)
         if isinstance(value, int):
             kind = str(argument.real_type).removeprefix("Optional[").removesuffix("]")
@@ -119,9 +118,9 @@ def written_by(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> l
 
 def returns_written(op: OpOverload) -> bool:
     """Whether it has no results but, at most, the tensors that it writes."""
-    return all(result.alias_info is not None and result.alias_info.is_write for result in op._schema.returns)
+    return all(result.alias_info is not None and result.alias_info.is_write for result in schema_of(op).returns)
 
 
 def packed(op: OpOverload, tensors: Sequence[torch.Tensor]) -> Any:
-    count = len(op._schema.returns)
+    count = len(schema_of(op).returns)
     return None if count == 0 else tensors[0] if count == 1 else tuple(tensors)

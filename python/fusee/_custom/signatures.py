@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from fusee import _native
+from fusee._core.internals import OpOverload, schema_of
 
 # The types of a schema that each annotation can stand for. Other annotations are not checked.
 _STANDS_FOR = {
@@ -25,7 +25,7 @@ def check_signature(op: OpOverload, function: Callable[..., Any], place: str) ->
         written_at = f", written at {code.co_filename}:{code.co_firstlineno} and" if code else ""
         raise TypeError(
             f"fusee: {getattr(function, '__name__', 'the function')}{written_at} registered at {place}, does not fit "
-            f"{op._schema}, defined at {_native.place_of(op.name())}: {problem}."
+            f"{schema_of(op)}, defined at {_native.place_of(op.name())}: {problem}."
         )
 
 
@@ -36,7 +36,7 @@ def _misfits(op: OpOverload, function: Callable[..., Any]) -> Iterator[str]:
         signature = inspect.signature(function)
     except ValueError:
         return  # Functions that are written in C may not tell.
-    arguments = op._schema.arguments
+    arguments = schema_of(op).arguments
     try:
         bound = signature.bind(
             *(argument for argument in arguments if not argument.kwarg_only),
@@ -49,7 +49,7 @@ def _misfits(op: OpOverload, function: Callable[..., Any]) -> Iterator[str]:
         annotation = _name_of(signature.parameters[name].annotation)
         if isinstance(argument, torch.Argument) and _contradicts(annotation, argument.type):
             yield f"its parameter '{name}' is a {annotation}, but '{argument.name}' is a {argument.type}"
-    returns = op._schema.returns
+    returns = schema_of(op).returns
     annotation = _name_of(signature.return_annotation)
     if annotation in _STANDS_FOR and (len(returns) != 1 or _contradicts(annotation, returns[0].type)):
         yield f"it returns a {annotation}"

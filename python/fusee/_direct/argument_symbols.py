@@ -5,13 +5,12 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dynamo.source import ConstantSource
-from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.printers import PythonPrinter
 
 from fusee import _native
+from fusee._core.internals import FakeTensorMode
+from fusee._core.internals.dynamo import ConstantSource
+from fusee._core.internals.symbolic import PythonPrinter, int_oo
 from fusee._direct.arguments import Leaf, Ones
 from fusee._direct.fake_tracer import fake_tensor
 from fusee._direct.piece import Formula

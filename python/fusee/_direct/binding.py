@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
 
 from fusee import _native
+from fusee._core.internals import TensorGuards
 from fusee._direct.plan import LoadedPlan
 from fusee._direct.reading import Reading
 from fusee._direct.snapshot import Snapshot, first_difference

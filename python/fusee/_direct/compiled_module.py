@@ -7,11 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.modules.module import _global_backward_hooks as _BACKWARD_HOOKS
-from torch.nn.modules.module import _global_backward_pre_hooks as _BACKWARD_PRE_HOOKS
-from torch.nn.modules.module import _global_forward_hooks as _GLOBAL_HOOKS
-from torch.nn.modules.module import _global_forward_pre_hooks as _GLOBAL_PRE_HOOKS
 
+from fusee._core.internals import SUBMODULES, has_hooks
 from fusee._core.options import Options
 from fusee._direct.arguments import DynamicDims
 from fusee._direct.compiled_function import CompiledFunction
@@ -46,13 +43,12 @@ class CompiledModule(torch.nn.Module):
         traced = CompiledFunction(module, dynamic_dims, options)
         self.__dict__.update(forward=traced, _traced=traced)
         del self.__dict__["training"]
-        self._modules["module"] = module
+        self.__dict__[SUBMODULES]["module"] = module
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """`Module.__call__` would take a fifth of a small model's time to find that there are no hooks."""
         own = self.__dict__
-        has_hooks = own["_forward_hooks"] or own["_forward_pre_hooks"] or _GLOBAL_HOOKS or _GLOBAL_PRE_HOOKS
-        if has_hooks or own["_backward_hooks"] or own["_backward_pre_hooks"] or _BACKWARD_HOOKS or _BACKWARD_PRE_HOOKS:
+        if has_hooks(own):
             return super().__call__(*args, **kwargs)
         forward = own["forward"]
         if type(forward) is CompiledFunction and not _is_compiling():
@@ -60,7 +56,7 @@ class CompiledModule(torch.nn.Module):
         return forward(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        module = self.__dict__.get("_modules", {}).get("module")
+        module = self.__dict__.get(SUBMODULES, {}).get("module")
         if name == "module" and module is not None:
             return module
         found = getattr(module, name)
@@ -95,7 +91,7 @@ class CompiledModule(torch.nn.Module):
         return self.module[key]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.__dict__ or "module" not in self.__dict__.get("_modules", ()):
+        if name in self.__dict__ or "module" not in self.__dict__.get(SUBMODULES, ()):
             super().__setattr__(name, value)
         else:
             setattr(self.module, name, value)

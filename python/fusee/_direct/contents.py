@@ -17,6 +17,8 @@ from typing import Any
 
 import torch
 
+from fusee._core.internals.distributed import group_names_of
+from fusee._core.internals.names import AUTOCAST_STATE
 from fusee._direct.bytecode import digest_of_code
 from fusee._direct.reading import kind_of
 from fusee._direct.trees import VALUES
@@ -98,11 +100,11 @@ def open_trusted(watch: Watch, path: str, value: Any) -> tuple[str, Parts]:
         text = f"{value.name} {watch.probe(path, value.getEffectiveLevel)}"
     elif kind.__module__.startswith("torch.distributed"):
         # A mesh, a group or a placement.
-        text = repr(getattr(value, "_dim_group_names", None) or getattr(value, "group_name", value))
+        text = repr(group_names_of(value) or getattr(value, "group_name", value))
     elif kind.__module__.startswith("fusee"):
         return name, [(f"{path}.function", value.function)] if hasattr(value, "function") else []
     elif kind.__module__.startswith("torch.amp"):
-        text = repr([getattr(value, each, None) for each in ("device", "fast_dtype", "_enabled")])
+        text = repr([getattr(value, each, None) for each in AUTOCAST_STATE])
     else:
         text = repr(value)
     return f"{name} {re.sub(' at 0x[0-9a-f]+', '', text)}", []

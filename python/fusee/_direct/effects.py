@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusee._aten.operators import describe
+from fusee._core import internals
 from fusee._core.frozen import ReleasedWeight
+from fusee._core.internals import OpOverload, schema_of
 from fusee._direct.piece import map_operands, tensors_in
 
 aten = torch.ops.aten
@@ -29,7 +29,7 @@ class Abandon(BaseException):
         self.reason, self.is_about_sizes, self.has_effect = reason, is_about_sizes, has_effect
 
 
-class Effects(TorchDispatchMode):
+class Effects(internals.DispatchMode):
     """A dry run gives real tensors, but writes to none that existed before, and calls no collective or user's operator.
 
     It has placeholders for what those would give, and for large computations that depend on the arguments.
@@ -50,10 +50,6 @@ class Effects(TorchDispatchMode):
         self._unreliable = {_storage(x) for x in arguments if isinstance(x, torch.Tensor)} if is_dry else set()
         self._writes: list[Callable[[], Any]] = []
         self._has_unreliable_write = False
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def note_held_back(self, results: Iterable[torch.Tensor]) -> None:
         self.has_any = True
@@ -138,16 +134,16 @@ class Effects(TorchDispatchMode):
 
 
 def _storage(tensor: torch.Tensor) -> int:
-    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else id(tensor)  # type: ignore[attr-defined]
+    return internals.storage_id(tensor) if internals.has_storage(tensor) else id(tensor)
 
 
 def _targets(func: OpOverload, args: Any, kwargs: Any) -> list[torch.Tensor]:
     if (about := describe(func)).written:
         return about.written_tensors(args, kwargs)
-    if "batch_norm" not in func._opname and "instance_norm" not in func._opname:
+    if "batch_norm" not in internals.operator_name(func) and "instance_norm" not in internals.operator_name(func):
         return []
     # Their schemas do not say that they write the running statistics.
-    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False))
+    given = dict(zip((argument.name for argument in schema_of(func).arguments), args, strict=False))
     updates = given.get("training") or given.get("use_input_stats")
     return tensors_in([given.get("running_mean"), given.get("running_var")]) if updates else []
 
@@ -167,10 +163,10 @@ def _placeholder(empty: torch.Tensor) -> torch.Tensor:
 
 def _results_for(func: OpOverload, args: Any, kwargs: Any, operands: list[torch.Tensor]) -> Any:
     """Results of the right sizes, without running the operator."""
-    returns = func._schema.returns
+    returns = schema_of(func).returns
     if not returns:
         return None
-    if len(returns) == 1 and func._schema.arguments[0].is_write and returns[0].alias_info:
+    if len(returns) == 1 and schema_of(func).arguments[0].is_write and returns[0].alias_info:
         return args[0]
     originals: dict[int, torch.Tensor] = {}
 
@@ -186,9 +182,7 @@ def _results_for(func: OpOverload, args: Any, kwargs: Any, operands: list[torch.
             return originals.get(id(x), x)
         device = kwargs.get("device") or (operands[0].device if operands and x.is_meta else x.device)
         if describe(func).gives_view and type(args[0]) is ReleasedWeight:
-            return torch.Tensor._make_wrapper_subclass(
-                ReleasedWeight, x.shape, x.stride(), dtype=x.dtype, device=device
-            )
+            return internals.make_wrapper_subclass(ReleasedWeight, x.shape, x.stride(), dtype=x.dtype, device=device)
         return _placeholder(torch.empty_like(x, device=device))
 
     metas = map_operands(on_meta, (tuple(args), kwargs | ({"device": "meta"} if kwargs.get("device") else {})))

@@ -8,12 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import OpOverload
-from torch._subclasses import FakeTensor, FakeTensorMode
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusee import _native
 from fusee._aten.attention import whole_attention
@@ -23,13 +18,16 @@ from fusee._aten.fake_results import FakeResults
 from fusee._aten.oblivious_fakes import as_rows
 from fusee._aten.operators import describe
 from fusee._aten.torchao import is_for_torchao, is_torchao_tensor
+from fusee._core import internals
 from fusee._core.dtensors import is_dtensor, is_for_dtensor, seeing_only_shards
 from fusee._core.frozen import ReleasedWeight
+from fusee._core.internals import FakeTensor, FakeTensorMode, OpOverload, schema_of
 from fusee._direct.piece import OperatorCall, map_operands
 from fusee._direct.rehearsal import Rehearsal
 from fusee._direct.transcript import Transcript
 from fusee._direct.witness import as_compiling
-from fusee._record.collectives import functional_form, refuse_unless_functional
+from fusee._distributed.functional import functional_form
+from fusee._record.collectives import refuse_unless_functional
 
 aten = torch.ops.aten
 
@@ -39,12 +37,12 @@ _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, ReleasedWeight)
 
 
 def fake_tensor(mode: FakeTensorMode, real: torch.Tensor, sizes: Sequence[Any], strides: Sequence[Any]) -> torch.Tensor:
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+    with internals.without_dispatch_modes(), internals.without_torch_function(), torch.inference_mode(False):
         meta = torch.empty_strided(sizes, strides, dtype=real.dtype, device="meta")
         return FakeTensor(mode, meta, real.device).requires_grad_(real.requires_grad)
 
 
-class FakeTracer(TorchDispatchMode):
+class FakeTracer(internals.DispatchMode):
     """The model keeps its real tensors. Each gets a fake when the code first uses it."""
 
     def __init__(self, mode: FakeTensorMode) -> None:
@@ -56,15 +54,17 @@ class FakeTracer(TorchDispatchMode):
         # A real tensor and its fake, by the `id` of the real one.
         self.weights: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
     @contextlib.contextmanager
     def tracing(self, rehearsal: Rehearsal, transcript: Transcript) -> Iterator[None]:
         grad_mode, functions = torch.is_grad_enabled(), _Functions(self, rehearsal, transcript)
         with torch.inference_mode(False), torch.set_grad_enabled(grad_mode), as_compiling():
-            with self._mode, enable_python_dispatcher(), seeing_only_shards(self), functions, rehearsal.running():
+            with (
+                self._mode,
+                internals.enable_python_dispatcher(),
+                seeing_only_shards(self),
+                functions,
+                rehearsal.running(),
+            ):
                 yield
 
     def faked(self, value: Any) -> Any:
@@ -73,7 +73,7 @@ class FakeTracer(TorchDispatchMode):
         if is_dtensor(value) or is_torchao_tensor(value):
             return value
         if id(value) not in self.weights:
-            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            with internals.without_dispatch_modes(), internals.without_torch_function():
                 if type(value) not in _PLAIN_TENSORS or value.layout != torch.strided or value.is_neg():
                     raise _native.Unsupported(f"it uses a {type(value).__name__} that is not a plain tensor")
                 self.weights[id(value)] = value, fake_tensor(self._mode, value, value.shape, value.stride())
@@ -101,12 +101,14 @@ class FakeTracer(TorchDispatchMode):
                 return result
         if about.native is None or about.written or torch.Tag.dynamic_output_shape in func.tags:
             result = (
-                args[0] if func is aten.copy_.default and args[0]._has_symbolic_sizes_strides else func(*args, **kwargs)
+                args[0]
+                if func is aten.copy_.default and internals.has_symbolic_sizes(args[0])
+                else func(*args, **kwargs)
             )
         else:
             result = self._fake_results.call(func, args, kwargs, about.gives_view)
         if about.is_custom and any(
-            kind in str(x.type) for x in func._schema.returns for kind in ("int", "float", "bool")
+            kind in str(x.type) for x in schema_of(func).returns for kind in ("int", "float", "bool")
         ):
             raise _native.Unsupported(f"{about.name} at {users_line()} gives a number")
         return self._note(func, args, kwargs, result)
@@ -127,7 +129,7 @@ class _Functions(TorchFunctionMode):
             raise rehearsal.stop
         try:
             return self._transcript.call(func, args, kwargs or {}, lambda: self._call(func, args, kwargs))
-        except (DataDependentOutputException, DynamicOutputShapeException) as error:
+        except (internals.DataDependentOutputException, internals.DynamicOutputShapeException) as error:
             reason = f"{error.func.name()} gives a number or a size that depends on data"
             raise rehearsal.abandon(reason, is_about_sizes=False) from error
         except _native.Unsupported as error:

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from fusee._core.internals import MEMBER_TABLES, SUBMODULES
 from fusee._direct import purity
 from fusee._direct.bytecode import Chain, Line, lines_of
 from fusee._direct.reading import Reading, kind_of
@@ -303,7 +304,7 @@ def _items_of(value: Any) -> list[Any]:
     """What C can take out of an object."""
     kind = type(value)
     if issubclass(kind, _LISTS_OF_MODULES):
-        return list(attributes_of(value).get("_modules", {}).values())
+        return list(attributes_of(value).get(SUBMODULES, {}).values())
     if issubclass(kind, dict):
         return list(dict.values(value))
     if issubclass(kind, list | tuple | set | frozenset | collections.deque):
@@ -323,7 +324,7 @@ def _attribute(value: Any, name: str) -> Any:
     is_class = issubclass(type(value), type)
     own = {} if is_class else attributes_of(value) or {}
     classes = (value if is_class else type(value)).__mro__
-    tables = [own.get(table) for table in ("_modules", "_parameters", "_buffers")]
+    tables = [own.get(table) for table in MEMBER_TABLES]
     for table in (own, *(x for x in tables if isinstance(x, dict)), *map(vars, classes)):
         if name in table:
             found = table[name]

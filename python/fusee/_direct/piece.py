@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusee._core.internals import without_autocast
 from fusee._core.weight_names import WeightLabel
 
 _SIZE_FUNCTIONS = {"math": math, "torch": torch, "max": torch.sym_max, "min": torch.sym_min}
@@ -80,5 +81,5 @@ class Piece:
 
     def run_eagerly(self, arguments: Sequence[Any]) -> list[Any]:
         # The calls already hold autocast's casts.
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), without_autocast():
             return self.run(arguments, lambda call, args, kwargs: call.operator(*args, **kwargs))

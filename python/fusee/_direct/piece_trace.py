@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensor
 
 from fusee import _native
 from fusee._core.dtypes import checked_dtype
+from fusee._core.internals import FakeTensor, below_autograd, without_autocast
 from fusee._core.options import Options
 from fusee._core.weight_names import WeightLabel
 from fusee._direct.piece import OperatorCall, Piece
@@ -44,7 +44,7 @@ class PieceTrace(GraphRecording):
             return self._record_at(call.line, lambda: call.operator(*args, **kwargs))
 
         # The calls are as they reached the tracer, below both.
-        with torch._C._AutoDispatchBelowAutograd(), torch._C._DisableAutocast():
+        with below_autograd(), without_autocast():
             return self._graph.piece.run(list(known.values()), record)
 
 

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from fusee import _native
 from fusee._core.devices import open_device
+from fusee._core.internals import OpOverload, operator_name, overload_name, schema_of
+from fusee._core.internals.distributed import ranks_of_groups
 from fusee._core.options import Options
 from fusee._direct.arguments import Arguments, DynamicDims
 from fusee._direct.bytecode import digest_of_code
@@ -80,7 +81,7 @@ class PlanCache:
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, OpOverload):
-            return _operator, (value.namespace, value._opname, value._overloadname, str(value._schema))
+            return _operator, (value.namespace, operator_name(value), overload_name(value), str(schema_of(value)))
         return NotImplemented
 
 
@@ -92,7 +93,7 @@ def _pickled(value: Any) -> bytes:
 
 def _operator(namespace: str, name: str, overload: str, schema: str) -> OpOverload:
     found = getattr(getattr(getattr(torch.ops, namespace), name), overload)
-    if str(found._schema) != schema:
+    if str(schema_of(found)) != schema:
         raise AttributeError(f"the schema {schema}")
     return found
 
@@ -113,7 +114,7 @@ def _settings() -> str:
 def _place_among_ranks() -> str:
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return ""
-    groups = torch.distributed.distributed_c10d._world.pg_group_ranks
+    groups = ranks_of_groups()
     own = {group.group_name: ranks for group, ranks in groups.items() if not isinstance(group, int)}
     return repr((torch.distributed.get_rank(), own))
 

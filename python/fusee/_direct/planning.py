@@ -4,9 +4,9 @@ import time
 from typing import Any
 
 import torch
-from torch.fx.experimental import _config as symbolic_config
 
 from fusee import _native
+from fusee._core.internals import symbolic_config
 from fusee._core.options import Options
 from fusee._direct.argument_symbols import ArgumentSymbols
 from fusee._direct.arguments import Arguments, Ones
@@ -34,7 +34,7 @@ class Planner:
         self._symbols = symbols = ArgumentSymbols(arguments.leaves, ones)
         self._tracer = FakeTracer(symbols.mode)
         self.unfound: dict[str, torch.Tensor] = {}
-        with symbolic_config.patch(backed_size_oblivious=ones is not Ones.APART):  # type: ignore[attr-defined]
+        with symbolic_config.patch(backed_size_oblivious=ones is not Ones.APART):
             start = time.perf_counter()
             outcome, listing = self._trace()
             _native.log(f"traced {len(self._tracer.calls)} calls in {1000 * (time.perf_counter() - start):.1f} ms")

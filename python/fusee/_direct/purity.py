@@ -5,55 +5,48 @@ import sys
 import types
 from typing import Any
 
+from fusee._core.internals import names
+
 # Their results depend only on their arguments, or on state that a call's context covers or that cannot change.
 _TRUSTED = (
     *("fusee", "numpy", "sympy", "mpmath", "packaging", "typing_extensions"),
     *("abc", "enum", "importlib", "_frozen_importlib", "logging", "re", "typing", "warnings"),
-    *("torch._VF", "torch._compile", "torch._dynamo", "torch._jit_internal", "torch._library", "torch._logging"),
-    *("torch._ops", "torch._subclasses", "torch._tensor", "torch._utils", "torch.amp", "torch.autograd"),
-    *("torch.compiler", "torch.cpu.amp", "torch.cuda.amp", "torch.distributed", "torch.fx", "torch.jit"),
-    *("torch.library", "torch.nn.attention", "torch.overrides", "torch.profiler", "torch.torch_version"),
-    *("torch.utils._contextlib", "torch.utils._cxx_pytree", "torch.utils._device", "torch.utils._python_dispatch"),
-    *("torch.utils._pytree", "torch.utils._sympy", "torch.utils.checkpoint"),
+    *("torch.amp", "torch.autograd", "torch.compiler", "torch.cpu.amp", "torch.cuda.amp", "torch.distributed"),
+    *("torch.fx", "torch.jit", "torch.library", "torch.nn.attention", "torch.overrides", "torch.profiler"),
+    *("torch.torch_version", "torch.utils.checkpoint", *names.TRUSTED_MODULES),
 )
 _EXCEPTED = (
     *("numpy.random", "numpy.lib._npyio_impl", "numpy.lib.npyio", "importlib.resources"),
     *("torch.nn.attention.flex_attention", "fusee._generation.decoding_step", "fusee._aten.padded_encoder"),
-    *(f"torch.distributed.{name}" for name in ("_composable", "algorithms", "checkpoint", "fsdp", "pipelining", "rpc")),
+    *(f"torch.distributed.{name}" for name in ("algorithms", "checkpoint", "fsdp", "pipelining", "rpc")),
+    *names.UNTRUSTED_MODULES,
 )
 # Functions of the same standing in modules that are otherwise followed, as their module and their name.
 TRUSTED_FUNCTIONS = frozenset(
     {("inspect", "signature"), ("inspect", "bind"), ("inspect", "bind_partial"), ("copyreg", "_slotnames")}
-    | {("torch.backends.cuda", "sdp_kernel"), ("torch", "_check"), ("torch", "_check_with")}
+    | {("torch.backends.cuda", "sdp_kernel"), *names.TRUSTED_FUNCTIONS}
     | {("torch", "get_default_device"), ("torch.nn.modules.module", "__getattr__")}
     | {("torch.cuda", name) for name in ("is_available", "device_count", "get_device_capability", "is_bf16_supported")}
     | {("torch.cuda", "get_device_properties"), ("torch.cuda.graphs", "is_current_stream_capturing")}
 )
 # They trace a function of their own, which does not work inside another trace.
-_TRANSFORMING = (
-    *("torch._higher_order_ops", "torch.nn.attention.flex_attention"),
-    *("torch._functorch.apis", "torch._functorch.eager_transforms", "torch._functorch.vmap"),
-)
+_TRANSFORMING = ("torch.nn.attention.flex_attention", *names.TRANSFORMING_MODULES)
 
 _PURE_C_MODULES = (
     *("builtins", "math", "cmath", "operator", "_operator", "itertools", "functools", "_functools", "types", "array"),
     *("collections", "_collections", "_bisect", "_heapq", "_struct", "_json", "_abc", "abc", "_warnings", "_typing"),
     *("typing", "re", "_sre", "_string", "unicodedata", "_contextvars", "weakref", "_weakref", "numpy"),
-    *("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special", "torch._C._sparse"),
+    *names.OPERATOR_MODULES,
 )
 _IMPURE_C_NAMES = frozenset(
     {"open", "print", "input", "breakpoint", "eval", "exec", "globals", "__import__", "fromfile", "tofile"}
     | {"from_file", "memmap", "datetime64"}
 )
 # PyTorch's functions that are no operators, and yet read nothing that could differ between a trace and its calls.
-_PURE_IN_TORCH = frozenset(
-    {"_get_tracing_state", "_is_tracing", "_log_api_usage_once", "_infer_size", "_parse_to", "_get_cudnn_enabled"}
-    | {"_has_torch_function", "_has_torch_function_unary", "_has_torch_function_variadic", "_is_torch_function_enabled"}
-    | {"is_grad_enabled", "get_default_dtype", "_get_default_device", "_is_any_autocast_enabled", "get_autocast_dtype"}
-    | {"is_autocast_enabled", "is_autocast_cpu_enabled", "get_autocast_cpu_dtype", "get_autocast_gpu_dtype"}
-    | {"_are_functorch_transforms_active", "_is_functional_tensor", "_len_torch_dispatch_stack"}
-    | {"_disabled_torch_dispatch_impl", "_disabled_torch_function_impl"}
-)
+_PURE_IN_TORCH = names.PURE_FUNCTIONS | {
+    *("is_grad_enabled", "get_default_dtype", "get_autocast_dtype", "is_autocast_enabled", "is_autocast_cpu_enabled"),
+    *("get_autocast_cpu_dtype", "get_autocast_gpu_dtype"),
+}
 
 
 def _is_within(module: str, packages: tuple[str, ...]) -> bool:
@@ -103,7 +96,7 @@ def is_pure_builtin(function: Any) -> bool:
         return is_pure_class(owner)
     module, name = str(function.__module__), function.__name__
     if module.partition(".")[0] == "torch":
-        is_operator = function.__qualname__.startswith("_VariableFunctions") and name not in _IMPURE_C_NAMES
+        is_operator = function.__qualname__.startswith(names.OPERATOR_CLASS) and name not in _IMPURE_C_NAMES
         return is_operator or name in _PURE_IN_TORCH or module in _PURE_C_MODULES
     return _is_pure_c(module, name)
 

@@ -4,10 +4,11 @@ import types
 from dataclasses import dataclass, field
 from typing import Any
 
+from fusee._core.internals import FORWARD_HOOK_TABLES, MEMBER_TABLES
 from fusee._direct.bytecode import Chain
 
 # Read by Python or by PyTorch on the code's behalf.
-_ALWAYS_READ = ("forward", "training", "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+_ALWAYS_READ = ("forward", "training", *MEMBER_TABLES, *FORWARD_HOOK_TABLES)
 
 
 @dataclass

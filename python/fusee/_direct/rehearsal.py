@@ -6,11 +6,12 @@ import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.types import py_sym_types
 
+from fusee._core.internals import FakeTensor
+from fusee._core.patching import patched
 from fusee._direct import purity
 from fusee._direct.bytecode import lines_of
 from fusee._direct.effects import Abandon
@@ -130,24 +131,22 @@ class Rehearsal:
                 (members,) = gc.get_referents(vars(kind))
                 members["__class__"] = class_of(number)
                 for name in ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__") if number is not bool else ():
-                    stack.enter_context(mock.patch.object(kind, name, comparing(getattr(kind, name))))
+                    stack.enter_context(patched(kind, name, comparing(getattr(kind, name))))
                 # These patches also make Python look the class's members up again, before and after.
                 for name in ("__repr__", "__format__", "__hash__"):
-                    stack.enter_context(mock.patch.object(kind, name, method(name, number, getattr(kind, name))))
+                    stack.enter_context(patched(kind, name, method(name, number, getattr(kind, name))))
                 stack.callback(members.pop, "__class__")
             for name in _CALCULATIONS:
-                stack.enter_context(
-                    mock.patch.object(torch.SymInt, name, calculating(name, getattr(torch.SymInt, name)))
-                )
+                stack.enter_context(patched(torch.SymInt, name, calculating(name, getattr(torch.SymInt, name))))
             for name in ("__int__", "__index__"):
-                stack.enter_context(mock.patch.object(torch.SymInt, name, converting(getattr(torch.SymInt, name))))
+                stack.enter_context(patched(torch.SymInt, name, converting(getattr(torch.SymInt, name))))
             yield
 
     def _remove_fakes(self) -> None:
         """The real run stored what was there already, such as its argument, and this one has stored the fake of it."""
         for change in self._witness.snapshot.watch.changes():
             stored = change.new if isinstance(change.new, set) else [change.new]
-            if change.store and any(isinstance(x, (torch._subclasses.FakeTensor, *py_sym_types)) for x in stored):
+            if change.store and any(isinstance(x, (FakeTensor, *py_sym_types)) for x in stored):
                 change.store(change.old)
             self.stop = Abandon(change.as_reason(), has_effect=True)
 

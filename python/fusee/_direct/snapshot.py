@@ -24,6 +24,7 @@ from fusee._aten.padded_encoder import unpatched
 from fusee._aten.torchao import inner_tensors, is_from_torchao, is_torchao_tensor, torchao_version
 from fusee._core.dtensors import is_dtensor
 from fusee._core.frozen import ReleasedWeight
+from fusee._core.internals import IS_PARAMETER, LOCAL_TENSOR, MEMBER_TABLES, STATE_DICT_TABLES, without_torch_function
 from fusee._direct import purity
 from fusee._direct.bytecode import REFLECTIVE_BUILTINS, Chain, digest_of_code
 from fusee._direct.contents import PLAIN_VALUES, Parts, Unwatchable, digest, open_contents, open_trusted
@@ -36,9 +37,7 @@ from fusee._native import attributes_of
 OWN_ATTRIBUTE = "_fusee"
 # Caches of Python's, and a hash in transformers' generation configs that is salted anew in each process.
 _SKIPPED = frozenset({OWN_ATTRIBUTE, "_original_object_hash", "_abc_impl", "__slotnames__", "__warningregistry__"})
-_MEMBERS_OF_MODULES = ("_parameters", "_buffers", "_modules")
-_READ_FOR_STATE_DICT = frozenset({"_non_persistent_buffers_set", "_state_dict_hooks", "_state_dict_pre_hooks"})
-_UNREAD_BY_FORWARD = frozenset(vars(torch.nn.Module())) - Reading().attributes - _READ_FOR_STATE_DICT
+_UNREAD_BY_FORWARD = frozenset(vars(torch.nn.Module())) - Reading().attributes - set(STATE_DICT_TABLES)
 # A class holds these outside its dict.
 _NAMES_OF_CLASSES = ("__name__", "__qualname__")
 _OF_EVERY_CLASS = frozenset({"__dict__", "__weakref__", "__doc__", "__module__", "__annotations__", "__orig_bases__"})
@@ -263,8 +262,8 @@ class Snapshot:
     def _open_tensor(self, path: str, tensor: Any) -> tuple[str, Parts]:
         if is_dtensor(tensor):
             self.has_partial_weights = True
-            shard = self.watch.probe(path, functools.partial(getattr, tensor, "_local_tensor"))
-            parts = [(f"{path}._local_tensor", shard), (f"{path}.device_mesh", tensor.device_mesh)]
+            shard = self.watch.probe(path, functools.partial(getattr, tensor, LOCAL_TENSOR))
+            parts = [(f"{path}.{LOCAL_TENSOR}", shard), (f"{path}.device_mesh", tensor.device_mesh)]
             return f"DTensor{list(tensor.shape)} {tensor.placements}", parts
         if is_torchao_tensor(tensor):
             self.wrappers.update(dict.fromkeys(map(id, inner_tensors(tensor).values()), tensor))
@@ -277,13 +276,13 @@ class Snapshot:
             return "a lazy weight", []
         self.tensors[path] = tensor
         self.has_partial_weights |= type(tensor) is ReleasedWeight
-        with torch._C.DisableTorchFunction():
+        with without_torch_function():
             strides = tensor.stride() if tensor.layout == torch.strided and not tensor.is_nested else tensor.layout
             sizes = None if tensor.is_nested else list(tensor.shape)
             text = f"{tensor.dtype}{sizes} {strides} on {tensor.device} {tensor.requires_grad}"
         if type(tensor) is ReleasedWeight:
-            return f"{text} {tensor._is_param}", []  # type: ignore[attr-defined]
-        parts = self._attributes(path, vars(tensor), kind_of(tensor), {"_is_param"})
+            return f"{text} {getattr(tensor, IS_PARAMETER)}", []
+        parts = self._attributes(path, vars(tensor), kind_of(tensor), {IS_PARAMETER})
         return f"{text} {isinstance(tensor, torch.nn.Parameter)}", parts
 
     def _attributes(
@@ -325,7 +324,7 @@ class Snapshot:
         kind, attributes, parts = type(value), attributes_of(value), []
         self.watch.identity(path, value)
         if attributes is not None and issubclass(kind, torch.nn.Module):
-            members = [name for name in _MEMBERS_OF_MODULES if type(attributes.get(name)) is dict]
+            members = [name for name in MEMBER_TABLES if type(attributes.get(name)) is dict]
             for name in members:
                 self.watch.items(path, attributes[name])
                 parts += [(f"{path}.{key}", member) for key, member in attributes[name].items()]

@@ -9,6 +9,7 @@ import torch
 from torch.types import py_sym_types
 
 from fusee import _native
+from fusee._core.internals import FakeTensor, schema_of
 from fusee._core.weight_names import WeightLabel
 from fusee._direct.argument_symbols import ArgumentSymbols
 from fusee._direct.piece import Formula, OperatorCall, Piece, Ref, map_operands, tensors_in
@@ -51,7 +52,7 @@ class Splitter:
         self, calls: Sequence[tuple[OperatorCall, Any]], outputs: Sequence[Any], names: Collection[str]
     ) -> list[Cut]:
         def splits(call: OperatorCall) -> bool:
-            return call.operator.name() in names or call.operator._schema.name in names
+            return call.operator.name() in names or schema_of(call.operator).name in names
 
         runs: list[tuple[bool, list[tuple[OperatorCall, Any]]]] = []
         for is_splitting, group in itertools.groupby(calls, lambda pair: bool(names) and splits(pair[0])):
@@ -100,7 +101,7 @@ class Splitter:
         def named(operand: Any) -> Any:
             if isinstance(operand, py_sym_types):
                 return self._symbols.formula(operand)
-            return Ref(places[id(operand)]) if isinstance(operand, torch._subclasses.FakeTensor) else operand
+            return Ref(places[id(operand)]) if isinstance(operand, FakeTensor) else operand
 
         calls = []
         for call, result in run:
@@ -138,4 +139,4 @@ def _join_labels(cuts: Sequence[Cut]) -> None:
 
 def _operands(call: OperatorCall) -> list[torch.Tensor]:
     """Not the constants, which are real."""
-    return [x for x in tensors_in([*call.args, *call.kwargs.values()]) if isinstance(x, torch._subclasses.FakeTensor)]
+    return [x for x in tensors_in([*call.args, *call.kwargs.values()]) if isinstance(x, FakeTensor)]

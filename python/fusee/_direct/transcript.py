@@ -15,6 +15,7 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.types import py_sym_types
 
+from fusee._core.internals import names, without_torch_function
 from fusee._direct import purity
 from fusee._direct.outcome import Outcome
 from fusee._direct.piece import Formula, tensors_in
@@ -37,7 +38,7 @@ _QUERIES = frozenset(
         "is_maia",
         "__hash__",
     }
-    | {"result_type", "_has_symbolic_sizes_strides", "dim_order", "is_leaf", "names", "has_names", "__dir__"}
+    | {"result_type", *names.TENSOR_QUERIES, "dim_order", "is_leaf", "names", "has_names", "__dir__"}
 )
 # These fail on a fake, unless it is a constant.
 READING_VALUES = frozenset(
@@ -46,14 +47,23 @@ READING_VALUES = frozenset(
 )
 # A fake would answer these, but not as the real tensor does at each call.
 _UNTRACEABLE = frozenset(
-    {"grad", "_grad", "_base", "data.__set__", "numpy", "__array__", "__dlpack__", "__deepcopy__", "requires_grad_"}
+    {
+        "grad",
+        *names.UNTRACEABLE_ATTRIBUTES,
+        "data.__set__",
+        "numpy",
+        "__array__",
+        "__dlpack__",
+        "__deepcopy__",
+        "requires_grad_",
+    }
 )
 # Any other function that gives nothing, such as `backward`, is there for an effect that no operator shows.
-_GIVING_NOTHING = ("__setitem__", "_assert", "_foreach_", "_functional_assert")
+_GIVING_NOTHING = ("__setitem__", *names.OPERATORS_WITHOUT_RESULTS)
 # Frames of these lie between a caller and the mode.
 _PASSING_ON = frozenset(
-    {"torch.overrides", "torch._tensor", "torch._ops", "torch.utils._device", "torch._library.custom_ops"}
-    | {"torch._jit_internal", "torch.distributed.distributed_c10d", "torch.distributed.c10d_logger"}
+    names.FORWARDING_MODULES
+    | {"torch.overrides", "torch.distributed.distributed_c10d", "torch.distributed.c10d_logger"}
 )
 
 
@@ -101,7 +111,7 @@ class Transcript:
         tensors = tensors_in(result)
         is_value = name in READING_VALUES and (name != "__format__" or args[0].dim() == 0)
         is_about_tensor = any(type(token) is tuple for token in tokens)
-        is_operator = str(getattr(function, "__module__", "")).startswith(("torch._ops", "torch.distributed"))
+        is_operator = str(getattr(function, "__module__", "")).startswith((names.OPS_MODULE, "torch.distributed"))
         is_known = tensors or is_value or not is_about_tensor or name in _QUERIES or _is_empty(result)
         if name in _UNTRACEABLE or not (
             is_known or result is None and (is_operator or name.startswith(_GIVING_NOTHING))
@@ -116,7 +126,7 @@ class Transcript:
                 self._number(tensor)
         if is_value and name != "__iter__":
             self._add(tokens, (result,))
-        with torch._C.DisableTorchFunction():
+        with without_torch_function():
             for tensor in tensors:
                 tokens += ("gives", str(tensor.dtype), *(() if tensor.is_nested or is_lazy(tensor) else tensor.shape))
         self._listing.calls.append(tokens)

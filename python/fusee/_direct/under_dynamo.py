@@ -27,6 +27,9 @@ class UnderDynamo:
 
     def __init__(self, function: Callable[..., Any], options: Options, witness: Witness | None) -> None:
         self._function, self._options = function, options
+        from fusee._core.internals.dynamo import dynamo_config  # Slow, and a warm start may never get here.
+
+        self._patch_config = dynamo_config.patch
         self._compiled: Any = torch.compile(function, backend="fusee", options=options.for_dynamo())
         roots, reading = (witness.roots, witness.reading) if witness else ({}, Reading())
         if _GUARDS_THE_MODEL:
@@ -48,7 +51,7 @@ class UnderDynamo:
             _native.count("fallback_calls", 1)
             return self._function(*args, **kwargs)
         # A frame that Dynamo fails on then runs in eager, and a hook that is added later is seen.
-        with torch._dynamo.config.patch(suppress_errors=True, skip_nnmodule_hook_guards=False):
+        with self._patch_config(suppress_errors=True, skip_nnmodule_hook_guards=False):
             return compiled(*args, **kwargs)
 
 

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.nn.modules import module as modules
-from torch.overrides import TorchFunctionMode, _get_current_function_mode
-from torch.utils._python_dispatch import _get_current_dispatch_mode
+from torch.overrides import TorchFunctionMode
 
 from fusee import _native
 from fusee._aten.padded_encoder import with_eager_padding
 from fusee._aten.torchao import is_for_torchao
+from fusee._core import internals
 from fusee._core.context import current_context
 from fusee._core.dtensors import refuse_split_heads, seeing_only_shards
 from fusee._core.gpu_switches import gpu_switches
+from fusee._core.internals.names import COLLECTIVE_MODULES
 from fusee._direct.arguments import Arguments, Call
 from fusee._direct.bytecode import has_except_clause
 from fusee._direct.effects import Abandon, Effects
@@ -30,9 +30,9 @@ from fusee._direct.snapshot import Setting, Snapshot
 from fusee._direct.transcript import READING_VALUES, Transcript
 from fusee._direct.trees import Kind
 from fusee._direct.watch import Change
-from fusee._record.collectives import functional_form
+from fusee._distributed.functional import functional_form
 
-_COLLECTIVES = ("torch.distributed.distributed_c10d", "torch._ops._c10d_functional", "torch._ops.c10d")
+_COLLECTIVES = ("torch.distributed.distributed_c10d", *COLLECTIVE_MODULES)
 
 
 def _dropping(position: int, name: str, switch: str | None = None, default: bool = True) -> Callable[..., bool]:
@@ -64,8 +64,8 @@ def roots_of(function: Callable[..., Any], arguments: Arguments, device: str | N
     may_use_cuda = torch.cuda.is_initialized() or str(device).startswith("cuda")
     return {
         "model": function,
-        "PyTorch's forward hooks": modules._global_forward_hooks,
-        "PyTorch's forward pre-hooks": modules._global_forward_pre_hooks,
+        "PyTorch's forward hooks": internals.GLOBAL_FORWARD_HOOKS,
+        "PyTorch's forward pre-hooks": internals.GLOBAL_FORWARD_PRE_HOOKS,
         "PyTorch's switches for determinism and TF32": Setting(lambda: str(gpu_switches())) if may_use_cuda else None,
         "the arguments' classes": tuple(
             x for x in dict.fromkeys(kinds) if not is_library(getattr(x, "__module__", ""))
@@ -75,18 +75,9 @@ def roots_of(function: Callable[..., Any], arguments: Arguments, device: str | N
 
 @contextlib.contextmanager
 def as_compiling() -> Iterator[None]:
-    """Libraries ask `torch.compiler.is_compiling` before they look at a tensor's values. Newer flags are per thread."""
-    compiler: Any = torch.compiler
-    if not hasattr(compiler, "_is_compiling_flag"):
-        with compiler._compile_session_context(), with_eager_padding():
-            yield
-        return
-    old, compiler._is_compiling_flag = compiler._is_compiling_flag, True
-    try:
-        with with_eager_padding():
-            yield
-    finally:
-        compiler._is_compiling_flag = old
+    """Libraries ask `torch.compiler.is_compiling` before they look at a tensor's values."""
+    with internals.compiling_flag_set(), with_eager_padding():
+        yield
 
 
 class ChangedInDryRun(RuntimeError):
@@ -180,7 +171,7 @@ class Witness:
         """The rest of the call runs as if Fusee were not there."""
         if self._effects.is_dry:
             raise Abandon(str(self._follower.refusal))
-        if _get_current_function_mode() is self._functions and _get_current_dispatch_mode() is self._effects:
+        if internals.current_function_mode() is self._functions and internals.current_dispatch_mode() is self._effects:
             self._stack.close()
 
     def _judge_changes(self) -> str | None:

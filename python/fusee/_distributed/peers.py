@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 
 from fusee import _native
+from fusee._core.internals import without_autocast
+from fusee._core.internals.distributed import group_named, store_of, timeout_of
 from fusee._distributed.link import measure_link
-from fusee._distributed.transport import group_named
 
 # For each strategy by name, the simplest first: a line for each of its collectives.
 Offers = dict[str, list[str]]
@@ -52,7 +53,7 @@ class Peers:
 
     def _quickest(self, names: list[str], device: torch.device, predict: Callable[[str, _native.Link], float]) -> str:
         if device.type not in self.links:
-            with torch.no_grad(), torch._C._DisableAutocast():
+            with torch.no_grad(), without_autocast():
                 self.links[device.type] = measure_link(self.group(), device)
         predictions = self.exchange([predict(name, self.links[device.type]) for name in names], device)
         seconds = dict(zip(names, map(max, zip(*predictions, strict=True)), strict=True))
@@ -64,9 +65,9 @@ class Peers:
         group: Any = self.group()
         if dist.get_backend(group) == "fake":  # It has no other ranks.
             return [message] * group.size()
-        store, prefix = dist.distributed_c10d._get_process_group_store(group), f"fusee/{next(self._rounds)}/"
+        store, prefix = store_of(group), f"fusee/{next(self._rounds)}/"
         keys = [f"{prefix}{rank}" for rank in range(group.size())]
-        timeout = group._get_backend(device).options._timeout
+        timeout = timeout_of(group, device)
         try:
             store.set(keys[group.rank()], json.dumps(message))
             store.wait(keys, timeout)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fusee._core.internals import distributed as internals
+
 Finish = Callable[[], Any]
 
 # Gloo's ring takes two steps for each other rank. One exchange with all sends more, but is quicker up to here.
@@ -17,10 +19,6 @@ class Disagreement(ValueError):
     """All ranks raise it together."""
 
 
-def group_named(name: Any) -> Any:
-    return dist.distributed_c10d._resolve_process_group(name)
-
-
 def start(group: Any, kind: str, how: str, sent: torch.Tensor, received: torch.Tensor, counts: Sequence[int]) -> Finish:
     """Both tensors are contiguous. What this returns waits until `received` is filled."""
     ranks = group.size()
@@ -29,12 +27,12 @@ def start(group: Any, kind: str, how: str, sent: torch.Tensor, received: torch.T
     if kind == "reduce_scatter":
         return _reduce_and_scatter(group, how, sent, received)
     if kind == "agree":
-        return _then(group._allgather_base(received, sent), lambda: _compare_checksums(received))
+        return _then(internals.all_gather(group, received, sent), lambda: _compare_checksums(received))
     if kind == "all_to_all":
         return group.alltoall_base(_as_bytes(received), _as_bytes(sent), counts[ranks:], counts[:ranks]).wait
     sent, received = _as_bytes(sent).view(-1), _as_bytes(received).view(-1)
     if kind == "all_gather":
-        return group._allgather_base(received, sent).wait
+        return internals.all_gather(group, received, sent).wait
     outgoing, incoming = [0] * ranks, [0] * ranks
     outgoing[(group.rank() + counts[0]) % ranks] = incoming[(group.rank() - counts[0]) % ranks] = len(sent)
     return group.alltoall_base(received, sent, incoming, outgoing).wait
@@ -55,7 +53,7 @@ def _then(work: Any, rest: Finish) -> Finish:
 
 def _is_sum_by_gloo(group: Any, how: str, tensor: torch.Tensor) -> bool:
     is_float_sum = how == "sum" and tensor.is_floating_point()
-    return is_float_sum and tensor.is_cpu and "gloo" in group._get_backend(tensor.device).name()
+    return is_float_sum and tensor.is_cpu and "gloo" in internals.backend_of(group, tensor.device).name()
 
 
 def _reduce(group: Any, how: str, tensor: torch.Tensor) -> Finish:
@@ -74,7 +72,7 @@ def _reduce(group: Any, how: str, tensor: torch.Tensor) -> Finish:
 
 def _reduce_and_scatter(group: Any, how: str, sent: torch.Tensor, received: torch.Tensor) -> Finish:
     if not _is_sum_by_gloo(group, how, sent):
-        return group._reduce_scatter_base(received, sent, _options(dist.ReduceScatterOptions, how)).wait
+        return internals.reduce_scatter(group, received, sent, _options(dist.ReduceScatterOptions, how)).wait
     # Gloo's own is an all-reduce, which sends twice as much.
     terms = sent.new_empty(group.size(), received.numel())
     work = group.alltoall_base(terms, sent.view_as(terms), [], [])

@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from torch import fx
-from torch._dynamo.convert_frame import compile_lock
 
 from fusee import _native
 from fusee._core.falling_back import fall_back
+from fusee._core.internals.dynamo import compile_lock
 from fusee._core.locks import make_fork_safe
 from fusee._core.options import Options, parse_options
 from fusee._direct.arguments import DynamicDims

@@ -10,17 +10,19 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._C._dynamo.guards import TensorGuards
+
+from fusee._core.internals import TensorGuards, has_symbolic_sizes
+from fusee._core.internals.dynamo import dynamo_config
 
 Run = Callable[..., Any]
 
 
 def checking_layouts(run: Run, module: fx.GraphModule, compile_for: Callable[[tuple[Any, ...]], Run]) -> Run:
     """Calls `run` only with tensors like those of its first call. `compile_for` must serve all others."""
-    if torch.__version__ >= "2.16" and not getattr(torch._dynamo.config, "use_recursive_dict_tags_for_guards", False):
+    if torch.__version__ >= "2.16" and not getattr(dynamo_config, "use_recursive_dict_tags_for_guards", False):
         return run
     examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
-    is_fixed = [isinstance(x, torch.Tensor) and not x._has_symbolic_sizes_strides for x in examples]
+    is_fixed = [isinstance(x, torch.Tensor) and not has_symbolic_sizes(x) for x in examples]
     guards: Any = None
     other: Run | None = None
 

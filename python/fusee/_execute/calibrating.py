@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from fusee import _native
 from fusee._core.calibration import Example, name_of_example, refusal_of
 from fusee._core.dtypes import TORCH_DTYPES
+from fusee._core.internals import tree_map_only
 from fusee._core.listener import listener
 from fusee._core.options import Options
 from fusee._execute.compiled_program import CompiledProgram, compile_options

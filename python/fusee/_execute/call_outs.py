@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
 from fusee import _native
+from fusee._core.internals import OpOverload, tree_leaves, without_autocast
+from fusee._core.internals.distributed import FUNCTIONAL, wait_tensor
 
 # A storage that the program owns, and a tensor's dtype, sizes and strides.
 Buffer = tuple[torch.UntypedStorage, torch.dtype, list[int], list[int]]
@@ -51,7 +51,7 @@ class CallOut:
         if self.is_fallback:
             _native.count("fallback_calls", 1)
         # The graph already holds autocast's casts.
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), without_autocast():
             tensors = [self._operand(index, buffer, arguments) for index, buffer in enumerate(operands)]
             destinations = [tensor_in(buffer) for buffer in results]
             for index, destination in zip(self.written, destinations, strict=False):
@@ -65,11 +65,11 @@ class CallOut:
             returned = tree_leaves(
                 self.op(*filled(self.args), **{name: filled(value) for name, value in self.kwargs.items()})
             )
-            if getattr(self.op, "namespace", "").startswith("_c10d_functional"):
+            if getattr(self.op, "namespace", "").startswith(FUNCTIONAL):
                 # Its results are read at once.
                 for result in returned:
                     if isinstance(result, torch.Tensor):
-                        torch.ops._c10d_functional.wait_tensor(result)
+                        wait_tensor(result)
             values = [tensors[index] for index in self.written] + [
                 None if place is None else returned[place] for place in self.returned
             ]

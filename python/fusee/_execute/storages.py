@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from fusee._core.internals import storage_address
+
 # The positions of the arguments that lie in one storage.
 Group = tuple[int, ...]
 
@@ -14,7 +16,7 @@ def group_by_storage(arguments: Sequence[Any], addressed: Collection[int], merge
     sharers = collections.defaultdict(list)
     for position, argument in enumerate(arguments):
         if isinstance(argument, torch.Tensor):
-            sharers[argument.untyped_storage()._cdata, argument.dtype].append(position)
+            sharers[storage_address(argument.untyped_storage()), argument.dtype].append(position)
     return [
         tuple(group)
         for group in sharers.values()

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fusee import _native
+from fusee._core.internals import is_profiling
+from fusee._core.internals.distributed import group_named
 from fusee._distributed.peers import Peers
-from fusee._distributed.transport import Disagreement, Finish, group_named, start
+from fusee._distributed.transport import Disagreement, Finish, start
 from fusee._execute.call_outs import Buffer, tensor_in
 
 if TYPE_CHECKING:
@@ -58,7 +60,7 @@ class Transfers:
 
     def _do(self, span: str, number: int, action: Callable[..., Any], *operands: Any) -> Any:
         try:
-            if not torch._C._autograd._profiler_enabled():
+            if not is_profiling():
                 return action(*operands)
             with torch.profiler.record_function(span):
                 return action(*operands)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fusee import _native
+from fusee._core.internals import is_profiling, set_grad_enabled
 from fusee._execute.call_outs import Buffer, Phase
 from fusee._execute.sources import Call, Result
 
@@ -15,8 +16,6 @@ if TYPE_CHECKING:
     from fusee._core.frozen import Packer
     from fusee._execute.compiled_program import CompiledProgram
     from fusee._execute.strategies import Transfers
-
-_is_profiling = torch._C._autograd._profiler_enabled
 
 
 class Variant:
@@ -62,7 +61,7 @@ class Variant:
             return results
         if self._packer and (arguments := self.with_packed(arguments)) is None:
             return None
-        if _is_profiling():
+        if is_profiling():
             with torch.profiler.record_function("fusee::run"):
                 results = self.runner.run(arguments, self._call_out, capture)
         else:
@@ -74,7 +73,7 @@ class Variant:
         call = Call(arguments, results, self.runner.integers(arguments))
         outputs = [source.of(call) for source in self._sources]
         if self._grad_mode is not None:
-            torch._C._set_grad_enabled(self._grad_mode)
+            set_grad_enabled(self._grad_mode)
         return [outputs[place] for place in self._order]
 
     def _call_out(

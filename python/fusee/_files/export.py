@@ -17,6 +17,7 @@ from fusee._aten.torchao import is_torchao_tensor
 from fusee._core.calibration import Example, name_of_example, refusal_of
 from fusee._core.dtypes import TORCH_DTYPES
 from fusee._core.gpu_switches import gpu_switches
+from fusee._core.internals import OpOverload, schema_of
 from fusee._core.options import parse_options
 from fusee._direct.compiled_module import CompiledModule
 from fusee._execute.tuning import tuning_settings
@@ -39,9 +40,9 @@ def _portable(program: torch.export.ExportedProgram) -> torch.export.ExportedPro
 
 def _custom_schemas(program: torch.export.ExportedProgram) -> list[str]:
     return sorted(
-        str(op._schema)
+        str(schema_of(op))
         for op in _operators_of(program)
-        if isinstance(op, torch._ops.OpOverload) and op.namespace not in ("aten", "prim", "prims", "profiler")
+        if isinstance(op, OpOverload) and op.namespace not in ("aten", "prim", "prims", "profiler")
     )
 
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 from transformers import GenerationMixin
 
 from fusee import _native
 from fusee._core.calibration import Calibration
+from fusee._core.internals import tree_leaves, uncompiled
 from fusee._core.options import OPTION_NAMES, Options, parse_options
 from fusee._direct.arguments import DynamicDims
 from fusee._direct.compiled_function import CompiledFunction, as_call
@@ -175,7 +175,7 @@ def generate(
     given |= {name: value for name, value in keywords.items() if name in OPTION_NAMES}
     options = parse_options(None, given)
     model = model.module if isinstance(model, CompiledModule) else model
-    model = getattr(model, "_orig_mod", model)
+    model = uncompiled(model)
     if options.needs_pieces:
         raise ValueError("fusee.generate runs each step as one program, and takes no options for pieces or sizes.")
     if not isinstance(base_model(model), GenerationMixin):

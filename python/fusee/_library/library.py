@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 
 from fusee import _native
 from fusee._aten.operators import describe
+from fusee._core.internals import DispatchKey, OpOverload, OpOverloadPacket, can_decompose, overload_of, packet_name
 from fusee._custom.c_kernels import CKernel
 from fusee._custom.definitions import DEFINED, adopt, define, find
 from fusee._custom.kernels import Key
@@ -26,7 +26,6 @@ from fusee._record.patterns import PATTERNS
 Operator = str | OpOverload | OpOverloadPacket
 
 _KEYS = {"Python": Key.Python, "CPU": Key.CPU, "CUDA": Key.CUDA, "OpenCL": Key.OpenCL}
-_DispatchKey = torch._C.DispatchKey
 
 
 class Handle:
@@ -137,9 +136,8 @@ class Library:
 
     def _find(self, op: Operator) -> OpOverload:
         if isinstance(op, OpOverloadPacket):
-            op = op._qualified_op_name
-        # One of `torch.library.custom_op` holds its overload.
-        found = find(self._qualified(op)) if isinstance(op, str) else getattr(op, "_opoverload", op)
+            op = packet_name(op)
+        found = find(self._qualified(op)) if isinstance(op, str) else overload_of(op)
         if not isinstance(found, OpOverload):
             raise ValueError(f"fusee: there is no operator {op!r}. An overload is named as in 'aten::add.Tensor'.")
         return found
@@ -162,10 +160,10 @@ class Library:
 
 
 def _is_taken_apart(op: OpOverload) -> bool:
-    whole = (_DispatchKey.CPU, _DispatchKey.CUDA, _DispatchKey.CompositeExplicitAutograd)
+    whole = (DispatchKey.CPU, DispatchKey.CUDA, DispatchKey.CompositeExplicitAutograd)
     has_kernel = any(map(op.has_kernel_for_dispatch_key, whole))
-    in_python = {_DispatchKey.Autograd, _DispatchKey.CompositeImplicitAutograd} & op.py_kernels.keys()
-    return bool(in_python) or (op._can_decompose() and not has_kernel)
+    in_python = {DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd} & op.py_kernels.keys()
+    return bool(in_python) or (can_decompose(op) and not has_kernel)
 
 
 def _key_named(key: str) -> _native.Key:

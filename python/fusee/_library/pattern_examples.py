@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses import FakeTensor, FakeTensorMode
 
 from fusee import _native
+from fusee._core.internals import FakeTensor, FakeTensorMode, enable_python_dispatcher
 from fusee._core.options import Options
 from fusee._record.patterns import PATTERNS, Pattern, check_replacement
 from fusee._record.recorder import Recorder

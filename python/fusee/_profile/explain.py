@@ -13,6 +13,8 @@ import torch
 from torch import fx
 
 from fusee import _native
+from fusee._core.internals import uncompiled
+from fusee._core.internals.dynamo import dynamo_config
 from fusee._core.listener import listener
 from fusee._core.options import parse_options
 from fusee._dynamo.backend import backend
@@ -32,8 +34,7 @@ def explain(model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
     if not isinstance(options, dict):
         raise TypeError(f"fusee: 'fusee_options' must be a dict, not {type(options).__name__}.")
     parsed = parse_options(None, options)
-    if isinstance(model, torch._dynamo.OptimizedModule):
-        model = model._orig_mod
+    model = uncompiled(model)
     session = _Session(options | {"calibration": parsed.calibration})
     # What is compiled here must neither use up the recompiles of the user's own `torch.compile`, nor be denied one.
     apart: dict[str, Any] = {"isolate_recompiles": True}
@@ -44,7 +45,7 @@ def explain(model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
 
     token = listener.set(session)
     try:
-        with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=1 << 16, accumulated_recompile_limit=1 << 16):
+        with torch.no_grad(), dynamo_config.patch(recompile_limit=1 << 16, accumulated_recompile_limit=1 << 16):
             if parsed.awaits_calibration:
                 calibrate(
                     model, parsed, lambda exact: compile_with(functools.partial(backend, options=exact.for_dynamo()))

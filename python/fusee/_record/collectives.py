@@ -1,14 +1,11 @@
 """Records the operators of `torch.distributed`. Those that graphs lack are call-outs, which wait at once."""
 
-import functools
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch._ops import OpOverload
-
 from fusee import _native
+from fusee._core.internals import OpOverload, schema_of
+from fusee._core.internals.distributed import group_named
 from fusee._record.values import Values
 
 WAITS = ("_c10d_functional::wait_tensor", "_c10d_functional::wait_tensors")
@@ -27,21 +24,8 @@ _KINDS = {
 
 
 def refuse_unless_functional(op: OpOverload) -> None:
-    if op.namespace == "c10d" or op._schema.name in _POINT_TO_POINT:
+    if op.namespace == "c10d" or schema_of(op).name in _POINT_TO_POINT:
         raise _native.Unsupported(f"{op.name()} would have to be waited for at once")
-
-
-def functional_form(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], Any]:
-    """A call such as `dist.all_reduce` as a functional collective and a copy, by the table that Dynamo uses."""
-    from torch.distributed._functional_collectives import REDUCE_OP_TO_STR, traceable_collective_remaps
-
-    given = inspect.signature(function).bind(*args, **kwargs).arguments
-    if function not in traceable_collective_remaps or given.get("async_op"):
-        raise _native.Unsupported(f"torch.distributed.{function.__name__} has no functional form for this call")
-    if "op" in given:
-        given["op"] = REDUCE_OP_TO_STR[given["op"]]
-    given["group"] = given.get("group") or torch.distributed.group.WORLD
-    return functools.partial(traceable_collective_remaps[function], **given)
 
 
 def record_collective(
@@ -53,23 +37,23 @@ def record_collective(
     result: Any,
 ) -> bool:
     """Returns whether graphs have this operator."""
-    kind = _KINDS.get(op._schema.name)
+    kind = _KINDS.get(schema_of(op).name)
     if kind is None:
         return False
-    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    given = dict(zip((argument.name for argument in schema_of(op).arguments), args, strict=False)) | kwargs
     operands, results = (args[0], result) if isinstance(result, list) else ([args[0]], [result])
     how = given.get("reduce_op", "")
     has_rows = kind == "all_reduce" or all(operand.dim() for operand in operands)
     if given.get("config") or not isinstance(how, str) or not has_rows:
         return False
     name = getattr(given["group_name"], "group_name", given["group_name"])
-    group = torch.distributed.distributed_c10d._resolve_process_group(name)
+    group = group_named(name)
     if given.get("group_size", group.size()) != group.size():
         raise ValueError(f"the group has {group.size()} ranks, not {given['group_size']}")
     counts = values.integers([*given.get("input_split_sizes", ()), *given.get("output_split_sizes", ())])
     for operand, fake in zip(operands, results, strict=True):
         value = recording.collective(values[operand], kind, how, (name, group.rank(), group.size()), counts)
-        if op._schema.is_mutable:
+        if schema_of(op).is_mutable:
             recording.write(
                 values[fake], recording.call(_native.find_operator("aten::view"), [value, values.sizes(fake)], {})[0]
             )

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
-from torch._guards import TracingContext
-from torch._subclasses import FakeTensorMode
 
 from fusee import _native
 from fusee._core.falling_back import fall_back
+from fusee._core.internals import FakeTensorMode, TracingContext
 from fusee._core.locks import new_lock
 from fusee._core.options import Options
 from fusee._execute.storages import Group, group_by_storage, whole_storage

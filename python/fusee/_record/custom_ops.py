@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
+from fusee._core.internals import OpOverload, tree_leaves
 from fusee._custom.kernels import written_by
 from fusee._record.values import Values, is_expanded
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator
 
 from fusee import _native
 from fusee._core.falling_back import NeedsGradients
+from fusee._core.internals import HigherOrderOperator, has_static_address, set_deterministic
 from fusee._core.weight_names import WeightLabel
 from fusee._record.data_dependent import NeedsStages
 from fusee._record.dynamo_weights import label_of
@@ -50,8 +50,7 @@ class DynamoGraph:
         return {
             position: label_of(node, argument)
             for position, (node, argument) in enumerate(zip(self.inputs, arguments, strict=False))
-            if isinstance(argument, torch.nn.Parameter)
-            or node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+            if isinstance(argument, torch.nn.Parameter) or has_static_address(node)
         }
 
     def check(self, arguments: Sequence[Any]) -> None:
@@ -67,7 +66,7 @@ class DynamoGraph:
         for node in self.calls:
             if node.op == "call_module" or isinstance(node.target, HigherOrderOperator):
                 raise NeedsStages(f"{node.target} at {line_of(node)} has a body of its own")
-            if node.target is torch._C._set_deterministic_algorithms:
+            if node.target is set_deterministic:
                 # The host sets the switch between stages, and each stage is compiled under the setting that it meets.
                 raise NeedsStages("it calls torch.use_deterministic_algorithms")
             if node.meta.get("unbacked_bindings"):

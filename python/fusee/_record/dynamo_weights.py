@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
+from fusee._core.internals import tree_leaves, uncompiled
 from fusee._core.weight_names import WeightLabel, refuse_unmatched
 
 # The key of a placeholder's label in its `meta`.
@@ -54,13 +54,15 @@ def label_of(node: Any, argument: Any) -> WeightLabel:
 
 def calling_model() -> tuple[torch.nn.Module | None, bool]:
     """The module that was given to `torch.compile`, or else the outermost one that runs. And whether it is compiled."""
+    from fusee._core.internals.dynamo import OptimizedModule, compiled_call_of  # `fusee.compile` needs no Dynamo.
+
     model, frame = None, inspect.currentframe()
     while frame is not None:
         owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
-        if isinstance(owner, torch._dynamo.OptimizedModule):
-            return owner._orig_mod, True
+        if isinstance(owner, OptimizedModule):
+            return uncompiled(owner), True
         model, frame = owner if isinstance(owner, torch.nn.Module) else model, frame.f_back
-    return model, getattr(model, "_compiled_call_impl", None) is not None
+    return model, model is not None and compiled_call_of(model) is not None
 
 
 def _way_to(node: fx.Node) -> tuple[str, str]:

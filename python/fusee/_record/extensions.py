@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
 from fusee import _native
 from fusee._aten.eager_strides import with_eager_strides
 from fusee._aten.operators import describe
 from fusee._core.dtypes import checked_dtype
+from fusee._core.internals import OpOverload, tree_leaves
 from fusee._core.options import Options
 from fusee._custom.c_kernels import CKernel
 from fusee._custom.definitions import DEFINED

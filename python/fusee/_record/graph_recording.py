@@ -8,9 +8,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses import FakeTensor, FakeTensorMode
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from fusee import _native
@@ -18,11 +15,13 @@ from fusee._aten.attention import whole_attention
 from fusee._aten.dropout import dropout
 from fusee._aten.equivalents import KEPT_WHOLE, call_whole
 from fusee._aten.operators import describe
+from fusee._core import internals
 from fusee._core.devices import common_device, open_device
 from fusee._core.dtensors import seeing_only_shards
 from fusee._core.dtypes import checked_dtype
 from fusee._core.falling_back import NeedsGradients
 from fusee._core.gpu_switches import gpu_switches
+from fusee._core.internals import FakeTensor, FakeTensorMode
 from fusee._core.options import Options
 from fusee._execute.compiled_program import CompiledProgram, Recorded, compile_graph
 from fusee._execute.storages import Group
@@ -72,7 +71,7 @@ class GraphRecording:
             if _autocast_state() != autocast:
                 raise _native.Unsupported("the graph leaves autocast changed")
         finally:
-            torch._C._set_grad_enabled(grad_mode)
+            internals.set_grad_enabled(grad_mode)
             for kind, enabled, dtype in autocast:
                 torch.set_autocast_enabled(kind, enabled)
                 torch.set_autocast_dtype(kind, dtype)
@@ -122,7 +121,7 @@ class GraphRecording:
         fakes = self._add_inputs()
         floats = self._add_floats(fakes)
         histories = [root.fake.grad_fn for root in recorder.values.inputs]
-        with self._mode, enable_python_dispatcher(), seeing_only_shards(recorder):
+        with self._mode, internals.enable_python_dispatcher(), seeing_only_shards(recorder):
             self._view_storages(fakes)
             outputs = self._interpret(dict(zip(self._graph.inputs, fakes, strict=False)) | floats)
         if any(
@@ -171,7 +170,7 @@ class GraphRecording:
         if real.grad_fn is None:
             return fake
         with torch.enable_grad():  # Unlike a leaf, it may be written in place.
-            return torch._C._functions.DelayedError("a fake input has no gradient", 1)(fake)  # type: ignore[attr-defined]
+            return internals.DelayedError("a fake input has no gradient", 1)(fake)
 
     def _view_storages(self, fakes: list[Any]) -> None:
         for storage, group in zip(fakes[self._graph.argument_count :], self._groups, strict=False):
@@ -211,7 +210,7 @@ class GraphRecording:
             raise
         except _native.Unsupported as error:
             raise _native.Unsupported(f"{recorder.origin}: {error}") from None
-        except (DataDependentOutputException, DynamicOutputShapeException) as error:
+        except (internals.DataDependentOutputException, internals.DynamicOutputShapeException) as error:
             raise NeedsPyTorch(f"{error.func.name()} at {recorder.line}", describe(error.func).is_custom) from None
         except GuardOnDataDependentSymNode:
             raise NeedsPyTorch(recorder.origin, is_custom=False) from None

@@ -8,16 +8,15 @@ sizes and dtypes restrict nothing, and a near miss never matches.
 from __future__ import annotations
 
 import itertools
-import logging
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from fusee import _native
+from fusee._core.internals import fake_tensor_log, tree_leaves
 from fusee._record.values import example_sizes
 
 if TYPE_CHECKING:
@@ -28,7 +27,7 @@ _MOST_GUESSES = 32
 
 _is_guessing = ContextVar("is_guessing", default=False)
 # A wrong guess may have sizes that do not fit, which fake mode would log as an error.
-logging.getLogger("torch._subclasses.fake_tensor").addFilter(lambda _: not _is_guessing.get())
+fake_tensor_log.addFilter(lambda _: not _is_guessing.get())
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch._subclasses import FakeTensor, FakeTensorMode
-from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.types import py_sym_types
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from fusee import _native
 from fusee._aten.attention import CUDA_ATTENTION, WHOLE_ATTENTION
@@ -19,8 +14,10 @@ from fusee._aten.equivalents import EQUIVALENTS
 from fusee._aten.fake_results import FakeResults
 from fusee._aten.operators import Description, describe
 from fusee._aten.torchao import is_for_torchao
+from fusee._core import internals
 from fusee._core.dtensors import is_for_dtensor
 from fusee._core.dtypes import checked_dtype, native_dtype
+from fusee._core.internals import FakeTensor, FakeTensorMode, OpOverload, tree_leaves
 from fusee._core.options import Options
 from fusee._execute.call_outs import CallOut, Slot
 from fusee._record.collectives import WAITS, record_collective, refuse_unless_functional
@@ -39,7 +36,7 @@ _TAKING_CONSTANTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 _MOVING = (aten._to_copy.default, aten.copy_.default)
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(internals.DispatchMode):
     def __init__(self, fake_mode: FakeTensorMode, options: Options) -> None:
         super().__init__()
         self._fake_results = vars(fake_mode).get("_fusee_results") or FakeResults(fake_mode)
@@ -57,11 +54,6 @@ class Recorder(TorchDispatchMode):
         self.may_call_out = True
         self.has_collectives = False
         self._extensions = Extensions(self, options) if Extensions.are_possible else None
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Dynamo is already off wherever a backend runs, so the wrapper that turns it off would only cost time."""
-        return False
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if is_for_dtensor(types) or is_for_torchao(types):
@@ -111,7 +103,7 @@ class Recorder(TorchDispatchMode):
         if func in _AS_STRIDED:
             return self._as_strided(func, about, args, kwargs)
 
-        if func is aten.copy_.default and args[0]._has_symbolic_sizes_strides:
+        if func is aten.copy_.default and internals.has_symbolic_sizes(args[0]):
             result = args[0]  # The fake kernel would only ask whether sizes are 0 or 1.
         elif about.native is None or about.written or torch.Tag.dynamic_output_shape in func.tags:
             result = func(*args, **kwargs)
@@ -175,7 +167,7 @@ class Recorder(TorchDispatchMode):
     def _answer(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         if isinstance(result, py_sym_types) and torch.Tag.data_dependent_output in func.tags:
-            raise DataDependentOutputException(func)
+            raise internals.DataDependentOutputException(func)
         return result
 
     def _add_constant(self, func: OpOverload, real: torch.Tensor) -> torch.Tensor:
@@ -183,7 +175,7 @@ class Recorder(TorchDispatchMode):
         if not real.is_contiguous():
             raise _native.Unsupported("a constant is not contiguous")
         fake = func(real)
-        with torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher():
+        with internals.without_dispatch_modes(), internals.without_python_dispatcher():
             real = real.cpu()
         self.values.bind(
             fake, self.recording.add_constant(dtype, list(real.shape), ctypes.string_at(real.data_ptr(), real.nbytes))
