@@ -13,7 +13,7 @@ struct Traits {
   int64_t bytes;
 };
 
-constexpr std::array<Traits, 15> traits{{{"bool", 1},
+constexpr std::array<Traits, 17> traits{{{"bool", 1},
                                          {"u8", 1},
                                          {"i8", 1},
                                          {"i16", 2},
@@ -27,7 +27,9 @@ constexpr std::array<Traits, 15> traits{{{"bool", 1},
                                          {"f16", 2},
                                          {"bf16", 2},
                                          {"f32", 4},
-                                         {"f64", 8}}};
+                                         {"f64", 8},
+                                         {"c64", 8},
+                                         {"c128", 16}}};
 
 }  // namespace
 
@@ -48,6 +50,7 @@ DType promote(DType a, DType b) {
                        "there is no promotion between {} and {}", name_of(low), name_of(high));
   if (low == DType::u8 && high == DType::i8) return DType::i16;
   if (low == DType::f16 && high == DType::bf16) return DType::f32;
+  if (low == DType::f64 && high == DType::c64) return DType::c128;
   return high;
 }
 

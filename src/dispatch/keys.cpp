@@ -8,8 +8,8 @@ thread_local LocalKeys this_threads_keys;
 }  // namespace
 
 std::string_view name_of(Key key) {
-  constexpr std::string_view names[key_count] = {"Python", "Functionalize", "Trace", "Meta",
-                                                 "CUDA",   "OpenCL",        "CPU",   "Composite"};
+  constexpr std::string_view names[key_count] = {"Python", "Functionalize", "Complex", "Trace",    "Meta",
+                                                 "CUDA",   "OpenCL",        "CPU",     "Composite"};
   return names[static_cast<size_t>(key)];
 }
 

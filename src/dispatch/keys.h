@@ -8,10 +8,12 @@
 namespace fusee {
 
 /// In order of priority. No call carries `composite`: a kernel registered for it fills an operator's empty slots.
-enum class Key : uint8_t { python, functionalize, trace, meta, cuda, opencl, cpu, composite };
+/// Only a call with a complex tensor or dtype among its arguments carries `complex`.
+enum class Key : uint8_t { python, functionalize, complex, trace, meta, cuda, opencl, cpu, composite };
 
 inline constexpr size_t key_count = static_cast<size_t>(Key::composite) + 1;
 
+/// Those for which users register kernels.
 inline constexpr Key call_keys[] = {Key::python, Key::functionalize, Key::trace, Key::meta,
                                     Key::cuda,   Key::opencl,        Key::cpu};
 

@@ -31,6 +31,7 @@ using Attributes = std::vector<Attribute>;
   X(integers,           Shape,       "integers") \
   X(is_causal,          bool,        "causal") \
   X(is_descending,      bool,        "descending") \
+  X(is_inverse,         bool,        "inverse") \
   X(kind,               std::string, "kind") \
   X(margin,             Sym,         "margin") \
   X(name,               std::string, "name") \

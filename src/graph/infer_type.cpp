@@ -223,6 +223,19 @@ class Inference {
       expect(type.rank() >= 2 && agree(batch_of(type), batch_of(in_[0])), "needs matrices of one batch shape");
   }
 
+  Type fft() const {
+    const int dim = checked_dim(get<Sym>(0));
+    const Sym& length = get<Sym>(1);
+    const std::string& kind = get<std::string>(3);
+    expect(kind == "c2c" || kind == "r2c" || kind == "c2r", "is of no known kind");
+    expect(kind == "r2c" || (in_.size() >= 2 && agree(in_[0].sizes, in_[1].sizes)), "needs two parts of one shape");
+    expect(agree(in_[0].sizes[dim], kind == "c2r" ? length / 2 + 1 : length), "has a size that its operand lacks");
+    Type type = in_[0];
+    type.sizes[dim] = kind == "r2c" ? length / 2 + 1 : length;
+    if (kind != "c2r") type.sizes.emplace_back(2);
+    return type;
+  }
+
   Type convolution() const {
     const Type& weight = in_[1];
     const size_t spatial = get<Shape>(0).size();
@@ -287,6 +300,8 @@ class Inference {
         expect(type.rank() == 2 && in_[1].rank() == 1 && in_[1].dtype == DType::i64, "needs a matrix and i64 bounds");
         expect(is_fold(get<std::string>(0)), "is of no known kind");
         return {type.dtype, {in_[1].sizes[0] - 1, type.sizes[1]}};
+      case Prim::fft:
+        return fft();
       case Prim::convolution:
         return convolution();
       case Prim::packed_matmul:

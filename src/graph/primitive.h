@@ -86,6 +86,7 @@ enum class Domain : uint8_t { any, numbers, floats, bits, comparison };
   X(winograd,      anchor,       2, any,        false,  0, "int side, SymInt filters") \
   X(convolution,   anchor,       2, floats,     false,  0, "SymInt[] stride, SymInt[] dilation, SymInt groups") \
   X(attention,     anchor,      -1, any,        false,  0, "float scale, bool causal, bool zero_masked_rows, float fill") \
+  X(fft,           anchor,      -1, floats,     false,  0, "int dim, SymInt size, bool inverse, str kind") \
   X(copy,          storage,      1, any,        false,  0, "SymInt[] strides") \
   X(update,        storage,      3, any,        false,  0, "str combine") \
   X(call_out,      storage,     -1, any,        false,  0, "int id, str name, SymInt[] integers") \
