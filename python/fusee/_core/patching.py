@@ -1,4 +1,4 @@
-"""Replaces a method of someone else's class for a while."""
+"""Replaces an attribute of someone else's class or object for a while."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,13 +6,13 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def patched(kind: type, name: str, replacement: Any) -> Iterator[None]:
-    own = dict(vars(kind))
-    setattr(kind, name, replacement)
+def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    own = dict(vars(owner))
+    setattr(owner, name, replacement)
     try:
         yield
     finally:
         if name in own:
-            setattr(kind, name, own[name])
+            setattr(owner, name, own[name])
         else:
-            delattr(kind, name)
+            delattr(owner, name)

@@ -5,12 +5,12 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from fusee import _native
 from fusee._core.internals import FakeTensorMode
 from fusee._core.internals.dynamo import ConstantSource
-from fusee._core.internals.symbolic import PythonPrinter, int_oo
+from fusee._core.internals.symbolic import PythonPrinter, UnlocatedShapeEnv, int_oo
 from fusee._direct.arguments import Leaf, Ones
 from fusee._direct.fake_tracer import fake_tensor
 from fusee._direct.piece import Formula
@@ -19,7 +19,7 @@ from fusee._record.symbols import Symbols
 
 class ArgumentSymbols:
     def __init__(self, leaves: list[Leaf], ones: Ones) -> None:
-        self._shape_env = ShapeEnv(
+        self._shape_env = UnlocatedShapeEnv(
             specialize_zero_one=False,
             duck_shape=False,
             allow_scalar_outputs=False,
@@ -110,7 +110,7 @@ class ArgumentSymbols:
 
     def _symbol(self, value: int, place: int, lowest: int) -> Any:
         hint, source = max(value, 2), ConstantSource(f"size{len(self.sizes)}")
-        symbol = self._shape_env.create_unspecified_symbol(hint, source, DimDynamic.DYNAMIC)
+        symbol = self._shape_env.create_symbol(hint, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
         self._shape_env.constrain_symbol_range(symbol, lowest, int_oo)
         number = self._shape_env.create_symintnode(symbol, hint=hint)
         self._printer.names[symbol] = f"s[{len(self.sizes)}]"

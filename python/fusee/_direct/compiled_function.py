@@ -17,6 +17,7 @@ from fusee._core.weight_names import refuse_unmatched
 from fusee._direct.arguments import Arguments, Call, DynamicDims
 from fusee._direct.binding import Binding
 from fusee._direct.effects import Abandon
+from fusee._direct.following import collector_paused
 from fusee._direct.plan import LoadedPlan, Plan
 from fusee._direct.plan_cache import PlanCache
 from fusee._direct.snapshot import first_difference
@@ -106,7 +107,9 @@ class CompiledFunction:
             if (running := Witness.running) and running.may_block:
                 return self._run_eagerly(*args, **kwargs)
         try:
-            answer = None if self._find(call) or self._other_for(call) else self._witness_call(call)
+            # A trace makes enough objects to start a full collection, which takes as long as the trace itself.
+            with collector_paused():
+                answer = None if self._find(call) or self._other_for(call) else self._witness_call(call)
         finally:
             _TRACING.release()
         return answer[0] if answer else self(*args, **kwargs)
@@ -116,7 +119,7 @@ class CompiledFunction:
         if found := self._find(call):
             return found
         self._calibrate()
-        with _TRACING:
+        with _TRACING, collector_paused():
             while not (found := self._find(call)):
                 arguments = self._admit(call)
                 self._add_plan(self._witness(call, arguments, is_dry=True), arguments)

@@ -14,7 +14,7 @@ from fusee import _native
 from fusee._aten.attention import whole_attention
 from fusee._aten.dropout import dropout
 from fusee._aten.equivalents import EQUIVALENTS, KEPT_WHOLE, call_whole
-from fusee._aten.fake_results import FakeResults
+from fusee._aten.fake_results import FakeResults, unbounded_meta
 from fusee._aten.oblivious_fakes import as_rows
 from fusee._aten.operators import describe
 from fusee._aten.torchao import is_for_torchao, is_torchao_tensor
@@ -38,17 +38,17 @@ _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, ReleasedWeight)
 
 def fake_tensor(mode: FakeTensorMode, real: torch.Tensor, sizes: Sequence[Any], strides: Sequence[Any]) -> torch.Tensor:
     with internals.without_dispatch_modes(), internals.without_torch_function(), torch.inference_mode(False):
-        meta = torch.empty_strided(sizes, strides, dtype=real.dtype, device="meta")
+        meta = unbounded_meta(sizes, strides, 0, real.dtype)
         return FakeTensor(mode, meta, real.device).requires_grad_(real.requires_grad)
 
 
 class FakeTracer(internals.DispatchMode):
     """The model keeps its real tensors. Each gets a fake when the code first uses it."""
 
-    def __init__(self, mode: FakeTensorMode) -> None:
+    def __init__(self, mode: FakeTensorMode, sizes: Sequence[Any]) -> None:
         super().__init__()
         self._mode = mode
-        self._fake_results = FakeResults.shared_by(mode)
+        self._fake_results = FakeResults.shared_by(mode, sizes)
         # With fakes for operands, and the result of each.
         self.calls: list[tuple[OperatorCall, Any]] = []
         # A real tensor and its fake, by the `id` of the real one.

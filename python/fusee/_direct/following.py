@@ -42,17 +42,26 @@ _DEEPEST = 4
 
 
 @contextlib.contextmanager
-def tracing_calls(on_call: Tracing | None) -> Iterator[None]:
-    """The collector pauses meanwhile, since the finalizers that it runs would seem to be the model's code."""
-    outer, collects = sys.gettrace(), gc.isenabled()
+def collector_paused() -> Iterator[None]:
+    collects = gc.isenabled()
     gc.disable()
-    sys.settrace(on_call)
     try:
         yield
     finally:
-        sys.settrace(outer)
         if collects:
             gc.enable()
+
+
+@contextlib.contextmanager
+def tracing_calls(on_call: Tracing | None) -> Iterator[None]:
+    """The collector pauses meanwhile, since the finalizers that it runs would seem to be the model's code."""
+    outer = sys.gettrace()
+    with collector_paused():
+        sys.settrace(on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(outer)
 
 
 def is_signal_handler(frame: Frame) -> bool:

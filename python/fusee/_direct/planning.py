@@ -32,7 +32,7 @@ class Planner:
     def __init__(self, witness: Witness, arguments: Arguments, options: Options, ones: Ones) -> None:
         self._witness, self._arguments, self._options = witness, arguments, options
         self._symbols = symbols = ArgumentSymbols(arguments.leaves, ones)
-        self._tracer = FakeTracer(symbols.mode)
+        self._tracer = FakeTracer(symbols.mode, symbols.sizes)
         self.unfound: dict[str, torch.Tensor] = {}
         with symbolic_config.patch(backed_size_oblivious=ones is not Ones.APART):
             start = time.perf_counter()
