@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "graph/cells.h"
 #include "graph/index_values.h"
+#include "graph/pairs.h"
 #include "kernel/fusion/fusion.h"
 #include "kernel/fusion/placement.h"
 #include "kernel/fusion/store_order.h"
@@ -71,7 +72,7 @@ class Evaluator::Evaluation {
       case Prim::gather:
         return gathered(node, index);
       case Prim::concat:
-        return concatenated(node, index, 0, node.operands.size(), 0);
+        return is_pair(node) ? either_part(node, index) : concatenated(node, index, 0, node.operands.size(), 0);
       case Prim::slice_scatter:
         return overlaid(node, index);
       case Prim::from_cells:
@@ -173,6 +174,16 @@ class Evaluator::Evaluation {
     out_.with_lanes(condition, [&] { chosen = take(if_true); });
     out_.with_lanes(!condition, [&] { chosen = select(condition, chosen, take(if_false)); });
     return chosen;
+  }
+
+  /// Both parts are in range wherever one is, so a vector computes them without masks, and they share their operands.
+  Value either_part(const Node& pair, Index index) {
+    const Value is_first = out_.is_less(std::exchange(index.back(), 0), 1);
+    const auto first = [&] { return at(pair.operands[0], index); };
+    const auto second = [&] { return at(pair.operands[1], index); };
+    if (is_first.lanes() == 1) return choose(is_first, pair.type.dtype, first, second);
+    const Value value = first();
+    return select(is_first, value, second());
   }
 
   /// A binary search among the parts from `first` up to `last`, which begin at `start`.

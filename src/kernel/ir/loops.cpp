@@ -341,31 +341,33 @@ std::optional<Value> Loops::read_in_runs(const Buffer& buffer, const Access& pla
   return shuffle(*merged, *merged, picks);
 }
 
-// Interleaving reads each element for several neighbouring lanes.
-std::optional<Value> Loops::read_repeated(const Buffer& buffer, const Access& place) {
-  constexpr int64_t most_repeats = 4;
-  if (for_gpu || !target.has_masked_loads || byte_size(buffer.dtype) < 4 || place.by_lane.terms().size() != 1)
-    return std::nullopt;
-  const Atom& atom = *place.by_lane.terms()[0].factors[0];
-  if (atom.kind != Atom::Kind::floordiv) return std::nullopt;
-  const Sym shift = atom.a - lanes_.lane;
-  if (place.by_lane != opaque(Atom::Kind::floordiv, atom.a, atom.b) || !shift.is_constant() || !atom.b.is_constant() ||
-      atom.b.constant() > most_repeats || !proves_within(shift, atom.b))
-    return std::nullopt;
-  const auto repeats = static_cast<int>(atom.b.constant());
-  const Value active = splat(mask().value_or(integer(1, DType::boolean)), lanes());
-  Value wanted = splat(active.like(0), lanes());
-  for (int repeat = 0; repeat < repeats; ++repeat) {
-    std::vector<int> readers;
-    for (int element = 0; element < lanes(); ++element) {
-      const int lane = element * repeats + repeat - static_cast<int>(shift.constant());
-      readers.push_back(lane >= 0 && lane < lanes() ? lane : lanes());
-    }
-    wanted = wanted | shuffle(active, splat(active.like(0), lanes()), readers);
+// Interleaving reads each element for several neighbouring lanes, and complex numbers are read part by part. Wherever
+// the lanes lie in a fixed pattern within two vectors, those are loaded and shuffled.
+std::optional<Value> Loops::read_in_pattern(const Buffer& buffer, const Access& place) {
+  if (for_gpu || !target.has_masked_loads || byte_size(buffer.dtype) < 4) return std::nullopt;
+  std::vector<int64_t> offsets;
+  for (int lane = 0; lane < lanes(); ++lane) {
+    const Sym offset = replace(place.by_lane, lanes_.lane, lane);
+    if (!offset.is_constant()) return std::nullopt;
+    offsets.push_back(offset.constant());
   }
+  const auto [first, last] = std::ranges::minmax(offsets);
+  if (last - first >= int64_t{2} * lanes()) return std::nullopt;
+  const int width = last - first < lanes() ? lanes() : 2 * lanes();
+
+  // An element is loaded if an active lane reads it. Each list names another reader of each element, or no lane.
   std::vector<int> picks;
-  for (int lane = 0; lane < lanes(); ++lane) picks.push_back((lane + static_cast<int>(shift.constant())) / repeats);
-  const Value loaded = load(place.pointer, {buffer.dtype, lanes()}, wanted);
+  std::vector<std::vector<int>> readers;
+  for (int lane = 0; lane < lanes(); ++lane) {
+    const auto element = static_cast<int>(offsets[lane] - first);
+    const size_t earlier = std::ranges::count(picks, element);
+    if (earlier == readers.size()) readers.emplace_back(width, lanes());
+    readers[earlier][picks.emplace_back(element)] = lane;
+  }
+  const Value active = splat(mask().value_or(integer(1, DType::boolean)), lanes());
+  Value wanted = active.like(0);
+  for (const std::vector<int>& some : readers) wanted = wanted | shuffle(active, splat(active.like(0), lanes()), some);
+  const Value loaded = load(advance(place.pointer, first * byte_size(buffer.dtype)), {buffer.dtype, width}, wanted);
   return shuffle(loaded, loaded, picks);
 }
 
@@ -415,7 +417,7 @@ Value Loops::read(const Buffer& buffer, const Sym& offset) {
     return reversed(load(advance(place.pointer, (1 - lanes()) * byte_size(buffer.dtype)), {buffer.dtype, lanes()},
                          mask() ? Mask(reversed(splat(*mask(), lanes()))) : Mask(), buffer.never_changes));
   if (const std::optional<Value> value = read_in_runs(buffer, place)) return *value;
-  if (const std::optional<Value> value = read_repeated(buffer, place)) return *value;
+  if (const std::optional<Value> value = read_in_pattern(buffer, place)) return *value;
   // Of the CPUs, only x86 has masked loads, and `lookup`.
   if (lanes_.are_near && !for_gpu && target.has_masked_loads && buffer.dtype == DType::f32 && lanes() >= target.lanes())
     return read_near(buffer, lower(by_lane(offset) - place.by_lane, DType::i64), lower_narrowest(place.by_lane),
