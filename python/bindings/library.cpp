@@ -77,6 +77,11 @@ Tensors record(const LinkedKernel& kernel, Recording& recording, const std::stri
                const std::vector<std::pair<DType, Shape>>& results) {
   const TraceScope trace(recording.graph());
   std::vector<Node*> nodes(operands.size());
+  const auto has_complex = [](const auto& all, auto dtype_of) {
+    return std::ranges::any_of(all, is_complex, dtype_of);
+  };
+  require<Unsupported>(!has_complex(operands, &Tensor::dtype) && !has_complex(results, &std::pair<DType, Shape>::first),
+                       "a C kernel takes and gives complex numbers only as pairs of reals");
   std::ranges::transform(operands, nodes.begin(), [](const Tensor& operand) { return read(operand); });
   std::vector<Type> types;
   types.reserve(results.size());

@@ -10,6 +10,7 @@
 #include "bindings.h"
 #include "bound_call.h"
 #include "core/error.h"
+#include "core/pairs.h"
 #include "pytorch.h"
 #include "runner.h"
 #include "runtime/executable.h"
@@ -56,9 +57,12 @@ bool has(const std::vector<size_t>& indices, size_t index) { return std::ranges:
 
 /// Strides that lead to no second element do not matter.
 bool is_laid_out(nb::handle tensor, const std::vector<int64_t>& sizes, const std::vector<int64_t>& strides) {
-  if (nb::cast<std::vector<int64_t>>(tensor.attr("shape")) != sizes) return false;
+  const DType kind = nb::cast<bool>(tensor.attr("is_complex")()) ? DType::c64 : DType::f32;
+  auto shape = nb::cast<std::vector<int64_t>>(tensor.attr("shape"));
+  if (is_complex(kind)) shape.push_back(2);
+  if (shape != sizes) return false;
   if (std::ranges::count(sizes, 0) != 0) return true;
-  const auto actual = nb::cast<std::vector<int64_t>>(tensor.attr("stride")());
+  const auto actual = pair_strides(kind, nb::cast<std::vector<int64_t>>(tensor.attr("stride")()));
   for (size_t dim = 0; dim < sizes.size(); ++dim)
     if (sizes[dim] > 1 && actual[dim] != strides[dim]) return false;
   return true;

@@ -9,8 +9,8 @@ namespace fusee {
 namespace {
 
 /// In the order of DType. DLPack 0.8 added 6 for bools, and 1.1 added 10 and 12 for fp8.
-constexpr uint8_t codes[] = {6,       kDLUInt, kDLInt, kDLInt,   kDLInt,    kDLInt,   kDLUInt, kDLUInt,
-                             kDLUInt, 10,      12,     kDLFloat, kDLBfloat, kDLFloat, kDLFloat};
+constexpr uint8_t codes[] = {6,  kDLUInt, kDLInt,   kDLInt,    kDLInt,   kDLInt,   kDLUInt,    kDLUInt,   kDLUInt,
+                             10, 12,      kDLFloat, kDLBfloat, kDLFloat, kDLFloat, kDLComplex, kDLComplex};
 
 DLDataType data_type_of(DType dtype) {
   return {codes[static_cast<size_t>(dtype)], static_cast<uint8_t>(8 * byte_size(dtype)), 1};

@@ -54,8 +54,8 @@ NamedTensor made_up(const Port& port, std::span<const int64_t> sizes) {
   const std::optional<size_t> bytes = checked_bytes(dtype, tensor.sizes);
   require<BadInput>(bytes && *bytes <= largest_made_up_input, "fusee: at these sizes, input '{}' would be above {}.",
                     port.name, describe_bytes(largest_made_up_input));
-  if (is_float(dtype)) {
-    const std::vector<std::byte> elements = tune::made_up_elements(dtype, *bytes, 0, false);
+  if (is_float(part_type(dtype))) {
+    const std::vector<std::byte> elements = tune::made_up_elements(part_type(dtype), *bytes, 0, false);
     tensor.bytes.assign(reinterpret_cast<const char*>(elements.data()), *bytes);
     return tensor;
   }

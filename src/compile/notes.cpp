@@ -36,6 +36,8 @@ double flops_of(const Node& anchor) {
     return 2 * elements_of(anchor) * elements_of(*anchor.operands[1]) / size(1, anchor.rank());
   // A convolution of few channels is such a sum of products.
   if (anchor.op == Prim::reduce && anchor.operands[0]->op == Prim::mul) return 2 * elements_of(*anchor.operands[0]);
+  // The usual count, whatever the radices.
+  if (anchor.op == Prim::fft) return 2.5 * elements_of(anchor) * std::log2(anchor.size().hint());
   if (anchor.op != Prim::attention) return 0;
   const double keys = size(1, 2);
   const double keys_per_query = anchor.is_causal() ? (std::min(keys, size(0, 2)) + 1) / 2 : keys;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "dispatch/alias.h"
+#include "dispatch/complex_tensors.h"
 #include "dispatch/trace.h"
 
 namespace fusee {
@@ -30,21 +31,28 @@ Value call_and_write(const Operator& op, KeySet keys, Stack& arguments) {
     if (i < written.size())
       write(written[i], values[i]);
     else
-      fresh.push_back(with_new_storage(node_of(values[i])));
+      fresh.push_back(in_new_storage(values[i]));
   }
   return schema.packed(schema.returns_written ? written : fresh);
 }
 
 }  // namespace
 
-Node* read(const Tensor& tensor) { return tensor.alias ? tensor.alias->read() : node_of(tensor); }
+Node* read(const Tensor& tensor) { return tensor.alias ? tensor.alias->read() : node_of(as_pairs(tensor)); }
+
+Tensor present_value(const Tensor& tensor) { return from_pairs(traced_tensor(read(tensor)), tensor.dtype()); }
+
+Tensor in_new_storage(const Tensor& tensor) { return from_pairs(with_new_storage(read(tensor)), tensor.dtype()); }
 
 void write(const Tensor& target, const Tensor& value) {
   require(target.alias != nullptr, "only a tensor with the Functionalize key can be written");
   require<Unsupported>(std::ranges::equal(target.sizes(), value.sizes(), assume_equal),
                        "a write would resize its target");
+  require<Unsupported>(is_complex(value.dtype()) == is_complex(target.dtype()), "it writes {} into {}",
+                       name_of(value.dtype()), name_of(target.dtype()));
   Node* contents = read(value);
-  if (value.dtype() != target.dtype()) contents = traced_graph().add(Prim::cast, {contents}, {target.dtype()});
+  if (value.dtype() != target.dtype())
+    contents = traced_graph().add(Prim::cast, {contents}, {part_type(target.dtype())});
   target.alias->write(contents);
 }
 
@@ -56,7 +64,7 @@ Value functionalize(const Operator& op, KeySet keys, Stack& arguments) {
           op.schema().name);
   Value results = call_below(op, keys, arguments);
   for_each_tensor(results, [&](Tensor& result) {
-    result = first.alias ? view_of(*first.alias, node_of(result)) : with_new_storage(node_of(result));
+    result = first.alias ? from_pairs(view_of(*first.alias, node_of(result)), result.dtype()) : in_new_storage(result);
   });
   return results;
 }

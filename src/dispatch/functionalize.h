@@ -14,5 +14,8 @@ void write(const Tensor& target, const Tensor& value);
 
 /// The present value of any tensor, as a node of this thread's trace.
 Node* read(const Tensor& tensor);
+/// The same as a tensor: one that later writes do not change, and one with storage of its own.
+Tensor present_value(const Tensor& tensor);
+Tensor in_new_storage(const Tensor& tensor);
 
 }  // namespace fusee

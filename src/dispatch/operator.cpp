@@ -100,7 +100,16 @@ void Operator::fail_for_lack_of(Key key) const {
 Value Operator::call_boxed(Stack positional, Keywords keywords) const {
   Stack arguments = schema_.bind(std::move(positional), std::move(keywords));
   KeySet keys = local_keys().included | KeySet{Key::cpu};
-  for (Value& argument : arguments) for_each_tensor(argument, [&](const Tensor& tensor) { keys = keys | tensor.keys; });
+  const auto note_dtype = [&](DType dtype) {
+    if (is_complex(dtype)) keys = keys | KeySet{Key::complex};
+  };
+  for (Value& argument : arguments) {
+    if (const auto* dtype = argument.get_if<DType>()) note_dtype(*dtype);
+    for_each_tensor(argument, [&](const Tensor& tensor) {
+      keys = keys | tensor.keys;
+      note_dtype(tensor.dtype());
+    });
+  }
   return redispatch(keys - local_keys().excluded, arguments);
 }
 

@@ -12,6 +12,7 @@ Tensor operand_for(const Value& value, const fusee::Argument* parameter) {
                            value.get_if<double>() != nullptr || value.get_if<bool>() != nullptr,
                        "a custom kernel can only take tensors, ints, floats and bools");
   const auto operand = unbox<Operand>(value);
+  require<Unsupported>(!is_complex(operand.dtype()), "a custom kernel takes complex numbers only by view_as_real");
   if (operand.tensor() != nullptr && !operand.tensor()->is_wrapped_number) return *operand.tensor();
   const bool is_real = parameter != nullptr && parameter->type.kind == ArgumentType::Kind::real;
   return full({is_real ? DType::f64 : operand.dtype()}, operand);
@@ -51,6 +52,7 @@ Tensors call_custom(const Node& node, Scope& scope, Recording& recording, Custom
   for (const Argument* name : leaves_of(node.outputs)) {
     require<Unsupported>(name->kind == Argument::Kind::tensor, "a custom kernel can only give tensors");
     const Type type = scope.declared_type(*name);
+    require<Unsupported>(!is_complex(type.dtype), "a custom kernel gives complex numbers only by view_as_complex");
     results.push_back({type, contiguous_strides(type.sizes)});
   }
   require<Unsupported>(!results.empty(), "a custom kernel must give tensors, and not write its arguments");

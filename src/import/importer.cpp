@@ -39,11 +39,9 @@ const Operator* functional_form(std::string name) {
 }
 
 Tensor as_value(const Held& held) {
-  return std::holds_alternative<Tensor>(held) ? traced_tensor(read(std::get<Tensor>(held)))
+  return std::holds_alternative<Tensor>(held) ? present_value(std::get<Tensor>(held))
                                               : tensor_of(std::get<Number>(held));
 }
-
-Tensor in_new_storage(const Tensor& value) { return with_new_storage(read(value)); }
 
 class Importer {
  public:

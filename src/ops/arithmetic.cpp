@@ -48,7 +48,7 @@ Tensor full(const Type& type, const Operand& value) {
   };
   const std::optional<double> real = value.constant();
   if (!real) return cast(filled(DType::i64, *value.integer()), type.dtype);
-  if (is_float(type.dtype)) return filled(type.dtype, *real);
+  if (is_float(part_type(type.dtype))) return filled(type.dtype, *real);
   if (const std::optional<Sym> integer = value.integer())
     return filled(type.dtype, Sym(wrapped(integer->constant(), type.dtype)));
   if (type.dtype == DType::boolean) return filled(type.dtype, Sym(*real != 0 ? 1 : 0));

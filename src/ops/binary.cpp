@@ -121,10 +121,10 @@ Tensor raise(const Operand& base, const Operand& exponent) {
   const DType dtype = result_type({base, exponent});
   require<Unsupported>(dtype != DType::boolean, "bools have no powers");
   const std::optional<double> constant = exponent.constant();
-  if (constant && (is_float(dtype) || (*constant >= 0 && *constant <= 3)))
+  if (constant && (is_float(part_type(dtype)) || (*constant >= 0 && *constant <= 3)))
     return cast(power(promoted({base}, dtype)[0], *constant), dtype);
   const Tensors operands = promoted({base, exponent}, dtype);
-  if (is_float(dtype)) return cast(libm("pow", operands[0], operands[1]), dtype);
+  if (is_float(part_type(dtype))) return cast(libm("pow", operands[0], operands[1]), dtype);
   require<Unsupported>(constant.value_or(0) >= 0, "integers have no negative powers");
   const int64_t bits = 8 * byte_size(dtype);
   return integer_power(operands[0], operands[1],

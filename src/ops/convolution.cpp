@@ -148,7 +148,7 @@ Tensor transposed_convolution(const Tensor& x, const Tensor& weight, const Geome
 Tensor convolution(const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias, const Shape& stride,
                    const Shape& padding, const Shape& dilation, bool transposed, const Shape& output_padding,
                    const Sym& groups) {
-  require<Unsupported>(is_float(x.dtype()) && x.dtype() == weight.dtype(),
+  require<Unsupported>(is_float(part_type(x.dtype())) && x.dtype() == weight.dtype(),
                        "convolution needs operands of one floating-point dtype");
   require<Unsupported>(weight.numel() != 0, "convolution needs channels");
   const int spatial = x.rank() - 2;

@@ -12,7 +12,7 @@ using MaybeOrder = std::optional<double>;
 
 /// No dimensions mean all.
 Tensor norm(const Tensor& x, MaybeOrder order, const Dims& dims, bool keep) {
-  require<Unsupported>(is_float(x.dtype()), "a norm needs a floating-point operand");
+  require<Unsupported>(is_float(part_type(x.dtype())), "a norm needs a floating-point operand");
   return operators().at("aten::linalg_vector_norm").call(x, order.value_or(2), dims, keep);
 }
 

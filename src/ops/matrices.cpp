@@ -54,7 +54,7 @@ Tensor block_diagonal(Tensors blocks) {
 
 Tensor trace(const Tensor& x) {
   const Tensor place = iota(min(x.size(0), x.size(1)));
-  const DType dtype = is_float(x.dtype()) ? x.dtype() : DType::i64;
+  const DType dtype = is_float(part_type(x.dtype())) ? x.dtype() : DType::i64;
   return cast(reshape(reduce(cast(gather(x, {place, place}), compute_type(dtype)), {0}, "sum"), {}), dtype);
 }
 

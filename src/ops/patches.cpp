@@ -75,6 +75,18 @@ Tensor columns_to_image(const Tensor& x, const Shape& pixels, const Shape& taps,
   return cast(reshape(image, sizes), x.dtype());
 }
 
+/// The reverse of `unfold`: puts the windows back, and adds where they overlap.
+Tensor fold_windows(const Tensor& windows, const Shape& sizes, int dim, const Sym& size, const Sym& step) {
+  require<Unsupported>(!sizes.empty() && windows.numel() != 0, "there are no windows to put back");
+  const int last = static_cast<int>(sizes.size()) - 1;
+  dim = wrap_dim(dim, last + 1);
+  const Tensor rows = transpose(widen(windows), dim, last);
+  const Shape others(rows.sizes().begin(), rows.sizes().end() - 2);
+  const Tensor patches = transpose(reshape(rows, {1, product(others), rows.size(last), size}), 2, 3);
+  const Tensor signals = crop(overlap_add(patches, {step}, {1}), 2, 0, sizes[dim]);
+  return cast(transpose(reshape(signals, ending_in(rows, 2, {sizes[dim]})), dim, last), windows.dtype());
+}
+
 }  // namespace
 
 Shape per_dimension(const Shape& values, int count) { return values.size() == 1 ? Shape(count, values[0]) : values; }
@@ -121,6 +133,8 @@ Tensor overlap_add(Tensor patches, const Shape& stride, const Shape& dilation) {
 }
 
 void define_patches(Registry& ops) {
+  ops.composite("aten::unfold_backward(Tensor grad_in, SymInt[] input_sizes, int dim, int size, int step) -> Tensor",
+                fold_windows);
   ops.composite("aten::pixel_shuffle(Tensor self, int upscale_factor) -> Tensor", pixel_shuffle);
   ops.composite("aten::pixel_unshuffle(Tensor self, int downscale_factor) -> Tensor", pixel_unshuffle);
   ops.composite("aten::channel_shuffle(Tensor self, SymInt groups) -> Tensor", channel_shuffle);

@@ -18,7 +18,8 @@ Tensor wide_product(const Tensor& a, const Tensor& b) {
   const int last = a.rank() - 1;
   const Type type{compute_type(a.dtype()), with_size(a.sizes(), last, b.size(-1))};
   if (a.numel() == 0 || b.numel() == 0) return full(type, 0);
-  if (!is_float(a.dtype())) return squeeze(reduce(unsqueeze(a, -1) * unsqueeze(b, -3), {last}, "sum"), {last});
+  if (!is_float(part_type(a.dtype())))
+    return squeeze(reduce(unsqueeze(a, -1) * unsqueeze(b, -3), {last}, "sum"), {last});
   const Shape right = with_size(type.sizes, last - 1, a.size(-1));
   return call_primitive(Prim::matmul, {widen(a), broadcast_to(widen(b), right)});
 }

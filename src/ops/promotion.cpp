@@ -10,7 +10,15 @@
 namespace fusee {
 namespace {
 
-int category(DType dtype) { return is_float(dtype) ? 2 : static_cast<int>(dtype != DType::boolean); }
+int category(DType dtype) {
+  return is_complex(dtype) ? 3 : is_float(dtype) ? 2 : static_cast<int>(dtype != DType::boolean);
+}
+
+/// A Python number has the default precision.
+DType type_of_number(DType dtype) {
+  if (is_complex(dtype)) return promote(default_float(), DType::c64);
+  return is_float(dtype) ? default_float() : dtype;
+}
 
 }  // namespace
 
@@ -21,16 +29,16 @@ DType result_type(const std::vector<Operand>& operands) {
     const Tensor* tensor = operand.tensor();
     Tier tier = number;
     if (tensor != nullptr && !tensor->is_wrapped_number) tier = tensor->rank() > 0 ? with_dimensions : rank_zero;
-    const DType dtype = tier == number && is_float(operand.dtype()) ? default_float() : operand.dtype();
+    const DType dtype = tier == number ? type_of_number(operand.dtype()) : operand.dtype();
     tiers[tier] = promote(tiers[tier].value_or(dtype), dtype);
   }
   DType result = DType::boolean;
   for (const std::optional<DType>& dtype : tiers)
-    if (dtype && category(*dtype) > category(result)) result = *dtype;
+    if (dtype && category(*dtype) > category(result)) result = is_float(result) ? promote(result, DType::c64) : *dtype;
   return result;
 }
 
-DType floating(DType dtype) { return is_float(dtype) ? dtype : default_float(); }
+DType floating(DType dtype) { return is_float(part_type(dtype)) ? dtype : default_float(); }
 
 double largest_finite(DType dtype) {
   if (is_fp8(dtype)) return dtype == DType::e4m3 ? 448 : 57344;
@@ -40,6 +48,7 @@ double largest_finite(DType dtype) {
 }
 
 const Operand& fitting(const Operand& value, DType dtype) {
+  dtype = part_type(dtype);
   const std::optional<double> number = value.constant();
   if (!number || dtype == DType::boolean) return value;
   const double highest = is_float(dtype) ? largest_finite(dtype) : static_cast<double>(highest_integer(dtype));

@@ -40,7 +40,7 @@ Tensor reduce_by(const std::string& kind, const Tensor& x, const MaybeDims& name
 
 /// Sums and products of integers are taken in 64 bits.
 Tensor accumulated(const Tensor& x, MaybeDType dtype) {
-  return cast(x, dtype.value_or(is_float(x.dtype()) ? x.dtype() : DType::i64));
+  return cast(x, dtype.value_or(is_float(part_type(x.dtype())) ? x.dtype() : DType::i64));
 }
 
 Tensor total(const std::string& kind, const Tensor& x, const MaybeDims& dims, bool keep, MaybeDType dtype) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "dispatch/alias.h"
+#include "dispatch/complex_tensors.h"
 #include "dispatch/trace.h"
 #include "ops/arithmetic.h"
 #include "ops/operators.h"
@@ -140,16 +141,18 @@ Value as_strided_of_storage(const Operator& op, KeySet keys, Stack& arguments) {
   Alias root{x.alias->storage};
   require<Unsupported>(root.storage->strides && (x.alias->steps.empty() || !arguments[3].is_none()),
                        "as_strided needs to know where its tensor lies in memory");
+  require<Unsupported>(!is_negated(x), "as_strided of a tensor that is conjugated or negated");
   const KeyScope below({.excluded = {Key::functionalize}});
   const Dims order = dims_by_stride(*root.storage->strides);
-  const Tensor in_memory_order = permute(traced_tensor(root.read()), order);
+  const Tensor in_memory_order = permute(from_pairs(traced_tensor(root.read()), x.dtype()), order);
   const Shape dense = contiguous_strides(in_memory_order.sizes());
   for (int dim = 0; dim < in_memory_order.rank(); ++dim)
     require<Unsupported>(
         in_memory_order.size(dim) == 1 || assume_equal((*root.storage->strides)[order[dim]], dense[dim]),
         "as_strided of a tensor with gaps");
   arguments[0] = in_memory_order;
-  return view_of(root, unbox<Tensor>(op.redispatch(keys.below(Key::functionalize), arguments)).node);
+  const Tensor view = unbox<Tensor>(op.redispatch(keys.below(Key::functionalize), arguments));
+  return from_pairs(view_of(root, view.node), x.dtype());
 }
 
 Tensor narrow(const Tensor& x, int dim, const Sym& start, const Sym& length) {

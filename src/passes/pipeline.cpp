@@ -17,6 +17,7 @@
 #include "passes/freeze/rescale_channels.h"
 #include "passes/lower/choose_layouts.h"
 #include "passes/lower/lower_convolution.h"
+#include "passes/lower/lower_fft.h"
 #include "passes/lower/lower_repack.h"
 #include "passes/lower/lower_scatter.h"
 #include "passes/lower/lower_segment_reduce.h"
@@ -101,6 +102,7 @@ constexpr Pass pipeline[] = {
 
     // Users' passes see a tidy graph, and what they write is recognised like the rest.
     {"", nullptr, nullptr, true},
+    {"lower_fft", [](Graph& graph, Context& in) { return lower_fft(graph, in.target); }, nullptr, true},
     {"lower_top_k", plain<lower_top_k>, on_gpu, true},
     // It makes scatters for the next two.
     {"lower_segment_reduce", plain<lower_segment_reduce>, on_gpu, true, Prim::segment_reduce},

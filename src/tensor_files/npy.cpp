@@ -14,8 +14,8 @@ namespace {
 
 constexpr std::string_view magic = "\x93NUMPY";
 /// In the order of DType.
-constexpr std::string_view type_codes[] = {"b1", "u1", "i1", "i2", "i4", "i8", "u2", "u4",
-                                           "u8", "",   "",   "f2", "",   "f4", "f8"};
+constexpr std::string_view type_codes[] = {"b1", "u1", "i1", "i2", "i4", "i8", "u2", "u4", "u8",
+                                           "",   "",   "f2", "",   "f4", "f8", "c8", "c16"};
 
 std::string_view after(std::string_view text, std::string_view skipped) {
   return text.substr(std::min(text.find_first_not_of(skipped), text.size()));
@@ -82,9 +82,8 @@ NamedTensor parse_npy(std::string_view bytes) {
     std::ranges::reverse(stored.strides);
     copy_elements(stored, tensor.view());
   }
-  if (type.starts_with('>'))
-    for (auto element = tensor.bytes.begin(); element != tensor.bytes.end(); element += byte_size(tensor.dtype))
-      std::reverse(element, element + byte_size(tensor.dtype));
+  if (const int64_t width = byte_size(part_type(tensor.dtype)); type.starts_with('>'))
+    for (auto part = tensor.bytes.begin(); part != tensor.bytes.end(); part += width) std::reverse(part, part + width);
   return tensor;
 }
 

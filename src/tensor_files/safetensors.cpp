@@ -11,9 +11,9 @@
 namespace fusee {
 namespace {
 
-/// In the order of DType.
+/// In the order of DType. The format lacks the last one, c128.
 constexpr std::string_view dtype_names[] = {"BOOL", "U8",      "I8",      "I16", "I32",  "I64", "U16", "U32",
-                                            "U64",  "F8_E4M3", "F8_E5M2", "F16", "BF16", "F32", "F64"};
+                                            "U64",  "F8_E4M3", "F8_E5M2", "F16", "BF16", "F32", "F64", "C64"};
 /// The format's own limit.
 constexpr uint64_t most_header_bytes = 100'000'000;
 

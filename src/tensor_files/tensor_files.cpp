@@ -55,6 +55,8 @@ NamedTensors read_tensors(const std::filesystem::path& path) { return parse_tens
 
 void check_writable(const std::filesystem::path& path, const std::vector<DType>& dtypes) {
   const std::string format = format_of(path);
+  require<BadInput>(format != ".safetensors" || std::ranges::count(dtypes, DType::c128) == 0,
+                    "fusee: {} cannot hold a tensor of c128, which safetensors lacks. Use .npz.", path.string());
   if (format == ".safetensors") return;
   require<BadInput>(format == ".npz" || format == npy_suffix,
                     "fusee: the name {} must end in .safetensors, .npz or .npy.", path.string());

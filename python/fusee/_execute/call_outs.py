@@ -46,14 +46,20 @@ class CallOut:
     is_fallback: bool
     # For each operand: whether eager has it on the CPU, wherever the program keeps it.
     on_host: list[bool]
+    # For each operand, and then each result. A program holds complex numbers as pairs of reals.
+    is_complex: list[bool]
 
     def run(self, arguments: Sequence[Any], operands: list[Buffer], results: list[Buffer], integers: list[int]) -> None:
         if self.is_fallback:
             _native.count("fallback_calls", 1)
         # The graph already holds autocast's casts.
         with torch.no_grad(), without_autocast():
-            tensors = [self._operand(index, buffer, arguments) for index, buffer in enumerate(operands)]
-            destinations = [tensor_in(buffer) for buffer in results]
+            held = [
+                torch.view_as_complex(tensor_in(buffer)) if is_complex else tensor_in(buffer)
+                for buffer, is_complex in zip((*operands, *results), self.is_complex, strict=True)
+            ]
+            tensors = [self._operand(index, held[index], arguments) for index in range(len(operands))]
+            destinations = held[len(operands) :]
             for index, destination in zip(self.written, destinations, strict=False):
                 tensors[index] = _empty_like(destination, tensors[index].device).copy_(tensors[index])
 
@@ -77,11 +83,10 @@ class CallOut:
                 if value is not None:
                     self._store(destination, value)
 
-    def _operand(self, index: int, buffer: Buffer, arguments: Sequence[Any]) -> torch.Tensor:
+    def _operand(self, index: int, tensor: torch.Tensor, arguments: Sequence[Any]) -> torch.Tensor:
         position = self.positions[index]
         if position is not None:
             return arguments[position]
-        tensor = tensor_in(buffer)
         if self.on_host[index] and not tensor.is_cpu:
             return _on_host(tensor)
         # A user's operator may keep its operand, but the buffer is reused after the call.

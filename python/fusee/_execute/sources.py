@@ -25,9 +25,11 @@ class Argument:
 @dataclass(frozen=True)
 class Result:
     index: int
+    # A program gives pairs of reals.
+    is_complex: bool = False
 
     def of(self, call: Call) -> Any:
-        return call.results[self.index]
+        return torch.view_as_complex(call.results[self.index]) if self.is_complex else call.results[self.index]
 
 
 @dataclass(frozen=True)
@@ -54,15 +56,20 @@ class View:
     rank: int
     requires_grad: bool
     dtype: torch.dtype
+    is_conj: bool
+    is_neg: bool
 
     def of(self, call: Call) -> Any:
         base = self.base.of(call)
         offset, *geometry = call.integers[self.start : self.start + 1 + 2 * self.rank]
         with torch.no_grad():
             base = base.detach() if base.requires_grad and not self.requires_grad else base
+            base = base.conj() if base.is_conj() else base
             if base.dtype != self.dtype:
                 base = base.as_strided([0], [1]).view(self.dtype)
-            return base.as_strided(geometry[: self.rank], geometry[self.rank :], base.storage_offset() + offset)
+            view = base.as_strided(geometry[: self.rank], geometry[self.rank :], base.storage_offset() + offset)
+            view = torch.ops.aten._neg_view(view) if self.is_neg else view
+            return view.conj() if self.is_conj else view
 
 
 Source = Argument | Result | Size | Constant | View

@@ -9,6 +9,7 @@ from typing import Any
 # As PyTorch, NumPy and ml_dtypes name them, in the order of `_native.DType`.
 _NAMES = (
     "bool uint8 int8 int16 int32 int64 uint16 uint32 uint64 float8_e4m3fn float8_e5m2 float16 bfloat16 float32 float64"
+    " complex64 complex128"
 ).split()
 
 
@@ -23,7 +24,9 @@ def made_plain(name: str, value: Any, is_written: bool) -> tuple[Any, int]:
     if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
         if not value.is_cpu or value.layout != sys.modules["torch"].strided or value.is_nested:
             raise ValueError(f"fusee: input {name!r} must be a dense tensor on the CPU.")
-        return value.resolve_neg(), _number_of(name, str(value.dtype).removeprefix("torch."))
+        if is_written and (value.is_conj() or value.is_neg()):
+            raise ValueError(f"fusee: the model writes input {name!r}, so call resolve_conj() and resolve_neg() first.")
+        return value.resolve_conj().resolve_neg(), _number_of(name, str(value.dtype).removeprefix("torch."))
     import numpy
 
     if not isinstance(value, numpy.ndarray | numpy.generic):

@@ -59,7 +59,7 @@ def _inputs_of(example: Example, number: int, structure: str) -> list[tuple[str,
     try:
         for name, value in inputs_of_call(json.loads(structure), *example).items():
             tensor = torch.as_tensor(value).detach().cpu()
-            elements = tensor.contiguous().flatten().view(torch.uint8).numpy().tobytes()
+            elements = tensor.resolve_conj().contiguous().flatten().view(torch.uint8).numpy().tobytes()
             inputs.append((name, TORCH_DTYPES.index(tensor.dtype), list(tensor.shape), elements))
     except (TypeError, ValueError, RuntimeError) as error:
         raise refusal_of(name_of_example(number), error) from error

@@ -166,7 +166,9 @@ class GraphRecording:
             raise _native.Unsupported(f"an input is a {type(real).__name__}, not a plain tensor")
         checked_dtype(real)
         meta = torch.empty_strided(example.shape, example.stride(), dtype=real.dtype, device="meta")
-        fake = FakeTensor(self._mode, meta, real.device).requires_grad_(real.requires_grad)
+        fake = FakeTensor(self._mode, meta.conj() if real.is_conj() else meta, real.device).requires_grad_(
+            real.requires_grad
+        )
         if real.grad_fn is None:
             return fake
         with torch.enable_grad():  # Unlike a leaf, it may be written in place.
@@ -176,6 +178,8 @@ class GraphRecording:
         for storage, group in zip(fakes[self._graph.argument_count :], self._groups, strict=False):
             for position in group:
                 real = self._arguments[position]
+                if real.is_conj():
+                    raise _native.Unsupported("a conjugated input shares its storage with another")
                 fakes[position] = storage.as_strided(real.shape, real.stride(), real.storage_offset())
 
     def _add_floats(self, fakes: list[Any]) -> dict[fx.Node, Any]:

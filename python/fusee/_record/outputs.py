@@ -54,13 +54,15 @@ class OutputPlan:
             base = Argument(root.position)
         elif self._sharers[value.storage] == 1 and value.covers_storage:
             return self._store(value, fake)
+        elif root.fake.is_conj():
+            raise _native.Unsupported("several outputs share a result that PyTorch gives with its conjugate bit")
         else:
             if value.storage not in self._stored_roots:
                 self._stored_roots[value.storage] = self._store(root.value, root.fake)
             base = self._stored_roots[value.storage]
             if fake is root.fake:
                 return base
-        view = View(base, len(self.integers), fake.dim(), fake.requires_grad, fake.dtype)
+        view = View(base, len(self.integers), fake.dim(), fake.requires_grad, fake.dtype, fake.is_conj(), fake.is_neg())
         self.integers += [self._values.offset(fake, root), *self._values.sizes(fake), *self._values.strides(fake)]
         return view
 
@@ -71,4 +73,4 @@ class OutputPlan:
             raise _native.Unsupported("an output was allocated with elements that share one address")
         self.stored.append((value, self._values.strides(fake)))
         self.stored_devices.append(fake.device)
-        return Result(len(self.stored) - 1)
+        return Result(len(self.stored) - 1, fake.is_complex())

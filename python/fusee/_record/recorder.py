@@ -326,6 +326,7 @@ class Recorder(internals.DispatchMode):
             *template,
             positions=[self.values.unchanged_argument(fake) for fake in operands.values()],
             on_host=[fake.device.type == "cpu" for fake in operands.values()],
+            is_complex=[fake.is_complex() for fake in (*operands.values(), *written, *fresh)],
             written=[slotted(target).index for target in written],
             returned=list(places),
             is_custom=about.is_custom,

@@ -36,6 +36,8 @@ class Values:
 
     def add_input(self, fake: torch.Tensor, position: int, is_whole_storage: bool = False) -> None:
         value = self._recording.add_input(checked_dtype(fake), self.sizes(fake), self.strides(fake))
+        if fake.is_conj():
+            (value,) = self._recording.call(_native.find_operator("aten::_conj"), [value], {})
         self._roots[value.storage] = root = Root(value, fake, position, is_whole_storage)
         self.inputs.append(root)
         self.bind(fake, value)

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "kernel/cpu/fft/fft.h"
 #include "kernel/cpu/templates.h"
 
 namespace fusee::kernel {
@@ -22,6 +23,8 @@ Kernel generate(const Group& group, size_t number, const Target& target, Subrout
     emit_sort(out);
   } else if (group.anchor->op == Prim::segment_reduce) {
     emit_segment_reduce(out);
+  } else if (group.anchor->op == Prim::fft) {
+    emit_fft(out);
   } else if (group.anchor->op == Prim::convolution) {
     emit_depthwise(out);
   } else {

@@ -8,6 +8,7 @@
 #include "core/counters.h"
 #include "graph/cells.h"
 #include "graph/index_values.h"
+#include "graph/pairs.h"
 #include "graph/weight_format.h"
 #include "graph/windows.h"
 #include "kernel/fusion/placement.h"
@@ -43,7 +44,9 @@ bool widens(const Node& node) {
 bool can_store_as(const Node& anchor, const Node& node, bool for_gpu) {
   if (node.op != Prim::copy) return false;
   const int dim = node.operands[0]->innermost_dim();
-  if (node.innermost_dim() == dim || anchor.op == Prim::reduce || anchor.op == Prim::attention) return true;
+  if (node.innermost_dim() == dim || anchor.op == Prim::reduce || anchor.op == Prim::attention ||
+      anchor.op == Prim::fft)
+    return true;
   if (anchor.op != Prim::matmul && anchor.op != Prim::packed_matmul) return false;
   if (for_gpu || broadcast_operand(anchor) == 1) return true;
   // A block's rows must be neighbours in the copy, which the pixels of several images are not.
@@ -364,9 +367,10 @@ class Planner {
       // The first part of a run stands for the run's kernel. A part that comes again would be computed again.
       if (is_wide_concat(node))
         passed = {.kernel = node.operands[i - i % parts_per_kernel], .repeats = demands_.contains(node.operands[i])};
-      if (!node.is(Family::elementwise) && node.op != Prim::copy) passed.route = &node;
-      // Each part of a concat is read at an index of its own.
-      if (node.op == Prim::concat) passed.route = node.operands[i];
+      // Each part of a concat is read at an index of its own, but both parts of a complex number at the same.
+      const bool lifts_part = node.op == Prim::reshape && demand.route != nullptr && is_pair(*demand.route);
+      if (!node.is(Family::elementwise) && node.op != Prim::copy && !lifts_part) passed.route = &node;
+      if (node.op == Prim::concat && !is_pair(node)) passed.route = node.operands[i];
       passed.repeats |= rereads(node, i) && !starts_row;
       passed.per_row |= starts_row;
       const auto [entry, is_first] = demands_.try_emplace(node.operands[i], passed);

@@ -227,6 +227,15 @@ class LayoutChooser {
     return layout;
   }
 
+  /// Row-major, with the real parts apart from the imaginary ones, unless `lower_fft` has asked for another order.
+  Layout fft_layout(const Node& fft) {
+    weights_[&fft] = {false, product(fft.sizes()).hint()};
+    if (!fft.layout.order.empty()) return fft.layout;
+    Layout layout{all_dims(fft.rank())};
+    if (fft.kind() != "c2r") move_outermost(layout, fft.rank() - 1);
+    return layout;
+  }
+
   Layout view_layout(const Node& view) {
     const Node& source = *view.operands[0];
     Layout layout = source.layout;
@@ -251,6 +260,7 @@ class LayoutChooser {
     if (node.is(Family::source) || is_fetched || node.op == Prim::call_out) return {all_dims(node.rank())};
     if (node.is(Family::view)) return view_layout(node);
     if (node.op == Prim::matmul) return matmul_layout(node);
+    if (node.op == Prim::fft) return fft_layout(node);
     if (node.op == Prim::packed_matmul || holds_cells(node)) {
       weights_[&node] = {true, product(node.sizes()).hint()};
       if (holds_cells(node)) return {all_dims(node.rank())};
