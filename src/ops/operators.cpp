@@ -1,6 +1,7 @@
 #include "ops/operators.h"
 
 #include "dispatch/functionalize.h"
+#include "ops/complex/complex_key.h"
 
 namespace fusee {
 
@@ -9,6 +10,7 @@ Registry& operators() {
   static Registry* const registry = [] {
     auto* ops = new Registry;
     ops->fallback(Key::functionalize, functionalize);
+    ops->fallback(Key::complex, lower_complex);
     for (const auto define :
          {define_primitives, define_unary,       define_activations, define_binary,    define_selection,
           define_factories,  define_views,       define_bits,        define_copies,    define_indexing,
@@ -18,6 +20,8 @@ Registry& operators() {
           define_special,    define_searching,   define_losses,      define_distances, define_matrices,
           define_quantized})
       define(*ops);
+    define_complex(*ops);
+    define_transforms(*ops);
     return ops;
   }();
   return *registry;

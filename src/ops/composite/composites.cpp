@@ -2,6 +2,7 @@
 
 #include "core/fork_safety.h"
 #include "dispatch/functionalize.h"
+#include "ops/complex/complex_key.h"
 #include "ops/operators.h"
 
 namespace fusee {
@@ -11,16 +12,16 @@ namespace {
 // clang-format off
 constexpr std::pair<std::string_view, std::string_view> other_names[] = {
     {"__and__", "bitwise_and"}, {"__or__", "bitwise_or"}, {"__xor__", "bitwise_xor"}, {"absolute", "abs"},
-    {"adjoint", "mT"}, {"arccos", "acos"}, {"arccosh", "acosh"}, {"arcsin", "asin"}, {"arcsinh", "asinh"},
+    {"adjoint", "mH"}, {"arccos", "acos"}, {"arccosh", "acosh"}, {"arcsin", "asin"}, {"arcsinh", "asinh"},
     {"arctan", "atan"}, {"arctan2", "atan2"}, {"arctanh", "atanh"}, {"broadcast_to", "expand"}, {"clip", "clamp"},
-    {"concat", "cat"}, {"concatenate", "cat"}, {"conj", "alias"}, {"conj_physical", "alias"}, {"data", "alias"},
+    {"concat", "cat"}, {"concatenate", "cat"}, {"data", "alias"},
     {"divide", "div"}, {"fix", "trunc"}, {"floor_divide.Tensor", "floor_divide"}, {"ger", "outer"}, {"greater", "gt"},
     {"greater_equal", "ge"}, {"ldexp", "ldexp.Tensor"}, {"less", "lt"}, {"less_equal", "le"},
-    {"linalg_matmul", "matmul"}, {"matrix_H", "numpy_T"}, {"max.other", "maximum"}, {"mH", "mT"},
+    {"linalg_matmul", "matmul"}, {"max.other", "maximum"},
     {"min.other", "minimum"}, {"moveaxis", "movedim"}, {"multiply", "mul"},
     {"native_channel_shuffle", "channel_shuffle"}, {"negative", "neg"}, {"not_equal", "ne"},
-    {"pdist", "_pdist_forward"}, {"positive", "alias"}, {"real", "alias"}, {"resolve_conj", "alias"},
-    {"resolve_neg", "alias"}, {"row_stack", "vstack"}, {"special_digamma", "digamma"}, {"special_erf", "erf"},
+    {"pdist", "_pdist_forward"}, {"positive", "alias"},
+    {"row_stack", "vstack"}, {"special_digamma", "digamma"}, {"special_erf", "erf"},
     {"special_erfc", "erfc"}, {"special_erfinv", "erfinv"}, {"special_exp2", "exp2"}, {"special_expit", "sigmoid"},
     {"special_expm1", "expm1"}, {"special_gammaln", "lgamma"}, {"special_i0", "i0"}, {"special_log1p", "log1p"},
     {"special_log_softmax", "log_softmax.int"}, {"special_logit", "logit"}, {"special_logsumexp", "logsumexp"},
@@ -43,9 +44,12 @@ const Registry& composites() {
   static const Registry* const registry = [] {
     auto* ops = new Registry;
     ops->fallback(Key::functionalize, functionalize);
-    for (const auto define : {define_shape_composites, define_layer_composites, define_image_composites,
-                              define_math_composites, define_product_composites, define_torchao_composites})
+    ops->fallback(Key::complex, lower_complex);
+    for (const auto define :
+         {define_shape_composites, define_layer_composites, define_image_composites, define_math_composites,
+          define_product_composites, define_torchao_composites, define_fourier_composites})
       define(*ops);
+    define_complex_composites(*ops);
     return ops;
   }();
   return *registry;
