@@ -17,6 +17,10 @@ namespace {
 /// A GPU runs on after a fault, with this in place of the index. It stays out of range through sums and products.
 constexpr int64_t bad_index = -(int64_t{1} << 40);
 
+/// In a longer concat few vectors straddle two parts, so a part is skipped where no lane takes it. Its masked loads
+/// would lie far outside their buffer there, which is slow if no page does.
+constexpr int64_t shortest_skipping_concat = 1024;
+
 Index through(const Node& view, const Index& index) {
   return view.op == Prim::permute ? pick(index, view.dims())
                                   : reshape_index(index, view.operands[0]->sizes(), view.sizes());
@@ -196,10 +200,18 @@ class Evaluator::Evaluation {
     const size_t middle = (first + last) / 2;
     Sym boundary = start;
     for (size_t part = first; part < middle; ++part) boundary = boundary + concat.operands[part]->sizes()[dim];
+    const auto lower = [&] { return concatenated(concat, index, first, middle, start); };
+    const auto upper = [&] { return concatenated(concat, index, middle, last, boundary); };
+    const Value is_lower = out_.is_less(index[dim], boundary);
+    const DType dtype = concat.type.dtype;
+    if (out_.for_gpu || is_lower.lanes() == 1 || concat.sizes()[dim].hint() < shortest_skipping_concat)
+      return choose(is_lower, dtype, lower, upper, last - first > 2);
     return choose(
-        out_.is_less(index[dim], boundary), concat.type.dtype,
-        [&] { return concatenated(concat, index, first, middle, start); },
-        [&] { return concatenated(concat, index, middle, last, boundary); }, last - first > 2);
+        is_lower, dtype, [&] { return unless_inactive(dtype, lower); }, [&] { return unless_inactive(dtype, upper); });
+  }
+
+  Value unless_inactive(DType dtype, FunctionRef<Value()> compute) {
+    return choose(any(*out_.mask()), dtype, compute, [&] { return out_.number(0, dtype); });
   }
 
   Value overlaid(const Node& scatter, const Index& index) {
