@@ -227,12 +227,14 @@ class LayoutChooser {
     return layout;
   }
 
-  /// Row-major, with the real parts apart from the imaginary ones, unless `lower_fft` has asked for another order.
+  /// The kernel's lanes run across the rows, and stay so if they can. The real parts lie apart from the imaginary ones,
+  /// unless `lower_fft` has asked for another order.
   Layout fft_layout(const Node& fft) {
     weights_[&fft] = {false, product(fft.sizes()).hint()};
     if (!fft.layout.order.empty()) return fft.layout;
-    Layout layout{all_dims(fft.rank())};
-    if (fft.kind() != "c2r") move_outermost(layout, fft.rank() - 1);
+    const Node& operand = *fft.operands[0];
+    Layout layout{operand.innermost_dim() == fft.dim() ? all_dims(operand.rank()) : operand.memory_order()};
+    if (fft.kind() != "c2r") layout.order.insert(layout.order.begin(), operand.rank());
     return layout;
   }
 

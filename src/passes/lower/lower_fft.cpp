@@ -1,6 +1,7 @@
-// The CPU's kernel transforms one row in each lane, and all of them must fit level 2. So a long row, or one of too few,
-// is folded into a matrix whose columns and then rows are transformed: the four-step algorithm. A length with a large
-// prime factor, or a long one that varies, becomes a convolution of a better length: Bluestein's algorithm.
+// The CPU's kernel keeps its rows in level 2, one in each lane unless their length suits the vectors. So a long row, or
+// one of too few, is folded into a matrix whose columns and then rows are transformed: the four-step algorithm. A
+// length with a large prime factor, or a long one that varies, becomes a convolution of a better length: Bluestein's
+// algorithm.
 
 #include "passes/lower/lower_fft.h"
 
@@ -24,6 +25,8 @@ namespace {
 constexpr int64_t largest_direct_prime = 97;
 /// A shorter row would not fill the lanes of both steps.
 constexpr int64_t shortest_split_row = 128;
+/// A longer row that is the only one is worth sharing among threads.
+constexpr int64_t longest_single_task = 16384;
 constexpr int64_t longest_gpu_sum = 16;
 /// Larger tables are computed at each call, and not kept in the program.
 constexpr int64_t most_constant_roots = 1 << 17;
@@ -102,10 +105,10 @@ class Lowering {
     if (largest_factor(count) > largest_direct_prime) return false;
     if (largest_factor(count) == count) return true;
     if (target_.is_gpu()) return count <= longest_gpu_sum;
-    // The kernel has two buffers of two vectors for each element, and may fill half of level 2.
-    const int64_t longest = std::max(target_.level2_bytes / (8 * int64_t{target_.vector_bytes}), shortest_split_row);
     const int64_t rows = product(with_size(x.sizes(), dim_, 1)).hint();
-    return count <= longest && (count < shortest_split_row || 2 * rows >= target_.lanes(dtype_));
+    if (can_spread(length) && product(std::span(x.sizes()).subspan(dim_ + 1)) == 1)
+      return rows > 1 || count <= longest_single_task;
+    return count <= longest_row_in_a_lane(target_) && (count < shortest_split_row || 2 * rows >= target_.lanes(dtype_));
   }
 
   /// The divisor that leaves the fewest lanes idle in both steps, and among those the one nearest to the square root.

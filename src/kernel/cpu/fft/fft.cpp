@@ -5,6 +5,7 @@
 #include "kernel/cpu/fft/fft.h"
 
 #include "graph/fft.h"
+#include "kernel/cpu/fft/complex_values.h"
 #include "kernel/cpu/fft/stockham.h"
 #include "kernel/cpu/templates.h"
 #include "kernel/cpu/transpose.h"
@@ -15,12 +16,8 @@ namespace {
 
 /// So many elements of each row are transposed at a time, which level 1 holds beside the rest.
 constexpr int64_t block_width = 128;
-
-Value interleaved(Value a, Value b) {
-  std::vector<int> picks;
-  for (int lane = 0; lane < 2 * a.lanes(); ++lane) picks.push_back(lane % 2 * a.lanes() + lane / 2);
-  return shuffle(a, b, std::move(picks));
-}
+/// From here on, a vector of rows is so far beyond level 1 that one row at a time is quicker.
+constexpr int64_t shortest_spread_row = 512;
 
 class Transformer {
  public:
@@ -39,6 +36,7 @@ class Transformer {
 
   void emit() {
     const Shape& sizes = parts_[0]->sizes();
+    if (should_spread()) return emit_spread_fft(out_, is_interleaved_);
     for (int dim = 0; dim < std::ssize(sizes); ++dim)
       if (dim != dim_) (lane_dim_ < 0 || dim == lane_dim_ ? row_dims_ : outer_dims_).push_back(dim);
     row_count_ = product(pick(sizes, row_dims_));
@@ -89,6 +87,13 @@ class Transformer {
       if (loads_along(dim) && !loads_along(dim_)) lane_dim_ = dim;
     }
     loads_across_ = lane_dim_ >= 0 && (loads_along(lane_dim_) || !loads_along(dim_));
+  }
+
+  bool should_spread() const {
+    if (!can_spread(length_)) return false;
+    const int64_t rows = product(parts_[0]->sizes()).hint() / parts_[0]->sizes()[dim_].hint();
+    return length_.constant() > longest_row_in_a_lane(out_.target) ||
+           (lane_dim_ < 0 && (length_.constant() >= shortest_spread_row || rows < lanes_));
   }
 
   void fill_table(const Buffer& table) {

@@ -3,36 +3,13 @@
 #include <fmt/core.h>
 
 #include "graph/fft.h"
+#include "kernel/cpu/fft/complex_values.h"
 
 namespace fusee::kernel {
 namespace {
 
 /// Larger primes share one pass with loops in place of a butterfly.
 constexpr int64_t largest_unrolled_prime = 7;
-
-Value negated(Value x) { return arithmetic(Prim::neg, x); }
-
-struct Complex {
-  Value re;
-  Value im;
-
-  Complex operator+(const Complex& b) const { return {re + b.re, im + b.im}; }
-  Complex operator-(const Complex& b) const { return {re - b.re, im - b.im}; }
-  Complex operator*(const Complex& b) const { return {fma(re, b.re, negated(im * b.im)), fma(re, b.im, im * b.re)}; }
-  Complex operator*(Value factor) const { return {re * factor, im * factor}; }
-  Complex plus_multiple(const Complex& b, Value factor) const { return {fma(b.re, factor, re), fma(b.im, factor, im)}; }
-  Complex times_i() const { return {negated(im), re}; }
-  Complex conjugate() const { return {re, negated(im)}; }
-};
-
-Complex load_complex(Value place, ValueType part) {
-  return {load(place, part), load(advance(place, part.lanes * byte_size(part.dtype)), part)};
-}
-
-void store_complex(Value place, const Complex& z) {
-  store(place, z.re);
-  store(advance(place, z.re.lanes() * byte_size(z.re.dtype())), z.im);
-}
 
 struct ComplexVariable {
   explicit ComplexVariable(const Complex& initial) : re(initial.re), im(initial.im) {}
@@ -280,6 +257,11 @@ void transform(Emitter& out, Signals& signals) {
   signals.length.is_constant() ? transform_fixed(out, signals) : transform_varying(out, signals);
 }
 
+void transform_columns(Emitter& out, Signals& signals, int height) {
+  call_pass(out, signals, height, true, out.integer(height), out.integer(1), out.value_of(signals.length / height));
+  std::swap(signals.current, signals.spare);
+}
+
 void untangle(Emitter& out, const Signals& signals) {
   const ValueType vector = vector_of(out, signals);
   const Sym& length = signals.length;
@@ -294,11 +276,9 @@ void untangle(Emitter& out, const Signals& signals) {
     store_complex(at(length), {first.re - first.im, zero});
   }
   out.loop({1, length / 2 + 1, length + 1}, [&](const Sym& k) {
-    const Complex a = load_complex(at(k), vector);
-    const Complex b = load_complex(at(length - k), vector).conjugate();
     const Complex root = load_complex(out.address(signals.table, 2 * k), {vector.dtype});
-    const Complex even = signals.inverse ? a + b : (a + b) * a.re.like(0.5);
-    const Complex odd = ((a - b) * (signals.inverse ? root : root * a.re.like(-0.5))).times_i();
+    const auto [even, odd] =
+        even_and_odd(load_complex(at(k), vector), load_complex(at(length - k), vector), root, signals.inverse);
     store_complex(at(k), even + odd);
     store_complex(at(length - k), (even - odd).conjugate());
   });

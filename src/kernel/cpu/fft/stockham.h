@@ -21,6 +21,9 @@ struct Signals {
 /// Stockham's algorithm, which needs no reordering. A length that varies is factored when the kernel runs.
 void transform(Emitter& out, Signals& signals);
 
+/// Takes the elements as a row-major matrix of a small `height`, and transforms each column.
+void transform_columns(Emitter& out, Signals& signals, int height);
+
 /// Turns the transform of a real signal's even and odd samples into the `length + 1` frequencies of the signal itself.
 /// For the inverse direction it does the reverse, before the transform.
 void untangle(Emitter& out, const Signals& signals);
