@@ -8,6 +8,9 @@
 
 #include "bindings.h"
 #include "dispatch/alias.h"
+#include "dispatch/trace.h"
+#include "ops/interpolation.h"
+#include "ops/numbers/numbers.h"
 #include "ops/operators.h"
 
 namespace nb = nanobind;
@@ -80,10 +83,6 @@ void bind_values(nb::module_& module) {
       .def("__add__", [](const Sym& a, const Sym& b) { return a + b; })
       .def("__sub__", [](const Sym& a, const Sym& b) { return a - b; })
       .def("__mul__", [](const Sym& a, const Sym& b) { return a * b; })
-      .def("__floordiv__", [](const Sym& a, const Sym& b) { return a / b; })
-      .def("__mod__", [](const Sym& a, const Sym& b) { return a % b; })
-      .def("min", [](const Sym& a, const Sym& b) { return min(a, b); })
-      .def("max", [](const Sym& a, const Sym& b) { return max(a, b); })
       .def("__repr__", [](const Sym& size) { return size.str(); });
 
   // Every tensor that reaches Python has the Functionalize key, and so an alias.
@@ -100,20 +99,42 @@ void bind_values(nb::module_& module) {
       .def_prop_ro("is_invertible", [](const Tensor& tensor) { return tensor.alias->is_invertible(); })
       .def_prop_ro("covers_storage", [](const Tensor& tensor) { return tensor.alias->covers_storage(); })
       .def("set_storage_strides",
-           [](const Tensor& tensor, const Shape& strides) { tensor.alias->storage->strides = strides; })
-      .def("as_number", [](Tensor tensor) {
-        tensor.is_wrapped_number = true;
-        return tensor;
-      });
+           [](const Tensor& tensor, const Shape& strides) { tensor.alias->storage->strides = strides; });
+}
+
+/// Each function records its guards, and any arithmetic on tensors, in the recording that it is given.
+void bind_numbers(nb::module_& module) {
+  nb::class_<Number>(module, "Number")
+      .def(nb::init<Sym>(), nb::arg("integer").noconvert())
+      .def(nb::init<double>())
+      .def("integer", integer_of)
+      .def("margin", margin_of);
+  module.def("number_in", [](Recording& recording, const Tensor& tensor) {
+    const TraceScope trace(recording.graph());
+    return Number(tensor);
+  });
+  module.def("calculate", [](Recording& recording, const std::string& function, const std::vector<Number>& operands) {
+    const TraceScope trace(recording.graph());
+    return calculate(function, operands);
+  });
+  module.def("tensor_of", [](Recording& recording, const Number& number) {
+    const TraceScope trace(recording.graph());
+    Tensor tensor = tensor_of(number);
+    tensor.is_wrapped_number = true;
+    return tensor;
+  });
 }
 
 }  // namespace
 
 void bind_recording(nb::module_& module) {
   bind_values(module);
+  bind_numbers(module);
   const nb::class_<Operator> operator_class(module, "Operator");
   module.def(
       "find_operator", [](const std::string& name) { return traceable_operator(name); }, nb::rv_policy::reference);
+
+  module.def("channels_last_form", [](const std::string& name) { return channels_last_form(name); });
 
   const nb::class_<FinishedGraph> graph_class(module, "FinishedGraph");
   nb::class_<Recording>(module, "Recording")

@@ -195,7 +195,7 @@ class Importer {
       if (!conversion_copies(node, scope)) return {x};
       return {in_new_storage(cast(as_value(x), scope.declared_type(node.outputs.at(0)).dtype))};
     }
-    if (const Operator* op = find_exported_operator(name)) {
+    if (const Operator* op = operator_for(node, scope)) {
       const Tensors results = call(*op, node, scope);
       return reshape_copies(node, scope) ? Tensors{in_new_storage(results.at(0))} : results;
     }

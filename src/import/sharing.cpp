@@ -2,6 +2,10 @@
 
 #include <algorithm>
 
+#include "ops/composite/composites.h"
+#include "ops/interpolation.h"
+#include "ops/operators.h"
+
 namespace fusee::pt2 {
 namespace {
 
@@ -48,6 +52,20 @@ bool reshape_copies(const Node& node, Scope& scope) {
     return !is_dense(group.from, sizes, strides) || (node.target == "aten::ravel" && strides[group.from.back()] != 1);
   };
   return std::ranges::any_of(reshape_groups(sizes, scope.example(scope.meta(node.outputs.at(0)).sizes)), needs_copy);
+}
+
+const Operator* operator_for(const Node& node, Scope& scope) {
+  const std::string form = channels_last_form(node.target);
+  if (form.empty()) return find_exported_operator(node.target);
+  const TensorMeta& x = scope.meta(node.inputs.at(0).second);
+  const Shape sizes = scope.example(x.sizes);
+  const Shape strides = scope.example(x.strides);
+  // From the outermost: the batch, the image's dimensions, and the channels.
+  Dims dims = all_dims(static_cast<int>(sizes.size()));
+  if (dims.size() > 1) std::rotate(dims.begin() + 1, dims.begin() + 2, dims.end());
+  std::erase_if(dims, [&](int dim) { return sizes[dim] == 1; });
+  const bool is_channels_last = !dims.empty() && strides.at(dims.back()) == 1 && is_dense(dims, sizes, strides);
+  return is_channels_last ? operators().find(form) : find_exported_operator(node.target);
 }
 
 }  // namespace fusee::pt2

@@ -1,7 +1,8 @@
-// Operators that give their operand's storage in eager, or else a copy, as its dtype and strides have it. That shows
-// once either is written.
+// Operators whose behaviour in eager depends on their operand's strides. Most give either its storage or a copy, which
+// shows once one of them is written.
 #pragma once
 
+#include "dispatch/registry.h"
 #include "import/scope.h"
 
 namespace fusee::pt2 {
@@ -12,5 +13,8 @@ bool conversion_copies(const Node& node, Scope& scope);
 
 /// False for any operator that is not `reshape` or one like it.
 bool reshape_copies(const Node& node, Scope& scope);
+
+/// The operator to call for a node, given the layout of its first operand in eager. Null if there is none.
+const Operator* operator_for(const Node& node, Scope& scope);
 
 }  // namespace fusee::pt2

@@ -1,10 +1,14 @@
 // Resizing images, one dimension after another.
 
+#include "ops/interpolation.h"
+
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "dispatch/trace.h"
 #include "ops/filters.h"
+#include "ops/numbers/numbers.h"
 #include "ops/operators.h"
 #include "ops/promotion.h"
 #include "ops/shapes.h"
@@ -98,16 +102,33 @@ Tensor smooth(const Tensor& x, const Resize& resize, bool is_cubic) {
 Tensor resized(const Tensor& x, const Resize& resize, Mode mode) {
   if (mode <= Mode::nearest_exact) return nearest(x, resize, mode == Mode::nearest_exact);
   // Except in the plain cubic mode, the CPU ignores a factor that leaves the length as it is.
-  const bool ignores_factor = mode != Mode::cubic && !follows_cuda();
+  const bool keeps_length = mode != Mode::cubic && !follows_cuda();
   if (resize.factor.value_or(1) == 1 ? resize.length == resize.count
-                                     : ignores_factor && is_equal(resize.length, resize.count))
+                                     : keeps_length && is_equal(resize.length, resize.count))
     return x;
   if (mode == Mode::linear) return linear(x, resize);
   return mode == Mode::cubic ? cubic(x, resize) : smooth(x, resize, mode == Mode::smooth_cubic);
 }
 
+/// Some of eager's kernels take a shortcut if a length stays or doubles, whatever the factor.
+bool ignores_factor(const Tensor& x, const Shape& counts, int dim, double factor, Mode mode, bool is_channels_last) {
+  const auto is_times = [&](int64_t whole) {
+    return factor != static_cast<double>(whole) && is_equal(counts[dim - 2], whole * x.size(dim));
+  };
+  if (follows_cuda() && mode <= Mode::nearest_exact) return x.rank() == 4 && is_times(1);
+  if (follows_cuda())
+    return mode <= Mode::cubic && factor != 1 && std::ranges::equal(counts, x.sizes() | std::views::drop(2), is_equal);
+  if (mode != Mode::nearest || x.rank() == 3 || !(is_times(1) || is_times(2))) return false;
+  // Of the CPU's two kernels only one has the shortcut. It takes small images, and channels-last ones.
+  constexpr int64_t small_image = 128;
+  return (is_channels_last && is_at_most(4, x.size(1))) ||
+         (x.rank() == 4 && is_at_most(counts[0] + counts[1], small_image));
+}
+
 Tensor interpolate(const Tensor& x, const Shape& counts, bool aligns_corners,
-                   const std::vector<std::optional<double>>& factors, Mode mode) {
+                   const std::vector<std::optional<double>>& factors, Mode mode, bool is_channels_last) {
+  require(x.rank() == std::ssize(factors) + 2 && counts.size() == factors.size(),
+          "interpolation needs a size for each dimension of the image");
   const bool blends = mode > Mode::nearest_exact;
   require<Unsupported>(!blends || is_float(x.dtype()), "eager interpolates integers in fixed point");
   Tensor image = blends ? widen(x) : x;
@@ -116,17 +137,40 @@ Tensor interpolate(const Tensor& x, const Shape& counts, bool aligns_corners,
   order.erase(order.begin(), order.begin() + 2);
   if (counts.front().hint() >= x.size(2).hint()) std::ranges::reverse(order);
   for (int dim : order) {
-    const std::optional<double> factor = factors.at(dim - 2) > 0 ? factors[dim - 2] : std::nullopt;
+    std::optional<double> factor = factors[dim - 2];
+    if (!(factor > 0) || ignores_factor(x, counts, dim, *factor, mode, is_channels_last)) factor.reset();
     image = resized(image, {dim, x.size(dim), counts.at(dim - 2), aligns_corners, factor}, mode);
   }
   return cast(image, x.dtype());
 }
 
-void define_mode(Registry& ops, std::string_view name, int spatial, Mode mode) {
+/// The `vec` overload, which takes either sizes or factors.
+void define_by_factors(Registry& ops, const std::string& name, const Operator& by_sizes, bool blends) {
+  const Operator& op =
+      ops.define(fmt::format("{}.vec(Tensor input, SymInt[]? output_size, {}float[]? scale_factors) -> Tensor", name,
+                             blends ? "bool align_corners, " : ""));
+  ops.implement(op, Key::composite, [&by_sizes](const Operator&, KeySet, Stack& arguments) {
+    const auto x = unbox<Tensor>(arguments[0]);
+    const auto factors = unbox<std::optional<std::vector<double>>>(arguments.back()).value_or(std::vector<double>());
+    arguments.pop_back();
+    if (!arguments[1].is_none()) return by_sizes.call_boxed(arguments);
+    require(std::ssize(factors) + 2 == x.rank(), "interpolation needs a factor per dimension");
+    Shape sizes;
+    for (int dim = 0; dim < std::ssize(factors); ++dim)
+      sizes.push_back(integer_of(calculate("trunc", {calculate("mul", {x.size(dim + 2), Number(factors[dim])})})));
+    arguments[1] = sizes;
+    arguments.insert(arguments.end(), factors.begin(), factors.end());
+    return by_sizes.call_boxed(arguments);
+  });
+}
+
+void define_mode(Registry& ops, std::string_view short_name, int spatial, Mode mode, bool is_channels_last = false) {
+  const std::string usual = fmt::format("aten::{}", short_name);
+  const std::string name = is_channels_last ? channels_last_form(usual) : usual;
   constexpr std::string_view factors[] = {"float? scales=None", "float? scales_h=None, float? scales_w=None",
                                           "float? scales_d=None, float? scales_h=None, float? scales_w=None"};
   const bool blends = mode > Mode::nearest_exact;
-  Operator& op = ops.define(fmt::format("aten::{}(Tensor self, SymInt[{}] output_size, {}{}) -> Tensor", name, spatial,
+  Operator& op = ops.define(fmt::format("{}(Tensor self, SymInt[{}] output_size, {}{}) -> Tensor", name, spatial,
                                         blends ? "bool align_corners, " : "", factors[spatial - 1]));
   // Boxed, since the number of arguments varies.
   ops.implement(op, Key::composite, [=](const Operator&, KeySet, Stack& arguments) {
@@ -134,16 +178,23 @@ void define_mode(Registry& ops, std::string_view name, int spatial, Mode mode) {
     for (const Value& factor : std::span(arguments).last(spatial))
       given.push_back(unbox<std::optional<double>>(factor));
     return Value(interpolate(unbox<Tensor>(arguments[0]), unbox<Shape>(arguments[1]),
-                             blends && unbox<bool>(arguments[2]), given, mode));
+                             blends && unbox<bool>(arguments[2]), given, mode, is_channels_last));
   });
+  define_by_factors(ops, name, op, blends);
 }
 
 }  // namespace
+
+std::string channels_last_form(std::string_view name) {
+  if (!name.starts_with("aten::upsample_nearest2d") && !name.starts_with("aten::upsample_nearest3d")) return {};
+  return fmt::format("fusee::channels_last_{}", name.substr(name.find("upsample")));
+}
 
 void define_interpolation(Registry& ops) {
   constexpr std::string_view linear_names[] = {"upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"};
   for (int spatial = 1; spatial <= 3; ++spatial) {
     define_mode(ops, fmt::format("upsample_nearest{}d", spatial), spatial, Mode::nearest);
+    if (spatial > 1) define_mode(ops, fmt::format("upsample_nearest{}d", spatial), spatial, Mode::nearest, true);
     define_mode(ops, fmt::format("_upsample_nearest_exact{}d", spatial), spatial, Mode::nearest_exact);
     define_mode(ops, linear_names[spatial - 1], spatial, Mode::linear);
   }

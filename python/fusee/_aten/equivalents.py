@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.overrides import enable_reentrant_dispatch
 
 from fusee._aten.int4_packing import int4_product
-from fusee._aten.interpolation import INTERPOLATIONS, by_sizes, without_ignored_factors
+from fusee._aten.interpolation import INTERPOLATIONS, by_sizes
 from fusee._core.internals import OpOverload, below_autograd, cudnn_batch_norm, nn_functions, tree_leaves
 
 aten = torch.ops.aten
@@ -85,6 +85,5 @@ EQUIVALENTS: dict[OpOverload, Callable[..., Any]] = {
     aten.one_hot.default: _one_hot,
     aten._weight_int4pack_mm_for_cpu.default: int4_product,
     **{packet.vec: partial(by_sizes, packet.default) for packet in INTERPOLATIONS},
-    **{packet.default: partial(without_ignored_factors, packet.default) for packet in INTERPOLATIONS},
     **{op: partial(_in_parts_under_autocast, op) for op in (getattr(aten, name).input for name in _RECURRENT)},
 }

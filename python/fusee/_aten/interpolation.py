@@ -1,11 +1,14 @@
-"""Restates interpolation by its result's sizes, and with the scale factors that eager's kernels really use."""
+"""Gets interpolation to src/ops/interpolation.cpp whole, with what that needs to know of eager's strides."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.overrides import enable_reentrant_dispatch
 
+from fusee import _native
+from fusee._aten.operators import Description
 from fusee._core.internals import OpOverload, below_autograd
 
 aten = torch.ops.aten
@@ -24,6 +27,8 @@ INTERPOLATIONS = (
     aten._upsample_bilinear2d_aa,
     aten._upsample_bicubic2d_aa,
 )
+# For these, eager picks its kernel by the input's layout.
+LAYOUT_DEPENDENT = (aten.upsample_nearest2d.default, aten.upsample_nearest3d.default)
 
 
 def by_sizes(op: OpOverload, x: torch.Tensor, sizes: Sequence[Any] | None, *rest: Any) -> torch.Tensor:
@@ -34,44 +39,13 @@ def by_sizes(op: OpOverload, x: torch.Tensor, sizes: Sequence[Any] | None, *rest
             length * int(factor) if factor == int(factor) else torch.sym_int(length * factor)
             for length, factor in zip(x.shape[2:], factors, strict=True)
         ]
-    with (
-        enable_reentrant_dispatch(),
-        below_autograd(),
-    ):  # CUDA's autocast has a rule only for `op`.
+    # CUDA's autocast has a rule only for `op`.
+    with enable_reentrant_dispatch(), below_autograd():
         return op(x, sizes, *flags, *(factors or ()))
 
 
-def without_ignored_factors(op: OpOverload, x: torch.Tensor, sizes: Sequence[Any], *rest: Any) -> Any:
-    """Some kernels take a shortcut if a length stays or doubles. Which kernel runs depends on the strides."""
-    is_nearest = "nearest" in op.name()
-    flags, given = ((), rest) if is_nearest else (rest[:1], rest[1:])
-    if all(factor is None for factor in given):
-        return NotImplemented
-    sides = list(zip(x.shape[2:], sizes, given, strict=False))
-    if x.is_cuda and is_nearest and x.dim() == 4:
-        used = [None if length == size else factor for length, size, factor in sides]
-    elif x.is_cuda:
-        has_shortcut = not op.name().endswith("_aa") and not is_nearest
-        used = [None if has_shortcut and all(length == size for length, size, _ in sides) else f for f in given]
-    elif is_nearest and "exact" not in op.name():
-        used = [
-            None if _misleads(length, size, factor) and _takes_channels_last_kernel(x, sizes) else factor
-            for length, size, factor in sides
-        ]
-    else:
-        return NotImplemented
-    return NotImplemented if used == list(given) else op(x, sizes, *flags, *used)
-
-
-def _misleads(length: Any, size: Any, factor: float | None) -> bool:
-    return factor is not None and any(factor != whole and size == whole * length for whole in (1, 2))
-
-
-def _takes_channels_last_kernel(x: torch.Tensor, sizes: Sequence[Any]) -> bool:
-    """Of the CPU's two kernels for the nearest mode, only this one has the shortcut."""
-    if x.dim() == 3:
-        return False
-    layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
-    if x.is_contiguous(memory_format=layout) and x.shape[1] > 3:
-        return True
-    return x.dim() == 4 and bool(sum(sizes) <= 128)
+def for_layout(about: Description, x: torch.Tensor, sizes: Any, *factors: Any) -> Description:
+    """Asking for the layout may add guards, so it is left unasked where no factor could be ignored."""
+    if any(factors) and x.is_contiguous(memory_format=torch.channels_last if x.dim() == 4 else torch.channels_last_3d):
+        return dataclasses.replace(about, native=_native.find_operator(_native.channels_last_form(about.name)))
+    return about

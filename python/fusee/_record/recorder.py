@@ -12,6 +12,7 @@ from fusee import _native
 from fusee._aten.attention import CUDA_ATTENTION, WHOLE_ATTENTION
 from fusee._aten.equivalents import EQUIVALENTS
 from fusee._aten.fake_results import FakeResults
+from fusee._aten.interpolation import LAYOUT_DEPENDENT, for_layout
 from fusee._aten.operators import Description, describe
 from fusee._aten.torchao import is_for_torchao
 from fusee._core import internals
@@ -100,6 +101,8 @@ class Recorder(internals.DispatchMode):
             return func(*args, **kwargs)
         if about.changes_view:
             self._prepare_change_of_view(args[0])
+        if func in LAYOUT_DEPENDENT:
+            about = for_layout(about, *args)
         if func in _AS_STRIDED:
             return self._as_strided(func, about, args, kwargs)
 

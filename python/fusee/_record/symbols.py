@@ -1,7 +1,5 @@
-"""Turns PyTorch's symbolic numbers into ours: integers into `Sym`, and floats into tensors of rank 0."""
+"""Hands PyTorch's symbolic numbers to src/ops/numbers, which makes integers `Sym`s, and floats tensors of rank 0."""
 
-import functools
-import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -10,26 +8,9 @@ import torch
 from torch.types import py_sym_types
 
 from fusee import _native
+from fusee._record.folded_floats import folded_floats
 
 Integer: TypeAlias = int | _native.Sym
-
-# By the name of the expression's class.
-_INTEGER_FOLDS = {"Add": operator.add, "Mul": operator.mul, "Min": _native.Sym.min, "Max": _native.Sym.max}
-_INTEGER_DIVISIONS = {
-    "FloorDiv": operator.floordiv,
-    "CleanDiv": operator.floordiv,
-    "Mod": operator.mod,
-    "PythonMod": operator.mod,
-}
-_FLOAT_OPERATORS = {
-    "Add": "aten::add.Tensor",
-    "Mul": "aten::mul.Tensor",
-    "FloatTrueDiv": "aten::div.Tensor",
-    "IntTrueDiv": "aten::div.Tensor",
-    "Pow": "aten::pow.Tensor_Tensor",
-    "FloatPow": "aten::pow.Tensor_Tensor",
-    "OpaqueUnaryFn_sqrt": "aten::sqrt",
-}
 
 
 class NeedsExample(Exception):
@@ -50,9 +31,11 @@ def example_of(number: Any) -> Any:
 class Symbols:
     def __init__(self, recording: _native.Recording) -> None:
         self._recording = recording
+        self._numbers: dict[sympy.Basic, _native.Number] = {}
         self._integers: dict[sympy.Expr, _native.Sym] = {}
+        self._folded: set[sympy.Expr] = set()
         self._examples: dict[sympy.Symbol, Any] = {}
-        self._floats: dict[sympy.Symbol, _native.Tensor] = {}
+        self._floats: set[sympy.Symbol] = set()
         self._float_arguments: list[tuple[int, torch.SymFloat]] = []
         self._fixed: set[sympy.Symbol] = set()
         # The argument that gives each of the program's sizes.
@@ -65,6 +48,8 @@ class Symbols:
         lowest = number.node.shape_env.var_to_range[symbol].lower
         self._examples[symbol] = number.node.hint
         self._integers[symbol] = self._recording.add_size(int(lowest) if lowest.is_Integer else None, number.node.hint)
+        self._numbers[symbol] = _native.Number(self._integers[symbol])
+        self._folded = folded_floats(number.node.shape_env)
         self.size_positions.append(position)
 
     def number_of(self, symbol: sympy.Symbol) -> int:
@@ -73,7 +58,8 @@ class Symbols:
 
     def bind_float(self, position: int, number: torch.SymFloat, tensor: _native.Tensor) -> None:
         self._float_arguments.append((position, number))
-        self._floats[number.node.expr] = tensor
+        self._floats.add(number.node.expr)
+        self._numbers[number.node.expr] = _native.number_in(self._recording, tensor)
 
     def integer(self, number: Any) -> Integer:
         if not isinstance(number, torch.SymInt):
@@ -82,8 +68,10 @@ class Symbols:
         if expression.is_Integer:
             return int(expression)
         try:
-            return self._translate_integer(expression)
-        except _native.NeedsNumber:
+            if expression not in self._integers:
+                self._integers[expression] = self._exactly(expression).integer()
+            return self._integers[expression]
+        except _native.Unsupported:
             return self.fix(number)
 
     def integers(self, numbers: Iterable[Any]) -> list[Integer]:
@@ -93,8 +81,8 @@ class Symbols:
         if number.node.expr.is_number:
             return self.fix(number)
         try:
-            return self._translate_float(number.node.expr).as_number()
-        except _native.NeedsNumber:
+            return _native.tensor_of(self._recording, self._number(number.node.expr))
+        except _native.Unsupported:
             return self.fix(number)
 
     def fix(self, number: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
@@ -105,8 +93,8 @@ class Symbols:
     def assume(self, condition: Any) -> None:
         """Calls that break a condition which holds in the example will not fit the program."""
         try:
-            self._recording.assume_at_most(0, self._margin(condition))
-        except _native.NeedsNumber:
+            self._recording.assume_at_most(0, self._exactly(condition).margin())
+        except _native.Unsupported:
             self._fix_symbols(condition)
 
     def assume_ranges(self, ranges: dict[sympy.Symbol, Any]) -> None:
@@ -130,62 +118,23 @@ class Symbols:
             if symbol in self._floats:
                 self._fixed.add(symbol)
             else:
-                size, example = self._translate_integer(symbol), self._examples[symbol]
+                size, example = self._number(symbol).integer(), self._examples[symbol]
                 self._recording.assume_at_most(size, example)
                 self._recording.assume_at_most(example, size)
 
-    def _margin(self, condition: Any) -> _native.Sym:
-        """An integer that is negative exactly where the condition is false."""
-        if isinstance(condition, sympy.And | sympy.Or):
-            fold = _native.Sym.min if isinstance(condition, sympy.And) else _native.Sym.max
-            return functools.reduce(fold, map(self._margin, condition.args))
-        if isinstance(condition, sympy.Not | sympy.Ne):
-            return _native.Sym(-1) - self._margin(sympy.Not(condition))
-        if not isinstance(condition, sympy.Rel):
-            raise _native.NeedsNumber(f"{condition} is not a comparison of sizes")
-        left, right = map(self._translate_integer, condition.args)
-        if isinstance(condition, sympy.Eq):
-            return (left - right).min(right - left)
-        gap = right - left if isinstance(condition, sympy.Le | sympy.Lt) else left - right
-        return gap - 1 if isinstance(condition, sympy.Lt | sympy.Gt) else gap
+    def _exactly(self, expression: sympy.Basic) -> _native.Number:
+        """For a size or a condition, which the last bit of a float can change."""
+        if self._folded and expression.has(*self._folded):
+            raise _native.Unsupported(f"SymPy has reordered the floats in {expression}")
+        return self._number(expression)
 
-    def _translate_integer(self, expression: sympy.Expr) -> _native.Sym:
-        if expression not in self._integers:
-            self._integers[expression] = self._build_integer(expression)
-        return self._integers[expression]
-
-    def _build_integer(self, expression: sympy.Expr) -> _native.Sym:
-        if expression.is_Integer:
-            return _native.Sym(int(expression))
-        if expression.is_Symbol and expression not in self._floats:
+    def _number(self, expression: sympy.Basic) -> _native.Number:
+        if expression in self._numbers:
+            return self._numbers[expression]
+        if expression.is_Symbol:
             raise NeedsExample
-        kind = type(expression).__name__
-        if kind in _INTEGER_FOLDS:
-            return functools.reduce(_INTEGER_FOLDS[kind], map(self._translate_integer, expression.args))
-        if kind in _INTEGER_DIVISIONS:
-            dividend, divisor = map(self._translate_integer, expression.args)
-            if self._recording.assume_at_most(1, divisor):
-                return _INTEGER_DIVISIONS[kind](dividend, divisor)
-        if kind in ("Pow", "PowByNatural") and expression.args[1].is_Integer and expression.args[1] > 0:
-            return functools.reduce(
-                operator.mul, [self._translate_integer(expression.args[0])] * int(expression.args[1])
-            )
-        raise _native.NeedsNumber(f"{expression} is not arithmetic on sizes")
-
-    def _translate_float(self, expression: sympy.Expr) -> _native.Tensor:
-        if expression in self._floats:
-            return self._floats[expression]
-        kind = type(expression).__name__
-        if kind == "ToFloat":
-            return self._translate_float(expression.args[0])
-        if expression.is_Number or expression.is_integer:
-            value = float(expression) if expression.is_Number else self._translate_integer(expression)
-            return self._call("aten::scalar_tensor", value, dtype=_native.DType.f64)
-        if kind not in _FLOAT_OPERATORS:
-            raise _native.NeedsNumber(f"{expression} is not arithmetic on floats")
-        call = functools.partial(self._call, _FLOAT_OPERATORS[kind])
-        operands = [self._translate_float(operand) for operand in expression.args]
-        return call(*operands) if len(operands) == 1 else functools.reduce(call, operands)
-
-    def _call(self, name: str, *args: Any, **kwargs: Any) -> _native.Tensor:
-        return self._recording.call(_native.find_operator(name), list(args), kwargs)[0]
+        if expression.is_Number:
+            return _native.Number(_native.Sym(int(expression)) if expression.is_Integer else float(expression))
+        operands = [self._number(operand) for operand in expression.args]
+        self._numbers[expression] = _native.calculate(self._recording, type(expression).__name__, operands)
+        return self._numbers[expression]

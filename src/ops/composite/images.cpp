@@ -1,9 +1,7 @@
 // Composites for convolution, pooling and resampling.
 
 #include "core/join.h"
-#include "dispatch/trace.h"
 #include "ops/composite/composites.h"
-#include "ops/numbers/numbers.h"
 #include "ops/shapes.h"
 
 namespace fusee {
@@ -102,51 +100,11 @@ void define_pooling(Registry& ops) {
   }
 }
 
-/// Some of eager's kernels ignore the factor if a length stays or doubles, and the strides decide which one runs.
-Value factor_in_use(const std::string& name, const Tensor& x, const Shape& sizes, int dim, double factor) {
-  if (factor == 1 || factor == 2 || factor >= 3 ||
-      (!follows_cuda() && (x.rank() == 3 || !name.starts_with("upsample_nearest"))))
-    return factor;
-  if (!is_equal(sizes[dim], x.size(dim + 2)) && !is_equal(sizes[dim], 2 * x.size(dim + 2))) return factor;
-  constexpr int64_t small_image = 128;
-  require<Unsupported>(!follows_cuda() && x.rank() == 4 && is_at_most(sizes[0] + sizes[1], small_image),
-                       "eager's result for the factor {} depends on its kernel; give a size instead", factor);
-  return {};
-}
-
-void define_by_factors(Registry& ops, const std::string& name) {
-  const bool blends = name.find("nearest") == std::string::npos;
-  const Operator& op =
-      ops.define(fmt::format("aten::{}.vec(Tensor input, SymInt[]? output_size, {}float[]? scale_factors) -> Tensor",
-                             name, blends ? "bool align_corners, " : ""));
-  ops.implement(op, Key::composite, [name](const Operator&, KeySet, Stack& arguments) {
-    const auto x = unbox<Tensor>(arguments[0]);
-    const auto factors = unbox<std::optional<std::vector<double>>>(arguments.back()).value_or(std::vector<double>());
-    arguments.pop_back();
-    if (!arguments[1].is_none()) return call_aten(name, arguments);
-    require(std::ssize(factors) + 2 == x.rank() && factors.size() <= 3, "interpolation needs a factor per dimension");
-    Shape sizes;
-    for (int dim = 0; dim < std::ssize(factors); ++dim)
-      sizes.push_back(integer_of(calculate("trunc", {calculate("mul", {x.size(dim + 2), Number(factors[dim])})})));
-    arguments[1] = sizes;
-    for (int dim = 0; dim < std::ssize(factors); ++dim)
-      arguments.push_back(factor_in_use(name, x, sizes, dim, factors[dim]));
-    return call_aten(name, arguments);
-  });
-}
-
 }  // namespace
 
 void define_image_composites(Registry& ops) {
   define_pooling(ops);
-  for (const int n : {1, 2, 3}) {
-    define_convolutions(ops, n);
-    define_by_factors(ops, fmt::format("upsample_nearest{}d", n));
-    define_by_factors(ops, fmt::format("_upsample_nearest_exact{}d", n));
-  }
-  for (const char* name : {"upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d",
-                           "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"})
-    define_by_factors(ops, name);
+  for (const int n : {1, 2, 3}) define_convolutions(ops, n);
   ops.composite(
       "aten::grid_sampler(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners) -> "
       "Tensor",

@@ -229,6 +229,14 @@ void keep_fraction(Op op, const Number& a, const Number& b, Number& result) {
   if (result.denominator > small) result.exact.reset();
 }
 
+bool is_whole(const Number& real) { return real.exact && real.denominator == 1 && !real.is_rounded; }
+
+std::optional<ScaledSize> as_scaled_size(Op op, const Number& a, const Number& b) {
+  if (op == Op::mul && a.sizes.empty() && is_whole(b)) return ScaledSize{*b.exact, *a.example};
+  if ((op != Op::mul && op != Op::truediv) || !b.sizes.empty() || !is_whole(a)) return std::nullopt;
+  return ScaledSize{*a.exact, *b.example, op == Op::truediv};
+}
+
 Number on_reals(const Function& function, const Numbers& operands) {
   const Op op = function.op;
   const Number a = as_real(operands.front());
@@ -239,6 +247,10 @@ Number on_reals(const Function& function, const Numbers& operands) {
   if (a.exact && (op == Op::floor || op == Op::ceil || op == Op::trunc)) {
     const bool goes_down = op == Op::floor || (op == Op::trunc && is_at_most(0, *a.exact));
     return goes_down ? *a.exact / a.denominator : ceil_div(*a.exact, a.denominator);
+  }
+  if (a.scaled && rounds(op)) {
+    const Rounding rounding = op == Op::round ? Rounding::nearest_even : op == Op::ceil ? Rounding::up : Rounding::down;
+    if (const std::optional<Sym> size = rounded(*a.scaled, rounding)) return *size;
   }
   Number result(op == Op::real ? function.on_float(*a.example) : on_examples(op, *a.example, *b.example));
   result.sizes = a.sizes;
@@ -251,6 +263,7 @@ Number on_reals(const Function& function, const Numbers& operands) {
   }
   if (result.sizes.empty()) return result;
   keep_fraction(op, a, b, result);
+  result.scaled = as_scaled_size(op, a, b);
   result.computed = on_tensors(function, operands.size() == 1 ? Numbers{a} : Numbers{a, b});
   return result;
 }
@@ -273,9 +286,9 @@ Number round_to_digits(const Number& x, const Number& digits) {
   const int64_t count = specialize(integer_of(digits));
   require<Unsupported>(count >= 0 && count <= 300, "a float is rounded to {} digits", count);
   const std::string text = fmt::format("{:.{}f}", unbox<double>(value_of(as_real(x), true)), count);
-  double rounded = 0;
-  std::from_chars(text.data(), text.data() + text.size(), rounded);
-  return Number(rounded);
+  double nearest = 0;
+  std::from_chars(text.data(), text.data() + text.size(), nearest);
+  return Number(nearest);
 }
 
 }  // namespace

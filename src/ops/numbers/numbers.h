@@ -1,7 +1,8 @@
-// Python's numbers as an exported program computes with them. All of this needs a TraceScope.
+// Python's numbers as a model computes with them. All of this needs a TraceScope.
 #pragma once
 
 #include "dispatch/value.h"
+#include "ops/numbers/scaling.h"
 
 namespace fusee {
 
@@ -21,6 +22,8 @@ struct Number {
   int64_t denominator = 1;
   /// The float is only the one nearest to that fraction, so it has the same floor, but arithmetic on it may differ.
   bool is_rounded = false;
+  /// For a float that is an integer times or over a constant, which can be rounded for all sizes.
+  std::optional<ScaledSize> scaled;
   /// Missing if it depends on data.
   std::optional<double> example;
   /// What a float is computed from, and the float itself unless there is nothing.
