@@ -84,11 +84,9 @@ class Runner {
     for (size_t input = 0; input < program.inputs.size(); ++input) {
       if (input >= signature_.inputs.size()) signature_.frozen.push_back(input);
       is_read_.push_back(program.inputs[input].bytes != 0);
-      if (!is_read_.back()) std::erase(signature_.frozen, input);
+      // Freezing has emptied the weights that the program does not read as they are.
+      if (!is_read_.back() && std::erase(signature_.frozen, input) > 0) std::erase(signature_.unchecked, input);
     }
-    for (const Packing& packing : program.packings)
-      for (size_t source : packing.sources)
-        if (!is_read_[source]) std::erase(signature_.unchecked, source);
     if (!signature_.written.empty()) signature_.extents.resize(program.inputs.size());
     if (program.device != DeviceKind::opencl || device == nullptr || device->properties.shares_memory)
       signature_.frozen.clear();

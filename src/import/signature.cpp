@@ -36,7 +36,8 @@ void solve(const Size& size, bool is_integer, const Program& program, Signature&
   require<Unsupported>(signature.symbols.size() < most_sizes, "more than {} of its sizes vary", most_sizes);
   SizeRange range = program.ranges.contains(names[0]) ? program.ranges.at(names[0]) : SizeRange();
   // PyTorch traces as if no size were 0 or 1, and then lets those through.
-  if (range.lowest <= 2) range.lowest = is_integer ? std::clamp<int64_t>(range.lowest, -SizeRange::unbounded, 1) : 1;
+  if (range.lowest <= 2 && is_integer) range.lowest = std::clamp<int64_t>(range.lowest, -SizeRange::unbounded, 1);
+  if (range.lowest <= 2 && !is_integer) range.lowest = range.lowest == 1 ? 1 : 0;
   const __int128 example = (__int128{*size.example} - value.constant()) / value.terms()[0].coefficient;
   require<Unsupported>(example >= range.lowest && example <= range.highest,
                        "the size {} of its example is outside its range", *size.example);
@@ -168,7 +169,8 @@ Sym evaluate_size(const Size& size, const Signature& signature, const Shape& val
   if (size.expression.empty()) return *size.example;
   const auto symbol = [&](const std::string& name) {
     require<Unsupported>(signature.symbols.contains(name), "it has a size that depends on data");
-    return Number(values[signature.symbols.at(name)]);
+    const int id = signature.symbols.at(name);
+    return Number(signature.interface.sizes[id].highest == 0 ? specialize(values[id]) : values[id]);
   };
   return integer_of(evaluate_expression(size.expression, {symbol, &no_argument}));
 }

@@ -19,12 +19,14 @@ constexpr int most_attempts = 64;
 constexpr int64_t largest_probe = 1 << 14;
 
 Sizes telling_values(const SizeRange& range) {
-  const auto [lowest, highest, example] = range;
+  const auto [least, highest, example] = range;
+  // Zeros are tried apart.
+  const int64_t lowest = least == 0 ? 1 : least;
   Sizes values{lowest, example + 1, example - 1, 2 * example + 1, 4 * example, example / 2, highest, largest_probe - 1};
   for (int64_t step = 1; step < 8; ++step) values.push_back(lowest + step);
   for (int64_t power = 16; power < largest_probe; power *= 4) values.push_back(power);
   std::erase_if(values, [&](int64_t value) {
-    return value < range.lowest || value > std::min(range.highest, std::max(largest_probe, range.example + 1));
+    return value < lowest || value > std::min(range.highest, std::max(largest_probe, range.example + 1));
   });
   return values;
 }
@@ -73,6 +75,7 @@ class Explorer {
     if (!refused_.empty())
       found_.notes.push_back(fmt::format("there is no program for some sizes in range, such as {}: {}",
                                          spell(refused_[0].first), refused_[0].second));
+    add_empty_variants();
 
     found_.interface.outputs = found_.recordings[0].outputs;
     for (pt2::Recorded& recording : found_.recordings) {
@@ -88,7 +91,12 @@ class Explorer {
  private:
   pt2::Recorded record(const Sizes& sizes) {
     const auto read = [&](const pt2::StoredTensor& tensor) { return archive_.read(tensor); };
-    return pt2::record(archive_.program(), read, signature_, sizes, custom_);
+    // A size of 0 gets a recording of its own, so that all others can count on at least 1.
+    pt2::Signature narrowed = signature_;
+    for (size_t id = 0; id < sizes.size(); ++id)
+      if (SizeRange& range = narrowed.interface.sizes[id]; range.lowest == 0)
+        sizes[id] == 0 ? range.highest = 0 : range.lowest = 1;
+    return pt2::record(archive_.program(), read, narrowed, sizes, custom_);
   }
 
   std::string name_of_size(int id) const { return describe_size(Sym::size(id, 0, 0), found_.interface); }
@@ -119,6 +127,32 @@ class Explorer {
     } catch (const Unsupported& error) {
       refused_.emplace_back(sizes, error.what());
     }
+  }
+
+  /// Tries each recording's sizes with one of them 0, and with all that have the same value 0, as the lengths of a
+  /// cache in each layer would be. Many models fail on such inputs in eager too, so a failure is no news.
+  void add_empty_variants() {
+    const std::vector<SizeRange>& ranges = signature_.interface.sizes;
+    const size_t most = found_.recordings.size() + most_variants;
+    std::set<Sizes> tried;
+    for (size_t base = 0; base < found_.recordings.size(); ++base)
+      for (size_t id = 0; id < ranges.size(); ++id)
+        for (const bool is_alone : {false, true}) {
+          Sizes sizes;
+          std::ranges::transform(found_.recordings[base].graph.sizes, std::back_inserter(sizes), &Sym::hint);
+          sizes.resize(ranges.size());
+          for (size_t other = 0; other < ranges.size(); ++other)
+            if (ranges[other].lowest == 0 && (other == id || (!is_alone && example_[other] == example_[id])))
+              sizes[other] = 0;
+          if (found_.recordings.size() == most || std::ssize(tried) == most_attempts) return;
+          if (!is_open(sizes) || !tried.insert(sizes).second) continue;
+          try {
+            found_.recordings.push_back(record(sizes));
+            log_line(fmt::format("a variant for {}", spell(sizes)));
+          } catch (const Unsupported& error) {
+            log_line(fmt::format("no variant for {}: {}", spell(sizes), error.what()));
+          }
+        }
   }
 
   /// A size that each recording pins anew would need a variant for every value, so it keeps that of the example.

@@ -143,6 +143,6 @@ def test_the_command_takes_inputs_from_files_and_refuses_wrong_ones(shipped, tmp
         assert "a number for each of input.shape[0], input.shape[1]" in command(
             "bench", shipped, "--size", size, status=5
         )
-    assert "input.shape[1] must be from 1 to 64" in command("bench", shipped, "--size", "2x65", status=5)
+    assert "input.shape[1] must be from 0 to 64" in command("bench", shipped, "--size", "2x65", status=5)
     assert "would replace" in command("bench", shipped, "--trace", shipped, status=5)
     assert "--seconds" in command("bench", shipped, "--seconds", "0", status=2)

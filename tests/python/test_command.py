@@ -124,12 +124,12 @@ def test_inspect_shows_inputs_ranges_targets_kernels_and_memory(built):
     *_, file = built
     report, text = inspected(file), command("inspect", file, "--kernels")
     assert report["inputs"][1] == {"name": "keep", "dtype": "bool", "shape": ["x.shape[0]"], "written": False}
-    assert report["ranges"] == [{"name": "x.shape[0]", "min": 1, "max": 50, "example": 5}]
+    assert report["ranges"] == [{"name": "x.shape[0]", "min": 0, "max": 50, "example": 5}]
     assert [target["name"] for target in report["targets"]] in (["avx512", "avx2"], ["neon"])
     assert all(
         target["kernels"] and target["arena_bytes"] and target["weight_bytes"] == 60 for target in report["targets"]
     )
-    assert "x: f32[x.shape[0], 4]" in text and "from 1 to 50" in text and "aten::softmax" in text
+    assert "x: f32[x.shape[0], 4]" in text and "from 0 to 50" in text and "aten::softmax" in text
 
 
 def test_cache_shows_and_clears_only_its_own(tmp_path, monkeypatch):

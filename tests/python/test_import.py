@@ -237,7 +237,7 @@ def test_an_integer_may_vary(tmp_path):
 def test_sizes_that_one_recording_cannot_serve_get_others(tmp_path):
     fn = lambda x: torch.logcumsumexp(x, 0)  # Its steps double their reach, and a recording has those for 4,096.
     loaded = shipped(tmp_path, fn, (torch.randn(7, 2),), None, ({0: Dim("length", max=8000)},))
-    assert inspected(tmp_path / "model.fusee")["targets"][0]["programs"] == 2
+    assert inspected(tmp_path / "model.fusee")["targets"][0]["programs"] == 3  # The third is for a length of 0.
     for length in (1, 7, 4096, 4097, 8000):
         agree(fn, loaded, torch.randn(length, 2))
 

@@ -133,14 +133,12 @@ Tensors FrozenInputs::add_packing(const std::vector<const Node*>& values, Functi
 
 void FrozenInputs::empty_unread_sources() {
   const Users users = users_of(graph_);
-  for (const Packing& packing : graph_.packings)
-    for (size_t source : packing.sources) {
-      Node& input = *inputs_[source];
-      if (!users.at(&input).empty()) continue;
-      input.type.sizes = {0};
-      input.layout = {};
-      input.attributes = {input.type.dtype, Shape{0}, Shape{1}};
-    }
+  for (Node* input : inputs_) {
+    if (!positions_.contains(input) || !users.at(input).empty()) continue;
+    input->type.sizes = {0};
+    input->layout = {};
+    input->attributes = {input->type.dtype, Shape{0}, Shape{1}};
+  }
 }
 
 }  // namespace fusee

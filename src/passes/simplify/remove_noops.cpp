@@ -92,6 +92,10 @@ class Simplifier {
 
   Node* simplify(const Node& node) {
     if (Node* full = refill(graph_, node)) return full;
+    // An empty batch then reads no weight, which may have been packed and released.
+    const bool is_pure = node.traits().family > Family::source && node.traits().family < Family::storage;
+    if (is_pure && std::ranges::count(node.sizes(), 0) > 0 && !destinations_.contains(&node))
+      return graph_.full(node.type, 0);
     switch (node.op) {
       case Prim::reshape:
       case Prim::expand:
