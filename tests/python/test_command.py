@@ -222,7 +222,7 @@ def test_wrong_inputs_are_named(built):
         ({"x": x.astype(float), "keep": keep}, BAD_INPUT, "'x' is f64[3, 4], but the model takes f32"),
         ({"x": np.ones((51, 4), "f"), "keep": np.ones(51, bool)}, BAD_INPUT, "at most 50. Export it again"),
         ({"x": x, "keep": np.array([{}, 1])}, BAD_FILE, "pickled objects"),
-        ({"x": x.astype(complex), "keep": keep}, BAD_FILE, "dtype <c16"),
+        ({"x": x.astype("M8[s]"), "keep": keep}, BAD_FILE, "dtype <M8[s]"),
     ]:
         np.savez("in.npz", **arrays)
         assert message in command("run", file, "-i", "in.npz", "-o", "out.npz", status=status)
