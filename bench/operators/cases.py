@@ -369,3 +369,52 @@ on(logits, entropy=lambda x: -(x.softmax(1) * x.log_softmax(1)).sum(1))
 on(logits, nucleus=lambda x: x.softmax(1).sort(descending=True)[0].cumsum(1))
 on(lambda d: torch.rand(d.rows * 8, 3), fourier_features=fourier_features)
 on(lambda d: torch.rand(d.rows // 2, 4) + 0.1, box_overlaps=box_overlaps)
+
+
+# Complex numbers and Fourier transforms.
+def rotary_complex(x: Tensor, turns: Tensor) -> Tensor:
+    return torch.view_as_real(torch.view_as_complex(x.contiguous().unflatten(-1, (-1, 2))) * turns).flatten(-2)
+
+
+def spectrogram(size: int) -> Function:
+    return lambda x, window: torch.stft(x, size, 160, window=window, return_complex=True)
+
+
+def spectral_layer(x: Tensor, weights: Tensor) -> Tensor:
+    """As in a Fourier neural operator."""
+    modes = weights.shape[-1]
+    low = torch.einsum("bixy,ioxy->boxy", torch.fft.rfft2(x)[..., :modes, :modes], weights)
+    return torch.fft.irfft2(low, x.shape[-2:])
+
+
+def complex_noise(maker: Maker) -> Maker:
+    return lambda d: torch.complex(maker(d), maker(d))
+
+
+def rows_of(length: int) -> Maker:
+    return lambda d: torch.randn(max(d.pick(1 << 12, 1 << 20) // length, 1), length)
+
+
+def hann_window(size: int) -> Maker:
+    return lambda d: torch.hann_window(size)
+
+
+complex_matrix = complex_noise(matrix)
+on(complex_matrix, complex_abs=torch.abs, complex_angle=torch.angle, complex_exp=torch.exp)
+on(complex_matrix, complex_matrix, complex_mul=torch.mul, complex_div=torch.div, complex_mm=lambda a, b: a @ b.mH)
+on(fractions, matrix, polar=torch.polar)
+on(heads, complex_noise(lambda d: d.heads()[0, 0, :, :32]), rotary_complex=rotary_complex)
+for length in (1000, 1009, 1024, 4096, 16384, 65536):
+    on(rows_of(length), **{f"rfft_{length}": torch.fft.rfft})
+for size in (400, 512, 1024):
+    on(lambda d: torch.randn(d.length), hann_window(size), **{f"stft_{size}": spectrogram(size)})
+on(complex_noise(rows_of(1024)), fft_1024=torch.fft.fft)
+on(complex_noise(rows_of(513)), irfft_1024=torch.fft.irfft)
+on(
+    complex_noise(lambda d: torch.randn(257, d.rows)),
+    hann_window(512),
+    istft=lambda z, w: torch.istft(z, 512, window=w),
+)
+on(images, rfft2=torch.fft.rfft2)
+on(images, complex_noise(lambda d: d.filters(6, 6)), spectral_layer=spectral_layer)
+on(matrix, fnet_mixing=lambda x: torch.fft.fft2(x).real)
