@@ -91,7 +91,7 @@ def leaves(tree):
 def assert_same(got, want, within=OPERATOR_BOUND):
     for ours, eagers in zip(leaves(got), leaves(want), strict=True):
         if isinstance(eagers, torch.Tensor):
-            bound = within * largest(eagers) if eagers.is_floating_point() else 0
+            bound = within * largest(eagers) if eagers.is_floating_point() or eagers.is_complex() else 0
             torch.testing.assert_close(torch.as_tensor(ours), eagers, rtol=0, atol=bound, equal_nan=True)
         else:
             assert (type(ours), ours) == (type(eagers), eagers)
