@@ -6,7 +6,8 @@
 
 #include "bindings.h"
 #include "bound_call.h"
-#include "runtime/decoder.h"
+#include "core/error.h"
+#include "runtime/generation_settings.h"
 
 namespace nb = nanobind;
 
@@ -44,23 +45,44 @@ bool decode(Decoder& decoder, const nb::callable& prepare, uintptr_t first_logit
   }
 }
 
+GenerationSettings settings_from(const nb::dict& values) {
+  const auto read = [&](const char* name, auto& setting) {
+    require<BadInput>(nb::try_cast(values[name], setting), "fusee.generate: {} cannot be {}.", name,
+                      nb::repr(values[name]).c_str());
+  };
+  GenerationSettings settings{.do_sample = static_cast<bool>(nb::bool_(nb::object(values["do_sample"])))};
+  read("max_new_tokens", settings.max_new_tokens);
+  if (!settings.max_new_tokens) read("max_length", settings.max_length);
+  read("min_new_tokens", settings.min_new_tokens);
+  read("min_length", settings.min_length);
+  read("eos_token_id", settings.eos_token_id);
+  read("pad_token_id", settings.pad_token_id);
+  read("forced_bos_token_id", settings.forced_bos_token_id);
+  read("forced_eos_token_id", settings.forced_eos_token_id);
+  read("suppress_tokens", settings.suppress_tokens);
+  read("begin_suppress_tokens", settings.begin_suppress_tokens);
+  read("repetition_penalty", settings.repetition_penalty);
+  if (!settings.do_sample) return settings;
+  read("temperature", settings.temperature);
+  read("top_k", settings.top_k);
+  read("top_p", settings.top_p);
+  read("min_p", settings.min_p);
+  return settings;
+}
+
 }  // namespace
 
 void bind_decoding(nb::module_& module) {
-  nb::class_<Sampling>(module, "Sampling")
-      .def(nb::init<float, float, int64_t, float, float>(), nb::arg("repetition_penalty"), nb::arg("temperature"),
-           nb::arg("top_k"), nb::arg("top_p"), nb::arg("min_p"));
-  nb::class_<TokenRule>(module, "TokenRule")
-      .def(nb::init<std::vector<int64_t>, int64_t, int64_t, bool>(), nb::arg("tokens"), nb::arg("from_length"),
-           nb::arg("until_length"), nb::arg("is_forced") = false);
+  nb::class_<StoppingCriteria>(module, "StoppingCriteria")
+      .def(nb::init<std::optional<int64_t>, bool, bool>(), nb::arg("max_length").none(), nb::arg("replace_eos"),
+           nb::arg("have_eos"));
+  module.def("decoder_for", [](const nb::dict& values, const StoppingCriteria& criteria,
+                               std::vector<std::vector<int64_t>> prompts, int64_t most_positions) {
+    return decoder_for(settings_from(values), criteria, std::move(prompts), most_positions);
+  });
   nb::class_<Decoder>(module, "Decoder")
-      .def(nb::init<>())
-      .def_rw("sampling", &Decoder::sampling)
-      .def_rw("stop_tokens", &Decoder::stop_tokens)
-      .def_rw("rules", &Decoder::rules)
-      .def_rw("padding", &Decoder::padding, nb::arg("token").none())
-      .def_rw("longest", &Decoder::longest)
-      .def_rw("sequences", &Decoder::sequences)
+      .def_ro("longest", &Decoder::longest)
+      .def_ro("sequences", &Decoder::sequences)
       .def_rw("starts", &Decoder::starts)
       .def("seed", [](Decoder& decoder, uint64_t seed) { decoder.random.seed(seed); })
       .def("decode", decode, nb::arg("prepare"), nb::arg("first_logits"), nb::arg("vocabulary"), nb::arg("next"),

@@ -1,6 +1,5 @@
-"""A call's generation settings, merged as transformers merges them, and in the form that the native loop takes."""
+"""A call's generation settings, merged as transformers merges them, for `src/runtime/generation_settings.h`."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +8,12 @@ from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria, 
 
 from fusee import _native
 
+# Each of these is a token or several.
+_TOKENS = [f"{kind}_token_id" for kind in ("eos", "pad", "forced_bos", "forced_eos")]
+_TOKENS += ["suppress_tokens", "begin_suppress_tokens"]
 # With the values at which they do nothing. None stands for those.
 _HONOURED: dict[str, Any] = {
-    **dict.fromkeys(("max_new_tokens", "max_length", "min_new_tokens", "eos_token_id", "pad_token_id")),
-    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id")),
+    **dict.fromkeys(("max_new_tokens", "max_length", "min_new_tokens", *_TOKENS)),
     "min_length": 0,
     "do_sample": False,
     "temperature": 1.0,
@@ -26,7 +27,6 @@ _HONOURED: dict[str, Any] = {
 }
 # transformers' defaults, where they do something.
 _DEFAULTS = {"top_k": 50, "use_cache": True}
-_DEFAULT_NEW_TOKENS = 20
 # These change no token, or only along with a refused setting: beams, an assistant, a quantised cache, a result dict.
 _WITHOUT_EFFECT = {
     *("bos_token_id", "decoder_start_token_id", "cache_config", "max_cache_len", "continuous_batching_config"),
@@ -82,12 +82,14 @@ class Settings:
         # transformers takes 0 half for True and half for False.
         if not isinstance(merged.get("use_cache", True), bool):
             raise ValueError(f"fusee.generate: use_cache cannot be {merged['use_cache']!r}.")
+        for name in _TOKENS:
+            merged[name] = torch.as_tensor(merged.get(name, []), dtype=torch.int64, device="cpu").flatten().tolist()
         return Settings({name: merged.get(name, off) for name, off in _HONOURED.items()})
 
     def inferred_mask(self, prompts: torch.Tensor) -> torch.Tensor:
         """As in transformers, padding is inferred only if it cannot be taken for the end of a sequence."""
-        padding = self._tokens("pad_token_id")
-        if padding and padding[0] not in self._tokens("eos_token_id"):
+        padding = self.values["pad_token_id"]
+        if padding and padding[0] not in self.values["eos_token_id"]:
             return prompts != padding[0]
         return torch.ones_like(prompts, dtype=torch.bool)
 
@@ -97,74 +99,16 @@ class Settings:
             return None
         return int(torch.randint(2**62, (), device="cpu")) if given is None else given % 2**64
 
-    def decoder(
-        self,
-        prompts: torch.Tensor,
-        mask: torch.Tensor,
-        most_positions: int | None,
-        criteria: Sequence[Any],
-    ) -> _native.Decoder:
-        length, stops = prompts.shape[1], self._tokens("eos_token_id")
-        longest = self._longest(length, most_positions)
-        # In transformers, a stopping criterion replaces the one of its class that the settings would make.
-        limits = [each.max_length for each in criteria if type(each) is MaxLengthCriteria]
-        has_own_stops = any(type(each) is EosTokenCriteria for each in criteria)
-        decoder = _native.Decoder()
-        decoder.sampling = self._sampling()
-        decoder.longest = max(min(limits, default=longest), length + 1)
-        decoder.rules = self._rules(length, longest, decoder.longest)
-        decoder.stop_tokens = [] if has_own_stops else stops
-        if stops or any(hasattr(each, "eos_token_id") for each in criteria):
-            decoder.padding = next(iter(self._tokens("pad_token_id") + stops), None)
-        decoder.sequences = prompts.tolist()
-        decoder.starts = mask.int().argmax(1).tolist() if _penalty_skips_padding() else [0] * len(mask)
+    def decoder(self, prompts: torch.Tensor, mask: torch.Tensor, most_positions: Any, criteria: Any) -> _native.Decoder:
+        stopping = _native.StoppingCriteria(
+            max_length=min((each.max_length for each in criteria if type(each) is MaxLengthCriteria), default=None),
+            replace_eos=any(type(each) is EosTokenCriteria for each in criteria),
+            have_eos=any(hasattr(each, "eos_token_id") for each in criteria),
+        )
+        decoder = _native.decoder_for(self.values, stopping, prompts.tolist(), most_positions or 0)
+        if _penalty_skips_padding():
+            decoder.starts = mask.int().argmax(1).tolist()
         return decoder
-
-    def _tokens(self, name: str) -> list[int]:
-        tokens = self.values[name]
-        return [] if tokens is None else torch.as_tensor(tokens, dtype=torch.int64, device="cpu").flatten().tolist()
-
-    def _longest(self, prompt_length: int, most_positions: int | None) -> int:
-        new, total = self.values["max_new_tokens"], self.values["max_length"]
-        if new is None and total is not None:
-            new = total - prompt_length
-        elif new is None:
-            new = min(_DEFAULT_NEW_TOKENS, most_positions - prompt_length) if most_positions else _DEFAULT_NEW_TOKENS
-        if type(new) is not int or new < 1:
-            raise ValueError(
-                f"fusee.generate: max_new_tokens or max_length leaves {new!r} tokens to add to {prompt_length}."
-            )
-        return prompt_length + new
-
-    def _rules(self, length: int, longest: int, end: int) -> list[_native.TokenRule]:
-        """In the order of transformers' logits processors. `longest` is the settings' limit, and `end` the loop's."""
-        values = self.values
-        shortest = values["min_length"] if values["min_new_tokens"] is None else length + values["min_new_tokens"]
-        first_free = 2 if length == 1 and values["forced_bos_token_id"] is not None else length
-        rules = [
-            ("eos_token_id", 0, shortest, False),
-            ("forced_bos_token_id", 1, 2, True),
-            ("forced_eos_token_id", longest - 1, longest, True),
-            ("suppress_tokens", 0, end, False),
-            ("begin_suppress_tokens", first_free, first_free + 1, False),
-        ]
-        return [_native.TokenRule(tokens, *rest) for name, *rest in rules if (tokens := self._tokens(name))]
-
-    def _sampling(self) -> _native.Sampling:
-        values = self.values
-        samples = bool(values["do_sample"])
-        checks = {
-            "repetition_penalty": values["repetition_penalty"] > 0,
-            "temperature": not samples or values["temperature"] > 0,
-            "top_k": not samples or (type(values["top_k"]) is int and values["top_k"] >= 0),
-            "top_p": not samples or 0 <= values["top_p"] <= 1,
-            "min_p": not samples or 0 <= values["min_p"] <= 1,
-        }
-        for name, is_valid in checks.items():
-            if not is_valid:
-                raise ValueError(f"fusee.generate: {name} cannot be {values[name]!r}.")
-        sampling = {name: values[name] for name in checks}
-        return _native.Sampling(**(sampling if samples else sampling | {"temperature": 0.0, "top_k": 0}))
 
 
 def _penalty_skips_padding() -> bool:
