@@ -1,6 +1,7 @@
 // The ways to share a graph among ranks, and what the cost model says of each.
 #include "compile/strategies.h"
 
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -9,6 +10,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "compile/agreement.h"
+#include "compile/link_measurement.h"
 
 namespace nb = nanobind;
 
@@ -23,7 +26,9 @@ struct SharedStrategy {
   CostModel costs;
 };
 
-auto as_tuple(const ProcessGroup& group) { return std::tuple(group.name, group.rank, group.ranks); }
+using Group = std::tuple<std::string, int, int>;
+
+Group as_tuple(const ProcessGroup& group) { return {group.name, group.rank, group.ranks}; }
 
 nb::list transfers_of(const SharedStrategy& strategy) {
   nb::list transfers;
@@ -31,6 +36,13 @@ nb::list transfers_of(const SharedStrategy& strategy) {
     transfers.append(
         nb::make_tuple(transfer.collective.kind, transfer.collective.how, as_tuple(transfer.collective.group)));
   return transfers;
+}
+
+std::vector<std::string> lines_for(const SharedStrategy& strategy, const Sizes& sizes, const Group& group) {
+  std::vector<std::string> lines;
+  for (size_t i = 0; std::string & line : strategy.costs.describe(sizes))
+    if (as_tuple(strategy.costs.transfers().at(i++).collective.group) == group) lines.push_back(std::move(line));
+  return lines;
 }
 
 void make_link(Link* place, const std::map<std::string, std::pair<double, double>>& prices, double hidden,
@@ -50,10 +62,19 @@ void bind_strategies(nb::module_& module) {
       .def_ro("graph", &SharedStrategy::graph)
       .def("transfers", transfers_of)
       .def("describe", [](const SharedStrategy& it, const Sizes& sizes) { return it.costs.describe(sizes); })
+      .def("lines_for", lines_for)
       .def("bytes_sent", [](const SharedStrategy& it, const Sizes& sizes) { return it.costs.bytes_sent(sizes); })
       .def("predict_seconds", [](const SharedStrategy& it, const Sizes& sizes, const Link& link) {
         return it.costs.predict_seconds(sizes, link);
       });
+  using Work = LinkProbes::Work;
+  module.def("measure_link", [](decltype(LinkProbes::prepare) prepare, int64_t many_bytes, Work multiply, double flops,
+                                Work read, double bytes, Work synchronize) {
+    return measure_link(
+        {std::move(prepare), many_bytes, std::move(multiply), flops, std::move(read), bytes, std::move(synchronize)});
+  });
+  module.def("common_strategies", common_strategies);
+  module.def("quickest_strategy", quickest_strategy);
   module.def("main_group", [](const FinishedGraph& finished) {
     const std::optional<ProcessGroup> group = main_group(*finished.graph);
     return group ? std::optional(as_tuple(*group)) : std::nullopt;

@@ -14,10 +14,8 @@ from fusee._core.internals import without_autocast
 from fusee._core.internals.distributed import group_named, store_of, timeout_of
 from fusee._distributed.link import measure_link
 
-# For each strategy by name, the simplest first: a line for each of its collectives.
-Offers = dict[str, list[str]]
-# The model is rough, so a strategy has to promise this much more than a simpler one.
-_LEAST_GAIN = 0.02
+# As in src/compile/agreement.h.
+Offers = list[tuple[str, list[str]]]
 
 _known: weakref.WeakKeyDictionary[Any, "Peers"] = weakref.WeakKeyDictionary()
 
@@ -44,10 +42,7 @@ class Peers:
         """The strategy that all ranks offer alike, and that the slowest expects to be quickest."""
         key = hash(json.dumps(offers))
         if key not in self._agreed:
-            everyones = self.exchange(offers, device)
-            names = [name for name in everyones[0] if all(own.get(name) == everyones[0][name] for own in everyones)]
-            if not names:
-                raise RuntimeError(_difference(everyones))
+            names = _native.common_strategies(self.exchange(offers, device))
             self._agreed[key] = names[0] if len(names) == 1 else self._quickest(names, device, predict)
         return self._agreed[key]
 
@@ -56,10 +51,7 @@ class Peers:
             with torch.no_grad(), without_autocast():
                 self.links[device.type] = measure_link(self.group(), device)
         predictions = self.exchange([predict(name, self.links[device.type]) for name in names], device)
-        seconds = dict(zip(names, map(max, zip(*predictions, strict=True)), strict=True))
-        best = next(name for name in names if seconds[name] <= (1 + _LEAST_GAIN) * min(seconds.values()))
-        _native.log(f"chose the strategy {best!r}; the predicted seconds are {seconds}")
-        return best
+        return _native.quickest_strategy(names, predictions)
 
     def exchange(self, message: Any, device: torch.device) -> list[Any]:
         group: Any = self.group()
@@ -82,14 +74,3 @@ class Peers:
             for key in (*keys, prefix + "read"):
                 store.delete_key(key)
         return messages
-
-
-def _difference(everyones: list[Offers]) -> str:
-    firsts = [next(iter(offers.items())) for offers in everyones]
-    rank = next(rank for rank, first in enumerate(firsts) if first != firsts[0])
-    pairs = list(itertools.zip_longest(firsts[0][1], firsts[rank][1], fillvalue="missing"))
-    place = next((place for place, (a, b) in enumerate(pairs) if a != b), 0)
-    return (
-        f"fusee: the ranks compiled different programs. Collective {place + 1} is {pairs[place][0]} on rank 0, but "
-        f"{pairs[place][1]} on rank {rank}. Give all ranks the same model, options and sizes."
-    )

@@ -124,11 +124,7 @@ class SharedVariant:
         return variant
 
     def _choose(self, sizes: list[int], group: tuple[str, int, int], peers: Peers) -> str:
-        def lines_of(strategy: _native.Strategy) -> list[str]:
-            pairs = zip(strategy.describe(sizes), strategy.transfers(), strict=True)
-            return [line for line, (*_, own) in pairs if own == group]
-
         # Strategies differ only in what they send in the main group.
         rivals = self._rivals if group == self.strategies.main_group else {"plain": next(iter(self._rivals.values()))}
-        offers = {name: lines_of(strategy) for name, strategy in rivals.items()}
+        offers = [(name, strategy.lines_for(sizes, group)) for name, strategy in rivals.items()]
         return peers.choose(offers, self._device, lambda name, link: rivals[name].predict_seconds(sizes, link))
