@@ -22,8 +22,17 @@ namespace nb = nanobind;
 namespace fusee {
 namespace {
 
-/// Python gets a description of the graph and gives back edits, so that it never holds a node that may die.
-/// Nodes go by their positions; those of the added ones follow the graph's.
+/// `fusee.Node`: a primitive and the value that it gives. It is a copy, so that Python never holds a node that may die.
+struct UserNode {
+  std::string op;
+  nb::tuple operands;
+  nb::object attributes;
+  /// None for a node that a pass has made.
+  nb::object dtype;
+  nb::object shape;
+};
+
+/// What a pass has asked for. Nodes go by their positions; those of the added ones follow the graph's.
 struct Edits {
   struct Added {
     Prim op;
@@ -35,59 +44,104 @@ struct Edits {
   std::map<size_t, size_t> replacements;
 };
 
-nb::object to_python(const Sym& size) { return size.is_constant() ? nb::cast(size.constant()) : nb::cast(size); }
-
-nb::object to_python(const Shape& sizes) {
-  nb::list items;
-  for (const Sym& size : sizes) items.append(to_python(size));
-  return items;
-}
-
-nb::object to_python(const Node& node, const Attribute& attribute) {
-  if (const auto* size = std::get_if<Sym>(&attribute)) return to_python(*size);
-  if (const auto* sizes = std::get_if<Shape>(&attribute)) return to_python(*sizes);
-  if (const auto* text = std::get_if<std::string>(&attribute); text != nullptr && node.op == Prim::constant)
-    return nb::bytes(text->data(), text->size());
-  return std::visit([](const auto& value) { return nb::cast(value); }, attribute);
-}
-
-Attribute attribute_from(nb::handle object) {
-  if (nb::isinstance<nb::bool_>(object)) return nb::cast<bool>(object);
-  if (nb::isinstance<nb::float_>(object)) return nb::cast<double>(object);
-  if (nb::isinstance<nb::str>(object)) return nb::cast<std::string>(object);
-  if (nb::bytes bytes; nb::try_cast(object, bytes, false)) return std::string(bytes.c_str(), bytes.size());
-  if (DType dtype{}; nb::try_cast(object, dtype, false)) return dtype;
-  if (Sym size; nb::try_cast(object, size)) return size;
-  if (Shape sizes; nb::try_cast(object, sizes)) return sizes;
-  fail("a node cannot have the attribute {}", nb::repr(object).c_str());
-}
-
 bool is_pure(Prim op) { return op != Prim::input && traits_of(op).family < Family::storage; }
 
-Edits ask(const std::shared_ptr<void>& function, const Graph& graph) {
-  const nb::gil_scoped_acquire locked;
-  std::unordered_map<const Node*, size_t> positions;
-  nb::list nodes;
-  for (const auto& node : graph.nodes) {
-    nb::list operands;
-    nb::list attributes;
-    for (const Node* operand : node->operands) operands.append(positions.at(operand));
-    for (const Attribute& attribute : node->attributes) attributes.append(to_python(*node, attribute));
-    positions.emplace(node.get(), positions.size());
-    nodes.append(nb::make_tuple(std::string(node->traits().name), operands, attributes, node->type.dtype,
-                                to_python(node->sizes())));
+/// One run of a pass that is written in Python. It needs the GIL.
+class PassCall {
+ public:
+  /// `dtypes` holds PyTorch's dtype for each of ours.
+  PassCall(std::string_view name, nb::handle dtypes) : name_(name), dtypes_(dtypes) {}
+
+  Edits run(nb::handle function, const Graph& graph) {
+    std::unordered_map<const Node*, nb::object> copies;
+    nb::list nodes;
+    for (const auto& node : graph.nodes) {
+      const nb::object copy = nb::cast(UserNode{
+          std::string(node->traits().name), tuple_of(node->operands, [&](const Node* it) { return copies.at(it); }),
+          tuple_of(node->attributes, [&](const Attribute& it) { return to_python(*node, it); }),
+          to_python(node->type.dtype), to_python(node->sizes())});
+      positions_.emplace(copy.ptr(), positions_.size());
+      nodes.append(copies[node.get()] = copy);
+    }
+    const nb::object replacements = function(nodes);
+    if (replacements.is_none()) return {};
+    const auto refuse = [&] { refuse_as("must return a dict from nodes of its graph to their replacements"); };
+    if (!nb::isinstance(replacements, nb::module_::import_("collections.abc").attr("Mapping"))) refuse();
+    for (const nb::handle item : nb::list(replacements.attr("items")())) {
+      const auto old = positions_.find(nb::object(item[0]).ptr());
+      if (old == positions_.end() || old->second >= graph.nodes.size()) refuse();
+      const size_t position = old->second;
+      edits_.replacements[position] = position_of(item[1]);
+    }
+    return std::move(edits_);
   }
-  using Described = std::vector<std::tuple<std::string, std::vector<size_t>, nb::list>>;
-  const auto [added, replacements] = nb::cast<std::pair<Described, std::map<size_t, size_t>>>(held(function)(nodes));
-  Edits edits{.replacements = replacements};
-  for (const auto& [name, operands, attributes] : added) {
-    const auto* traits = std::ranges::find(primitives, name, &PrimitiveTraits::name);
-    require(traits != std::end(primitives) && is_pure(traits->op), "'{}' is no primitive that a pass may add", name);
-    edits.added.push_back({traits->op, operands, {}});
-    for (const nb::handle attribute : attributes) edits.added.back().attributes.push_back(attribute_from(attribute));
+
+ private:
+  [[noreturn]] void refuse_as(std::string_view problem) const {
+    throw nb::type_error(fmt::format("fusee: the pass '{}' {}.", name_, problem).c_str());
   }
-  return edits;
-}
+
+  template <class Range, class Convert>
+  static nb::tuple tuple_of(const Range& range, Convert convert) {
+    nb::list items;
+    for (const auto& item : range) items.append(convert(item));
+    return nb::tuple(items);
+  }
+
+  /// Each symbolic size is one object, so that equal shapes compare equal.
+  nb::object to_python(const Sym& size) {
+    return size.is_constant() ? nb::cast(size.constant())
+                              : sizes_.try_emplace(size.str(), nb::cast(size)).first->second;
+  }
+
+  nb::object to_python(const Shape& sizes) {
+    return tuple_of(sizes, [&](const Sym& size) { return to_python(size); });
+  }
+
+  nb::object to_python(DType dtype) const { return dtypes_[static_cast<size_t>(dtype)]; }
+
+  nb::object to_python(const Node& node, const Attribute& attribute) {
+    if (const auto* size = std::get_if<Sym>(&attribute)) return to_python(*size);
+    if (const auto* sizes = std::get_if<Shape>(&attribute)) return to_python(*sizes);
+    if (const auto* dtype = std::get_if<DType>(&attribute)) return to_python(*dtype);
+    if (const auto* text = std::get_if<std::string>(&attribute); text != nullptr && node.op == Prim::constant)
+      return nb::bytes(text->data(), text->size());
+    return std::visit([](const auto& value) { return nb::cast(value); }, attribute);
+  }
+
+  Attribute attribute_from(nb::handle object) const {
+    if (nb::isinstance<nb::bool_>(object)) return nb::cast<bool>(object);
+    if (nb::isinstance<nb::float_>(object)) return nb::cast<double>(object);
+    if (nb::isinstance<nb::str>(object)) return nb::cast<std::string>(object);
+    if (nb::bytes bytes; nb::try_cast(object, bytes, false)) return std::string(bytes.c_str(), bytes.size());
+    for (size_t number = 0; number < nb::len(dtypes_); ++number)
+      if (object.is(dtypes_[number])) return static_cast<DType>(number);
+    if (Sym size; nb::try_cast(object, size)) return size;
+    if (Shape sizes; nb::try_cast(object, sizes)) return sizes;
+    fail("a node cannot have the attribute {}", nb::repr(object).c_str());
+  }
+
+  /// Adds the node, after its operands, unless it is known.
+  size_t position_of(nb::handle object) {
+    if (!nb::isinstance<UserNode>(object))
+      refuse_as(fmt::format("gives {} where a fusee.Node belongs", nb::repr(object).c_str()));
+    if (const auto known = positions_.find(object.ptr()); known != positions_.end()) return known->second;
+    const auto& node = nb::cast<const UserNode&>(object);
+    const auto* traits = std::ranges::find(primitives, node.op, &PrimitiveTraits::name);
+    require(traits != std::end(primitives) && is_pure(traits->op), "'{}' is no primitive that a pass may add", node.op);
+    Edits::Added added{traits->op};
+    for (const nb::handle operand : node.operands) added.operands.push_back(position_of(operand));
+    for (const nb::handle attribute : node.attributes) added.attributes.push_back(attribute_from(attribute));
+    edits_.added.push_back(std::move(added));
+    return positions_.emplace(object.ptr(), positions_.size()).first->second;
+  }
+
+  std::string_view name_;
+  nb::handle dtypes_;
+  std::map<std::string, nb::object> sizes_;
+  std::unordered_map<PyObject*, size_t> positions_;
+  Edits edits_;
+};
 
 int apply(const Edits& edits, Graph& graph) {
   std::vector<Node*> old(graph.nodes.size());
@@ -139,9 +193,30 @@ std::vector<std::vector<std::vector<uintptr_t>>> find_resemblances(Recording& ex
 }  // namespace
 
 void bind_rewrites(nb::module_& module) {
-  module.def("add_pass", [](std::string name, nb::object edit) {
-    return add_pass(std::move(name),
-                    [edit = hold(std::move(edit))](Graph& graph) { return apply(ask(edit, graph), graph); });
+  nb::class_<UserNode>(module, "Node", "A primitive and the value that it gives.")
+      .def(
+          "__init__",
+          [](UserNode* place, std::string op, nb::handle operands, nb::object attributes) {
+            new (place) UserNode{std::move(op), nb::tuple(operands), std::move(attributes), nb::none(), nb::none()};
+          },
+          nb::arg("op"), nb::arg("operands") = nb::tuple(), nb::arg("attributes") = nb::tuple())
+      .def_ro("op", &UserNode::op)
+      .def_ro("operands", &UserNode::operands)
+      .def_ro("attributes", &UserNode::attributes)
+      .def_ro("dtype", &UserNode::dtype)
+      .def_ro("shape", &UserNode::shape)
+      .def("__repr__", [](const UserNode& node) {
+        return nb::str("Node(op={!r}, attributes={!r}, dtype={}, shape={})")
+            .format(node.op, node.attributes, node.dtype, node.shape);
+      });
+  module.def("add_pass", [](const std::string& name, nb::object function, nb::object dtypes) {
+    return add_pass(name, [name, function = hold(std::move(function)), dtypes = hold(std::move(dtypes))](Graph& graph) {
+      const Edits edits = [&] {
+        const nb::gil_scoped_acquire locked;
+        return PassCall(name, held(dtypes)).run(held(function), graph);
+      }();
+      return apply(edits, graph);
+    });
   });
   module.def("add_pattern_name", [](std::string name) { return add_pass(std::move(name), nullptr); });
   module.def("node_id", [](Recording& recording, const Tensor& tensor) { return id_of(node_in(recording, tensor)); });

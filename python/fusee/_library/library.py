@@ -13,12 +13,12 @@ import torch
 
 from fusee import _native
 from fusee._aten.operators import describe
+from fusee._core.dtypes import TORCH_DTYPES
 from fusee._core.internals import DispatchKey, OpOverload, OpOverloadPacket, can_decompose, overload_of, packet_name
 from fusee._custom.c_kernels import CKernel
 from fusee._custom.definitions import DEFINED, adopt, define, find
 from fusee._custom.kernels import Key
 from fusee._custom.signatures import check_signature
-from fusee._library.graph_passes import GraphPass, edits_of
 from fusee._library.pattern_examples import traced_pattern
 from fusee._record.extensions import Extensions
 from fusee._record.patterns import PATTERNS
@@ -107,10 +107,10 @@ class Library:
         _check_callable(function)
         return self._keep(_native.add_function(None, _key_named(key), function, _caller(), _warn).remove)
 
-    def graph_pass(self, name: str, function: GraphPass) -> Handle:
+    def graph_pass(self, name: str, function: Callable[[list[_native.Node]], Any]) -> Handle:
         """`function` gets a graph's nodes in order, and returns a dict from nodes to their replacements."""
         _check_callable(function)
-        return self._keep(_named(_native.add_pass, name, functools.partial(edits_of, name, function)).remove)
+        return self._keep(_named(_native.add_pass, name, function, TORCH_DTYPES).remove)
 
     def pattern(
         self,
