@@ -9,20 +9,32 @@
 #include "core/error.h"
 #include "ops/composite/composites.h"
 #include "package/build.h"
+#include "structure.h"
 
 namespace nb = nanobind;
 
 namespace fusee {
 namespace {
 
-/// `read` takes the interface's structure, and gives each input's name, dtype, sizes and bytes. The caller keeps it
-/// alive.
+nb::dict inputs_by_name(const Interface& interface, const nb::tuple& args, const nb::dict& kwargs) {
+  const nb::tuple values = Structure(interface).inputs_of(args, kwargs);
+  nb::dict inputs;
+  for (size_t i = 0; i < values.size(); ++i)
+    if (!values[i].is(nb::ellipsis())) inputs[nb::cast(interface.inputs[i].name)] = values[i];
+  return inputs;
+}
+
+/// `read` takes a function that names a call's inputs, and gives the name, dtype, sizes and bytes of each. The caller
+/// keeps it alive.
 Example example_from(const std::string& name, nb::handle read) {
   using Given = std::vector<std::tuple<std::string, int, std::vector<int64_t>, nb::bytes>>;
   return {name, [read](const Interface& interface) {
             const nb::gil_scoped_acquire locked;
+            const nb::object by_name = nb::cpp_function([interface](const nb::tuple& args, const nb::dict& kwargs) {
+              return inputs_by_name(interface, args, kwargs);
+            });
             NamedTensors tensors;
-            for (const auto& [input, dtype, sizes, bytes] : nb::cast<Given>(read(interface.structure)))
+            for (const auto& [input, dtype, sizes, bytes] : nb::cast<Given>(read(by_name)))
               tensors.push_back({input, static_cast<DType>(dtype), sizes, {bytes.c_str(), bytes.size()}});
             return tensors;
           }};

@@ -1,10 +1,10 @@
 """`fusee.export`: PyTorch writes a `.pt2`, and the rest is `fusee build`."""
 
-import json
 import os
 import pathlib
 import tempfile
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,6 @@ from fusee._core.internals import OpOverload, schema_of
 from fusee._core.options import parse_options
 from fusee._direct.compiled_module import CompiledModule
 from fusee._execute.tuning import tuning_settings
-from fusee._files.structure import inputs_of_call
 
 
 def _operators_of(program: torch.export.ExportedProgram) -> set[Any]:
@@ -53,11 +52,13 @@ def _targets(target: Any, device: str | None) -> list[str]:
     return [*(names or ()), *([device.partition(":")[0]] if device else ())]
 
 
-def _inputs_of(example: Example, number: int, structure: str) -> list[tuple[str, int, list[int], bytes]]:
+def _inputs_of(
+    example: Example, number: int, by_name: Callable[..., dict[str, Any]]
+) -> list[tuple[str, int, list[int], bytes]]:
     """As `_native.build_model` takes them."""
     inputs = []
     try:
-        for name, value in inputs_of_call(json.loads(structure), *example).items():
+        for name, value in by_name(*example).items():
             tensor = torch.as_tensor(value).detach().cpu()
             elements = tensor.resolve_conj().contiguous().flatten().view(torch.uint8).numpy().tobytes()
             inputs.append((name, TORCH_DTYPES.index(tensor.dtype), list(tensor.shape), elements))
