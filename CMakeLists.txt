@@ -127,6 +127,7 @@ fusee_layer(backend/gpu fusee_kernel_gpu fusee_runtime)
 set(parts_of_compile cpu gpu)
 fusee_layer(compile fusee_passes fusee_backend_cpu fusee_backend_gpu)
 fusee_layer(calibrate fusee_compile)
+fusee_layer(explain fusee_compile)
 
 if(FUSEE_LLVM)
   find_program(LLVM_CONFIG NAMES llvm-config-19 llvm-config-20 llvm-config-21 llvm-config REQUIRED)
@@ -185,17 +186,19 @@ if(FUSEE_PYTHON)
   find_package(nanobind CONFIG REQUIRED)
   file(GLOB bindings CONFIGURE_DEPENDS python/bindings/*.cpp)
   nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${bindings})
-  target_link_libraries(_native PRIVATE fusee_calibrate)
+  target_link_libraries(_native PRIVATE fusee_calibrate fusee_explain)
   if(FUSEE_FILES)
     target_link_libraries(_native PRIVATE fusee_package)
   else()
     set_source_files_properties(python/bindings/model_files.cpp python/bindings/tuning.cpp python/bindings/measuring.cpp
-                                python/bindings/loaded_model.cpp PROPERTIES HEADER_FILE_ONLY ON)
+                                python/bindings/loaded_model.cpp python/bindings/structure.cpp
+                                PROPERTIES HEADER_FILE_ONLY ON)
     target_compile_definitions(_native PRIVATE FUSEE_WITHOUT_FILES)
   endif()
   # Every call of a model goes through these.
   set_source_files_properties(python/bindings/assumptions.cpp python/bindings/runner.cpp python/bindings/watching.cpp
-                              python/bindings/loaded_model.cpp python/bindings/pytorch.cpp PROPERTIES COMPILE_OPTIONS -O2)
+                              python/bindings/loaded_model.cpp python/bindings/pytorch.cpp
+                              python/bindings/structure.cpp PROPERTIES COMPILE_OPTIONS -O2)
   set_source_files_properties(python/bindings/library.cpp PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/include)
   # Triton brings an LLVM of its own into the process, so ours must stay out of sight.
   target_link_options(_native PRIVATE -Wl,--exclude-libs,ALL)

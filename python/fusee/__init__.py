@@ -6,11 +6,10 @@ from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
 import fusee._native as _native
+from fusee._native import Explanation, Node
 from fusee._profile.benchmark import Timings
-from fusee._profile.explanation import Explanation
 
 if TYPE_CHECKING:
-    from fusee._library.graph_passes import Node
     from fusee._library.library import Library
 
 __all__ = [
@@ -30,15 +29,11 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """These two need PyTorch, which `import fusee` does not load."""
+    """`Library` needs PyTorch, which `import fusee` does not load."""
     if name == "Library":
         from fusee._library.library import Library
 
         return Library
-    if name == "Node":
-        from fusee._library.graph_passes import Node
-
-        return Node
     raise AttributeError(f"module 'fusee' has no attribute {name!r}")
 
 

@@ -1,16 +1,13 @@
 """Lets `fusee.explain` see what is compiled, and what falls back, while it runs a model."""
 
-from __future__ import annotations
-
 from contextvars import ContextVar
-from typing import Protocol
+from typing import Any, Protocol
 
 from fusee import _native
-from fusee._execute.variant import Variant
 
 
 class CompileListener(Protocol):
-    def compiled(self, variant: Variant, device: _native.Device | None) -> None: ...
+    def compiled(self, variant: Any, device: _native.Device | None) -> None: ...
     def chose_format(self, names: tuple[str, ...], note: _native.WeightNote) -> None: ...
     def fell_back(self, problem: str) -> None: ...
 

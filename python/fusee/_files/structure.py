@@ -5,21 +5,9 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from fusee._files.results import Results
+
 Node = dict[str, Any]
-
-
-class Results(dict[Any, Any]):
-    """Stands for a dict or for a class with fields, such as transformers' outputs."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(f"the results have no {name!r}, only {', '.join(map(str, self))}")
-        return self[name]
-
-    def __missing__(self, key: Any) -> Any:
-        if isinstance(key, int) and all(isinstance(name, str) for name in self):
-            return list(self.values())[key]
-        raise KeyError(key)
 
 
 def _constant(node: Node) -> Any:
