@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from fusee import _native
-from fusee._core.internals import OpOverload, can_decompose, schema_of, schemas_named
-from fusee._direct.piece import tensors_in
+from fusee._core.internals import OpOverload, can_decompose, schema_of, schemas_named, tree_leaves
 
 aten = torch.ops.aten
 
@@ -45,7 +44,8 @@ class Description:
     stand_in: Any = None
 
     def written_tensors(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-        return tensors_in([args[place] if place < len(args) else kwargs.get(name) for name, place in self.written])
+        given = [args[place] if place < len(args) else kwargs.get(name) for name, place in self.written]
+        return [target for target in tree_leaves(given) if target is not None]
 
 
 @functools.cache
