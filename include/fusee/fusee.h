@@ -24,6 +24,8 @@ typedef enum FuseeStatus {
   FUSEE_UNSUPPORTED = 4,
   /// An input is missing or unknown, or has a wrong dtype or size.
   FUSEE_BAD_INPUT = 5,
+  /// `fusee_session_cancel` has ended the run.
+  FUSEE_CANCELLED = 6,
 } FuseeStatus;
 
 /// What the last failed call on this thread had to say. It is valid until another one fails there.
@@ -72,8 +74,11 @@ int fusee_session_threads(const FuseeSession* session);
 /// it lies, and writes there if `forward` does. Bools have DLPack's code 6, and fp8 its codes 10 and 12.
 FuseeStatus fusee_session_set_input(FuseeSession* session, const char* name, const DLTensor* tensor);
 FuseeStatus fusee_session_run(FuseeSession* session);
-/// A row-major result. It belongs to the session, and lasts until the end of its next run, so it can be an input to
-/// that.
+/// Ends the run that is under way, if any, at its next task or iteration. Any thread or signal handler may call it.
+/// What the model writes may be left half written.
+void fusee_session_cancel(FuseeSession* session);
+/// A row-major result. A size that depends on data may be 0. It belongs to the session, and lasts until the end of its
+/// next run, so it can be an input to that.
 FuseeStatus fusee_session_output(const FuseeSession* session, const char* name, DLTensor* tensor);
 /// Gives the model's buffers the contents that they were exported with.
 FuseeStatus fusee_session_reset(FuseeSession* session);

@@ -78,6 +78,7 @@ class Session {
     check(fusee_session_set_input(get(), name.c_str(), &tensor));
   }
   void run() { check(fusee_session_run(get())); }
+  void cancel() { fusee_session_cancel(get()); }
   DLTensor output(const std::string& name) const {
     DLTensor tensor{};
     check(fusee_session_output(get(), name.c_str(), &tensor));

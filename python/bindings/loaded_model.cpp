@@ -1,4 +1,5 @@
-// A call of a `.fusee` file on PyTorch's tensors or NumPy's arrays. `_files/arrays.py` handles those of an unusual kind.
+// A call of a `.fusee` file on PyTorch's tensors or NumPy's arrays. `_files/arrays.py` handles those of an unusual
+// kind.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -67,13 +68,16 @@ class LoadedModel {
     const bool gives_tensors =
         std::ranges::any_of(held, &Held::is_tensor) || (std::ranges::none_of(held, &Held::is_array) && has_torch());
 
-    PlannedCall planned = model.plan(inputs);
+    const PlannedCall planned = model.plan(inputs);
     nb::list outputs;
-    for (TensorView& output : planned.outputs) outputs.append(gives_tensors ? new_tensor(output) : new_array(output));
+    const auto allocate = [&](std::vector<TensorView>& views) {
+      const nb::gil_scoped_acquire locked;
+      for (TensorView& output : views) outputs.append(gives_tensors ? new_tensor(output) : new_array(output));
+    };
     const int threads = threads_ != 0 ? threads_ : gives_tensors ? torch_->threads() : cores_;
     {
       const nb::gil_scoped_release unlocked;
-      model.run(planned, state, {gives_tensors ? launch_on_openmp : launch_on_own_threads, threads});
+      model.run(planned, state, {gives_tensors ? launch_on_openmp : launch_on_own_threads, threads}, allocate);
     }
     for (size_t i = 0; i < ports.size(); ++i)
       if (ports[i].is_written && held[i].is_tensor)

@@ -125,6 +125,10 @@ FuseeStatus fusee_session_run(FuseeSession* session) {
   return attempt(__func__, {session}, [&] { session->run(); });
 }
 
+void fusee_session_cancel(FuseeSession* session) {
+  if (session != nullptr) session->cancel();
+}
+
 FuseeStatus fusee_session_output(const FuseeSession* session, const char* name, DLTensor* tensor) {
   return attempt(__func__, {session, name, tensor}, [&] {
     const size_t position = position_of(session->model().interface().outputs, name, "output");

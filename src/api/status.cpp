@@ -16,6 +16,8 @@ Outcome current_failure() {
     return outcome(FUSEE_UNSUPPORTED, error);
   } catch (const BadInput& error) {
     return outcome(FUSEE_BAD_INPUT, error);
+  } catch (const Cancelled& error) {
+    return outcome(FUSEE_CANCELLED, error);
   } catch (const std::bad_alloc&) {
     return {FUSEE_FAILED, "fusee: there is not enough memory."};
   } catch (const std::exception& error) {

@@ -6,11 +6,14 @@
 #include <set>
 
 #include "calibrate/harm.h"
+#include "compile/compile_module.h"
+#include "compile/split_module.h"
 #include "compile/stages.h"
 #include "core/counters.h"
 #include "core/error.h"
 #include "core/log.h"
 #include "graph/specialize.h"
+#include "runtime/module_runner.h"
 
 namespace fusee {
 namespace {
@@ -18,6 +21,8 @@ namespace {
 /// Examples are kept until they have this much work, or are this many.
 constexpr double enough_flops = 2e10;
 constexpr int most_kept_examples = 16;
+/// Of one graph. A loop's body has a call for each iteration.
+constexpr size_t most_kept_calls = 256;
 /// For all trials together: some tens of seconds on two cores. A trial computes each layer in both forms.
 constexpr double most_trial_flops = 8e12;
 constexpr int fewest_trials = 16;
@@ -65,6 +70,34 @@ CompileOptions Calibrator::Subject::calibrated(const Calibration& calibration) c
 }
 
 size_t Calibrator::add_graph(const Graph& graph, const CompileOptions& options, const InputNames& names) {
+  if (has_control_flow(graph)) {
+    graphs_.emplace_back(add_parts(graph, options, names));
+  } else {
+    graphs_.emplace_back(add_subject(graph, options, names));
+  }
+  return graphs_.size() - 1;
+}
+
+Calibrator::Joined Calibrator::add_parts(const Graph& graph, const CompileOptions& options, const InputNames& names) {
+  CompileOptions exact = options;
+  exact.passes.freezing = {};
+  Joined joined{compile_module(graph, exact)};
+  for (const Program& part : joined.program.module->parts) joined.parts.emplace_back(part);
+  const SplitModule split = split_module(graph);
+  for (size_t position = 0; position < split.module.steps.size(); ++position) {
+    const auto* step = std::get_if<CallStep>(&split.module.steps[position]);
+    if (step == nullptr) continue;
+    InputNames own;
+    for (size_t i = 0; i < step->inputs.size(); ++i)
+      if (step->inputs[i].space == BufferId::Space::input && names.contains(step->inputs[i].index))
+        own[i] = names.at(step->inputs[i].index);
+    if (!own.empty())
+      joined.subjects[position] = add_subject(split.graphs[step->part], options_for(*step, options), own);
+  }
+  return joined;
+}
+
+size_t Calibrator::add_subject(const Graph& graph, const CompileOptions& options, const InputNames& names) {
   Subject& subject = subjects_.emplace_back(with_results_in_f32(graph), options, names);
   const Freezing& freezing = options.passes.freezing;
   const std::vector<Node*> inputs = graph.inputs();
@@ -110,12 +143,35 @@ void Calibrator::begin_example(std::string name) {
 }
 
 void Calibrator::observe(size_t graph, GraphCall call) {
-  Subject& subject = subjects_.at(graph);
+  if (const auto* joined = std::get_if<Joined>(&graphs_.at(graph))) return observe_parts(*joined, call);
+  observe_subject(subjects_[std::get<size_t>(graphs_[graph])], std::move(call));
+}
+
+void Calibrator::observe_parts(const Joined& joined, const GraphCall& call) {
+  const Module& module = *joined.program.module;
+  std::map<const CallStep*, size_t> subjects;
+  for (const auto& [position, subject] : joined.subjects)
+    subjects[&std::get<CallStep>(module.steps[position])] = subject;
+  const std::vector<void*> no_outputs(joined.program.outputs.size());
+  const LoadOptions on_cpu;
+  ModuleRunner(joined.program, on_cpu)
+      .run({call.sizes, call.inputs, no_outputs, call.team, call.call_out}, [&](const CallStep& step, const Call& own) {
+        if (subjects.contains(&step))
+          observe_subject(
+              subjects_[subjects.at(&step)],
+              {{own.sizes.begin(), own.sizes.end()}, {own.inputs.begin(), own.inputs.end()}, call.team, call.call_out});
+        // The last would write the caller's inputs, and nothing needs its results.
+        if (&step != &std::get<CallStep>(module.steps.back())) joined.parts[step.part].run(own);
+      });
+}
+
+void Calibrator::observe_subject(Subject& subject, GraphCall call) {
   const std::vector<Node*> inputs = subject.graph.inputs();
   for (const size_t input : subject.arguments) {
     has_arguments_ = true;
     has_elements_ |= product(inputs[input]->sizes()).evaluate(call.sizes) > 0;
   }
+  const bool keeps = keeps_example_ && subject.kept.size() < most_kept_calls;
   Results results = subject.statistics->run(call);
   const std::span added = std::span(results).subspan(subject.graph.outputs.size());
   for (size_t i = 0; i < subject.arguments.size(); ++i) {
@@ -133,10 +189,10 @@ void Calibrator::observe(size_t graph, GraphCall call) {
     Bundle& bundle = bundles_[subject.bundles.at(layer.source)];
     add_to(bundle.squares, added[2 * i]);
     add_to(bundle.shares, added[2 * i + 1]);
-    if (keeps_example_) bundle.flops += static_cast<double>(layer.flops.evaluate(call.sizes));
+    if (keeps) bundle.flops += static_cast<double>(layer.flops.evaluate(call.sizes));
   }
   results.resize(subject.float_results);
-  if (keeps_example_ && !subject.layers.empty() && !results.empty()) keep(subject, std::move(call), std::move(results));
+  if (keeps && !subject.layers.empty() && !results.empty()) keep(subject, std::move(call), std::move(results));
 }
 
 void Calibrator::keep(Subject& subject, GraphCall call, Results exact) {

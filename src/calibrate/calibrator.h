@@ -64,6 +64,18 @@ class Calibrator {
     CompileOptions calibrated(const Calibration& calibration) const;
   };
 
+  /// A graph with control flow. Its parts are the subjects, and it runs exactly to give them their arguments.
+  struct Joined {
+    Program program;
+    std::deque<Executable> parts;
+    /// By the position of a step that calls a part.
+    std::map<size_t, size_t> subjects;
+  };
+
+  size_t add_subject(const Graph& graph, const CompileOptions& options, const InputNames& names);
+  Joined add_parts(const Graph& graph, const CompileOptions& options, const InputNames& names);
+  void observe_subject(Subject& subject, GraphCall call);
+  void observe_parts(const Joined& joined, const GraphCall& call);
   void assign_bundles(Subject& subject);
   void keep(Subject& subject, GraphCall call, Results exact);
   double kept_flops() const;
@@ -75,6 +87,8 @@ class Calibrator {
 
   const bool measures_;
   std::deque<Subject> subjects_;
+  /// By their numbers. One without control flow is a subject itself.
+  std::deque<std::variant<size_t, Joined>> graphs_;
   std::vector<Bundle> bundles_;
   std::map<std::string, size_t> bundle_by_name_;
   std::string example_;

@@ -7,7 +7,8 @@
 #include "format/model_file.h"
 #include "model/arguments.h"
 #include "runtime/call.h"
-#include "runtime/places.h"
+#include "runtime/footprint.h"
+#include "runtime/module.h"
 
 namespace fusee::cli {
 namespace {
@@ -96,24 +97,25 @@ void add_target(const ModelFile& file, const TargetCode& target, Report& report)
   std::vector<int64_t> example;
   for (const SizeRange& range : file.description().interface.sizes) example.push_back(range.example);
   const Program program = file.program(target.variants[0]);
-  const size_t kernels = program.code.functions.size() + program.device_functions.size();
-  const size_t arena = slot_offsets(program, example, 64).back();
+  size_t kernels = 0;
+  for (const Program& part : parts_of(program)) kernels += part.code.functions.size() + part.device_functions.size();
+  const size_t arena = footprint_of(program, example).arena;
   report.json["targets"].push_back({{"name", target.name},
                                     {"programs", target.variants.size()},
                                     {"kernels", kernels},
-                                    {"steps", program.steps.size()},
+                                    {"steps", step_count(program)},
                                     {"code_bytes", code},
                                     {"weight_bytes", weights},
                                     {"arena_bytes", arena}});
   report.text +=
       fmt::format("  {:<12}{:>9}{:>9}{:>7}{:>12}{:>12}{:>12}\n", target.name, target.variants.size(), kernels,
-                  program.steps.size(), describe_bytes(code), describe_bytes(weights), describe_bytes(arena));
+                  step_count(program), describe_bytes(code), describe_bytes(weights), describe_bytes(arena));
 }
 
 void add_kernels(const Program& program, Report& report) {
   Json& list = report.json["steps"] = Json::array();
   report.text += "\nsteps:\n";
-  for (const Note& note : program.notes) {
+  for (const Note& note : notes_of(program)) {
     list.push_back({{"operation", note.operation},
                     {"dtype", name_of(note.dtype)},
                     {"sizes", note.sizes},

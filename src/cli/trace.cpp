@@ -2,6 +2,7 @@
 
 #include "format/files.h"
 #include "measure/statistics.h"
+#include "runtime/module.h"
 
 namespace fusee::cli {
 namespace {
@@ -28,8 +29,12 @@ Json event_for(const Program& program, size_t step, bool has_example_sizes, doub
 
 void Trace::add(const std::string& name, Session& session) {
   const Program& program = session.program();
-  std::vector<std::vector<double>> samples(program.steps.size());
-  std::vector<double> seconds(program.steps.size());
+  std::vector<std::pair<const Program*, size_t>> steps;
+  for (const Program& part : parts_of(program))
+    for (size_t step = 0; step < part.steps.size(); ++step) steps.emplace_back(&part, step);
+  const bool has_example_sizes = session.model().interface().sizes.empty() && !program.module;
+  std::vector<std::vector<double>> samples(steps.size());
+  std::vector<double> seconds(steps.size());
   for (int call = 0; call < calls; ++call) {
     session.run(seconds);
     for (size_t step = 0; step < seconds.size(); ++step) samples[step].push_back(seconds[step]);
@@ -41,7 +46,7 @@ void Trace::add(const std::string& name, Session& session) {
   for (size_t step = 0; step < samples.size(); ++step) {
     const double median = measure::median_of(samples[step]).middle;
     const int64_t length = std::llround(median * 1e9);
-    Json& event = events_.emplace_back(event_for(program, step, session.model().interface().sizes.empty(), median));
+    Json& event = events_.emplace_back(event_for(*steps[step].first, steps[step].second, has_example_sizes, median));
     event.update(track);
     event.update({{"ph", "X"}, {"ts", static_cast<double>(start) / 1e3}, {"dur", static_cast<double>(length) / 1e3}});
     start += length + 1;

@@ -4,10 +4,12 @@
 
 #include "backend/cpu/targets.h"
 #include "compile/cache.h"
+#include "compile/compile_module.h"
 #include "compile/cpu/dispatch_key.h"
 #include "compile/cpu/program.h"
 #include "compile/gpu/program.h"
 #include "compile/memory_plan.h"
+#include "compile/split_module.h"
 #include "compile/stages.h"
 #include "core/counters.h"
 #include "core/environment.h"
@@ -104,6 +106,7 @@ std::string describe_target(const CompileOptions& options) {
 
 Program compile(Graph graph, const CompileOptions& options) {
   validate(options.passes);
+  if (has_control_flow(graph)) return compile_module(graph, options);
   Sites tuned{options.schedules.look_up};
   Sites* const sites = tuned.look_up ? &tuned : nullptr;
   // Nothing identifies the code of a user's pass, so what it does to this graph stands for it.

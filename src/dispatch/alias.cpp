@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "dispatch/control_flow_state.h"
 #include "dispatch/trace.h"
 
 namespace fusee {
@@ -64,6 +65,7 @@ void Alias::write(Node* value) {
   } else {
     value = scatter_through(graph, storage->contents, steps, value);
   }
+  if (ControlFlow* flow = traced_control_flow()) flow->note_write(storage);
   storage->contents = value;
   ++storage->writes;
 }
@@ -75,7 +77,9 @@ bool Alias::is_invertible() const {
 bool Alias::covers_storage() const { return std::ranges::all_of(steps, only_rearranges); }
 
 Tensor with_new_storage(Node* contents) {
-  return functional_tensor(contents->type, {.storage = std::make_shared<Storage>(Storage{.contents = contents})});
+  const ControlFlow* flow = traced_control_flow();
+  const Storage storage{.contents = contents, .region = flow != nullptr ? flow->region() : 0};
+  return functional_tensor(contents->type, {.storage = std::make_shared<Storage>(storage)});
 }
 
 Tensor view_of(Alias& source, Node* view) {

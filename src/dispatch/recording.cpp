@@ -10,6 +10,7 @@ namespace fusee {
 
 void Recording::set_origin(std::string origin) {
   graph_.origin = std::make_shared<const std::string>(std::move(origin));
+  control_flow_.forget_refusals();
 }
 
 Sym Recording::add_size(std::optional<int64_t> lowest, int64_t hint) {
@@ -19,7 +20,7 @@ Sym Recording::add_size(std::optional<int64_t> lowest, int64_t hint) {
 }
 
 bool Recording::assume_at_most(const Sym& a, const Sym& b) {
-  const TraceScope trace(graph_, default_float_);
+  const TraceScope scope = trace();
   return fusee::assume_at_most(a, b);
 }
 
@@ -29,24 +30,36 @@ Tensor Recording::add_input(const StridedType& input) {
 }
 
 Tensor Recording::add_constant(const Tensor& host) {
-  const TraceScope trace(graph_, default_float_);
+  const TraceScope scope = trace();
   return with_new_storage(node_of(host));
 }
 
 Value Recording::call(const Operator& op, Stack positional, Keywords keywords) {
-  const TraceScope trace(graph_, default_float_, follows_cuda_);
+  const TraceScope scope = trace();
   const KeyScope factories_too({.included = {Key::functionalize}});
-  return op.call_boxed(std::move(positional), std::move(keywords));
+  const size_t first = graph_.nodes.size();
+  try {
+    return op.call_boxed(std::move(positional), std::move(keywords));
+  } catch (const Error&) {
+    // The caller may go on, with a call-out, say. Aliases may point to the new nodes, so they can only be disarmed.
+    for (const auto& node : std::span(graph_.nodes).subspan(first))
+      if (node->is(Family::control) && node->op != Prim::read && node->op != Prim::check)
+        *node = {Prim::full,
+                 {},
+                 {node->type.dtype, node->sizes(), is_float(node->type.dtype) ? Attribute(0.0) : Sym()},
+                 node->type};
+    throw;
+  }
 }
 
 void Recording::write(const Tensor& target, const Tensor& value) {
-  const TraceScope trace(graph_, default_float_);
+  const TraceScope scope = trace();
   fusee::write(target, value);
 }
 
 Tensors Recording::call_out(int id, const std::string& name, const std::vector<StridedTensor>& operands,
                             const Shape& integers, const std::vector<StridedType>& results) {
-  const TraceScope trace(graph_, default_float_);
+  const TraceScope scope = trace();
   std::vector<Node*> stored;
   for (const auto& [tensor, strides] : operands) {
     Node* value = read(tensor);
@@ -65,7 +78,7 @@ Tensors Recording::call_out(int id, const std::string& name, const std::vector<S
 }
 
 Tensor Recording::collective(const Tensor& value, const Collective& collective) {
-  const TraceScope trace(graph_, default_float_);
+  const TraceScope scope = trace();
   if (collective.kind == "reduce_scatter")
     require(assume_equal(value.size(0) % collective.group.ranks, 0), "{} ranks cannot share {} rows evenly",
             collective.group.ranks, value.size(0).hint());
@@ -89,7 +102,7 @@ bool Recording::has_distinct_elements(size_t input) {
 }
 
 Graph Recording::finish(const std::vector<StridedTensor>& outputs) {
-  const TraceScope trace(graph_, default_float_);
+  const TraceScope scope = trace();
   for (const auto& [tensor, strides] : outputs)
     graph_.outputs.push_back(graph_.add(Prim::copy, {read(tensor)}, {strides}));
 

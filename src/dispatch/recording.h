@@ -1,6 +1,8 @@
 #pragma once
 
+#include "dispatch/control_flow_state.h"
 #include "dispatch/registry.h"
+#include "dispatch/trace.h"
 #include "graph/collective.h"
 
 namespace fusee {
@@ -20,7 +22,8 @@ struct StridedTensor {
 /// Builds the graph of a program whose tensors may be viewed and written, one operator call at a time.
 class Recording {
  public:
-  explicit Recording(DType default_float = DType::f32) : default_float_(default_float) {}
+  explicit Recording(DType default_float = DType::f32, Guesses guesses = {})
+      : default_float_(default_float), control_flow_(graph_, std::move(guesses)) {}
   Recording(const Recording&) = delete;
   Recording& operator=(const Recording&) = delete;
 
@@ -31,6 +34,9 @@ class Recording {
 
   /// What has been recorded so far.
   Graph& graph() { return graph_; }
+  /// Lets this thread call operators and `control_flow.h` directly, for as long as the result lives.
+  TraceScope trace() { return TraceScope(graph_, default_float_, follows_cuda_, &control_flow_); }
+  const ControlFlow& control_flow() const { return control_flow_; }
 
   /// A size that the caller passes. `lowest` is checked at each call.
   Sym add_size(std::optional<int64_t> lowest, int64_t hint);
@@ -64,6 +70,7 @@ class Recording {
   Graph graph_;
   DType default_float_;
   bool follows_cuda_ = false;
+  ControlFlow control_flow_;
   std::vector<Input> inputs_;
 };
 

@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "core/error.h"
+#include "dispatch/control_flow.h"
+#include "dispatch/control_flow_state.h"
 
 namespace fusee {
 namespace {
@@ -12,8 +14,18 @@ thread_local const TraceScope* innermost = nullptr;
 
 void record(const Guard& guard) {
   if (innermost == nullptr) return;
+  if (depends_on_data(guard.value)) {
+    for (const Sym& margin : {guard.value, guard.is_equality ? -guard.value : guard.value})
+      if (!is_known_at_most(0, margin)) traced_control_flow()->add_check(margin, "");
+    return;
+  }
   std::vector<Guard>& guards = traced_graph().guards;
   if (std::ranges::find(guards, guard) == guards.end()) guards.push_back(guard);
+}
+
+bool refuse(Shape margins) {
+  if (ControlFlow* flow = traced_control_flow()) flow->note_refusal(std::move(margins));
+  return false;
 }
 
 }  // namespace
@@ -45,14 +57,14 @@ Node* node_of(const Tensor& tensor) {
 }
 
 bool assume_at_most(const Sym& a, const Sym& b) {
-  if (a.hint() > b.hint()) return false;
+  if (a.hint() > b.hint()) return refuse({b - a});
   if (!proves_at_most(a, b)) record({b - a});
   return true;
 }
 
 bool assume_equal(const Sym& a, const Sym& b) {
   if (a == b) return true;
-  if (a.hint() != b.hint()) return false;
+  if (a.hint() != b.hint()) return refuse({b - a, a - b});
   record({a - b, true});
   return true;
 }
@@ -60,10 +72,14 @@ bool assume_equal(const Sym& a, const Sym& b) {
 bool is_at_most(const Sym& a, const Sym& b) { return assume_at_most(a, b) || !assume_at_most(b + 1, a); }
 
 bool is_equal(const Sym& a, const Sym& b) {
-  return assume_equal(a, b) || !(assume_at_most(a + 1, b) || assume_at_most(b + 1, a));
+  if (assume_equal(a, b)) return true;
+  // A number from data may well turn out on the other side, and recording again is dearer for those.
+  if (depends_on_data(a - b)) return !assume_at_most(1, max(a - b, b - a));
+  return !(assume_at_most(a + 1, b) || assume_at_most(b + 1, a));
 }
 
 int64_t specialize(const Sym& value) {
+  require<Unsupported>(!depends_on_data(value), "it needs a fixed number, but gets one that depends on data");
   assume_equal(value, value.hint());
   return value.hint();
 }

@@ -49,7 +49,8 @@ const Atom* lone_symbol(const Sym& size) {
 }
 
 std::string describe_size(const Sym& size, const Interface& interface) {
-  return size.str([&](const Atom& symbol) { return name_of_symbol(symbol, interface); });
+  return size == Port::from_data ? "?"
+                                 : size.str([&](const Atom& symbol) { return name_of_symbol(symbol, interface); });
 }
 
 std::string encode(const Description& description) {

@@ -18,7 +18,10 @@ struct SizeRange {
 
 /// An input or an output. Its elements are row-major.
 struct Port {
+  static constexpr int64_t from_data = -1;
+
   std::string name;
+  /// An output's size may be `from_data`.
   Type type;
   bool is_written = false;
   /// For an integer that `forward` takes. It is an i64 of rank 0.
@@ -64,7 +67,8 @@ struct Source {
   uint32_t index = 0;
 };
 
-/// A program for the sizes that its guards accept. Its first outputs are the interface's; the rest are only checks.
+/// A program for the sizes that its guards accept. Its first outputs are the interface's. In version 1 more may follow,
+/// which were computed only for their faults.
 struct Variant {
   /// The blob that encodes it.
   uint32_t program = 0;

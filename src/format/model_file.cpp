@@ -9,6 +9,7 @@
 
 #include "core/error.h"
 #include "format/encoding.h"
+#include "runtime/module.h"
 #include "runtime/places.h"
 #include "runtime/strided.h"
 
@@ -137,8 +138,10 @@ Program ModelFile::program(const Variant& variant) const {
     return call != nullptr &&
            (call->phase != Phase::whole || call->id < 0 || call->id >= std::ssize(description_.custom_operators));
   };
+  const auto has_bad_call = [&](const Program& part) { return std::ranges::any_of(part.steps, calls_nothing); };
   if (program.size_count != std::ssize(interface.sizes) || program.outputs.size() < interface.outputs.size() ||
-      !std::ranges::equal(program.inputs, variant.sources, fits) || std::ranges::any_of(program.steps, calls_nothing))
+      !std::ranges::equal(program.inputs, variant.sources, fits) ||
+      std::ranges::any_of(parts_of(program), has_bad_call))
     fail_as_damaged("a program does not fit the description");
   return program;
 }

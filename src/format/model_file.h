@@ -8,7 +8,7 @@
 
 namespace fusee {
 
-inline constexpr uint32_t format_version = 1;
+inline constexpr uint32_t format_version = 2;
 
 /// Errors name the file. They are BadFile, or Unsupported for a later version.
 class ModelFile {

@@ -1,7 +1,7 @@
 // A binding has to name every field, so one that is added to its struct but not here fails to build.
 
 #include "format/encoding.h"
-#include "format/tables.h"
+#include "format/module_encoding.h"
 
 namespace fusee {
 namespace {
@@ -26,17 +26,16 @@ class ProgramWriter : TableWriter {
       return stored::Temporary(size(bytes), slot);
     });
     const auto stored_steps = each(steps);
+    const auto stored_module = module ? write_module(*this, *module) : 0;
     return finish(stored::CreateProgram(
         out, expressions(), number_of(device), bytes(code.bytes), each(code.functions), each(code.imports),
         each(device_functions), each(faults), size_count, stored_inputs, stored_guards, stored_outputs, each(constants),
-        stored_temporaries, slot_count, stored_steps, each(notes), each(packings), each(weight_notes)));
+        stored_temporaries, slot_count, stored_steps, each(notes), each(packings), each(weight_notes), stored_module));
   }
 
  private:
   template <class Table>
   using Offset = flatbuffers::Offset<Table>;
-
-  static stored::BufferId id_of(const BufferId& buffer) { return {number_of(buffer.space), buffer.index}; }
 
   Offset<flatbuffers::String> put(const std::string& item) { return text(item); }
   Offset<stored::Bytes> put(const std::vector<std::byte>& item) { return stored::CreateBytes(out, bytes(item)); }
@@ -150,7 +149,8 @@ class ProgramReader : TableReader {
             {},
             each(it.notes()),
             each(it.packings()),
-            each(it.weight_notes())};
+            each(it.weight_notes()),
+            it.module_() != nullptr ? std::make_shared<const Module>(read_module(*this, *it.module_())) : nullptr};
   }
 
  private:
@@ -159,7 +159,7 @@ class ProgramReader : TableReader {
   std::string get(const flatbuffers::String* it) { return text(it); }
   std::vector<std::byte> get(const stored::Bytes* it) { return bytes(it->bytes()); }
   Code::Symbol get(const stored::Symbol* it) { return {text(it->name()), it->offset(), it->size()}; }
-  static BufferId get(const stored::BufferId* it) { return {choice(it->space(), BufferId::Space::fault), it->index()}; }
+  static BufferId get(const stored::BufferId* it) { return buffer_of(it); }
   BufferView get(const stored::BufferView* it) { return {get(it->buffer()), type(it->type()), shape(it->strides())}; }
   Fault get(const stored::Fault* it) { return {choice(it->kind(), Fault::Kind::division_by_zero), text(it->origin())}; }
   Guard get(const stored::Guard* it) { return {size(it->value()), it->is_equality()}; }
@@ -226,7 +226,9 @@ std::string encode(const Program& program) { return ProgramWriter().program(prog
 
 Program decode_program(std::string_view bytes) {
   const auto& root = verified_root<stored::Program>(bytes);
-  return ProgramReader(*root.expressions(), bytes.size(), root.size_count()).program(root);
+  const auto* guesses = root.module_() != nullptr ? root.module_()->guesses() : nullptr;
+  const int64_t size_count = int64_t{root.size_count()} + (guesses != nullptr ? guesses->size() : 0);
+  return ProgramReader(*root.expressions(), bytes.size(), size_count).program(root);
 }
 
 std::string encode(const Sym& size) {

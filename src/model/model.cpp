@@ -6,6 +6,7 @@
 #include "core/join.h"
 #include "core/log.h"
 #include "model/arguments.h"
+#include "runtime/module.h"
 #include "runtime/strided.h"
 
 namespace fusee {
@@ -108,18 +109,23 @@ PlannedCall Model::plan(std::span<const std::optional<TensorView>> inputs) const
                    join(call.sizes, spell));
   }
   call.variant = fitting - variants_.begin();
-  for (size_t i = 0; i < interface().outputs.size(); ++i) {
-    const Type& type = fitting->executable->program().outputs[i].type;
-    std::vector<int64_t> sizes = evaluate(type.sizes, call.sizes);
-    require<BadInput>(checked_bytes(type.dtype, sizes).has_value(), "fusee: output '{}' would be {}, which cannot be.",
-                      interface().outputs[i].name, Type{type.dtype, {sizes.begin(), sizes.end()}}.str());
-    call.outputs.push_back(row_major_view(nullptr, type.dtype, std::move(sizes)));
-  }
   return call;
 }
 
-void Model::run(const PlannedCall& call, State& state, Team team, std::span<double> step_seconds) const {
-  const Loaded& loaded = variants_[call.variant];
+void Model::run(const PlannedCall& call, State& state, Team team, AllocateOutputs allocate,
+                std::span<double> step_seconds) const {
+  std::exception_ptr refusal;
+  for (const Loaded& loaded : std::span(variants_).subspan(call.variant)) try {
+      if (refusal && !loaded.executable->accepts(call.sizes)) continue;
+      return run_variant(loaded, call, state, team, allocate, refusal ? std::span<double>() : step_seconds);
+    } catch (const CheckFailed&) {
+      if (!refusal) refusal = std::current_exception();
+    }
+  std::rethrow_exception(refusal);
+}
+
+void Model::run_variant(const Loaded& loaded, const PlannedCall& call, State& state, Team team,
+                        AllocateOutputs allocate, std::span<double> step_seconds) const {
   const Program& program = loaded.executable->program();
   std::vector<std::vector<std::byte>> borrowed;
   std::vector<std::pair<size_t, TensorView>> copies;
@@ -135,15 +141,28 @@ void Model::run(const PlannedCall& call, State& state, Team team, std::span<doub
     copy_elements(given, copies.emplace_back(index, row_major_view(inputs[i], given.dtype, given.sizes)).second);
   }
   std::vector<void*> outputs;
-  for (const TensorView& output : call.outputs) outputs.push_back(output.data);
-  for (size_t i = outputs.size(); i < program.outputs.size(); ++i) {
-    const Type& type = program.outputs[i].type;
-    outputs.push_back(borrowed.emplace_back(product(type.sizes).evaluate(call.sizes) * byte_size(type.dtype)).data());
-  }
+  const auto allocate_outputs = [&](std::span<const int64_t> sizes) {
+    std::vector<TensorView> views;
+    for (size_t i = 0; i < program.outputs.size(); ++i) {
+      const DType dtype = program.outputs[i].type.dtype;
+      std::vector<int64_t> own = evaluate(program.outputs[i].type.sizes, sizes);
+      if (!checked_bytes(dtype, own))
+        fail<BadInput>("fusee: an output would be {}, which cannot be.", Type{dtype, {own.begin(), own.end()}}.str());
+      views.push_back(row_major_view(nullptr, dtype, std::move(own)));
+    }
+    outputs.resize(views.size());
+    for (; views.size() > interface().outputs.size(); views.pop_back())
+      outputs[views.size() - 1] = borrowed.emplace_back(views.back().bytes()).data();
+    allocate(views);
+    std::ranges::transform(views, outputs.begin(), &TensorView::data);
+    return std::span<void* const>(outputs);
+  };
+  if (!program.module) allocate_outputs(call.sizes);
   const auto call_out = [this](const CallOut& step) {
     run_custom_kernel(kernels_[step.id], description().custom_operators[step.id], step);
   };
-  loaded.executable->run({call.sizes, inputs, outputs, team, call_out, nullptr, step_seconds});
+  loaded.executable->run({call.sizes, inputs, outputs, team, call_out, nullptr, step_seconds, capture_by_sizes, nullptr,
+                          std::cref(allocate_outputs)});
   if (target_.device != nullptr) target_.device->synchronize();
   for (const auto& [index, copy] : copies)
     if (interface().inputs[index].is_written) copy_elements(copy, call.inputs[index]);

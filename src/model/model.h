@@ -21,12 +21,14 @@ using State = std::vector<Memory>;
 
 /// A call whose inputs have been checked.
 struct PlannedCall {
+  /// The first that takes these sizes.
   size_t variant = 0;
   std::vector<int64_t> sizes;
   std::vector<TensorView> inputs;
-  /// Row-major. The caller gives them their `data`.
-  std::vector<TensorView> outputs;
 };
+
+/// Gives a call's row-major outputs their `data`, once their sizes are known.
+using AllocateOutputs = FunctionRef<void(std::vector<TensorView>& outputs)>;
 
 /// A loaded `.fusee` file. Any number of threads may use it at once.
 class Model {
@@ -45,7 +47,8 @@ class Model {
   /// Takes a tensor in the host's memory for each of the interface's inputs.
   PlannedCall plan(std::span<const std::optional<TensorView>> inputs) const;
   /// `step_seconds` is as in `Call`.
-  void run(const PlannedCall& call, State& state, Team team, std::span<double> step_seconds = {}) const;
+  void run(const PlannedCall& call, State& state, Team team, AllocateOutputs allocate,
+           std::span<double> step_seconds = {}) const;
   const Program& program_for(const PlannedCall& call) const { return variants_[call.variant].executable->program(); }
 
  private:
@@ -57,6 +60,8 @@ class Model {
   };
 
   Loaded load(const Variant& variant, Program program) const;
+  void run_variant(const Loaded& loaded, const PlannedCall& call, State& state, Team team, AllocateOutputs allocate,
+                   std::span<double> step_seconds) const;
   void* address_of_blob(uint32_t number);
 
   Description description_;

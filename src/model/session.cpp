@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/cancellation.h"
 #include "core/error.h"
 #include "model/arguments.h"
 #include "runtime/cpu/processor.h"
@@ -27,8 +28,9 @@ void Session::set_input(std::string_view name, TensorView tensor) {
 }
 
 void Session::run(std::span<double> step_seconds) {
+  *is_cancelled_ = false;
   outputs_.reset();
-  PlannedCall call = model_->plan(inputs_);
+  const PlannedCall call = model_->plan(inputs_);
   const auto is_read = [&](const BlockPool::Lease& memory) {
     return std::ranges::any_of(call.inputs, [&](const TensorView& input) {
       return reinterpret_cast<uintptr_t>(input.data) - reinterpret_cast<uintptr_t>(memory.data()) < memory.size();
@@ -37,15 +39,20 @@ void Session::run(std::span<double> step_seconds) {
   require<BadInput>(!is_read(memory_[0]) || !is_read(memory_[1]),
                     "fusee: an input is an output of the run before the last, which has ended. Pass a copy.");
   const int side = is_read(memory_[0]) ? 1 : 0;
-  std::vector<size_t> offsets{0};
-  constexpr size_t cache_line = 64;
-  for (const TensorView& output : call.outputs)
-    offsets.push_back(offsets.back() + padded(static_cast<int64_t>(output.bytes()), cache_line));
-  memory_[side] = {};
-  memory_[side] = large_memory_.lease(offsets.back(), small_memory_[side]);
-  for (size_t i = 0; i < call.outputs.size(); ++i) call.outputs[i].data = memory_[side].data() + offsets[i];
-  model_->run(call, state_, {.threads = threads_}, step_seconds);
-  outputs_ = std::move(call.outputs);
+  std::vector<TensorView> outputs;
+  const auto allocate = [&](std::vector<TensorView>& views) {
+    std::vector<size_t> offsets{0};
+    constexpr size_t cache_line = 64;
+    for (const TensorView& view : views)
+      offsets.push_back(offsets.back() + padded(static_cast<int64_t>(view.bytes()), cache_line));
+    memory_[side] = {};
+    memory_[side] = large_memory_.lease(offsets.back(), small_memory_[side]);
+    for (size_t i = 0; i < views.size(); ++i) views[i].data = memory_[side].data() + offsets[i];
+    outputs = views;
+  };
+  const CancellationScope cancellation(*is_cancelled_);
+  model_->run(call, state_, {.threads = threads_}, allocate, step_seconds);
+  outputs_ = std::move(outputs);
   if (!is_read(memory_[1 - side])) memory_[1 - side] = {};
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "model/model.h"
 #include "runtime/block_pool.h"
 
@@ -20,6 +22,8 @@ class Session {
   void set_input(std::string_view name, TensorView tensor);
   /// `step_seconds` is as in `Call`.
   void run(std::span<double> step_seconds = {});
+  /// Makes the run that is under way, if any, throw Cancelled. Any thread or signal handler may call it.
+  void cancel() { *is_cancelled_ = true; }
   /// The one that the inputs that are set would run.
   const Program& program() const { return model_->program_for(model_->plan(inputs_)); }
   /// Those of the last run, if it succeeded. They last until the next one ends.
@@ -29,6 +33,7 @@ class Session {
   std::shared_ptr<const Model> model_;
   State state_;
   int threads_;
+  std::unique_ptr<std::atomic<bool>> is_cancelled_ = std::make_unique<std::atomic<bool>>();
   std::vector<std::optional<TensorView>> inputs_;
   std::optional<std::vector<TensorView>> outputs_;
   /// A run whose input lies in one of these writes its outputs to the other.

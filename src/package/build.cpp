@@ -14,6 +14,7 @@
 #include "package/weights.h"
 #include "passes/freeze/name_patterns.h"
 #include "runtime/device.h"
+#include "runtime/module.h"
 
 namespace fusee {
 namespace {
@@ -177,9 +178,15 @@ class Builder {
   /// Empties the stored tensors that the program does not read.
   std::vector<Source> sources_of(Program& program) {
     std::vector<bool> is_read(program.inputs.size());
-    for (const Step& step : program.steps)
-      for (const BufferId buffer : buffers_of(step))
-        if (buffer.space == BufferId::Space::input) is_read[buffer.index] = true;
+    const auto note = [&](const std::vector<BufferId>& buffers) {
+      for (const BufferId buffer : buffers)
+        if (buffer.space == BufferId::Space::input && program.inputs[buffer.index].bytes != 0)
+          is_read[buffer.index] = true;
+    };
+    for (const Step& step : program.steps) note(buffers_of(step));
+    if (program.module)
+      for (const ModuleStep& step : program.module->steps)
+        if (const auto* call = std::get_if<CallStep>(&step)) note(call->inputs);
     std::vector<Source> sources;
     for (uint32_t input = 0; input < first_stored() + archive_.program().stored.size(); ++input) {
       if (input < first_stored()) {

@@ -26,6 +26,13 @@ std::vector<int64_t> evaluate(const Shape& shape, std::span<const int64_t> sizes
   return values;
 }
 
+bool all_hold(const std::vector<Guard>& guards, std::span<const int64_t> sizes) {
+  return std::ranges::all_of(guards, [&](const Guard& guard) {
+    const int64_t value = guard.value.evaluate(sizes);
+    return guard.is_equality ? value == 0 : value >= 0;
+  });
+}
+
 std::vector<size_t> argument_bytes(const Program& program, std::span<const int64_t> sizes) {
   std::vector<size_t> bytes;
   bytes.reserve(program.inputs.size() + program.outputs.size());

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <functional>
 
 #include "runtime/cpu/scheduler.h"
@@ -49,11 +48,11 @@ struct Call {
   TaskProfile* task_profile = nullptr;
   /// For a module, in place of `outputs`. It gets all sizes, once those that depend on data are known.
   std::function<std::span<void* const>(std::span<const int64_t> sizes)> allocate_outputs;
-  /// If not null, another thread may set it to end a module's loops with an error.
-  const std::atomic<bool>* is_cancelled = nullptr;
 };
 
 std::vector<int64_t> evaluate(const Shape& shape, std::span<const int64_t> sizes);
+
+bool all_hold(const std::vector<Guard>& guards, std::span<const int64_t> sizes);
 
 /// How many bytes each input spans, and then each output.
 std::vector<size_t> argument_bytes(const Program& program, std::span<const int64_t> sizes);

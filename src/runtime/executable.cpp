@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/linked_kernel.h"
 #include "runtime/cpu/engine.h"
+#include "runtime/module_engine.h"
 
 namespace fusee {
 namespace {
@@ -30,19 +31,19 @@ Executable::Executable(Program program, LoadOptions options)
   require(exist(options_.frozen, program_.inputs.size()) && exist(options_.host_inputs, program_.inputs.size()) &&
               exist(options_.host_outputs, program_.outputs.size()),
           "the options name an input or an output that this program does not have");
-  engine_ = device != nullptr ? device->load(program_, options_) : load_on_cpu(program_, options_);
+  engine_ = program_.module     ? load_module(program_, options_)
+            : device != nullptr ? device->load(program_, options_)
+                                : load_on_cpu(program_, options_);
 }
 
 bool Executable::accepts(std::span<const int64_t> sizes) const {
-  return std::ssize(sizes) == program_.size_count && std::ranges::all_of(program_.guards, [&](const Guard& guard) {
-           const int64_t value = guard.value.evaluate(sizes);
-           return guard.is_equality ? value == 0 : value >= 0;
-         });
+  return std::ssize(sizes) == program_.size_count && all_hold(program_.guards, sizes);
 }
 
 void Executable::run(const Call& call) const {
   require(accepts(call.sizes), "this program was not compiled for these sizes");
-  require(call.inputs.size() == program_.inputs.size() && call.outputs.size() == program_.outputs.size(),
+  require(call.inputs.size() == program_.inputs.size() &&
+              (program_.module || call.outputs.size() == program_.outputs.size()),
           "this program takes {} inputs and {} outputs", program_.inputs.size(), program_.outputs.size());
   require(call.team.threads >= 1, "a call needs at least one thread");
   if (program_.linked_kernels.empty()) return engine_->run(call);

@@ -18,6 +18,7 @@ struct Footprint {
   std::vector<size_t> alive;
 };
 
-Footprint footprint_of(const Program& program, std::span<const int64_t> sizes);
+/// A module's sizes from data are taken as they were guessed.
+Footprint footprint_of(const Program& program, std::span<const int64_t> given);
 
 }  // namespace fusee

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "core/error.h"
+#include "runtime/module.h"
 
 namespace fusee {
 namespace {
@@ -90,6 +91,7 @@ void verify(const Program& program) {
     const int slot = program.temporaries[index].slot;
     require(slot >= 0 && slot < program.slot_count, "temporary {} has no slot", index);
   }
+  if (program.module) return verify_module(program);
   verify_transfers(program);
   // Replays the steps: a temporary takes its slot at its first use, and must still hold it at every later one.
   std::vector<int> holder(program.slot_count, -1);

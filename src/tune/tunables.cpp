@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "compile/compile_module.h"
 #include "compile/recipes.h"
 #include "compile/stages.h"
 #include "graph/specialize.h"
@@ -75,16 +76,20 @@ Tunable kernel_at(const std::shared_ptr<const Graph>& graph, const std::string& 
   return {key, name_of(note), site.uses * cost_of(note), build};
 }
 
-}  // namespace
+/// Parts that share a site add to its cost.
+void add_site(std::vector<Tunable>& sites, Tunable site) {
+  const auto known = std::ranges::find(sites, site.key, &Tunable::key);
+  if (known == sites.end()) return sites.push_back(std::move(site));
+  known->cost += site.cost;
+}
 
-Tunables find_tunables(const Graph& recorded, const CompileOptions& options) {
+void add_sites(const Graph& recorded, const CompileOptions& options, Tunables& found) {
   const auto graph = std::make_shared<Graph>(specialize(recorded, {}));
   Sites operators{options.schedules.look_up};
   optimize(*graph, options, &operators);
   Sites kernels{options.schedules.look_up};
   const std::vector<Note> notes = generate(*graph, options, {.sites = &kernels, .stops_before_code = true}).notes;
 
-  Tunables found;
   double weight_bytes = 0;
   for (const Note& note : notes) {
     weight_bytes += note.input_bytes;
@@ -92,10 +97,17 @@ Tunables find_tunables(const Graph& recorded, const CompileOptions& options) {
   }
   const auto cold_bytes = static_cast<int64_t>(std::min(weight_bytes, most_cold_bytes));
   for (const auto& [key, site] : operators.visited)
-    if (!site.offers.empty()) found.algorithms.push_back(algorithm_at(key, site.uses, options, cold_bytes));
+    if (!site.offers.empty()) add_site(found.algorithms, algorithm_at(key, site.uses, options, cold_bytes));
   for (const auto& [key, site] : kernels.visited)
     if (!site.offers.empty())
-      found.kernels.push_back(kernel_at(graph, key, site, notes.at(site.note), options, cold_bytes));
+      add_site(found.kernels, kernel_at(graph, key, site, notes.at(site.note), options, cold_bytes));
+}
+
+}  // namespace
+
+Tunables find_tunables(const Graph& graph, const CompileOptions& options) {
+  Tunables found;
+  for_each_part(graph, options, [&](const Graph& part, const CompileOptions& own) { add_sites(part, own, found); });
   std::ranges::stable_sort(found.algorithms, std::greater(), &Tunable::cost);
   std::ranges::stable_sort(found.kernels, std::greater(), &Tunable::cost);
   return found;
