@@ -4,6 +4,7 @@
 
 #include "core/interrupts.h"
 #include "dispatch/alias.h"
+#include "dispatch/control_flow.h"
 #include "dispatch/functionalize.h"
 #include "dispatch/recording.h"
 #include "dispatch/trace.h"
@@ -18,7 +19,6 @@ namespace fusee::pt2 {
 namespace {
 
 using Kind = Argument::Kind;
-using Helds = std::vector<Held>;
 
 /// A `torch.tensor(...)` of up to so many elements goes into the graph, where it can be folded.
 constexpr int64_t most_folded_elements = 1024;
@@ -43,23 +43,27 @@ Tensor as_value(const Held& held) {
                                               : tensor_of(std::get<Number>(held));
 }
 
+/// Ends a recording whose guesses have been revised.
+struct RecordAgain {};
+
 class Importer {
  public:
   Importer(const Program& program, FunctionRef<std::string(const StoredTensor&)> read, const Signature& signature,
-           CustomOperators& custom, DType default_float)
+           CustomOperators& custom, DType default_float, Guesser& guesser)
       : program_(program),
         read_(read),
         signature_(signature),
         custom_(custom),
         default_float_(default_float),
-        recording_(default_float) {}
+        guesser_(guesser),
+        recording_(default_float, guesser.guesses()) {}
 
   /// What PyTorch made of the first result that is of the default dtype here, but another float there.
   std::optional<DType> other_default() const { return other_default_; }
   size_t failures() const { return missing_.size(); }
 
   Recorded run(std::span<const int64_t> examples) {
-    const TraceScope trace(recording_.graph(), default_float_);
+    const TraceScope trace = recording_.trace();
     for (const SizeRange& range : signature_.interface.sizes)
       sizes_.push_back(recording_.add_size(range.lowest, examples[sizes_.size()]));
     Scope scope(program_.graph, signature_, sizes_);
@@ -70,6 +74,7 @@ class Importer {
     recording_.set_origin("the graph's outputs");
     const std::vector<StridedTensor> outputs = take_outputs(scope);
     for (size_t i = 0; i < inputs_.size(); ++i) result_.is_written.push_back(recording_.is_written(i));
+    result_.other_guesses = recording_.control_flow().other_guesses();
     result_.graph = recording_.finish(outputs);
     result_.guard_origins.resize(result_.graph.guards.size());
     return std::move(result_);
@@ -116,12 +121,12 @@ class Importer {
       if (const std::optional<size_t> target = program_.results[i].overwrites) {
         writes.emplace_back(scope.tensor(program_.graph.inputs[*target]), value);
       } else {
-        result_.outputs.push_back({program_.results[i].name, value.type});
+        Port& port = result_.outputs.emplace_back(Port{program_.results[i].name, value.type});
+        std::ranges::replace_if(port.type.sizes, depends_on_data, Port::from_data);
         outputs.push_back({value, contiguous_strides(value.sizes())});
       }
     }
     for (const auto& [target, value] : writes) write(target, broadcast_to(value, target.sizes()));
-    for (const Tensor& check : checks_) outputs.push_back({check, {}});
     return outputs;
   }
 
@@ -151,6 +156,7 @@ class Importer {
       } catch (const std::bad_alloc&) {
         throw;
       } catch (const std::exception& error) {
+        if (guesser_.revise(recording_.control_flow())) throw RecordAgain();
         // A node that lacks an operand is no news.
         const auto is_bound = [&](const auto& input) { return scope.has(input.second); };
         if (missing_.empty() || std::ranges::all_of(node.inputs, is_bound))
@@ -164,7 +170,7 @@ class Importer {
   /// Recording goes on after a failure, to find the others.
   void stand_in(const std::vector<const Argument*>& names, Scope& scope) try {
     for (const Argument* name : names)
-      if (name->kind == Kind::tensor) bind(scope, *name, in_new_storage(full(scope.declared_type(*name), 0)));
+      if (name->kind == Kind::tensor) bind(scope, *name, in_new_storage(full(scope.likely_type(*name), 0)));
   } catch (const Unsupported&) {  // NOLINT(bugprone-empty-catch): what reads them is then passed over.
   }
 
@@ -193,7 +199,7 @@ class Importer {
     if (is_conversion(name)) {
       const Tensor x = scope.tensor(node.inputs.at(0).second);
       if (!conversion_copies(node, scope)) return {x};
-      return {in_new_storage(cast(as_value(x), scope.declared_type(node.outputs.at(0)).dtype))};
+      return {in_new_storage(cast(as_value(x), scope.declared_dtype(node.outputs.at(0))))};
     }
     if (const Operator* op = operator_for(node, scope)) {
       const Tensors results = call(*op, node, scope);
@@ -260,14 +266,7 @@ class Importer {
   Helds assert_true(const Node& node, Scope& scope) {
     const Number condition = scope.number(node.inputs.at(0).second);
     const auto* text = node.inputs.size() > 1 ? node.inputs[1].second.constant.get_if<std::string>() : nullptr;
-    if (condition.example) {
-      require(assume_at_most(0, margin_of(condition)), "it fails: {}", text != nullptr ? *text : "");
-      return {};
-    }
-    recording_.set_origin(fmt::format("the failed assertion '{}', {}", text != nullptr ? *text : "", origin_));
-    const Tensor fails =
-        ~cast(tensor_of(condition), DType::boolean) & is_reached_.value_or(full({DType::boolean}, true));
-    checks_.push_back(call_primitive(Prim::check_index, {cast(fails, DType::i64)}, {Sym(1), false}));
+    assert_that(margin_of(condition), fmt::format("an assertion has failed: {}", text != nullptr ? *text : ""));
     return {};
   }
 
@@ -285,43 +284,25 @@ class Importer {
 
   Helds call_bodies(const Node& node, Scope& scope) {
     const auto input = [&](size_t i) -> const Argument& { return node.inputs.at(i).second; };
-    const auto operands_from = [&](size_t first) {
-      Helds operands;
-      for (size_t i = first; i < node.inputs.size(); ++i)
-        for (const std::vector inputs{input(i)}; const Argument* leaf : leaves_of(inputs))
-          operands.push_back(scope.held(*leaf));
-      return operands;
-    };
+    const auto operands_from = [&](size_t first) { return scope.operands_of(node, first); };
     if (node.target == "higher_order::wrap_with_set_grad_enabled") return call_body(input(1), operands_from(2));
     if (node.target == "higher_order::wrap_with_autocast") {
       require<Unsupported>(!unbox<bool>(input(2).constant), "only run_decompositions() says which casts it makes");
       return call_body(input(4), operands_from(5));
     }
-    require<Unsupported>(node.target == "higher_order::cond", "it has no kernel");
-    const Number condition = scope.number(input(0));
-    if (condition.example) return call_body(input(is_at_most(0, margin_of(condition)) ? 1 : 2), operands_from(3));
-    return call_both(cast(tensor_of(condition), DType::boolean), input(1), input(2), operands_from(3));
-  }
-
-  /// A program has no branches, so both sides run. That is only right if the one that is not taken cannot be noticed.
-  Helds call_both(const Tensor& condition, const Argument& if_true, const Argument& if_false, const Helds& operands) {
-    const std::optional<Tensor> outer = is_reached_;
-    const auto side = [&](const Argument& body, const Tensor& is_taken) {
-      is_reached_ = outer ? *outer & is_taken : is_taken;
-      return call_body(body, operands);
+    // The operands that a body gets from the operator come before those that it captures.
+    const auto list = [&](size_t i) { return scope.operands_of(node, i, i + 1); };
+    const auto body = [&](size_t graph, size_t captured) {
+      return [&, graph, captured](Helds operands) {
+        std::ranges::copy(list(captured), std::back_inserter(operands));
+        return call_body(input(graph), operands);
+      };
     };
-    const Helds first = side(if_true, condition);
-    const Helds second = side(if_false, ~condition);
-    is_reached_ = outer;
-    Helds results;
-    for (size_t i = 0; i < first.size(); ++i) {
-      const Tensor a = as_value(first[i]);
-      const Tensor b = as_value(second.at(i));
-      require<Unsupported>(std::ranges::equal(a.sizes(), b.sizes(), assume_equal), "its branches differ in sizes");
-      const Tensor chosen = in_new_storage(where(condition, a, b));
-      results.push_back(std::holds_alternative<Tensor>(first[i]) ? Held(chosen) : Number(chosen));
-    }
-    return results;
+    if (node.target == "higher_order::cond") return record_cond(scope.held(input(0)), body(1, 3), body(2, 3));
+    if (node.target == "higher_order::while_loop") return record_while_loop(list(2), body(0, 3), body(1, 3));
+    if (node.target == "higher_order::scan") return record_scan(list(1), list(2), body(0, 3));
+    require<Unsupported>(node.target == "higher_order::map_impl", "it has no kernel");
+    return record_scan({}, list(1), body(0, 2));
   }
 
   const Program& program_;
@@ -330,12 +311,10 @@ class Importer {
   CustomOperators& custom_;
   DType default_float_;
   std::optional<DType> other_default_;
+  Guesser& guesser_;
   Recording recording_;
   Shape sizes_;
   Tensors inputs_;
-  Tensors checks_;
-  /// Inside a `cond` on data, whether this side is taken.
-  std::optional<Tensor> is_reached_;
   std::string origin_;
   std::map<const fusee::Node*, const StoredTensor*> stored_;
   /// The first tensor of each storage.
@@ -345,17 +324,16 @@ class Importer {
   Recorded result_;
 };
 
-}  // namespace
-
-Recorded record(const Program& program, FunctionRef<std::string(const StoredTensor&)> read, const Signature& signature,
-                std::span<const int64_t> examples, CustomOperators& custom) {
-  Importer usual(program, read, signature, custom, DType::f32);
+Recorded record_with(const Program& program, FunctionRef<std::string(const StoredTensor&)> read,
+                     const Signature& signature, std::span<const int64_t> examples, CustomOperators& custom,
+                     Guesser& guesser) {
+  Importer usual(program, read, signature, custom, DType::f32, guesser);
   try {
     return usual.run(examples);
   } catch (const Unsupported&) {
     // An archive does not say what `torch.get_default_dtype` gave, but the dtypes of its results show it.
     if (!usual.other_default()) throw;
-    Importer other(program, read, signature, custom, *usual.other_default());
+    Importer other(program, read, signature, custom, *usual.other_default(), guesser);
     try {
       return other.run(examples);
     } catch (const Unsupported&) {
@@ -363,6 +341,16 @@ Recorded record(const Program& program, FunctionRef<std::string(const StoredTens
     }
     throw;
   }
+}
+
+}  // namespace
+
+Recorded record(const Program& program, FunctionRef<std::string(const StoredTensor&)> read, const Signature& signature,
+                std::span<const int64_t> examples, CustomOperators& custom, const Guesses& guesses) {
+  for (Guesser guesser(guesses);;) try {
+      return record_with(program, read, signature, examples, custom, guesser);
+    } catch (const RecordAgain&) {  // NOLINT(bugprone-empty-catch): the guesser ends the loop.
+    }
 }
 
 }  // namespace fusee::pt2

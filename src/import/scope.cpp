@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "dispatch/control_flow.h"
+
 namespace fusee::pt2 {
 
 using Kind = Argument::Kind;
@@ -29,7 +31,7 @@ int64_t Scope::example(const Size& size) {
   if (!examples_.contains(size.expression)) {
     Shape hints;
     for (const Sym& symbol : sizes_) hints.emplace_back(symbol.hint());
-    examples_.emplace(size.expression, evaluate_size(size, signature_, hints).constant());
+    examples_.emplace(size.expression, evaluate_size(size, signature_, hints, Expectation().guess).constant());
   }
   return examples_.at(size.expression);
 }
@@ -40,9 +42,19 @@ Shape Scope::example(const std::vector<Size>& sizes) {
   return values;
 }
 
-Type Scope::declared_type(const Argument& tensor) const {
+DType Scope::declared_dtype(const Argument& tensor) const {
   require<Unsupported>(meta(tensor).dtype.has_value(), "it gives a dtype or a layout that Fusee lacks");
-  return {*meta(tensor).dtype, evaluate(meta(tensor).sizes)};
+  return *meta(tensor).dtype;
+}
+
+Type Scope::declared_type(const Argument& tensor) const {
+  return {declared_dtype(tensor), evaluate(meta(tensor).sizes)};
+}
+
+Type Scope::likely_type(const Argument& tensor) {
+  Type type{declared_dtype(tensor)};
+  for (const Size& size : meta(tensor).sizes) type.sizes.push_back(size.example ? evaluate(size) : example(size));
+  return type;
 }
 
 void Scope::bind(const Argument& name, Held value) {
@@ -59,6 +71,9 @@ void Scope::check(const Argument& name, const Tensor& tensor) {
   const Type declared{*meta(name).dtype, example(meta(name).sizes)};
   Type own{tensor.dtype()};
   for (const Sym& size : tensor.sizes()) own.sizes.emplace_back(size.hint());
+  // Fusee's numbers from data are its own, and have other examples than PyTorch's.
+  for (int dim = 0; dim < std::min(own.rank(), declared.rank()); ++dim)
+    if (!meta(name).sizes[dim].example || depends_on_data(tensor.size(dim))) own.sizes[dim] = declared.sizes[dim];
   if (own != declared)
     fail<Unsupported>("its operand '{}' is {} in PyTorch, but {} in Fusee", name.name, declared.str(), own.str());
 }
@@ -75,6 +90,14 @@ Held Scope::held(const Argument& argument) {
   const Held& value = values_.at(argument.name);
   if (const auto* tensor = std::get_if<Tensor>(&value)) check(argument, *tensor);
   return value;
+}
+
+Helds Scope::operands_of(const Node& node, size_t first, size_t end) {
+  Helds operands;
+  for (size_t i = first; i < std::min(end, node.inputs.size()); ++i)
+    for (const std::vector inputs{node.inputs[i].second}; const Argument* leaf : leaves_of(inputs))
+      operands.push_back(held(*leaf));
+  return operands;
 }
 
 Tensor Scope::tensor(const Argument& argument) {

@@ -4,6 +4,7 @@
 
 #include "dispatch/trace.h"
 #include "ops/arithmetic.h"
+#include "ops/counted.h"
 #include "ops/operators.h"
 #include "ops/ordered_sums.h"
 #include "ops/primitives.h"
@@ -21,7 +22,7 @@ enum class Negative : bool { raises, wraps };
 bool is_mask(const Tensor& index) { return index.dtype() <= DType::u8; }
 
 Tensor checked(const Tensor& index, const Sym& size, Negative negative) {
-  require<Unsupported>(!is_mask(index), "a mask selects a number of elements that depends on data");
+  require<Unsupported>(!is_mask(index), "it takes no mask as an index");
   require<Unsupported>(assume_at_most(min(index.numel(), 1), size), "a dimension of size 0 cannot be indexed");
   return call_primitive(Prim::check_index, {cast(index, DType::i64)}, {size, negative == Negative::wraps});
 }
@@ -81,21 +82,44 @@ Tensor scatter(const Tensor& x, Tensors indices, const Operand& values, bool acc
   return cast(reshape(call_primitive(Prim::scatter, std::move(indices), {accumulate}), x.sizes()), x.dtype());
 }
 
-Tensor index(const Tensor& x, const Subscripts& subscripts) {
-  return gather(x, resolve(x, subscripts, Negative::wraps));
+void require_fit(const Tensor& mask, const Tensor& x, int dim) {
+  for (int d = 0; d < mask.rank(); ++d)
+    require<IndexOutOfRange>(dim + d < x.rank() && assume_equal(mask.size(d), x.size(dim + d)),
+                             "the shape of a mask does not match its tensor's");
 }
 
-/// `x[..., mask] = value`, for a value that is the same for every element that the mask selects.
+/// Replaces each mask by the coordinates that it selects.
+Subscripts without_masks(const Tensor& x, const Subscripts& subscripts) {
+  Subscripts plain;
+  for (const std::optional<Tensor>& subscript : subscripts) {
+    if (!subscript || !is_mask(*subscript)) {
+      plain.push_back(subscript);
+      continue;
+    }
+    require<Unsupported>(subscript->rank() > 0, "it has no kernel for a mask of rank 0");
+    require_fit(*subscript, x, static_cast<int>(plain.size()));
+    const Tensor coordinates = nonzero(*subscript);
+    for (int dim = 0; dim < subscript->rank(); ++dim) plain.emplace_back(squeeze(slice(coordinates, 1, dim, 1), {1}));
+  }
+  return plain;
+}
+
+Tensor index(const Tensor& x, const Subscripts& subscripts) {
+  return gather(x, resolve(x, without_masks(x, subscripts), Negative::wraps));
+}
+
+/// Whether it is `x[..., mask] = value`, for a value that is the same for every element that the mask selects.
+bool is_fill_under_mask(const Tensor& x, const Subscripts& subscripts, const Tensor& value) {
+  return std::ranges::count_if(subscripts, [](const auto& subscript) { return subscript.has_value(); }) == 1 &&
+         is_mask(*subscripts.back()) &&
+         (value.numel() == 1 || value.rank() <= x.rank() - (std::ssize(subscripts) - 1) - subscripts.back()->rank());
+}
+
+/// That needs no count.
 Tensor put_under_mask(const Tensor& x, const Subscripts& subscripts, const Tensor& value, bool accumulate) {
   const Tensor& mask = *subscripts.back();
   const int dim = static_cast<int>(subscripts.size()) - 1;
-  const bool is_only_index =
-      std::ranges::count_if(subscripts, [](const auto& subscript) { return subscript.has_value(); }) == 1;
-  require<Unsupported>(is_only_index && (value.numel() == 1 || value.rank() <= x.rank() - dim - mask.rank()),
-                       "a mask selects a number of elements that depends on data");
-  for (int d = 0; d < mask.rank(); ++d)
-    require<Unsupported>(dim + d < x.rank() && assume_equal(mask.size(d), x.size(dim + d)),
-                         "a mask does not fit its tensor");
+  require_fit(mask, x, dim);
   const Tensor filler = full(x.type, value.numel() == 1 ? reshape(value, {}) : value);
   return where(placed_at(mask, dim, x.rank()),
                accumulate ? widened(x, [&](const Tensor& v) { return v + filler; }) : filler, x);
@@ -103,8 +127,8 @@ Tensor put_under_mask(const Tensor& x, const Subscripts& subscripts, const Tenso
 
 Tensor index_put(const Tensor& x, Subscripts subscripts, Tensor values, bool accumulate) {
   while (!subscripts.empty() && !subscripts.back()) subscripts.pop_back();
-  if (!subscripts.empty() && is_mask(*subscripts.back())) return put_under_mask(x, subscripts, values, accumulate);
-  Tensors indices = resolve(x, subscripts, Negative::wraps);
+  if (is_fill_under_mask(x, subscripts, values)) return put_under_mask(x, subscripts, values, accumulate);
+  Tensors indices = resolve(x, without_masks(x, subscripts), Negative::wraps);
   for (Tensor& index : indices) index = at_least_1d(index);
   while (values.rank() > indices[0].rank()) values = squeeze(values, {0});
   // On CUDA, eager sorts the indices of this operator, and so is deterministic whatever the user has asked for.

@@ -1,13 +1,13 @@
-// Recurrent layers and their cells. The graph has no loops, so a layer is unrolled for the length of its sequence.
+// Recurrent layers and their cells. A layer is one product for all of its inputs, and then a loop over the time steps.
 
 #include <tuple>
 
+#include "dispatch/control_flow.h"
 #include "dispatch/trace.h"
 #include "ops/arithmetic.h"
 #include "ops/operators.h"
 #include "ops/promotion.h"
 #include "ops/shapes.h"
-#include "ops/unrolling.h"
 
 namespace fusee {
 namespace {
@@ -60,19 +60,20 @@ struct Layer {
 
 /// Runs over `x`, which is [time, batch, features], and leaves the last state in `state`. Gives each step's output.
 Tensor run_layer(Cell cell, const Layer& layer, const Tensor& x, Tensors& state, bool backwards) {
-  const int64_t steps = checked_unrolling(specialize(x.size(0)));
-  require<Unsupported>(steps > 0, "a recurrent layer needs at least one step");
+  const Sym& steps = x.size(0);
   const Sym& batch = x.size(1);
+  require<Unsupported>(assume_at_most(1, steps), "a recurrent layer needs at least one step");
   const Tensor from_inputs = linear(reshape(x, {batch * steps, x.size(2)}), layer.input_weight, layer.input_bias);
-  Tensors outputs(steps);
-  for (int64_t i = 0; i < steps; ++i) {
-    const int64_t time = backwards ? steps - 1 - i : i;
-    state =
-        cell(slice(from_inputs, 0, batch * time, batch), linear(state[0], layer.state_weight, layer.state_bias), state);
-    if (layer.projection) state[0] = linear(state[0], *layer.projection, std::nullopt);
-    outputs[time] = unsqueeze(state[0], 0);
-  }
-  return concat(std::move(outputs), 0);
+  const auto step = [&](const Tensors& before, const Tensors& from_input) {
+    Tensors after = cell(from_input[0], linear(before[0], layer.state_weight, layer.state_bias), before);
+    if (layer.projection) after[0] = linear(after[0], *layer.projection, std::nullopt);
+    return ScanResults{after, {after[0]}};
+  };
+  if (steps == 1) return unsqueeze((state = step(state, {from_inputs}).carried)[0], 0);
+  const ScanResults results =
+      scan(steps, state, {reshape(from_inputs, {steps, batch, from_inputs.size(1)})}, backwards, step);
+  state = results.carried;
+  return results.outputs[0];
 }
 
 /// The outputs of the last layer, and then each part of the state, stacked by layer and direction.

@@ -1,5 +1,6 @@
 // Scatters that reduce, and the other operators that are built on those of `indexing.cpp`.
 
+#include "dispatch/control_flow.h"
 #include "dispatch/trace.h"
 #include "graph/index_values.h"
 #include "ops/arithmetic.h"
@@ -127,7 +128,10 @@ Tensor masked_accumulate(const Tensor& x, const Tensor& mask, const Subscripts& 
   return operators().at("aten::index_put").call(x, clamped(x, subscripts), where(mask, values, 0), true);
 }
 
-Tensor one_hot(const Tensor& x, const Sym& classes) {
+Tensor one_hot(const Tensor& x, Sym classes) {
+  if (classes == -1 && x.dtype() == DType::i64)
+    classes =
+        read_number(reduce(flat(x), {0}, "max") + 1, {.lowest = 1, .problem = "class values must not be negative"});
   require<Unsupported>(x.dtype() == DType::i64 && assume_at_most(1, classes), "one_hot needs the number of classes");
   return cast(equal(unsqueeze(checked(x, classes), -1), iota(classes)), DType::i64);
 }

@@ -2,11 +2,33 @@
 
 #include <algorithm>
 
+#include "dispatch/control_flow.h"
 #include "dispatch/trace.h"
 #include "ops/arithmetic.h"
 #include "ops/primitives.h"
 
 namespace fusee {
+namespace {
+
+// A question about a number from data would tie the graph to one answer, so these compute instead of asking.
+
+Sym least_of(const Sym& a, const Sym& b) {
+  if (!depends_on_data(a - b)) return is_at_most(a, b) ? a : b;
+  return is_known_at_most(a, b) ? a : is_known_at_most(b, a) ? b : min(a, b);
+}
+
+Sym not_negative(const Sym& a) {
+  if (!depends_on_data(a)) return is_at_most(0, a) ? a : 0;
+  return is_known_at_most(0, a) ? a : max(a, 0);
+}
+
+Sym counted_from_front(const Sym& length, const Sym& position) {
+  if (!depends_on_data(position)) return is_at_most(0, position) ? position : position + length;
+  if (is_known_at_most(0, position)) return position;
+  return position + length * (is_known_at_most(position, -1) ? 1 : min(max(-position, 0), 1));
+}
+
+}  // namespace
 
 int wrap_dim(int dim, int rank) {
   const int count = std::max(rank, 1);
@@ -174,16 +196,19 @@ Range range_of(const Sym& length, const std::optional<Sym>& start, const std::op
   const auto clamped = [&](const Sym& position) -> Sym {
     if (position.is_constant() && position.constant() >= beyond_any_size) return length;
     if (position.is_constant() && position.constant() <= -beyond_any_size) return 0;
-    if (is_at_most(0, position)) return is_at_most(position, length) ? position : length;
-    return is_at_most(0, position + length) ? position + length : 0;
+    return least_of(not_negative(counted_from_front(length, position)), length);
   };
   const Sym first = start ? clamped(*start) : 0;
   const Sym last = end ? clamped(*end) : length;
-  return {first, is_at_most(first, last) ? (last - first - 1) / step + 1 : 0};
+  if (!depends_on_data(last - first)) return {first, is_at_most(first, last) ? (last - first - 1) / step + 1 : 0};
+  // An empty example would lead later operators to their special cases.
+  if (start && end) prefer({last - first - 2, length - *end});
+  prefer({last - first - 2});
+  return {first, (not_negative(last - first) - 1) / step + 1};
 }
 
 Sym position_of(const Sym& length, const Sym& index) {
-  const Sym position = is_at_most(0, index) ? index : index + length;
+  const Sym position = counted_from_front(length, index);
   require<IndexOutOfRange>(assume_at_most(0, position) && assume_at_most(position + 1, length),
                            "index {} is out of range for a dimension of size {}", index.hint(), length.hint());
   return position;

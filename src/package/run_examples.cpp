@@ -20,7 +20,7 @@ GraphCall call_on(NamedTensors& tensors, const Interface& interface) {
 
 const Graph& graph_for(const std::vector<int64_t>& sizes, const Variants& variants) {
   const auto found = std::ranges::find_if(
-      variants.recordings, [&](const pt2::Recorded& recording) { return accepts(recording.graph, sizes); });
+      variants.recordings, [&](const pt2::Recorded& recording) { return all_hold(recording.graph.guards, sizes); });
   require<BadInput>(found != variants.recordings.end(), "the model was not built for its sizes.");
   return found->graph;
 }

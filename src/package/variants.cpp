@@ -7,6 +7,7 @@
 #include "core/join.h"
 #include "core/log.h"
 #include "graph/specialize.h"
+#include "runtime/call.h"
 
 namespace fusee {
 namespace {
@@ -75,6 +76,7 @@ class Explorer {
     if (!refused_.empty())
       found_.notes.push_back(fmt::format("there is no program for some sizes in range, such as {}: {}",
                                          spell(refused_[0].first), refused_[0].second));
+    record_for_other_data();
     add_empty_variants();
 
     found_.interface.outputs = found_.recordings[0].outputs;
@@ -89,14 +91,14 @@ class Explorer {
   }
 
  private:
-  pt2::Recorded record(const Sizes& sizes) {
+  pt2::Recorded record(const Sizes& sizes, const Guesses& guesses = {}) {
     const auto read = [&](const pt2::StoredTensor& tensor) { return archive_.read(tensor); };
     // A size of 0 gets a recording of its own, so that all others can count on at least 1.
     pt2::Signature narrowed = signature_;
     for (size_t id = 0; id < sizes.size(); ++id)
       if (SizeRange& range = narrowed.interface.sizes[id]; range.lowest == 0)
         sizes[id] == 0 ? range.highest = 0 : range.lowest = 1;
-    return pt2::record(archive_.program(), read, narrowed, sizes, custom_);
+    return pt2::record(archive_.program(), read, narrowed, sizes, custom_, guesses);
   }
 
   std::string name_of_size(int id) const { return describe_size(Sym::size(id, 0, 0), found_.interface); }
@@ -109,7 +111,8 @@ class Explorer {
   bool is_open(const Sizes& sizes) const {
     return std::ranges::all_of(found_.interface.conditions,
                                [&](const Condition& condition) { return condition.value.evaluate(sizes) >= 0; }) &&
-           std::ranges::none_of(found_.recordings, [&](const pt2::Recorded& it) { return accepts(it.graph, sizes); });
+           std::ranges::none_of(found_.recordings,
+                                [&](const pt2::Recorded& it) { return all_hold(it.graph.guards, sizes); });
   }
 
   void attempt(const Sizes& sizes) {
@@ -155,6 +158,23 @@ class Explorer {
         }
   }
 
+  /// Most checks on data fail only for data that eager refuses too, and then so does the recording.
+  void record_for_other_data() {
+    int attempts = 0;
+    for (size_t i = 0; i < found_.recordings.size(); ++i) {
+      Sizes sizes;
+      for (size_t id = 0; id < example_.size(); ++id) sizes.push_back(found_.recordings[i].graph.sizes[id].hint());
+      for (const Guesses& guesses : std::exchange(found_.recordings[i].other_guesses, {})) try {
+          if (found_.recordings.size() == most_variants || ++attempts > most_attempts) return;
+          pt2::Recorded recording = record(sizes, guesses);
+          recording.other_guesses.clear();
+          found_.recordings.push_back(std::move(recording));
+        } catch (const Unsupported& error) {
+          log_line(fmt::format("no variant for other data: {}", error.what()));
+        }
+    }
+  }
+
   /// A size that each recording pins anew would need a variant for every value, so it keeps that of the example.
   bool fixes_a_size(const pt2::Recorded& recording, const Sizes& sizes) {
     const pt2::Recorded& first = found_.recordings[0];
@@ -184,12 +204,6 @@ class Explorer {
 };
 
 }  // namespace
-
-bool accepts(const Graph& graph, std::span<const int64_t> sizes) {
-  return std::ranges::all_of(graph.guards, [&](const Guard& guard) {
-    return guard.is_equality ? guard.value.evaluate(sizes) == 0 : guard.value.evaluate(sizes) >= 0;
-  });
-}
 
 Variants record_variants(const pt2::Archive& archive, pt2::CustomOperators& custom) {
   return Explorer(archive, custom).run();

@@ -13,9 +13,6 @@ struct Variants {
   std::vector<std::string> notes;
 };
 
-/// Whether these sizes meet a recording's guards.
-bool accepts(const Graph& graph, std::span<const int64_t> sizes);
-
 /// Records at the export's example, and then at each of some telling sizes that nothing accepts yet.
 Variants record_variants(const pt2::Archive& archive, pt2::CustomOperators& custom);
 

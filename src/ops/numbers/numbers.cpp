@@ -5,6 +5,7 @@
 #include <charconv>
 #include <cmath>
 
+#include "dispatch/control_flow.h"
 #include "dispatch/functionalize.h"
 #include "dispatch/trace.h"
 #include "ops/arithmetic.h"
@@ -268,10 +269,22 @@ Number on_reals(const Function& function, const Numbers& operands) {
   return result;
 }
 
+/// Whether a Sym can say it without asking about its operands, which for numbers from data a tensor does otherwise.
+bool stays_a_size(Op op, const Numbers& operands) {
+  if (std::ranges::any_of(operands, is_real)) return false;
+  const Number& last = operands.back();
+  if (op == Op::both || op == Op::either || op == Op::differ)
+    return operands.front().dtype == DType::boolean && last.dtype == DType::boolean;
+  if (op == Op::floordiv || op == Op::mod) return is_known_at_most(1, integer_of(last));
+  if (op == Op::pow) return integer_of(last) == 2;
+  return op <= Op::sub || compares(op) || (op >= Op::pos && op <= Op::invert) || rounds(op);
+}
+
 Number calculate(const Function& function, const Numbers& operands) {
   const Op op = function.op;
-  if (op == Op::choose && operands[0].example) return operands[is_at_most(0, margin_of(operands[0])) ? 1 : 2];
-  if (!std::ranges::all_of(operands, [](const Number& operand) { return operand.example.has_value(); }))
+  const auto is_from_data = [](const Number& it) { return !it.example || (it.exact && depends_on_data(*it.exact)); };
+  if (op == Op::choose && !is_from_data(operands[0])) return operands[is_at_most(0, margin_of(operands[0])) ? 1 : 2];
+  if (std::ranges::any_of(operands, is_from_data) && !stays_a_size(op, operands))
     return Number(on_tensors(function, operands));
   const bool gives_real = op == Op::truediv || op == Op::to_float || op == Op::real ||
                           (op == Op::pow && *operands[1].example < 0) || std::ranges::any_of(operands, is_real);
@@ -301,11 +314,16 @@ Number::Number(double real) : dtype(DType::f64), example(real) {
   if (numerator == std::floor(numerator) && std::abs(numerator) <= small) exact = static_cast<int64_t>(numerator);
 }
 
-Number::Number(const Tensor& data)
-    : dtype(is_float(data.dtype())           ? DType::f64
-            : data.dtype() == DType::boolean ? DType::boolean
-                                             : DType::i64),
-      computed(cast(reshape(traced_tensor(read(data)), {}), dtype)) {}
+Number::Number(const Tensor& data) : dtype(DType::f64) {
+  const auto element = [&] { return reshape(traced_tensor(read(data)), {}); };
+  if (is_float(data.dtype())) {
+    computed = cast(element(), dtype);
+  } else if (data.dtype() == DType::boolean) {
+    *this = truth(read_number(data, "item", {1, 0}, element) - 1);
+  } else {
+    *this = read_number(data, "item", {}, element);
+  }
+}
 
 Number Number::truth(const Sym& margin) {
   Number number(margin);
@@ -345,8 +363,9 @@ Tensor tensor_of(const Number& number) {
 }
 
 Value value_of(const Number& number, bool fixes) {
-  require<Unsupported>(number.example || !fixes, "it needs a number that depends on data");
-  if (!number.example || (!number.sizes.empty() && !fixes)) {
+  require<Unsupported>(number.example || !fixes, "it needs a fixed float, but gets one that depends on data");
+  const bool is_read_flag = number.dtype == DType::boolean && depends_on_data(*number.exact);
+  if (!number.example || ((!number.sizes.empty() || is_read_flag) && !fixes)) {
     Tensor tensor = tensor_of(number);
     tensor.is_wrapped_number = true;
     return tensor;
@@ -357,12 +376,12 @@ Value value_of(const Number& number, bool fixes) {
 }
 
 Sym integer_of(const Number& number) {
-  require<Unsupported>(number.example && !is_real(number), "it needs a size that {}",
-                       number.example ? "is a float" : "depends on data");
+  require<Unsupported>(!is_real(number), "it needs a size, but gets a float");
   return number.dtype == DType::boolean ? max(min(*number.exact + 1, 1), 0) : *number.exact;
 }
 
 Sym margin_of(const Number& number) {
+  if (is_real(number)) return margin_of(calculate("ne", {number, Number(0.0)}));
   return number.dtype == DType::boolean && number.exact ? *number.exact : margin_between(Op::ne, integer_of(number), 0);
 }
 
