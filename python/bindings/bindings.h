@@ -22,6 +22,7 @@ inline void heed_signals() {
 void bind_assumptions(nanobind::module_& module);
 void bind_watching(nanobind::module_& module);
 void bind_calibrating(nanobind::module_& module);
+void bind_control_flow(nanobind::module_& module);
 void bind_compiling(nanobind::module_& module);
 void bind_decoding(nanobind::module_& module);
 void bind_devices(nanobind::module_& module);

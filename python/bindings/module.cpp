@@ -59,4 +59,5 @@ NB_MODULE(_native, module) {
   bind_model_files(module);
   bind_loaded_model(module);
 #endif
+  bind_control_flow(module);
 }

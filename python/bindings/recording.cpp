@@ -110,15 +110,15 @@ void bind_numbers(nb::module_& module) {
       .def("integer", integer_of)
       .def("margin", margin_of);
   module.def("number_in", [](Recording& recording, const Tensor& tensor) {
-    const TraceScope trace(recording.graph());
+    const TraceScope trace = recording.trace();
     return Number(tensor);
   });
   module.def("calculate", [](Recording& recording, const std::string& function, const std::vector<Number>& operands) {
-    const TraceScope trace(recording.graph());
+    const TraceScope trace = recording.trace();
     return calculate(function, operands);
   });
   module.def("tensor_of", [](Recording& recording, const Number& number) {
-    const TraceScope trace(recording.graph());
+    const TraceScope trace = recording.trace();
     Tensor tensor = tensor_of(number);
     tensor.is_wrapped_number = true;
     return tensor;

@@ -15,6 +15,7 @@
 #include "runner.h"
 #include "runtime/executable.h"
 #include "runtime/footprint.h"
+#include "runtime/module.h"
 
 namespace nb = nanobind;
 
@@ -80,6 +81,7 @@ class Runner {
       require(!torch_.is_cuda() || has(signature_.host_inputs, input), "a fixed float must lie in host memory");
     for (size_t output = 0; output < program.outputs.size(); ++output)
       is_on_host_.push_back(!torch_.is_cuda() || has(signature_.host_outputs, output));
+    reads_numbers_ = reads_numbers(program);
     packed_count_ = program.inputs.size() - signature_.inputs.size();
     for (size_t input = 0; input < program.inputs.size(); ++input) {
       if (input >= signature_.inputs.size()) signature_.frozen.push_back(input);
@@ -107,7 +109,7 @@ class Runner {
     executable_ = std::make_unique<Executable>(std::move(program), std::move(options));
   }
 
-  /// The outputs, or None if the program does not fit these arguments.
+  /// The outputs, and then a list of the signature's integers if it has any. None if the program does not fit.
   nb::object run(const nb::tuple& arguments, const nb::callable& call_out, int64_t capture) {
     return run_with(arguments, call_out, {}, capture);
   }
@@ -162,7 +164,7 @@ class Runner {
   nb::object bind(const nb::tuple& arguments, const nb::callable& call_out) {
     const PyTorch::DeviceScope scope(torch_);
     std::optional<Prepared> prepared = prepare(arguments);
-    if (!prepared) return nb::none();
+    if (!prepared || reads_numbers_) return nb::none();
     const auto run = [this, prepared = *prepared, arguments, call_out] {
       execute(prepared, arguments, call_out, {}, capture_by_sizes);
     };
@@ -171,7 +173,7 @@ class Runner {
 
   /// The same, and the seconds that each step took on the CPU.
   nb::tuple run_timed(const nb::tuple& arguments, const nb::callable& call_out) {
-    std::vector<double> seconds(executable_->program().steps.size());
+    std::vector<double> seconds(step_count(executable_->program()));
     const nb::object results = run_with(arguments, call_out, seconds, capture_by_sizes);
     return nb::make_tuple(results, seconds);
   }
@@ -183,7 +185,7 @@ class Runner {
     return positions;
   }
 
-  std::vector<Note> notes() const { return executable_->program().notes; }
+  std::vector<Note> notes() const { return notes_of(executable_->program()); }
   Footprint footprint(const nb::tuple& arguments) const {
     return footprint_of(executable_->program(), read_sizes(arguments));
   }
@@ -203,10 +205,6 @@ class Runner {
            std::ranges::all_of(signature_.unchecked, has_layout);
   }
 
-  std::vector<int64_t> integers(const nb::tuple& arguments) const {
-    return evaluate(signature_.integers, read_sizes(arguments));
-  }
-
  private:
   struct Prepared {
     std::shared_ptr<Layouts> layouts;
@@ -224,7 +222,16 @@ class Runner {
                     input < named ? signature_.inputs[input] : arguments.size() - packed_count_ + input - named);
   }
 
-  /// Allocates the outputs that are not given.
+  /// Those that are not given.
+  void allocate_outputs(const Layouts& layouts, std::vector<void*>& outputs, nb::list results) const {
+    for (size_t i = outputs.size(); i < layouts.outputs.size(); ++i) {
+      const nb::object tensor = torch_.empty(layouts.outputs[i], is_on_host_[i]);
+      outputs.push_back(PyTorch::address(tensor));
+      results.append(tensor);
+    }
+    if (!signature_.integers.empty()) results.append(evaluate(signature_.integers, layouts.sizes));
+  }
+
   std::optional<Prepared> prepare(const nb::tuple& arguments, std::vector<void*> outputs = {}) {
     Prepared call{layouts_for(read_sizes(arguments)), std::vector<void*>(is_read_.size()), std::move(outputs)};
     if (!call.layouts) return std::nullopt;
@@ -238,11 +245,7 @@ class Runner {
               input.type.str());
     }
     if (!has_fixed_floats(call.inputs) || writes_overlap(call.inputs, *call.layouts)) return std::nullopt;
-    for (size_t i = call.outputs.size(); i < call.layouts->outputs.size(); ++i) {
-      const nb::object tensor = torch_.empty(call.layouts->outputs[i], is_on_host_[i]);
-      call.outputs.push_back(PyTorch::address(tensor));
-      call.results.append(tensor);
-    }
+    if (!reads_numbers_) allocate_outputs(*call.layouts, call.outputs, call.results);
     call.team = {launch_on_openmp, torch_.is_cuda() ? 1 : torch_.threads()};
     call.stream = torch_.stream();
     hold_frozen(arguments);
@@ -257,8 +260,17 @@ class Runner {
       call_out(arguments, step.id, torch_.describe(step.operands), torch_.describe(step.results), step.integers,
                static_cast<int>(step.phase));
     };
+    std::vector<void*> late_outputs;
+    const auto allocate_late = [&](std::span<const int64_t> sizes) {
+      const nb::gil_scoped_acquire locked;
+      Layouts layouts{{sizes.begin(), sizes.end()}};
+      lay_out_outputs(layouts);
+      allocate_outputs(layouts, late_outputs, call.results);
+      return std::span<void* const>(late_outputs);
+    };
     executable_->run({call.layouts->sizes, call.inputs, call.outputs, call.team, std::cref(run_call_out), call.stream,
-                      step_seconds, capture, call.task_profile});
+                      step_seconds, capture, call.task_profile,
+                      reads_numbers_ ? decltype(Call::allocate_outputs)(std::cref(allocate_late)) : nullptr});
   }
 
   nb::object run_with(const nb::tuple& arguments, const nb::callable& call_out, std::span<double> step_seconds,
@@ -290,10 +302,14 @@ class Runner {
     if (last_layouts_ && last_layouts_->sizes == sizes) return last_layouts_;
     if (!executable_->accepts(sizes)) return nullptr;
     const auto layouts = std::make_shared<Layouts>(sizes, evaluate(signature_.extents, sizes));
-    for (const BufferView& output : executable_->program().outputs)
-      layouts->outputs.push_back(
-          torch_.layout(output.type.dtype, evaluate(output.type.sizes, sizes), evaluate(output.strides, sizes)));
+    if (!reads_numbers_) lay_out_outputs(*layouts);
     return last_layouts_ = layouts;
+  }
+
+  void lay_out_outputs(Layouts& layouts) const {
+    for (const BufferView& output : executable_->program().outputs)
+      layouts.outputs.push_back(torch_.layout(output.type.dtype, evaluate(output.type.sizes, layouts.sizes),
+                                              evaluate(output.strides, layouts.sizes)));
   }
 
   bool has_fixed_floats(const std::vector<void*>& inputs) const {
@@ -332,6 +348,8 @@ class Runner {
 
   Signature signature_;
   PyTorch torch_;
+  /// Then the outputs' sizes are known only during a call.
+  bool reads_numbers_ = false;
   size_t packed_count_ = 0;
   nb::dict ready_;
   std::vector<size_t> packed_sources_;
@@ -383,8 +401,7 @@ void bind_runner(nb::module_& module) {
       .def("written", &Runner::written)
       .def("notes", &Runner::notes)
       .def("footprint", &Runner::footprint)
-      .def("fits", &Runner::fits)
-      .def("integers", &Runner::integers);
+      .def("fits", &Runner::fits);
 }
 
 }  // namespace fusee

@@ -67,8 +67,8 @@ def test_the_nearest_mode_ignores_a_factor_for_each_side_that_keeps_its_length()
 def test_a_causal_mask_that_ends_at_the_last_key_is_left_to_pytorch():
     fakes = Fakes()
     q, k = (fakes.like(torch.empty(1, 2, length, 16).half()) for length in (3, 9))
-    with pytest.raises(RuntimeError, match="flash_attention"):
-        fakes.record(lambda q, k: aten._scaled_dot_product_flash_attention(q, k, k, is_causal=True)[0], q, k)
+    recorded = fakes.record(lambda q, k: aten._scaled_dot_product_flash_attention(q, k, k, is_causal=True)[0], q, k)
+    assert list(recorded.trace.missing) == ["aten::_scaled_dot_product_flash_attention"]
 
 
 @pytest.mark.parametrize("context", [contextlib.nullcontext, torch.inference_mode], ids=["no_grad", "inference_mode"])
@@ -132,7 +132,7 @@ def test_an_operator_in_pytorch_is_told_which_operands_are_on_the_cpu():
         return x + torch.empty(5).normal_().to(x.device) + torch.rand_like(x)
 
     trace = fakes.record(fn, fakes.like(torch.empty(5))).trace
-    assert [call.on_host for call in trace._recorder.call_outs()] == [[True], [False]]
+    assert [call.on_host for call in trace._recorder.call_outs.finish()] == [[True], [False]]
 
 
 def test_cuda_tensors_get_the_kernel_of_their_key():

@@ -22,7 +22,7 @@ def agree_once_compiled(fn, calls, dynamic=False, **tolerance):
     with counting() as grown:
         for args in calls[1:]:
             agree(fn, *args, run=run, **tolerance)
-    assert (grown["graphs"], grown["stages"], grown["kernels_compiled"], grown["fallback_calls"]) == (0, 0, 0, 0)
+    assert (grown["graphs"], grown["kernels_compiled"], grown["fallback_calls"]) == (0, 0, 0)
     assert grown["kernel_launches"] > 0
 
 
@@ -264,16 +264,13 @@ def test_a_custom_operator_whose_size_depends_on_data():
     agree_once_compiled(lambda x: positives(x * 2) + 1, at_counts(), **EXACT)
 
 
-def test_an_operator_without_a_rule_falls_back_alone():
-    def fn(x):
-        return (x > 0).long().unique(dim=0) * 2
-
-    with pytest.raises(RuntimeError, match=r"unique_dim.*fallback"):
-        compiled(fn)(with_positives(9))
-    with pytest.warns(UserWarning, match="unique_dim"), counting() as grown:
-        agree(fn, with_positives(9), run=compiled(fn, options={"fallback": True}))
-    assert grown["fallback_calls"] == 1
-    assert grown["kernel_launches"] >= 2
+def test_unique_slices():
+    table = {
+        "rows": lambda x: (x > 0).long().unique(dim=0, return_inverse=True, return_counts=True),
+        "columns": lambda x: x.sign().unique(dim=1),
+        "runs": lambda x: (x > 0).float().unique_consecutive(dim=0, return_counts=True),
+    }
+    agree_once_compiled(together(table), at_counts(), **EXACT)
 
 
 class Experts(torch.nn.Module):

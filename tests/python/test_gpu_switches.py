@@ -124,7 +124,7 @@ def test_a_graph_that_sets_the_switch_itself(ends_on):
             got = run(*args)
             assert torch.are_deterministic_algorithms_enabled() == ends_on
             assert_same(got, switching(*args))
-    assert grown["rewrites.order_additions"] == 1
+    assert grown["rewrites.order_additions"] == 2
 
 
 @whole_build

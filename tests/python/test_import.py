@@ -279,13 +279,13 @@ def test_bad_indices_and_assertions_raise(tmp_path):
 
 def test_all_missing_operators_are_listed_at_once(tmp_path):
     def fn(x):
-        found = x.nonzero().sum() + torch.linalg.inv(x) + torch.fft.rfft(x).abs().sum()
+        found = x[x > 0].view(-1, 1).bernoulli().sum() + torch.linalg.eigvalsh(x)
         return F.dropout(found, 0.5, True) + torch.rand_like(x)
 
     with pytest.raises(RuntimeError, match="would need PyTorch") as raised:
         shipped(tmp_path, fn, (torch.randn(3, 3),))
     listed = [line.split()[0].rstrip(":") for line in str(raised.value).splitlines() if line.startswith("  ")]
-    assert listed == [f"aten::{name}" for name in ("dropout", "fft_rfft", "linalg_inv", "nonzero", "rand_like")]
+    assert listed == [f"aten::{name}" for name in ("bernoulli", "dropout", "linalg_eigvalsh", "rand_like")]
     assert not list(tmp_path.iterdir())
 
 

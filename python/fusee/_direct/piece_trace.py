@@ -40,7 +40,6 @@ class PieceTrace(GraphRecording):
 
     def _interpret(self, known: dict[Any, Any]) -> Sequence[Any]:
         def record(call: OperatorCall, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-            self._recorder.answers.begin_node({})
             return self._record_at(call.line, lambda: call.operator(*args, **kwargs))
 
         # The calls are as they reached the tracer, below both.

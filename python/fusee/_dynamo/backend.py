@@ -8,7 +8,6 @@ from typing import Any
 from torch import fx
 
 from fusee import _native
-from fusee._core.falling_back import fall_back
 from fusee._core.internals.dynamo import compile_lock
 from fusee._core.locks import make_fork_safe
 from fusee._core.options import Options, parse_options
@@ -20,9 +19,7 @@ from fusee._dynamo.pieces import compile_in_pieces
 from fusee._dynamo.shards import compile_unwrapped, needs_unwrapping
 from fusee._execute.calibrating import calibrate
 from fusee._record.compiled_graph import CompiledGraph
-from fusee._record.data_dependent import NeedsStages
 from fusee._record.dynamo_weights import calling_model, label_weights
-from fusee._record.staged_graph import compile_in_stages
 
 # Dynamo holds this around every compile, and leaves it held in a child that is forked during one.
 make_fork_safe(compile_lock)
@@ -92,19 +89,6 @@ def _calibrated(options: Options, given: _Calls) -> Options:
 def _compile_plain(module: fx.GraphModule, example_inputs: Sequence[Any], parsed: Options) -> Callable[..., Any]:
     if parsed.needs_pieces:
         return compile_in_pieces(module, parsed)
-    try:
-        run: Callable[..., Any] = CompiledGraph(module, example_inputs, parsed).run
-    except NeedsStages:
-        run = compile_in_stages(module, parsed)
-    return checking_layouts(run, module, partial(_compile_for_changed_weights, module, parsed))
-
-
-def _compile_for_changed_weights(
-    module: fx.GraphModule, options: Options, arguments: Sequence[Any]
-) -> Callable[..., Any]:
-    """Outside Dynamo's compile, a graph has only variants that check all of their arguments."""
-    try:
-        return CompiledGraph(module, arguments, options).run
-    except NeedsStages:
-        fall_back("a weight's dtype, sizes or strides changed; call torch.compiler.reset() to compile anew", options)
-        return module
+    # Outside Dynamo's compile, a graph has only variants that check all of their arguments.
+    run = CompiledGraph(module, example_inputs, parsed).run
+    return checking_layouts(run, module, lambda arguments: CompiledGraph(module, arguments, parsed).run)

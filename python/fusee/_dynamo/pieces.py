@@ -11,8 +11,8 @@ from fusee._core.falling_back import fall_back
 from fusee._core.options import Options
 from fusee._direct.arguments import DynamicDims
 from fusee._direct.compiled_function import CompiledFunction, as_call
+from fusee._record.compiled_graph import CompiledGraph
 from fusee._record.dynamo_graph import DynamoGraph
-from fusee._record.staged_graph import compile_in_stages
 
 
 def compile_in_pieces(module: fx.GraphModule, options: Options) -> Callable[..., Any]:
@@ -38,7 +38,7 @@ def compile_in_pieces(module: fx.GraphModule, options: Options) -> Callable[...,
                 loaded, flat = traced.prepare(call)
             except _native.Unsupported as reason:
                 fall_back(f"cannot compile this graph in pieces: {reason}", options, "as a whole")
-                uncut = compile_in_stages(module, options)
+                uncut = CompiledGraph(module, arguments, options).run
             else:
                 return loaded.run(flat, call)
         return uncut(*arguments)

@@ -1,15 +1,17 @@
 """Runs an operator in PyTorch from inside a program."""
 
 import enum
+import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
 from fusee import _native
-from fusee._core.internals import OpOverload, tree_leaves, without_autocast
+from fusee._core.internals import tree_leaves, without_autocast
 from fusee._core.internals.distributed import FUNCTIONAL, wait_tensor
+from fusee._core.patching import patched
 
 # A storage that the program owns, and a tensor's dtype, sizes and strides.
 Buffer = tuple[torch.UntypedStorage, torch.dtype, list[int], list[int]]
@@ -29,25 +31,62 @@ class Slot:
 
     index: int
     is_integer: bool = False
+    # The sizes, strides and offset, if the argument is only a view of that tensor.
+    view: Any = None
+
+
+class Place(NamedTuple):
+    """One of the leaves of what an operator returns, or one size of that."""
+
+    leaf: int
+    dim: int | None = None
+    is_number: bool = False
+
+    def of(self, returned: Sequence[Any]) -> Any:
+        return returned[self.leaf] if self.dim is None else returned[self.leaf].shape[self.dim]
+
+
+class _ThisThread(threading.local):
+    # What the last call-out with `keeps_results` returned.
+    kept: list[Any] = []
+    journal: "Journal | None" = None
+
+
+_this_thread = _ThisThread()
+
+
+class Journal:
+    """Keeps what random and users' operators gave, so that a call which starts over does not run them twice."""
+
+    def __init__(self) -> None:
+        self.outcomes: list[tuple[list[Any], list[Any]]] = []
+        self.position = 0
+
+    def attempt(self) -> Any:
+        """The context for one attempt at the call."""
+        self.position = 0
+        return patched(_this_thread, "journal", self)
 
 
 @dataclass
 class CallOut:
-    op: OpOverload
-    args: list[Any]
-    kwargs: dict[str, Any]
+    # None stands for what the call-out before this one has kept.
+    op: Any
+    args: list[Any] = field(default_factory=list)
+    kwargs: dict[str, Any] = field(default_factory=dict)
     # For each operand: the position of the graph's argument that it is, if it is one.
-    positions: list[int | None]
-    # A program's operands never change, so the operator writes to copies of these. They are the first results.
-    written: list[int]
-    # For each further result: its place among what the operator returns, or None if nothing reads it.
-    returned: list[int | None]
-    is_custom: bool
-    is_fallback: bool
+    positions: list[int | None] = field(default_factory=list)
     # For each operand: whether eager has it on the CPU, wherever the program keeps it.
-    on_host: list[bool]
+    on_host: list[bool] = field(default_factory=list)
+    # A program's operands never change, so the operator writes to copies of these. They are the first results.
+    written: list[int] = field(default_factory=list)
+    # For each further result: where it comes from, or None if nothing reads it.
+    returned: Sequence[Place | None] = ()
     # For each operand, and then each result. A program holds complex numbers as pairs of reals.
-    is_complex: list[bool]
+    is_complex: list[bool] = field(default_factory=list)
+    keeps_results: bool = False
+    is_custom: bool = False
+    is_fallback: bool = False
 
     def run(self, arguments: Sequence[Any], operands: list[Buffer], results: list[Buffer], integers: list[int]) -> None:
         if self.is_fallback:
@@ -58,30 +97,45 @@ class CallOut:
                 torch.view_as_complex(tensor_in(buffer)) if is_complex else tensor_in(buffer)
                 for buffer, is_complex in zip((*operands, *results), self.is_complex, strict=True)
             ]
-            tensors = [self._operand(index, held[index], arguments) for index in range(len(operands))]
-            destinations = held[len(operands) :]
-            for index, destination in zip(self.written, destinations, strict=False):
-                tensors[index] = _empty_like(destination, tensors[index].device).copy_(tensors[index])
-
-            def filled(value: Any) -> Any:
-                if isinstance(value, Slot):
-                    return integers[value.index] if value.is_integer else tensors[value.index]
-                return [filled(item) for item in value] if isinstance(value, list) else value
-
-            returned = tree_leaves(
-                self.op(*filled(self.args), **{name: filled(value) for name, value in self.kwargs.items()})
-            )
-            if getattr(self.op, "namespace", "").startswith(FUNCTIONAL):
-                # Its results are read at once.
-                for result in returned:
-                    if isinstance(result, torch.Tensor):
-                        wait_tensor(result)
-            values = [tensors[index] for index in self.written] + [
-                None if place is None else returned[place] for place in self.returned
-            ]
+            journal, destinations = _this_thread.journal, held[len(operands) :]
+            if self.op is None:
+                written, returned, _this_thread.kept = [], _this_thread.kept, []
+            elif journal is None or self.is_fallback:
+                written, returned = self._call(arguments, held[: len(operands)], destinations, integers)
+            else:
+                if journal.position == len(journal.outcomes):
+                    with patched(_this_thread, "journal", None):
+                        journal.outcomes.append(self._call(arguments, held[: len(operands)], destinations, integers))
+                written, returned = journal.outcomes[journal.position]
+                journal.position += 1
+            if self.keeps_results:
+                _this_thread.kept = returned
+            values = written + [place and place.of(returned) for place in self.returned]
             for destination, value in zip(destinations, values, strict=True):
                 if value is not None:
                     self._store(destination, value)
+
+    def _call(
+        self, arguments: Sequence[Any], operands: list[Any], destinations: list[Any], integers: list[int]
+    ) -> tuple[list[Any], list[Any]]:
+        """The tensors that the operator has written, and the leaves of what it has returned."""
+        tensors = [self._operand(index, operand, arguments) for index, operand in enumerate(operands)]
+        for index, destination in zip(self.written, destinations, strict=False):
+            tensors[index] = _empty_like(destination, tensors[index].device).copy_(tensors[index])
+
+        def filled(value: Any) -> Any:
+            if not isinstance(value, Slot):
+                return [filled(item) for item in value] if isinstance(value, list) else value
+            if value.is_integer:
+                return integers[value.index]
+            return tensors[value.index].as_strided(*filled(value.view)) if value.view else tensors[value.index]
+
+        returned = tree_leaves(self.op(*filled(self.args), **{name: filled(x) for name, x in self.kwargs.items()}))
+        if getattr(self.op, "namespace", "").startswith(FUNCTIONAL):
+            # Its results are read at once.
+            for result in filter(torch.is_tensor, returned):
+                wait_tensor(result)
+        return [tensors[index] for index in self.written], returned
 
     def _operand(self, index: int, tensor: torch.Tensor, arguments: Sequence[Any]) -> torch.Tensor:
         position = self.positions[index]
@@ -92,10 +146,14 @@ class CallOut:
         # A user's operator may keep its operand, but the buffer is reused after the call.
         return tensor.clone() if self.is_custom else tensor
 
-    def _store(self, destination: torch.Tensor, value: torch.Tensor) -> None:
+    def _store(self, destination: torch.Tensor, value: Any) -> None:
+        if not isinstance(value, torch.Tensor):
+            value = torch.tensor(value, dtype=destination.dtype)
+        if 0 in destination.stride() and value.dim() == destination.dim():
+            value = value[tuple(slice(None if stride else 1) for stride in destination.stride())]
         if value.shape != destination.shape or value.dtype != destination.dtype:
             raise RuntimeError(
-                f"fusee: {self.op.name()} gave a {value.dtype} tensor of shape {list(value.shape)}, but its fake "
+                f"fusee: {self.op.name() if self.op else 'an operator'} gave a {value.dtype} tensor of shape {list(value.shape)}, but its fake "
                 f"kernel promised a {destination.dtype} tensor of shape {list(destination.shape)}."
             )
         destination.copy_(value)

@@ -41,6 +41,16 @@ class Size:
 
 
 @dataclass(frozen=True)
+class Item:
+    """A float or a bool that depends on data."""
+
+    index: int
+
+    def of(self, call: Call) -> Any:
+        return call.results[self.index].item()
+
+
+@dataclass(frozen=True)
 class Constant:
     value: Any
 
@@ -72,4 +82,4 @@ class View:
             return view.conj() if self.is_conj else view
 
 
-Source = Argument | Result | Size | Constant | View
+Source = Argument | Result | Size | Item | Constant | View

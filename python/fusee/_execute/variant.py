@@ -27,7 +27,7 @@ class Variant:
         self.call_outs = build.call_outs
         self.written = build.written
         self._sources, self._order, self._grad_mode = build.sources, build.order, build.grad_mode
-        self._packer = packer
+        self._packer, self._result_count = packer, build.result_count
         self._returns_results = [self._sources[place] for place in self._order] == [
             *map(Result, range(build.result_count))
         ]
@@ -70,7 +70,7 @@ class Variant:
             return results
 
         torch.autograd.graph.increment_version([arguments[position] for position in self.written])
-        call = Call(arguments, results, self.runner.integers(arguments))
+        call = Call(arguments, results, results.pop() if len(results) > self._result_count else [])
         outputs = [source.of(call) for source in self._sources]
         if self._grad_mode is not None:
             set_grad_enabled(self._grad_mode)

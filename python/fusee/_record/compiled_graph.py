@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,8 +14,8 @@ from fusee._core.falling_back import fall_back
 from fusee._core.internals import FakeTensorMode, TracingContext
 from fusee._core.locks import new_lock
 from fusee._core.options import Options
+from fusee._execute.call_outs import Journal
 from fusee._execute.storages import Group, group_by_storage, whole_storage
-from fusee._record.data_dependent import NeedsStages
 from fusee._record.dynamo_graph import DynamoGraph
 from fusee._record.graph_recording import GraphRecording
 from fusee._record.symbols import NeedsExample
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 # Each holds code and an arena, so a size that is new at every call must not keep adding more.
 _MOST_SPECIALIZATIONS = 64
+# For one call's sizes. Each answers in its own way what operators have asked about numbers from data.
+_MOST_FOR_DATA = 16
 
 
 class Variants:
@@ -36,38 +38,54 @@ class Variants:
         self._graph = graph
         self._options = options
         self._general: AnyVariant | None = None
-        self._specialized: dict[Hashable, AnyVariant] = {}
+        self._specialized: dict[Hashable, list[AnyVariant]] = {}
         self._addressed: set[int] = set()
         self._runs_eagerly = False
+        # Whether a check on data may end a call after it has run operators in PyTorch.
+        self._may_start_over = False
         self._warned_of: set[str] = set()
         self._lock = new_lock()
 
-    def _run_specialized(self, arguments: tuple[Any, ...]) -> Sequence[Any]:
-        while True:
+    def _run_specialized(
+        self, arguments: tuple[Any, ...], numbers: Sequence[int | None] = (), journal: Journal | None = None
+    ) -> Sequence[Any]:
+        """`numbers` and `journal` are those of an attempt at this call that a check has ended."""
+        journal, tried = journal or Journal(), list["AnyVariant"]()
+        while len(tried) <= 2 * _MOST_FOR_DATA:
             groups = group_by_storage(arguments, self._addressed, self._general is None or bool(self._general.written))
             extended = (*arguments, *(whole_storage(arguments[group[0]]) for group in groups))
             try:
-                variant = self._specialize(extended, groups)
-                break
+                tried.append(self._specialize(extended, groups, numbers, tried))
+                with journal.attempt():
+                    outputs = tried[-1].run(extended)
             except NeedsExample as need:
                 if not self._note(need):
                     raise _native.Unsupported("it depends on a size that is not among its arguments") from None
-        outputs = variant.run(extended)
-        if outputs is None:
-            raise _native.Unsupported("it writes an input that overlaps one of another dtype or storage")
-        return outputs
+            except _native.CheckFailed as failure:
+                numbers = failure.numbers
+            else:
+                if outputs is None:
+                    raise _native.Unsupported("it writes an input that overlaps one of another dtype or storage")
+                return outputs
+        raise _native.Unsupported("its operators treat the numbers that it reads from data in too many ways")
 
-    def _specialize(self, arguments: tuple[Any, ...], groups: list[Group]) -> AnyVariant:
+    def _specialize(
+        self, arguments: tuple[Any, ...], groups: list[Group], numbers: Sequence[int | None], tried: list[AnyVariant]
+    ) -> AnyVariant:
         key = (
             tuple((x.dtype, x.device, x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in arguments),
             tuple(arguments[position].item().hex() for position in self._graph.floats.values()),
             tuple((group, *(arguments[position].storage_offset() for position in group)) for group in groups),
         )
-        variant = self._specialized.get(key)
-        if variant is None:
+
+        def untried() -> AnyVariant | None:
+            return next((variant for variant in self._specialized.get(key, ()) if variant not in tried), None)
+
+        if (variant := untried()) is None:
             with self._lock:
-                variant = self._specialized.get(key) or self._compile(arguments, groups=groups)
-                self._specialized[key] = variant
+                if (variant := untried()) is None:
+                    variant = self._compile(arguments, groups=groups, numbers=numbers)
+                    self._specialized[key] = [variant, *self._specialized.get(key, ())][:_MOST_FOR_DATA]
                 if len(self._specialized) > _MOST_SPECIALIZATIONS:
                     del self._specialized[next(iter(self._specialized))]
         return variant
@@ -80,20 +98,23 @@ class Variants:
         return True
 
     def _compile(
-        self, arguments: Sequence[Any], symbolic_mode: FakeTensorMode | None = None, groups: Sequence[Group] = ()
+        self,
+        arguments: Sequence[Any],
+        symbolic_mode: FakeTensorMode | None = None,
+        groups: Sequence[Group] = (),
+        numbers: Sequence[int | None] = (),
     ) -> AnyVariant:
         self._options.refuse_if_serving("its arguments overlap, or have sizes that no build serves")
         start = time.perf_counter()
-        trace = self._trace_type(self._graph, arguments, symbolic_mode, groups, self._options)
+        trace = self._trace_type(self._graph, arguments, symbolic_mode, groups, self._options, numbers)
         _native.log(f"recorded in {1000 * (time.perf_counter() - start):.1f} ms")
         self._report_missing(trace.missing)
-        variant = trace.build().load(self._options)
-        self._count_compile()
+        build = trace.build()
+        self._may_start_over |= bool(build.call_outs) and build.program.reads_numbers
+        variant = build.load(self._options)
+        _native.count("graphs", 1)
         _native.count("compile_seconds", time.perf_counter() - start)
         return variant
-
-    def _count_compile(self) -> None:
-        _native.count("graphs", 1)
 
     def _report_missing(self, missing: dict[str, str]) -> None:
         unreported = [place for name, place in missing.items() if name not in self._warned_of]
@@ -110,15 +131,11 @@ class Variants:
 
 
 class CompiledGraph(Variants):
-    """The general variant serves all that Dynamo's guards let through, if it can. Other calls get specialized ones.
-
-    Raises NeedsStages for a graph that cannot be one program.
-    """
+    """The general variant serves all that Dynamo's guards let through, if it can. Other calls get specialized ones."""
 
     def __init__(self, module: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> None:
         super().__init__(DynamoGraph(module), options)
         self._attributes = self._graph.attributes
-        self._in_stages: Callable[..., Any] | None = None
         context = TracingContext.try_get()
         arguments = self._graph.as_called(example_inputs)
         try:
@@ -127,26 +144,26 @@ class CompiledGraph(Variants):
                 self._general = self._compile(arguments, symbolic_mode=context.fake_mode)
         except NeedsExample as need:
             self._note(need)
-        except NeedsStages:
-            raise
         except _native.Unsupported as reason:
             self._give_up(reason)
 
     def run(self, *arguments: Any) -> Any:
-        outputs = self._general.run(arguments + self._attributes) if self._general else None
-        if outputs is None and self._in_stages:
-            return self._in_stages(*arguments)
+        general, outputs, numbers, journal = self._general, None, (), None
+        try:
+            if general and self._may_start_over:
+                with (journal := Journal()).attempt():
+                    outputs = general.run(arguments + self._attributes)
+            elif general:
+                outputs = general.run(arguments + self._attributes)
+        except _native.CheckFailed as failure:
+            numbers = failure.numbers
         if outputs is None and not self._runs_eagerly:
             try:
-                outputs = self._run_specialized(arguments + self._attributes)
-            except NeedsStages:
-                # Only now does it show, as when a user's operator writes one of two arguments that overlap.
-                from fusee._record.staged_graph import compile_in_stages
-
-                self._in_stages = compile_in_stages(self._graph.module, self._options)
-                return self._in_stages(*arguments)
+                outputs = self._run_specialized(arguments + self._attributes, numbers, journal)
             except _native.Unsupported as reason:
                 self._give_up(reason)
+                # Other data may well be served.
+                self._runs_eagerly = not numbers
         if outputs is None:
             _native.count("fallback_calls", 1)
             return self._graph.module(*arguments)

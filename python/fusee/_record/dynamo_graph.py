@@ -9,11 +9,9 @@ from torch import fx
 
 from fusee import _native
 from fusee._core.falling_back import NeedsGradients
-from fusee._core.internals import HigherOrderOperator, has_static_address, set_deterministic
+from fusee._core.internals import has_static_address
 from fusee._core.weight_names import WeightLabel
-from fusee._record.data_dependent import NeedsStages
 from fusee._record.dynamo_weights import label_of
-from fusee._record.origins import line_of
 
 
 class DynamoGraph:
@@ -21,12 +19,12 @@ class DynamoGraph:
         self.module = module
         nodes = list(module.graph.nodes)
         placeholders = [node for node in nodes if node.op == "placeholder"]
-        attributes = [node for node in nodes if node.op == "get_attr"]
+        attributes = [node for node in nodes if node.op == "get_attr" and not _is_body(module, node)]
         # What the module holds is passed after the call's own arguments, so that changes to it are seen.
         self.attributes = tuple(operator.attrgetter(node.target)(module) for node in attributes)
         self.inputs = placeholders + attributes
         self.argument_count = len(self.inputs)
-        self.calls = [node for node in nodes if node.op.startswith("call_")]
+        self.calls = [node for node in nodes if node.op.startswith("call_") or _is_body(module, node)]
         self.outputs = nodes[-1].args[0]
         # Dynamo passes a Python float that may change as a tensor, and calls `item`. This gives the tensor's position.
         self.floats = {node: placeholders.index(node.args[0]) for node in self.calls if _unwraps_float(node)}
@@ -63,21 +61,13 @@ class DynamoGraph:
             )
             if isinstance(example, torch.Tensor) and example.grad_fn is not None:
                 raise NeedsGradients
-        for node in self.calls:
-            if node.op == "call_module" or isinstance(node.target, HigherOrderOperator):
-                raise NeedsStages(f"{node.target} at {line_of(node)} has a body of its own")
-            if node.target is set_deterministic:
-                # The host sets the switch between stages, and each stage is compiled under the setting that it meets.
-                raise NeedsStages("it calls torch.use_deterministic_algorithms")
-            if node.meta.get("unbacked_bindings"):
-                name = getattr(node.target, "__name__", node.target)
-                raise NeedsStages(f"{name} at {line_of(node)} gives a number or a size that depends on data")
-        self.check_arguments(arguments)
-
-    def check_arguments(self, arguments: Sequence[Any]) -> None:
         for argument in arguments:
             if not isinstance(argument, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
                 raise _native.Unsupported(f"it takes a {type(argument).__name__}")
+
+
+def _is_body(module: fx.GraphModule, node: fx.Node) -> bool:
+    return node.op == "get_attr" and isinstance(operator.attrgetter(str(node.target))(module), fx.GraphModule)
 
 
 def _unwraps_float(node: fx.Node) -> bool:

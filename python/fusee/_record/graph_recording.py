@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.types import py_sym_types
 
 from fusee import _native
 from fusee._aten.attention import whole_attention
 from fusee._aten.dropout import dropout
 from fusee._aten.equivalents import KEPT_WHOLE, call_whole
-from fusee._aten.operators import describe
 from fusee._core import internals
 from fusee._core.devices import common_device, open_device
 from fusee._core.dtensors import seeing_only_shards
@@ -25,7 +27,8 @@ from fusee._core.internals import FakeTensor, FakeTensorMode
 from fusee._core.options import Options
 from fusee._execute.compiled_program import CompiledProgram, Recorded, compile_graph
 from fusee._execute.storages import Group
-from fusee._record.data_dependent import NeedsPyTorch, NeedsStages, assign
+from fusee._record.bodies import record_with_bodies
+from fusee._record.data_dependent import RecordAgain
 from fusee._record.dynamo_graph import DynamoGraph
 from fusee._record.origins import line_of
 from fusee._record.outputs import OutputPlan
@@ -33,6 +36,11 @@ from fusee._record.recorder import Recorder
 from fusee._record.symbols import NeedsExample
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_ABOUT_DATA = (
+    internals.DataDependentOutputException,
+    internals.DynamicOutputShapeException,
+    GuardOnDataDependentSymNode,
+)
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 
 
@@ -40,7 +48,7 @@ class GraphRecording:
     """With `symbolic_mode`, the fake mode of a running Dynamo compile, sizes stay as symbolic as Dynamo left them.
 
     Without it they are those of `arguments`, and each of `groups` becomes views of a storage that follows the graph's
-    own arguments.
+    own arguments. `numbers` are those that a call has read from its data, as `CheckFailed` has them.
     """
 
     def __init__(
@@ -50,20 +58,30 @@ class GraphRecording:
         symbolic_mode: FakeTensorMode | None = None,
         groups: Sequence[Group] = (),
         options: Options | None = None,
+        numbers: Sequence[int | None] = (),
     ) -> None:
         self._graph = graph
         self._arguments = arguments
         self._groups = groups
         self._is_symbolic = symbolic_mode is not None
-        self._mode = symbolic_mode or FakeTensorMode()
+        self._mode = symbolic_mode or FakeTensorMode(shape_env=ShapeEnv())
         self._options = options or Options()
-        self._recorder = Recorder(self._mode, self._options)
         self._finished: _native.FinishedGraph | None = None
         self._guards = self._mode.shape_env.guards if self._mode.shape_env else []
         self._earlier_guards = len(self._guards)
-        self.missing = self._recorder.missing
         self._switches = gpu_switches()
+        guesser, plans_collectives = _native.Guesser(numbers), True
+        while True:
+            self._recorder = Recorder(self._mode, self._options, guesser, plans_collectives)
+            with contextlib.suppress(RecordAgain):
+                self._record_keeping_modes()
+                # The ranks choose their strategy by the sizes of all collectives, before the first begins.
+                if not (self._recorder.has_collectives and self._recorder.recording.has_control_flow()):
+                    break
+                plans_collectives = False
+        self.missing = self._recorder.missing
 
+    def _record_keeping_modes(self) -> None:
         grad_mode, autocast = torch.is_grad_enabled(), _autocast_state()
         try:
             self._record()
@@ -101,7 +119,7 @@ class GraphRecording:
         members = {self._graph.argument_count + index: group for index, group in enumerate(self._groups)}
         bases = [signature["inputs"][index] for index in self._written]
         written = [position for base in bases for position in members.get(base, [base])]
-        outputs, call_outs = self._outputs, self._recorder.call_outs()
+        outputs, call_outs = self._outputs, self._recorder.call_outs.finish()
         return CompiledProgram(
             *(program, signature, self._recorded(), call_outs),
             sources=outputs.sources,
@@ -121,7 +139,10 @@ class GraphRecording:
         fakes = self._add_inputs()
         floats = self._add_floats(fakes)
         histories = [root.fake.grad_fn for root in recorder.values.inputs]
-        with self._mode, internals.enable_python_dispatcher(), seeing_only_shards(recorder):
+        unbacked = (
+            self._mode.shape_env.ignore_fresh_unbacked_symbols() if self._mode.shape_env else contextlib.nullcontext()
+        )
+        with self._mode, unbacked, internals.enable_python_dispatcher(), seeing_only_shards(recorder):
             self._view_storages(fakes)
             outputs = self._interpret(dict(zip(self._graph.inputs, fakes, strict=False)) | floats)
         if any(
@@ -192,32 +213,48 @@ class GraphRecording:
         return {node: node.meta["example_value"] for node in self._graph.floats}
 
     def _interpret(self, known: dict[fx.Node, Any]) -> Sequence[Any]:
-        pending = (node for node in self._graph.calls if node not in known)
+        return self._record_nodes(self._graph, known)
+
+    def _record_nodes(self, graph: DynamoGraph, known: dict[fx.Node, Any]) -> Any:
+        pending = (node for node in graph.calls if node not in known)
         try:
             for node in pending:
-                self._recorder.answers.begin_node({})
-                known[node] = self._record_node(node, known)
-        except Exception:
+                known[node] = self._record_at(line_of(node), functools.partial(self._run_node, graph, node, known))
+        except BaseException:
             _leave_contexts(pending, known)
             raise
-        return fx.map_arg(self._graph.outputs, known.__getitem__)
+        return fx.map_arg(graph.outputs, known.__getitem__)
 
-    def _record_node(self, node: fx.Node, known: dict[fx.Node, Any]) -> Any:
-        return self._record_at(line_of(node), lambda: _run_node(node, known))
+    def _run_node(self, graph: DynamoGraph, node: fx.Node, known: dict[fx.Node, Any]) -> Any:
+        if node.op == "get_attr":
+            body = DynamoGraph(operator.attrgetter(str(node.target))(graph.module))
+            return lambda *args: self._record_nodes(body, dict(zip(body.inputs, args + body.attributes, strict=True)))
+        if node.op == "call_module":
+            raise _native.Unsupported(f"{node.target} has a body of its own")
+        if isinstance(node.target, internals.HigherOrderOperator):
+            args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
+            return record_with_bodies(self._recorder, node.target.name(), args, kwargs)
+        if node.target is internals.set_deterministic:
+            # One program serves both settings, so it is the stricter one.
+            self._switches = True, self._switches[1]
+            return self._recorder.call_outs.add_effect(node.target, node.args, node.kwargs)
+        return _call_node(node, known)
 
     def _record_at(self, line: str, call: Callable[[], Any]) -> Any:
         recorder = self._recorder
         recorder.origin = recorder.line = line
         try:
-            return call()
-        except (NeedsExample, NeedsStages):
+            result = call()
+            recorder.check_assumptions()
+            return result
+        except NeedsExample:
             raise
         except _native.Unsupported as error:
             raise _native.Unsupported(f"{recorder.origin}: {error}") from None
-        except (internals.DataDependentOutputException, internals.DynamicOutputShapeException) as error:
-            raise NeedsPyTorch(f"{error.func.name()} at {recorder.line}", describe(error.func).is_custom) from None
-        except GuardOnDataDependentSymNode:
-            raise NeedsPyTorch(recorder.origin, is_custom=False) from None
+        except _ABOUT_DATA as error:
+            raise _native.Unsupported(
+                f"{recorder.origin} depends on data: {str(error).partition(chr(10))[0]}"
+            ) from None
         except Exception as error:
             kind = IndexError if isinstance(error, IndexError) else RuntimeError
             raise kind(f"fusee: could not record {recorder.origin}: {error}") from error
@@ -255,7 +292,7 @@ def _autocast_state() -> list[tuple[str, bool, torch.dtype]]:
     return [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES]
 
 
-def _run_node(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
+def _call_node(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
     args: Any = fx.map_arg(node.args, known.__getitem__)
     kwargs: Any = fx.map_arg(node.kwargs, known.__getitem__)
     if isinstance(node.target, str):
@@ -266,15 +303,14 @@ def _run_node(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
         return dropout(*args, **kwargs)
     if node.target is torch.nn.functional.scaled_dot_product_attention:
         return whole_attention(*args, **kwargs)
-    if node.target is operator.setitem:
-        return assign(*args)
     return node.target(*args, **kwargs)
 
 
 def _leave_contexts(remaining: Iterator[fx.Node], known: dict[fx.Node, Any]) -> None:
     """After a failure, runs the nodes that touch no value: among them are the exits of `with` blocks."""
     for node in remaining:
-        if all(operand in known for operand in node.all_input_nodes):
+        is_effect = node.op == "get_attr" or node.target is internals.set_deterministic
+        if not is_effect and all(operand in known for operand in node.all_input_nodes):
             involved = [node.meta.get("example_value"), *(known[operand] for operand in node.all_input_nodes)]
-            if not any(isinstance(value, torch.Tensor | tuple | list) for value in involved):
-                known[node] = _run_node(node, known)
+            if not any(isinstance(value, (torch.Tensor, tuple, list, *py_sym_types)) for value in involved):
+                known[node] = _call_node(node, known)

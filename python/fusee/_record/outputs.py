@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from fusee import _native
-from fusee._execute.sources import Argument, Constant, Result, Size, Source, View
+from fusee._execute.sources import Argument, Constant, Item, Result, Size, Source, View
 from fusee._record.recorder import Recorder
 from fusee._record.symbols import Integer
-from fusee._record.values import example_sizes, is_expanded
+from fusee._record.values import example_sizes, has_sizes_of, is_expanded
 
 
 class OutputPlan:
@@ -20,7 +20,7 @@ class OutputPlan:
         self._values, self._symbols = recorder.values, recorder.symbols
         self._positions = {id(fake): position for position, fake in enumerate(arguments)}
         self._stored_roots: dict[int, Result] = {}
-        self.stored: list[tuple[_native.Tensor, list[Integer]]] = []
+        self.stored: list[tuple[Any, list[Integer]]] = []
         self.stored_devices: list[torch.device] = []
         self.integers: list[Integer] = []
 
@@ -40,7 +40,11 @@ class OutputPlan:
             self.integers.append(self._symbols.integer(output))
             return Size(len(self.integers) - 1)
         if isinstance(output, torch.SymFloat | torch.SymBool):
-            return Constant(self._symbols.fix(output))
+            if output.node.hint is not None:
+                return Constant(self._symbols.fix(output))
+            self.stored.append((self._symbols.real(output), []))
+            self.stored_devices.append(torch.device("cpu"))
+            return Item(len(self.stored) - 1)
         if isinstance(output, int | float | str | torch.dtype | torch.device | None):
             return Constant(output)
         raise _native.Unsupported(f"the graph returns a {type(output).__name__}")
@@ -67,7 +71,7 @@ class OutputPlan:
         return view
 
     def _store(self, value: _native.Tensor, fake: torch.Tensor) -> Result:
-        if value.example_sizes != example_sizes(fake):
+        if not has_sizes_of(value, fake):
             raise RuntimeError(f"an output has shape {value.example_sizes}, but {example_sizes(fake)} in PyTorch")
         if is_expanded(fake):
             raise _native.Unsupported("an output was allocated with elements that share one address")

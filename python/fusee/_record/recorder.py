@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,13 +20,13 @@ from fusee._core.dtensors import is_for_dtensor
 from fusee._core.dtypes import checked_dtype, native_dtype
 from fusee._core.internals import FakeTensor, FakeTensorMode, OpOverload, tree_leaves
 from fusee._core.options import Options
-from fusee._execute.call_outs import CallOut, Slot
+from fusee._core.patching import patched
+from fusee._record.call_outs import CallOuts
 from fusee._record.collectives import WAITS, record_collective, refuse_unless_functional
-from fusee._record.custom_ops import needs_real_tensors
-from fusee._record.data_dependent import RULES, Answers, NeedsPyTorch
+from fusee._record.data_dependent import DataNumbers, RecordAgain
 from fusee._record.extensions import Extensions
 from fusee._record.symbols import NeedsExample, Symbols
-from fusee._record.values import Values, example_sizes, is_expanded
+from fusee._record.values import Values, has_sizes_of, is_expanded
 
 aten = torch.ops.aten
 
@@ -38,20 +38,27 @@ _MOVING = (aten._to_copy.default, aten.copy_.default)
 
 
 class Recorder(internals.DispatchMode):
-    def __init__(self, fake_mode: FakeTensorMode, options: Options) -> None:
+    def __init__(
+        self,
+        fake_mode: FakeTensorMode,
+        options: Options,
+        guesser: _native.Guesser | None = None,
+        plans_collectives: bool = True,
+    ) -> None:
         super().__init__()
+        self._mode, self._guesser, self._plans_collectives = fake_mode, guesser or _native.Guesser(), plans_collectives
         self._fake_results = vars(fake_mode).get("_fusee_results") or FakeResults(fake_mode)
-        self.recording = _native.Recording(native_dtype(torch.get_default_dtype()))
+        self.recording = _native.Recording(native_dtype(torch.get_default_dtype()), self._guesser)
         self.symbols = Symbols(self.recording)
         self.values = Values(self.recording, self.symbols)
-        self.answers = Answers(self.values)
+        self.numbers = DataNumbers(fake_mode, self.recording, self.symbols, self.values)
+        self.call_outs = CallOuts(self.recording, self.symbols, self.values, self.numbers)
         self.line = "the graph's inputs"
         self.origin = self.line
         # For each operator that had to be left to PyTorch: where that first happened, and why.
         self.missing: dict[str, str] = {}
         # The first place where eager computes on the CPU with an input that is more than one number.
         self.host_work: str | None = None
-        self._call_outs: list[tuple[CallOut, list[Any]]] = []
         self.may_call_out = True
         self.has_collectives = False
         self._extensions = Extensions(self, options) if Extensions.are_possible else None
@@ -66,11 +73,13 @@ class Recorder(internals.DispatchMode):
         return self.dispatch(func, describe(func), args, kwargs or {})
 
     def dispatch(self, func: OpOverload, about: Description, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if func in RULES:
-            with self:
-                result = RULES[func](self.answers, *args, **kwargs)
-            if result is not NotImplemented:
-                return result
+        if func is internals.READ_ITEM:
+            self.set_origin(f"item at {self.line}")
+            return self.numbers.item(args[0])
+        if func is internals.ASSERT_SCALAR:
+            self.set_origin(self.line)
+            self._revising(self.numbers.assert_that, *args, **kwargs)
+            return internals.assume(args[0])
         if func in EQUIVALENTS:
             with self:
                 result = EQUIVALENTS[func](*args, **kwargs)
@@ -92,8 +101,7 @@ class Recorder(internals.DispatchMode):
 
     def record(self, func: OpOverload, about: Description, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """As one operator of ours, or else as a call-out."""
-        self.origin = f"{about.name} at {self.line}"
-        self.recording.set_origin(self.origin)
+        self.set_origin(f"{about.name} at {self.line}")
         if func in _TAKING_CONSTANTS and not isinstance(args[0], FakeTensor):
             return self._add_constant(func, args[0])
         # Such a result has no values. Code makes one to ask for its strides.
@@ -112,26 +120,26 @@ class Recorder(internals.DispatchMode):
             result = func(*args, **kwargs)
         else:
             result = self._fake_results.call(func, args, kwargs, about.gives_view)
-        if func.namespace != "aten" and about.is_custom and needs_real_tensors(self.values, func, args, kwargs, result):
-            raise NeedsPyTorch(self.origin, is_custom=True)
+        self.check_assumptions()
         written = self._written(about, args, kwargs) if about.written and not about.changes_view else []
         self._note_device(func, about, args, result)
         if (
             about.is_custom
             and self.may_call_out
+            and self._plans_collectives
             and record_collective(self.recording, self.values, func, args, kwargs, result)
         ):
-            self.has_collectives = self.answers.has_called_out = True
+            self.has_collectives = True
             return result
         try:
             if func in CUDA_ATTENTION:
                 self._record(describe(WHOLE_ATTENTION), *CUDA_ATTENTION[func](*args, **kwargs), result[0], [])
             else:
-                self._record(about, args, kwargs, result, written)
+                self._revising(self._record, about, args, kwargs, result, written)
         except _native.Unsupported as reason:
             if about.gives_view or about.changes_view or not self.may_call_out:
                 raise
-            self._call_out(func, about, args, kwargs, result, written)
+            self.call_outs.add(func, about, args, kwargs, result, written)
             if not about.belongs_in_pytorch:
                 self.missing.setdefault(about.name, f"{self.origin} ({reason})")
         return result
@@ -146,14 +154,36 @@ class Recorder(internals.DispatchMode):
         finally:
             self.may_call_out = True
 
-    def call_outs(self) -> list[CallOut]:
-        """Fake kernels are careless about results that only gradients need, so those that nothing read are dropped."""
-        for call, returned in self._call_outs:
-            call.returned = [
-                place if place is not None and self.values.was_read(returned[place]) else None
-                for place in call.returned
-            ]
-        return [call for call, _ in self._call_outs]
+    def set_origin(self, origin: str) -> None:
+        self.origin = origin
+        self.recording.set_origin(origin)
+
+    def bind(self, fake: torch.Tensor, value: _native.Tensor) -> None:
+        self.values.bind(fake, value)
+        if self.recording.reads_numbers and internals.has_symbolic_sizes(fake):
+            self.numbers.bind_geometry(fake)
+
+    def check_assumptions(self) -> None:
+        self._revising(self.numbers.check_assumptions)
+
+    @contextlib.contextmanager
+    def in_body(self) -> Iterator[None]:
+        """For a branch or a loop. What that reads and checks does not hold after it."""
+        with self.symbols.forgetting(), patched(self, "_fake_results", FakeResults(self._mode)):
+            yield
+            self.check_assumptions()
+
+    def revise_guesses(self) -> None:
+        """After a failure. Raises RecordAgain if the guesses at numbers from data may be to blame."""
+        if self._guesser.revise(self.recording):
+            raise RecordAgain from None
+
+    def _revising(self, function: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        try:
+            function(*args, **kwargs)
+        except (RuntimeError, IndexError):
+            self.revise_guesses()
+            raise
 
     def _note_device(self, func: OpOverload, about: Description, args: Sequence[Any], result: Any) -> None:
         first = result[0] if isinstance(result, tuple | list) and result else result
@@ -212,8 +242,7 @@ class Recorder(internals.DispatchMode):
     def _written(self, about: Description, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         targets = about.written_tensors(args, kwargs)
         for target in targets:
-            self.answers.note_write(target)
-            if self.values[target].example_sizes != example_sizes(target):
+            if not has_sizes_of(self.values[target], target):
                 raise _native.Unsupported("an output argument is resized")
             if is_expanded(target) and about.name not in ("aten::fill_", "aten::zero_"):
                 raise _native.Unsupported("several elements of a tensor that is written share one address")
@@ -248,7 +277,7 @@ class Recorder(internals.DispatchMode):
         for fake, value in zip([result] if isinstance(result, torch.Tensor) else result, values, strict=False):
             if checked_dtype(fake) is not value.dtype:
                 raise _native.Unsupported(f"it has no kernel that gives {fake.dtype}")
-            self.values.bind(fake, value)
+            self.bind(fake, value)
 
     def _call(
         self, op: _native.Operator, args: Sequence[Any], kwargs: dict[str, Any], fixes_floats: bool
@@ -267,77 +296,11 @@ class Recorder(internals.DispatchMode):
             return [self._convert(item, fixes_floats) for item in value]
         if isinstance(value, torch.SymInt):
             return self.symbols.integer(value)
-        if isinstance(value, torch.SymFloat) and not fixes_floats:
+        is_read_flag = isinstance(value, torch.SymBool) and value.node.hint is None
+        if (isinstance(value, torch.SymFloat) or is_read_flag) and not fixes_floats:
             return self.symbols.real(value)
         if isinstance(value, py_sym_types):
             return self.symbols.fix(value)
         if isinstance(value, torch.dtype):
             return native_dtype(value)
         return str(value) if isinstance(value, torch.device | torch.layout | torch.memory_format) else value
-
-    def _call_out(
-        self,
-        func: OpOverload,
-        about: Description,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        result: Any,
-        written: list[torch.Tensor],
-    ) -> None:
-        operands: dict[int, torch.Tensor] = {}
-        integers: list[Any] = []
-
-        def slotted(value: Any) -> Any:
-            if isinstance(value, torch.Tensor):
-                operands.setdefault(id(value), value)
-                return Slot(list(operands).index(id(value)))
-            if isinstance(value, torch.SymInt):
-                integers.append(self.symbols.integer(value))
-                return Slot(len(integers) - 1, is_integer=True)
-            if isinstance(value, list | tuple):
-                return [slotted(item) for item in value]
-            return self.symbols.fix(value) if isinstance(value, py_sym_types) else value
-
-        template = slotted(args), {name: slotted(value) for name, value in kwargs.items()}
-        for target in written:
-            if about.is_custom and any(
-                other is not target and self.values.root(other) is self.values.root(target)
-                for other in operands.values()
-            ):
-                raise _native.Unsupported("it writes a tensor that shares its storage with another of its arguments")
-        returned = tree_leaves(result)
-        places = [place for place, leaf in enumerate(returned) if leaf is not None and id(leaf) not in operands]
-        fresh = [returned[place] for place in places]
-        if not all(isinstance(fake, torch.Tensor) and not is_expanded(fake) for fake in fresh):
-            raise _native.Unsupported("it gives something other than plain tensors")
-
-        types = [
-            *(
-                (
-                    checked_dtype(fake),
-                    self.values.sizes(fake),
-                    self.values.strides(fake) if self.values[fake].is_invertible else None,
-                )
-                for fake in written
-            ),
-            *((checked_dtype(fake), self.values.sizes(fake), self.values.strides(fake)) for fake in fresh),
-        ]
-        stored = [(self.values[fake], self.values.strides(fake)) for fake in operands.values()]
-        values = self.recording.call_out(len(self._call_outs), about.name, stored, integers, types)
-        call = CallOut(
-            about.stand_in or func,
-            *template,
-            positions=[self.values.unchanged_argument(fake) for fake in operands.values()],
-            on_host=[fake.device.type == "cpu" for fake in operands.values()],
-            is_complex=[fake.is_complex() for fake in (*operands.values(), *written, *fresh)],
-            written=[slotted(target).index for target in written],
-            returned=list(places),
-            is_custom=about.is_custom,
-            is_fallback=not about.belongs_in_pytorch,
-        )
-        self._call_outs.append((call, returned))
-        self.answers.has_called_out |= about.belongs_in_pytorch
-        for target, value in zip(written, values, strict=False):
-            self.recording.write(self.values[target], value)
-        for fake, value in zip(fresh, values[len(written) :], strict=True):
-            self.values.bind(fake, value)

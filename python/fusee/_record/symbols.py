@@ -1,6 +1,7 @@
 """Hands PyTorch's symbolic numbers to src/ops/numbers, which makes integers `Sym`s, and floats tensors of rank 0."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import sympy
@@ -61,6 +62,26 @@ class Symbols:
         self._floats.add(number.node.expr)
         self._numbers[number.node.expr] = _native.number_in(self._recording, tensor)
 
+    def bind_number(self, symbol: sympy.Symbol, value: _native.Number) -> None:
+        """For a symbol that stands for a number from data."""
+        self._numbers[symbol] = value
+
+    def unknown_in(self, number: Any) -> list[sympy.Symbol]:
+        """The symbols of a number or an expression that have no value yet."""
+        expression = number.node.expr if isinstance(number, py_sym_types) else number
+        return [symbol for symbol in getattr(expression, "free_symbols", ()) if symbol not in self._numbers]
+
+    @contextlib.contextmanager
+    def forgetting(self) -> Iterator[None]:
+        """What is bound or worked out meanwhile is dropped at the end."""
+        before = self._numbers.copy(), self._integers.copy()
+        yield
+        self._numbers, self._integers = before
+
+    def number(self, number: Any) -> _native.Number:
+        """From one of Python's, PyTorch's or SymPy's."""
+        return self._exactly(number.node.expr if isinstance(number, py_sym_types) else sympy.sympify(number))
+
     def integer(self, number: Any) -> Integer:
         if not isinstance(number, torch.SymInt):
             return number
@@ -77,7 +98,7 @@ class Symbols:
     def integers(self, numbers: Iterable[Any]) -> list[Integer]:
         return [number if type(number) is int else self.integer(number) for number in numbers]
 
-    def real(self, number: torch.SymFloat) -> float | _native.Tensor:
+    def real(self, number: torch.SymFloat | torch.SymBool) -> float | _native.Tensor:
         if number.node.expr.is_number:
             return self.fix(number)
         try:
@@ -87,6 +108,8 @@ class Symbols:
 
     def fix(self, number: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
         """The number's value in the example. Calls in which its symbols have other values will not fit the program."""
+        if number.node.hint is None:
+            raise _native.Unsupported("it needs a fixed number, but gets one that depends on data")
         self._fix_symbols(number.node.expr)
         return number.node.hint
 
@@ -135,6 +158,10 @@ class Symbols:
             raise NeedsExample
         if expression.is_Number:
             return _native.Number(_native.Sym(int(expression)) if expression.is_Integer else float(expression))
-        operands = [self._number(operand) for operand in expression.args]
-        self._numbers[expression] = _native.calculate(self._recording, type(expression).__name__, operands)
+        name, parts = type(expression).__name__, expression.args
+        if expression in (sympy.true, sympy.false):
+            name, parts = "eq", (sympy.Integer(bool(expression)), sympy.Integer(1))
+        elif name == "Piecewise":
+            name, parts = "sym_ite", (parts[0].cond, parts[0].expr, sympy.Piecewise(*parts[1:]))
+        self._numbers[expression] = _native.calculate(self._recording, name, [*map(self._number, parts)])
         return self._numbers[expression]

@@ -104,15 +104,23 @@ def example_sizes(fake: torch.Tensor) -> list[Any]:
     return [example_of(size) for size in fake.shape]
 
 
+def has_sizes_of(value: _native.Tensor, fake: torch.Tensor) -> bool:
+    """In the example. PyTorch has none for a size that depends on data."""
+    own, theirs = value.example_sizes, example_sizes(fake)
+    return own == theirs or (None in theirs and len(own) == len(theirs))
+
+
 def is_expanded(fake: torch.Tensor) -> bool:
     sizes = example_sizes(fake)
     return 0 not in sizes and any(
-        size > 1 and example_of(stride) == 0 for size, stride in zip(sizes, fake.stride(), strict=True)
+        size != 1 and example_of(stride) == 0 for size, stride in zip(sizes, fake.stride(), strict=True)
     )
 
 
 def _dense_range(fake: torch.Tensor) -> range | None:
     """The positions of a tensor's bytes in its storage, if there are no gaps or repeats among them."""
+    if None in map(example_of, (*fake.shape, *fake.stride(), fake.storage_offset())):
+        return None
     count = 1
     for stride, size in sorted(zip(map(example_of, fake.stride()), example_sizes(fake), strict=True)):
         if size != 1 and stride != count:

@@ -46,6 +46,7 @@ with required():
     nn_functions = _C._nn
     canonical_mask = torch.nn.functional._canonical_mask
     assume = torch._check
+    READ_ITEM, ASSERT_SCALAR = torch.ops.aten._local_scalar_dense.default, torch.ops.aten._assert_scalar.default
 
     # Tensors.
     has_symbolic_sizes = attribute(torch.Tensor, "_has_symbolic_sizes_strides")

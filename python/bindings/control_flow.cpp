@@ -1,0 +1,90 @@
+// What a recording needs for numbers that depend on data, and for operators with bodies.
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "compile/split_module.h"
+#include "dispatch/alias.h"
+#include "dispatch/control_flow.h"
+#include "dispatch/recording.h"
+#include "ops/numbers/bodies.h"
+
+namespace nb = nanobind;
+
+namespace fusee {
+namespace {
+
+using Body = std::function<Helds(const Helds&)>;
+
+/// `numbers` are those of a CheckFailed.
+void make_guesser(Guesser* place, const std::vector<std::optional<int64_t>>& numbers) {
+  Guesses known;
+  for (int i = 0; i < std::ssize(numbers); ++i)
+    if (const std::optional<int64_t>& number = numbers[i]) known[i] = {*number, true};
+  new (place) Guesser(std::move(known));
+}
+
+/// How many elements after the first of its storage a view begins, given the storage's strides.
+Sym offset_in_storage(const Tensor& view, const Shape& strides) {
+  const std::vector<Node*>& steps = view.alias->steps;
+  Index index(steps.empty() ? strides.size() : steps.back()->rank());
+  for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
+    require<Unsupported>((*step)->is(Family::view), "a view's offset depends on data");
+    index = source_index(**step, index);
+  }
+  require<Unsupported>(index.size() == strides.size(), "a view's offset depends on data");
+  return offset_of(index, strides);
+}
+
+void translate_check_failed(const std::exception_ptr& thrown, void* type) try {
+  std::rethrow_exception(thrown);
+} catch (const CheckFailed& failure) {
+  const nb::object error = nb::handle(static_cast<PyObject*>(type))(failure.what());
+  error.attr("numbers") = failure.numbers;
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+}
+
+/// Gives a function that calls `record` within the recording that it is given first.
+template <class Result, class... Arguments>
+auto recorded(Result (*record)(Arguments...)) {
+  return [record](Recording& recording, Arguments... arguments) {
+    const TraceScope trace = recording.trace();
+    return record(arguments...);
+  };
+}
+
+}  // namespace
+
+void bind_control_flow(nb::module_& module) {
+  PyObject* check_failed = PyErr_NewException("fusee._native.CheckFailed", PyExc_ValueError, nullptr);
+  module.attr("CheckFailed") = nb::handle(check_failed);
+  nb::register_exception_translator(translate_check_failed, check_failed);
+  nb::borrow<nb::class_<Program>>(module.attr("Program")).def_prop_ro("reads_numbers", reads_numbers);
+  nb::class_<Guesser>(module, "Guesser")
+      .def("__init__", make_guesser, nb::arg("numbers") = nb::list())
+      .def("revise", [](Guesser& guesser, const Recording& failed) { return guesser.revise(failed.control_flow()); });
+  nb::borrow<nb::class_<Tensor>>(module.attr("Tensor"))
+      .def_prop_ro("sizes", &Tensor::sizes)
+      .def("offset_in_storage", offset_in_storage);
+  nb::borrow<nb::class_<Recording>>(module.attr("Recording"))
+      .def("__init__", [](Recording* place, DType default_float,
+                          const Guesser& guesser) { new (place) Recording(default_float, guesser.guesses()); })
+      .def_prop_ro("reads_numbers", [](const Recording& recording) { return recording.control_flow().reads_numbers(); })
+      .def("has_control_flow", [](Recording& recording) { return has_control_flow(recording.graph()); })
+      .def("assert_that", recorded(assert_that))
+      .def("read_size", recorded(+[](const Tensor& size) { return read_number(size, {.lowest = 0}); }))
+      .def("cond", recorded(+[](const Held& condition, const Body& if_true, const Body& if_false) {
+             return record_cond(condition, if_true, if_false);
+           }))
+      .def("while_loop", recorded(+[](const Helds& initial, const Body& goes_on, const Body& step) {
+             return record_while_loop(initial, goes_on, step);
+           }))
+      .def("scan", recorded(+[](const Helds& initial, const Helds& sequences, const Body& step) {
+             return record_scan(initial, sequences, step);
+           }));
+}
+
+}  // namespace fusee
