@@ -68,7 +68,9 @@ def test_a_causal_mask_that_ends_at_the_last_key_is_left_to_pytorch():
     fakes = Fakes()
     q, k = (fakes.like(torch.empty(1, 2, length, 16).half()) for length in (3, 9))
     recorded = fakes.record(lambda q, k: aten._scaled_dot_product_flash_attention(q, k, k, is_causal=True)[0], q, k)
-    assert list(recorded.trace.missing) == ["aten::_scaled_dot_product_flash_attention"]
+    assert [call.op.name() for call in recorded.trace._recorder.call_outs.finish()] == [
+        "aten::_scaled_dot_product_flash_attention"
+    ]
 
 
 @pytest.mark.parametrize("context", [contextlib.nullcontext, torch.inference_mode], ids=["no_grad", "inference_mode"])

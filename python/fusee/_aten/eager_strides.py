@@ -73,3 +73,13 @@ def with_eager_strides(op: OpOverload, args: Sequence[Any], result: Any) -> Any:
 def _laid_out(result: torch.Tensor, operand: torch.Tensor, keeps_format: bool) -> torch.Tensor:
     layout = suggest_memory_format(operand) if keeps_format else torch.contiguous_format
     return torch.empty_like(result, memory_format=layout)
+
+
+def with_slices_outermost(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
+    """Eager stacks the slices that `unique` keeps, whichever dimension they are of."""
+    place = {aten.unique_dim.default: 1, aten.unique_consecutive.default: 3}.get(op)
+    dim = None if place is None else args[place] if place < len(args) else kwargs.get("dim")
+    if dim is None or not args[0].dim():
+        return result
+    stacked = result[0].new_empty(result[0].movedim(dim, 0).shape).movedim(0, dim)
+    return stacked, *result[1:]

@@ -10,6 +10,7 @@ from torch.types import py_sym_types
 
 from fusee import _native
 from fusee._aten.attention import CUDA_ATTENTION, WHOLE_ATTENTION
+from fusee._aten.eager_strides import with_slices_outermost
 from fusee._aten.equivalents import EQUIVALENTS
 from fusee._aten.fake_results import FakeResults
 from fusee._aten.interpolation import LAYOUT_DEPENDENT, for_layout
@@ -116,8 +117,10 @@ class Recorder(internals.DispatchMode):
 
         if func is aten.copy_.default and internals.has_symbolic_sizes(args[0]):
             result = args[0]  # The fake kernel would only ask whether sizes are 0 or 1.
-        elif about.native is None or about.written or torch.Tag.dynamic_output_shape in func.tags:
+        elif about.native is None or about.written:
             result = func(*args, **kwargs)
+        elif torch.Tag.dynamic_output_shape in func.tags:
+            result = with_slices_outermost(func, args, kwargs, func(*args, **kwargs))
         else:
             result = self._fake_results.call(func, args, kwargs, about.gives_view)
         self.check_assumptions()
