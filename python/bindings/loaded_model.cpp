@@ -152,7 +152,8 @@ class LoadedModel {
     const nb::bool_ yes(true);
     if (usual.is_tensor)
       return nb::getattr(value, is_cpu_).is(yes) && nb::getattr(value, layout_).is(strided_) &&
-             !nb::getattr(value, is_nested_).is(yes) && !call_method(value, is_neg_).is(yes);
+             !nb::getattr(value, is_nested_).is(yes) && !call_method(value, is_neg_).is(yes) &&
+             !(is_complex(usual.native) && call_method(value, is_conj_).is(yes));
     const ArrayBuffer array(value);
     return (!port.is_written || array->readonly == 0) &&
            std::all_of(array->strides, array->strides + array->ndim,
@@ -184,8 +185,8 @@ class LoadedModel {
   nb::object tensor_class_, strided_, empty_array_;
   std::map<DType, nb::object> array_dtypes_;
   nb::handle dtype_ = interned("dtype"), is_cpu_ = interned("is_cpu"), layout_ = interned("layout"),
-             is_nested_ = interned("is_nested"), is_neg_ = interned("is_neg"), shape_ = interned("shape"),
-             stride_ = interned("stride");
+             is_nested_ = interned("is_nested"), is_neg_ = interned("is_neg"), is_conj_ = interned("is_conj"),
+             shape_ = interned("shape"), stride_ = interned("stride");
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "dispatch/complex_tensors.h"
 #include "dispatch/control_flow_state.h"
 #include "dispatch/trace.h"
 
@@ -25,6 +26,7 @@ Node* invert(Graph& graph, const Node& step, Node* value) {
     require<Unsupported>(dtype != DType::boolean, "bools are written through a view as another dtype");
     return graph.add(step.op, {value}, {dtype});
   }
+  if (negates(&step)) return graph.replay(step, value);
   if (step.op == Prim::reshape) return graph.reshape(value, step.operands[0]->sizes());
   if (step.op == Prim::permute) return graph.permute(value, inverse_permutation(step.dims()));
   return graph.add(Prim::slice_scatter, {step.operands[0], value}, {step.dim(), step.start(), step.step()});
@@ -32,8 +34,8 @@ Node* invert(Graph& graph, const Node& step, Node* value) {
 
 /// Works for any steps: applied to the root's positions, they tell where each element of `value` belongs.
 Node* scatter_through(Graph& graph, Node* root, const std::vector<Node*>& steps, Node* value) {
-  require<Unsupported>(std::ranges::none_of(steps, changes_dtype),
-                       "a view that is written both changes the dtype and gathers or repeats elements");
+  require<Unsupported>(std::ranges::none_of(steps, changes_dtype) && std::ranges::none_of(steps, negates),
+                       "a view that is written both changes the dtype or the sign and gathers or repeats elements");
   const Sym count = product(root->sizes());
   Node* positions = graph.reshape(graph.add(Prim::iota, {}, {count}), root->sizes());
   for (const Node* step : steps) positions = graph.replay(*step, positions);
@@ -71,7 +73,8 @@ void Alias::write(Node* value) {
 }
 
 bool Alias::is_invertible() const {
-  return std::ranges::all_of(steps, [](const Node* step) { return only_rearranges(step) || step->op == Prim::slice; });
+  return std::ranges::all_of(
+      steps, [](const Node* step) { return only_rearranges(step) || negates(step) || step->op == Prim::slice; });
 }
 
 bool Alias::covers_storage() const { return std::ranges::all_of(steps, only_rearranges); }
@@ -86,8 +89,8 @@ Tensor view_of(Alias& source, Node* view) {
   const Node* start = source.read();
   std::vector<Node*> added;
   for (Node* step = view; step != start; step = step->operands[0]) {
-    require(step->is(Family::view) || step->op == Prim::gather || changes_dtype(step), "a view cannot be made with {}",
-            step->traits().name);
+    require(step->is(Family::view) || step->op == Prim::gather || changes_dtype(step) || negates(step),
+            "a view cannot be made with {}", step->traits().name);
     added.push_back(step);
   }
   Alias alias{source.storage, source.steps, source.storage->writes};

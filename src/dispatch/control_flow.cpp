@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/size_ids.h"
+#include "dispatch/complex_tensors.h"
 #include "dispatch/control_flow_state.h"
 #include "dispatch/functionalize.h"
 #include "dispatch/trace.h"
@@ -24,11 +25,14 @@ Nodes nodes_of(const Tensors& tensors) {
   return nodes;
 }
 
-Tensors tensors_of(const Nodes& nodes) {
+/// Each is complex if its counterpart in `like` is.
+Tensors tensors_of(const Nodes& nodes, const Tensors& like) {
   Tensors tensors;
-  for (Node* node : nodes) tensors.push_back(traced_tensor(node));
+  for (Node* node : nodes) tensors.push_back(from_pairs(traced_tensor(node), like.at(tensors.size()).dtype()));
   return tensors;
 }
+
+Tensors present_values(const Tensors& tensors) { return tensors_of(nodes_of(tensors), tensors); }
 
 Nodes add_for_each(Prim op, const Nodes& operands, const Attributes& attributes = {}) {
   Nodes added;
@@ -38,7 +42,7 @@ Nodes add_for_each(Prim op, const Nodes& operands, const Attributes& attributes 
 
 /// What one side of a branch gives, and what it has left in the storages from outside that it wrote.
 struct Side {
-  Nodes results;
+  Tensors results;
   std::vector<std::pair<std::shared_ptr<Storage>, Node*>> written;
 
   Node* contents_of(const std::shared_ptr<Storage>& storage) const {
@@ -50,7 +54,7 @@ struct Side {
 /// Undoes the side's writes, which the other side must not see.
 Side record_side(FunctionRef<Tensors()> body) {
   const ControlFlow::Body scope(flow());
-  Side side{nodes_of(body())};
+  Side side{present_values(body())};
   for (const auto& [storage, before] : scope.writes) {
     side.written.emplace_back(storage, std::exchange(storage->contents, before));
     ++storage->writes;
@@ -144,7 +148,7 @@ void prefer(const Shape& margins) {
 }
 
 Tensors branch(const Sym& margin, FunctionRef<Tensors()> if_true, FunctionRef<Tensors()> if_false) {
-  if (!depends_on_data(margin)) return tensors_of(nodes_of(is_at_most(0, margin) ? if_true() : if_false()));
+  if (!depends_on_data(margin)) return present_values(is_at_most(0, margin) ? if_true() : if_false());
   Graph& graph = traced_graph();
   const auto origin = graph.origin;
   graph.add(Prim::branch, {}, {margin});
@@ -159,7 +163,7 @@ Tensors branch(const Sym& margin, FunctionRef<Tensors()> if_true, FunctionRef<Te
   std::vector<std::array<Sym, 3>> merged_sizes;
   Nodes results;
   for (size_t i = 0; i < first.results.size(); ++i)
-    results.push_back(merge(first.results[i], second.results[i], merged_sizes));
+    results.push_back(merge(first.results[i].node, second.results[i].node, merged_sizes));
   std::vector<std::shared_ptr<Storage>> storages;
   for (const Side* side : {&first, &second})
     for (const auto& [storage, contents] : side->written)
@@ -168,7 +172,7 @@ Tensors branch(const Sym& margin, FunctionRef<Tensors()> if_true, FunctionRef<Te
     const Shape& sizes = storage->contents->sizes();
     Alias{storage}.write(graph.add(Prim::merge, {first.contents_of(storage), second.contents_of(storage)}, {sizes}));
   }
-  return tensors_of(results);
+  return tensors_of(results, first.results);
 }
 
 Tensors loop_while(const Tensors& initial, FunctionRef<Sym(const Tensors&)> goes_on,
@@ -177,9 +181,9 @@ Tensors loop_while(const Tensors& initial, FunctionRef<Sym(const Tensors&)> goes
   traced_graph().add(Prim::loop, {}, {Sym(INT64_MAX), false});
   const ControlFlow::Body body(flow());
   const Nodes carried = add_for_each(Prim::carried, first);
-  traced_graph().add(Prim::exit_unless, {}, {goes_on(tensors_of(carried))});
-  end_loop(body, carried, nodes_of(step(tensors_of(carried))));
-  return tensors_of(carried);
+  traced_graph().add(Prim::exit_unless, {}, {goes_on(tensors_of(carried, initial))});
+  end_loop(body, carried, nodes_of(step(tensors_of(carried, initial))));
+  return tensors_of(carried, initial);
 }
 
 ScanResults scan(const Sym& count, const Tensors& initial, const Tensors& sequences, bool reverses,
@@ -193,7 +197,8 @@ ScanResults scan(const Sym& count, const Tensors& initial, const Tensors& sequen
   graph.add(Prim::loop, {}, {count, reverses});
   const ControlFlow::Body body(flow());
   const Nodes carried = add_for_each(Prim::carried, first);
-  const ScanResults results = step(tensors_of(carried), tensors_of(add_for_each(Prim::element, wholes)));
+  const ScanResults results =
+      step(tensors_of(carried, initial), tensors_of(add_for_each(Prim::element, wholes), sequences));
   const Nodes outputs = nodes_of(results.outputs);
   for (const Node* output : outputs) {
     const std::set<int> ids = size_ids(output->sizes());
@@ -201,7 +206,7 @@ ScanResults scan(const Sym& count, const Tensors& initial, const Tensors& sequen
                          "a scan's iterations give results of different sizes");
   }
   end_loop(body, carried, nodes_of(results.carried));
-  return {tensors_of(carried), tensors_of(add_for_each(Prim::stack, outputs, {count}))};
+  return {tensors_of(carried, initial), tensors_of(add_for_each(Prim::stack, outputs, {count}), results.outputs)};
 }
 
 }  // namespace fusee

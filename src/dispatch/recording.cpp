@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "dispatch/alias.h"
+#include "dispatch/complex_tensors.h"
 #include "dispatch/functionalize.h"
 #include "dispatch/trace.h"
 
@@ -25,13 +26,13 @@ bool Recording::assume_at_most(const Sym& a, const Sym& b) {
 }
 
 Tensor Recording::add_input(const StridedType& input) {
-  Node* node = graph_.input(input.type, input.strides);
-  return inputs_.emplace_back(Input{node, with_new_storage(node)}).tensor;
+  Node* node = graph_.input(pair_type(input.type), pair_strides(input.type.dtype, input.strides));
+  return inputs_.emplace_back(Input{node, from_pairs(with_new_storage(node), input.type.dtype)}).tensor;
 }
 
 Tensor Recording::add_constant(const Tensor& host) {
   const TraceScope scope = trace();
-  return with_new_storage(node_of(host));
+  return in_new_storage(host);
 }
 
 Value Recording::call(const Operator& op, Stack positional, Keywords keywords) {
@@ -67,18 +68,23 @@ Tensors Recording::call_out(int id, const std::string& name, const std::vector<S
     const bool keeps_strides = tensor.alias && tensor.alias->is_invertible() &&
                                std::ranges::none_of(strides, [](const Sym& stride) { return stride == 0; });
     if (value->op != Prim::input)
-      value = keeps_strides ? graph_.add(Prim::copy, {value}, {strides}) : graph_.copy(value);
+      value =
+          keeps_strides ? graph_.add(Prim::copy, {value}, {pair_strides(tensor.dtype(), strides)}) : graph_.copy(value);
     stored.push_back(value);
   }
   Node* call = graph_.add(Prim::call_out, std::move(stored), {Sym(id), name, integers});
   Tensors values;
-  for (const auto& [type, strides] : results)
-    values.push_back(with_new_storage(graph_.add(Prim::result, {call}, {type.dtype, type.sizes, strides})));
+  for (const auto& [type, strides] : results) {
+    const Type pairs = pair_type(type);
+    Node* result = graph_.add(Prim::result, {call}, {pairs.dtype, pairs.sizes, pair_strides(type.dtype, strides)});
+    values.push_back(from_pairs(with_new_storage(result), type.dtype));
+  }
   return values;
 }
 
 Tensor Recording::collective(const Tensor& value, const Collective& collective) {
   const TraceScope scope = trace();
+  require<Unsupported>(!is_complex(value.dtype()), "there are no collectives of complex numbers");
   if (collective.kind == "reduce_scatter")
     require(assume_equal(value.size(0) % collective.group.ranks, 0), "{} ranks cannot share {} rows evenly",
             collective.group.ranks, value.size(0).hint());
@@ -104,7 +110,7 @@ bool Recording::has_distinct_elements(size_t input) {
 Graph Recording::finish(const std::vector<StridedTensor>& outputs) {
   const TraceScope scope = trace();
   for (const auto& [tensor, strides] : outputs)
-    graph_.outputs.push_back(graph_.add(Prim::copy, {read(tensor)}, {strides}));
+    graph_.outputs.push_back(graph_.add(Prim::copy, {read(tensor)}, {pair_strides(tensor.dtype(), strides)}));
 
   std::vector<std::pair<Node*, Node*>> updates;
   for (const auto& [node, tensor] : inputs_) {

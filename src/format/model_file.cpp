@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "core/error.h"
+#include "core/pairs.h"
 #include "format/encoding.h"
 #include "runtime/module.h"
 #include "runtime/places.h"
@@ -124,14 +125,20 @@ Program ModelFile::program(const Variant& variant) const {
     switch (source.kind) {
       case Source::Kind::unused:
         return input.bytes == 0;
-      case Source::Kind::input:
-        return input.type.dtype == interface.inputs[source.index].type.dtype &&
-               input.type.rank() == interface.inputs[source.index].type.rank();
+      case Source::Kind::input: {
+        const Type given = pair_type(interface.inputs[source.index].type);
+        return input.type.dtype == given.dtype && input.type.rank() == given.rank();
+      }
       case Source::Kind::blob:
         return !input.is_written && input.bytes == static_cast<int64_t>(size_of_blob(source.index));
       default:
-        return input.type == description_.states[source.index].type;
+        return input.type == pair_type(description_.states[source.index].type);
     }
+  };
+  const auto holds = [](const BufferView& output, const Port& port) {
+    const Shape& sizes = output.type.sizes;
+    return !is_complex(port.type.dtype) ||
+           (output.type.dtype == part_type(port.type.dtype) && !sizes.empty() && sizes.back() == 2);
   };
   const auto calls_nothing = [&](const Step& step) {
     const auto* call = std::get_if<CallOutStep>(&step);
@@ -140,6 +147,7 @@ Program ModelFile::program(const Variant& variant) const {
   };
   const auto has_bad_call = [&](const Program& part) { return std::ranges::any_of(part.steps, calls_nothing); };
   if (program.size_count != std::ssize(interface.sizes) || program.outputs.size() < interface.outputs.size() ||
+      !std::ranges::equal(std::span(program.outputs).first(interface.outputs.size()), interface.outputs, holds) ||
       !std::ranges::equal(program.inputs, variant.sources, fits) ||
       std::ranges::any_of(parts_of(program), has_bad_call))
     fail_as_damaged("a program does not fit the description");

@@ -5,7 +5,7 @@
 namespace fusee {
 namespace {
 
-static_assert(static_cast<int>(DType::f64) == stored::DType_f64 && static_cast<int>(Atom::Kind::floordiv) == 2 &&
+static_assert(static_cast<int>(DType::c128) == stored::DType_c128 && static_cast<int>(Atom::Kind::floordiv) == 2 &&
                   static_cast<int>(Atom::Kind::max) == 5,
               "files hold these numbers");
 
@@ -111,7 +111,7 @@ Shape TableReader::shape(const flatbuffers::Vector<uint32_t>* numbers) {
   return list(numbers, [&](uint32_t number) { return size(number); });
 }
 
-Type TableReader::type(const stored::Type* type) { return {choice(type->dtype(), DType::f64), shape(type->sizes())}; }
+Type TableReader::type(const stored::Type* type) { return {choice(type->dtype(), DType::c128), shape(type->sizes())}; }
 
 std::string TableReader::text(const flatbuffers::String* text) {
   if (text == nullptr) return "";

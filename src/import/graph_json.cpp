@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/fork_safety.h"
+#include "dispatch/complex_tensors.h"
 #include "runtime/strided.h"
 
 namespace fusee::pt2 {
@@ -13,9 +14,9 @@ using Kind = Argument::Kind;
 std::optional<DType> dtype_numbered(int64_t number) {
   const DelayFork delay;
   static const std::map<int64_t, DType> dtypes{
-      {1, DType::u8},   {2, DType::i8},    {3, DType::i16},   {4, DType::i32},      {5, DType::i64},
-      {6, DType::f16},  {7, DType::f32},   {8, DType::f64},   {12, DType::boolean}, {13, DType::bf16},
-      {28, DType::u16}, {29, DType::e4m3}, {30, DType::e5m2}, {34, DType::u32},     {35, DType::u64}};
+      {1, DType::u8},    {2, DType::i8},   {3, DType::i16},      {4, DType::i32},   {5, DType::i64},  {6, DType::f16},
+      {7, DType::f32},   {8, DType::f64},  {12, DType::boolean}, {13, DType::bf16}, {28, DType::u16}, {29, DType::e4m3},
+      {30, DType::e5m2}, {34, DType::u32}, {35, DType::u64},     {10, DType::c64},  {11, DType::c128}};
   return dtypes.contains(number) ? std::optional(dtypes.at(number)) : std::nullopt;
 }
 
@@ -53,6 +54,7 @@ Argument read_as(std::string_view kind, const Json& value, int depth) {
   if (kind == "as_name") return {Kind::number, {}, text_in(value)};
   if (kind == "as_int") return constant(integer_in(value));
   if (kind == "as_float") return constant(real_in(value));
+  if (kind == "as_complex") return constant(complex_number(real_in(value.at("real")), real_in(value.at("imag"))));
   if (kind == "as_bool") return constant(value.get<bool>());
   if (kind == "as_string" || kind == "as_operator") return constant(text_in(value));
   // Values have neither strides nor a device, so no operator looks at these.

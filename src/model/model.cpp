@@ -144,8 +144,10 @@ void Model::run_variant(const Loaded& loaded, const PlannedCall& call, State& st
   const auto allocate_outputs = [&](std::span<const int64_t> sizes) {
     std::vector<TensorView> views;
     for (size_t i = 0; i < program.outputs.size(); ++i) {
-      const DType dtype = program.outputs[i].type.dtype;
+      const bool has_pairs = i < interface().outputs.size() && is_complex(interface().outputs[i].type.dtype);
+      const DType dtype = has_pairs ? interface().outputs[i].type.dtype : program.outputs[i].type.dtype;
       std::vector<int64_t> own = evaluate(program.outputs[i].type.sizes, sizes);
+      if (has_pairs) own.pop_back();
       if (!checked_bytes(dtype, own))
         fail<BadInput>("fusee: an output would be {}, which cannot be.", Type{dtype, {own.begin(), own.end()}}.str());
       views.push_back(row_major_view(nullptr, dtype, std::move(own)));

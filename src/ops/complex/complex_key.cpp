@@ -21,13 +21,14 @@ constexpr std::string_view valid_composites =
     " pixel_shuffle pixel_unshuffle channel_shuffle im2col col2im unfold_backward"
     // Indexing.
     " where masked_fill masked_scatter embedding index _unsafe_index index_select gather take take_along_dim index_put"
-    " _index_put_impl_ _unsafe_index_put index_add index_fill scatter scatter_add nonzero_static"
+    " _index_put_impl_ _unsafe_index_put index_add index_fill scatter scatter_add nonzero nonzero_static masked_select"
     // Arithmetic.
     " neg add sub rsub mul div reciprocal addcmul addcdiv pow square sqrt rsqrt exp exp2 expm1 log log2 log10 log1p"
     " sigmoid sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh diff _conj_physical conj_physical"
     " eq ne isclose logical_and logical_or logical_xor logical_not"
     // Sums and products.
-    " sum mean cumsum trace any all count_nonzero norm linalg_norm mm bmm mv dot addmm addmv addbmm addr baddbmm"
+    " sum mean var std var_mean std_mean cumsum trace any all count_nonzero norm linalg_norm"
+    " mm bmm mv dot addmm addmv addbmm addr baddbmm"
     " matmul linear einsum tensordot kron outer inner cross linalg_cross convolution _convolution conv1d conv2d"
     " conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
     // Transforms.

@@ -24,7 +24,8 @@ void define_complex_composites(Registry& ops) {
                                    {"matrix_H", &adjoint}})
     ops.composite(fmt::format("aten::{}(Tensor(a) self) -> Tensor(a)", name), view);
   for (const char* name : {"resolve_conj", "resolve_neg"})
-    ops.implement_typed(ops.define(fmt::format("aten::{}(Tensor self) -> Tensor", name)), Key::functionalize, resolved);
+    ops.implement_typed(ops.define(fmt::format("aten::{}(Tensor(a) self) -> Tensor(a)", name)), Key::functionalize,
+                        resolved);
   ops.implement_typed(ops.define("aten::conj_physical(Tensor self) -> Tensor"), Key::functionalize,
                       [](const Tensor& x) { return is_complex(x.dtype()) ? aten("_conj_physical", x) : x; });
   ops.implement_typed(ops.at("aten::isfinite"), Key::complex, [](const Tensor& x) {

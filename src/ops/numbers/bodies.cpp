@@ -21,7 +21,7 @@ Helds as_helds(const Tensors& tensors, const Helds& like = {}) {
   Helds values;
   for (const Tensor& tensor : tensors) {
     const bool is_number = values.size() < like.size() && std::holds_alternative<Number>(like[values.size()]);
-    values.push_back(is_number ? Held(Number(tensor)) : with_new_storage(read(tensor)));
+    values.push_back(is_number ? Held(Number(tensor)) : in_new_storage(tensor));
   }
   return values;
 }

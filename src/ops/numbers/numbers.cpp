@@ -315,7 +315,8 @@ Number::Number(double real) : dtype(DType::f64), example(real) {
 }
 
 Number::Number(const Tensor& data) : dtype(DType::f64) {
-  const auto element = [&] { return reshape(traced_tensor(read(data)), {}); };
+  require<Unsupported>(!is_complex(data.dtype()), "it reads a complex number from a tensor");
+  const auto element = [&] { return reshape(present_value(data), {}); };
   if (is_float(data.dtype())) {
     computed = cast(element(), dtype);
   } else if (data.dtype() == DType::boolean) {
