@@ -77,21 +77,6 @@ def tasks_from(keys: Sequence[int], in_order: Sequence[float], unprepared: Seque
     ]
 
 
-class _NotedRunner:
-    """Stands in for a program's runner, and lists its calls."""
-
-    def __init__(self, runner: Any, calls: list[tuple[Any, ...]]) -> None:
-        self._runner, self._calls = runner, calls
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._runner, name)
-
-    def run(self, arguments: tuple[Any, ...], call_out: Callable[..., None], capture: int) -> Any:
-        if (results := self._runner.run(arguments, call_out, capture)) is not None:
-            self._calls.append((self._runner, arguments, call_out))
-        return results
-
-
 class _Programs:
     """Watches what is compiled."""
 
@@ -101,7 +86,12 @@ class _Programs:
     def compiled(self, variant: Any, device: Any) -> None:
         if variant.call_outs:
             raise SystemExit("The model leaves operators to PyTorch, whose scaling cannot be predicted.")
-        variant.runner, variant.runs_alone = _NotedRunner(variant.runner, self.calls), False
+        variant.intercept(self._run)
+
+    def _run(self, runner: Any, arguments: tuple[Any, ...], call_out: Callable[..., None], capture: int) -> Any:
+        if (results := runner.run(arguments, call_out, capture)) is not None:
+            self.calls.append((runner, arguments, call_out))
+        return results
 
     def chose_format(self, names: Any, note: Any) -> None:
         pass

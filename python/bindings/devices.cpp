@@ -68,7 +68,9 @@ void bind_devices(nb::module_& module) {
   module.def("open_device", open_named_device, nb::rv_policy::reference);
   module.def("cuda_target", gpu::cuda_target);
   module.def("inspect_cuda", inspect_cuda);
-  module.def("synchronize", synchronize);
+  module.def(
+      "synchronize", synchronize,
+      "Waits for the current CUDA device, and raises the error of a bad index or divisor that a kernel met there.");
 }
 
 }  // namespace fusee

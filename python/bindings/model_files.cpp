@@ -64,19 +64,6 @@ std::vector<std::string> build(const nb::bytes& archive, const nb::bytes& output
 }  // namespace
 
 void bind_model_files(nb::module_& module) {
-  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
-    const auto raise_as_value_error = [](std::string_view message) {
-      const nb::object text = nb::steal(PyUnicode_DecodeFSDefaultAndSize(message.data(), std::ssize(message)));
-      PyErr_SetObject(PyExc_ValueError, text.ptr());
-    };
-    try {
-      std::rethrow_exception(thrown);
-    } catch (const BadFile& error) {
-      raise_as_value_error(error.what());
-    } catch (const BadInput& error) {
-      raise_as_value_error(error.what());
-    }
-  });
   module.def("build_model", build, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
              nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
   module.def("composite_schemas", [] { return composites().schemas(); });

@@ -1,4 +1,3 @@
-#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -12,6 +11,17 @@
 namespace nb = nanobind;
 using namespace fusee;
 
+namespace {
+
+nb::dict counters() {
+  nb::dict totals;
+  for (const auto& [name, total] : read_counters())
+    totals[nb::cast(name)] = name.ends_with("seconds") ? nb::cast(total) : nb::cast(static_cast<int64_t>(total));
+  return totals;
+}
+
+}  // namespace
+
 NB_MODULE(_native, module) {
   // Dynamo's caches keep compiled graphs alive until the interpreter is gone.
   nb::set_leak_warnings(false);
@@ -21,19 +31,26 @@ NB_MODULE(_native, module) {
   const nb::exception<Unsupported> unsupported(module, "Unsupported", PyExc_RuntimeError);
   const nb::exception<NeedsNumber> needs_number(module, "NeedsNumber", unsupported);
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    const auto raise_as_value_error = [](std::string_view message) {
+      const nb::object text = nb::steal(PyUnicode_DecodeFSDefaultAndSize(message.data(), std::ssize(message)));
+      PyErr_SetObject(PyExc_ValueError, text.ptr());
+    };
     try {
       std::rethrow_exception(thrown);
     } catch (const IndexOutOfRange& error) {
       PyErr_SetString(PyExc_IndexError, error.what());
+    } catch (const BadFile& error) {
+      raise_as_value_error(error.what());
+    } catch (const BadInput& error) {
+      raise_as_value_error(error.what());
     }
   });
 
   module.def("instruction_sets", instruction_sets);
   module.def("schemas", [] { return operators().schemas(); });
-  module.def("counters", read_counters);
+  module.def("counters", counters, "This process's running totals.");
   module.def("count", [](const std::string& name, double amount) { counter(name) += amount; });
   module.def("log", [](const std::string& message) { log_line(message); });
-  module.def("validate_passes", [](std::map<std::string, bool> passes) { validate(PassOptions{std::move(passes)}); });
   bind_signals();
   bind_devices(module);
   bind_recording(module);
@@ -45,6 +62,9 @@ NB_MODULE(_native, module) {
   bind_library(module);
   bind_rewrites(module);
   bind_runner(module);
+  bind_options(module);
+  bind_outputs(module);
+  bind_packing(module);
   bind_strategies(module);
   bind_explaining(module);
 #ifdef FUSEE_WITHOUT_FILES

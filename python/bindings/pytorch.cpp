@@ -9,13 +9,12 @@ namespace nb = nanobind;
 namespace fusee {
 namespace {
 
-/// PyTorch's private names. The import raises a clear error if this version lacks one.
-nb::module_ internals() { return nb::module_::import_("fusee._core.internals"); }
-
 /// The GIL guards it.
 void* (*data_ptr)(PyObject*) = nullptr;
 
 }  // namespace
+
+nb::module_ torch_internals() { return nb::module_::import_("fusee._core.internals"); }
 
 nb::object call_method(nb::handle object, nb::handle name) {
   PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
@@ -25,19 +24,19 @@ nb::object call_method(nb::handle object, nb::handle name) {
 
 void* PyTorch::address(nb::handle tensor) {
   if (data_ptr == nullptr)
-    data_ptr = reinterpret_cast<decltype(data_ptr)>(nb::cast<uintptr_t>(internals().attr("data_ptr_address")));
+    data_ptr = reinterpret_cast<decltype(data_ptr)>(nb::cast<uintptr_t>(torch_internals().attr("data_ptr_address")));
   return data_ptr(tensor.ptr());
 }
 
 nb::object PyTorch::guard_for(nb::handle tensor) {
-  return internals()
+  return torch_internals()
       .attr("TensorGuards")(tensor, nb::arg("dynamic_dims_sizes") = nb::none(),
                             nb::arg("dynamic_dims_strides") = nb::none())
       .attr("check");
 }
 
 nb::bytes PyTorch::stamp(nb::handle tensors, std::span<const size_t> positions) {
-  static const nb::handle version = nb::object(internals().attr("VERSION")).release();
+  static const nb::handle version = nb::object(torch_internals().attr("VERSION")).release();
   static const nb::handle is_inference = interned("is_inference");
   // An inference tensor has no version, and is slow to say so by raising. The question is asked once one was met.
   static bool has_met_inference = false;
@@ -61,7 +60,7 @@ nb::bytes PyTorch::stamp(nb::handle tensors, std::span<const size_t> positions) 
 
 PyTorch::PyTorch(nb::list dtypes, int cuda_index) : dtypes_(std::move(dtypes)) {
   const nb::module_ torch = nb::module_::import_("torch");
-  const nb::module_ names = internals();
+  const nb::module_ names = torch_internals();
   device_ = cuda_index < 0 ? torch.attr("device")("cpu") : torch.attr("device")("cuda", cuda_index);
   empty_on_host_ = names.attr("empty_strided_cpu");
   borrowed_storage_ = names.attr("borrowed_storage");

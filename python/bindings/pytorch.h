@@ -9,6 +9,9 @@ namespace fusee {
 /// A name for lookups that are made at every call. It is never freed.
 inline nanobind::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
 
+/// PyTorch's private names. The import raises a clear error if this version lacks one.
+nanobind::module_ torch_internals();
+
 /// Quicker than nanobind's call of an attribute, which makes a bound method.
 nanobind::object call_method(nanobind::handle object, nanobind::handle name);
 

@@ -5,10 +5,12 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 #include <optional>
 
 #include "bindings.h"
 #include "bound_call.h"
+#include "compile/recipes.h"
 #include "core/error.h"
 #include "core/pairs.h"
 #include "pytorch.h"
@@ -186,6 +188,16 @@ class Runner {
   }
 
   std::vector<Note> notes() const { return notes_of(executable_->program()); }
+  /// The id and the phase of each step that calls the host.
+  std::vector<std::pair<int, int>> call_out_steps() const {
+    std::vector<std::pair<int, int>> steps;
+    for (const Program& part : parts_of(executable_->program()))
+      for (const Step& step : part.steps)
+        if (const auto* call = std::get_if<CallOutStep>(&step); call != nullptr && call->id >= 0)
+          steps.emplace_back(call->id, static_cast<int>(call->phase));
+    return steps;
+  }
+
   Footprint footprint(const nb::tuple& arguments) const {
     return footprint_of(executable_->program(), read_sizes(arguments));
   }
@@ -367,6 +379,24 @@ nb::object run_alone(nb::handle runner, const nb::tuple& arguments) {
   return nb::cast<Runner&>(runner).run_alone(arguments);
 }
 
+bool run_on_tensors(const Recipe& recipe, std::span<const std::pair<nb::tuple, nb::tuple>> uses, const nb::list& dtypes,
+                    Device* device) {
+  // The arguments are the weights, and then a run's sizes.
+  Signature signature{std::vector<size_t>(recipe.runs.at(0).sizes.size()),
+                      std::vector<size_t>(recipe.program.inputs.size())};
+  std::iota(signature.inputs.begin(), signature.inputs.end(), 0);
+  std::iota(signature.sizes.begin(), signature.sizes.end(), signature.inputs.size());
+  signature.unchecked = signature.inputs;
+  Runner runner(recipe.program, std::move(signature), dtypes, device, false);
+  for (const auto& [weights, results] : uses)
+    for (const Recipe::Run& run : recipe.runs) {
+      const auto arguments = nb::borrow<nb::tuple>(weights + nb::tuple(nb::cast(run.sizes)));
+      if (!runner.fits(arguments)) return false;
+      runner.run_into(arguments, results, run.offsets);
+    }
+  return true;
+}
+
 void bind_runner(nb::module_& module) {
   module.def("stamp", [](nb::handle tensors, const std::vector<size_t>& positions) {
     return PyTorch::stamp(tensors, positions);
@@ -392,7 +422,6 @@ void bind_runner(nb::module_& module) {
            nb::arg("dtypes"), nb::arg("device").none() = nb::none(), nb::arg("capture") = false)
       .def("run", &Runner::run, nb::arg("arguments"), nb::arg("call_out"),
            nb::arg("capture") = int64_t{capture_by_sizes})
-      .def("run_into", &Runner::run_into)
       .def("find_packed_in", &Runner::find_packed_in)
       .def("run_alone", &Runner::run_alone)
       .def("time_tasks", &Runner::time_tasks)
@@ -400,6 +429,7 @@ void bind_runner(nb::module_& module) {
       .def("run_timed", &Runner::run_timed)
       .def("written", &Runner::written)
       .def("notes", &Runner::notes)
+      .def("call_out_steps", &Runner::call_out_steps)
       .def("footprint", &Runner::footprint)
       .def("fits", &Runner::fits);
 }

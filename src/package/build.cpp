@@ -12,14 +12,13 @@
 #include "package/target_names.h"
 #include "package/variants.h"
 #include "package/weights.h"
+#include "passes/freeze/format_names.h"
 #include "passes/freeze/name_patterns.h"
 #include "runtime/device.h"
 #include "runtime/module.h"
 
 namespace fusee {
 namespace {
-
-constexpr std::string_view weight_formats[] = {"bf16", "int8", "int4", "fp8"};
 
 Products products_in(const Graph& graph, const std::string& format) {
   const auto is_bf16 = [](const Node* input) { return input->type.dtype == DType::bf16; };
@@ -232,8 +231,9 @@ pt2::CustomOperators custom_operators_for(const std::vector<std::string>& schema
 
 BuildReport build_model(const std::filesystem::path& archive_path, const std::filesystem::path& output,
                         const BuildOptions& options) {
-  require<BadInput>(options.weight_format.empty() || std::ranges::count(weight_formats, options.weight_format) > 0,
-                    "fusee: cannot quantize to '{}'. The formats are {}.", options.weight_format, join(weight_formats));
+  require<BadInput>(options.weight_format.empty() || std::ranges::count(weight_format_names, options.weight_format) > 0,
+                    "fusee: cannot quantize to '{}'. The formats are {}.", options.weight_format,
+                    join(weight_format_names));
   require<BadInput>(options.calibration.empty() || options.weight_format.starts_with("int"),
                     "fusee: calibration serves only the formats int8 and int4. Quantize to one, or leave it out.");
   expand_targets(options.targets, {});

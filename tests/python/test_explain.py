@@ -75,6 +75,18 @@ def logged(x: torch.Tensor) -> torch.Tensor:
 logged.register_fake(lambda x: x.long())
 
 
+@cpu_only
+def test_operators_in_pytorch_inside_branches_and_loops():
+    def model(x):
+        x = torch.cond(x.sum() > 0, lambda x: x + 1, lambda x: torch.linalg.eigvalsh(x.diag()), (x,))
+        return torch.while_loop(lambda x: x.sum() < 30, lambda x: (x + logged(x),), (x,))
+
+    CALLS.clear()
+    (graph,) = explain(model, torch.ones(4)).graphs
+    seconds = {kernel.kind: kernel.seconds for kernel in graph.kernels}
+    assert seconds["fallback"] == 0 < seconds["call-out"] and len(CALLS) == 3
+
+
 class Stateful(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -15,7 +15,6 @@ NOT_PYTORCH = {
     *("_getframe", "_replace", "_asdict", "_fields", "_data", "_lru_cache_wrapper", "_CFuncPtr", "_is_owned"),
     *("_at_fork_reinit", "_attn_implementation", "_can_compile_fullgraph"),
 }
-TO_BE_DELETED = re.compile(r"_record/(stage|bodies|node_order|data_dependent)")
 
 
 def is_private(name):
@@ -39,7 +38,7 @@ def private_names(tree, own):
 
 def test_no_private_name_is_used_outside_the_seam():
     paths = [path for path in (PYTHON / "fusee").rglob("*.py") if path.parent.name != "internals"]
-    trees = {path: ast.parse(path.read_text()) for path in paths if not TO_BE_DELETED.search(str(path))}
+    trees = {path: ast.parse(path.read_text()) for path in paths}
     own = set(NOT_PYTORCH)
     for node in (node for tree in trees.values() for node in ast.walk(tree)):
         if isinstance(node, ast.FunctionDef):
@@ -50,7 +49,9 @@ def test_no_private_name_is_used_outside_the_seam():
             own.add(node.attr)
     found = [(path.name, name) for path, tree in trees.items() for name in private_names(tree, own)]
     for path in (PYTHON / "bindings").glob("*.cpp"):
-        found += [(path.name, x) for x in re.findall(r'(?:attr|interned)\("(_[a-zA-Z]\w*)"', path.read_text())]
+        found += [
+            (path.name, x) for x in re.findall(r'(?<!"aten"\)\.)(?:attr|interned)\("(_[a-zA-Z]\w*)"', path.read_text())
+        ]
     assert found == []
 
 

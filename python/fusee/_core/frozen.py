@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-import math
-import mmap
-import time
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +18,6 @@ from fusee._core.dtypes import TORCH_DTYPES
 from fusee._core.locks import new_lock
 
 Tensors = tuple[torch.Tensor, ...]
-_CACHE_LINE = 64
 
 
 class Identity:
@@ -143,7 +139,9 @@ class Packer:
         keys = [(recipe, *map(_identity_of, weights)) for recipe, weights in jobs]
         found = [self._look_up(key, weights) for key, (_, weights) in zip(keys, jobs, strict=True)]
         missing = [number for number, packed in enumerate(found) if packed is None]
-        made = self._pack([jobs[number] for number in missing]) if missing else []
+        with torch.inference_mode(False):
+            unmade = [jobs[number] for number in missing]
+            made = _native.pack(unmade, self._compiling, TORCH_DTYPES, self._device) if unmade else []
         if made is None:
             return None
         for number, packed in zip(missing, made, strict=True):
@@ -165,63 +163,6 @@ class Packer:
             return key[1].kept[key]
         stamp, packed = self._store.entries.get(key, (b"", None))
         return packed if stamp == _stamp(weights) else None
-
-    def _pack(self, jobs: list[tuple[str, Tensors]]) -> list[Tensors] | None:
-        start = time.perf_counter()
-        texts = list(dict.fromkeys(text for text, _ in jobs))
-        recipes = dict(zip(texts, _native.compile_recipes(texts, self._compiling), strict=True))
-        with torch.inference_mode(False):
-            made = _allocate([recipes[text] for text, _ in jobs], jobs[0][1][0].device)
-            # One recipe at a time, since each keeps the memory of its temporaries.
-            for text, recipe in recipes.items():
-                uses = [(weights, results) for (own, weights), results in zip(jobs, made, strict=True) if own == text]
-                if not self._run(recipe, uses):
-                    return None
-        _native.count("packed_bytes", sum(tensor.nbytes for results in made for tensor in results))
-        _native.log(f"packed {len(jobs)} weights in {1000 * (time.perf_counter() - start):.1f} ms")
-        return made
-
-    def _run(self, recipe: _native.Recipe, uses: list[tuple[Tensors, Tensors]]) -> bool:
-        """Fills each use's results from its weights. False if those are not laid out as they were traced."""
-        runs, count = recipe.runs, recipe.program.input_count
-        signature = _native.Signature()
-        signature.inputs = signature.unchecked = list(range(count))
-        signature.sizes = list(range(count, count + len(runs[0].sizes)))
-        runner = _native.Runner(recipe.program, signature, TORCH_DTYPES, self._device)
-        for weights, results in uses:
-            if not runner.fits((*weights, *runs[0].sizes)):
-                return False
-            for run in runs:
-                runner.run_into((*weights, *run.sizes), results, run.offsets)
-        return True
-
-
-def _allocate(recipes: list[_native.Recipe], device: torch.device) -> list[Tensors]:
-    """The results of each. On the host they share huge pages, with the matrices first and in the order of their use, so
-    that prefetching runs on from one into the next."""
-    types = {
-        (part, number): (TORCH_DTYPES[dtype], sizes)
-        for number, recipe in enumerate(recipes)
-        for part, (dtype, sizes) in enumerate(recipe.results)
-    }
-    if device.type == "cpu":
-        tensors = _in_huge_pages(dict(sorted(types.items())))
-    else:
-        tensors = {place: torch.empty(sizes, dtype=dtype, device=device) for place, (dtype, sizes) in types.items()}
-    return [tuple(tensors[part, number] for part in range(len(each.results))) for number, each in enumerate(recipes)]
-
-
-def _in_huge_pages(types: dict[Any, tuple[torch.dtype, list[int]]]) -> dict[Any, torch.Tensor]:
-    spans = [-(-math.prod(sizes) * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE for dtype, sizes in types.values()]
-    memory = mmap.mmap(-1, sum(spans), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    try:
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    except OSError:  # The kernel was built without them.
-        pass
-    return {
-        key: torch.frombuffer(memory, dtype=dtype, count=math.prod(sizes), offset=offset).view(sizes)
-        for (key, (dtype, sizes)), offset in zip(types.items(), itertools.accumulate(spans, initial=0), strict=False)
-    }
 
 
 def _release_from(table: dict[str, Any], unread: set[Identity], released: dict[Identity, Any]) -> None:

@@ -1,7 +1,6 @@
 """The options of `torch.compile(..., options={...})`, `fusee.compile` and `fusee.generate`."""
 
 import copy
-import re
 import threading
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -13,11 +12,6 @@ from fusee._core.calibration import Calibration, parse_calibration
 from fusee._core.frozen import PackedWeights
 from fusee._core.internals import OpOverload, OpOverloadPacket, overload_of, packet_name
 from fusee._core.weight_names import with_tied_names
-
-MODES = ("default", "reduce-overhead", "max-autotune")
-WEIGHT_FORMATS = ("bf16", "int8", "int4", "fp8")
-_A_DAY = 86400
-_DEVICE = re.compile(r"cpu|(cuda|opencl)(:[0-9]{1,4})?")
 
 
 @dataclass(frozen=True)
@@ -93,20 +87,6 @@ OPTION_NAMES = tuple(option.name for option in fields(Options) if option.init)
 _ABOUT_PIECES = ("splitting_ops", "compile_sizes", "capture_sizes", "eager_pieces")
 
 
-def _numbers(name: str, given: Any, lowest: int) -> tuple[int, ...]:
-    is_collection = isinstance(given, list | tuple | set | range)
-    if given is not None and not (is_collection and all(type(x) is int and lowest <= x < 2**31 for x in given)):
-        raise ValueError(f"fusee: the option {name!r} must be a list of integers from {lowest} up, not {given!r}.")
-    return tuple(sorted(set(given or ())))
-
-
-def _patterns(given: Any) -> tuple[str, ...]:
-    patterns = [given] if isinstance(given, str) else () if given is None else given
-    if not isinstance(patterns, list | tuple | set) or not all(isinstance(pattern, str) for pattern in patterns):
-        raise TypeError(f"fusee: the option 'keep_exact' must be a list of patterns for names, not {given!r}.")
-    return tuple(sorted(set(patterns)))
-
-
 def _operator_name(given: Any) -> str:
     """From an operator, with or without its overload, or from a name: `engine::attention` or `engine.attention`."""
     found = overload_of(given)
@@ -122,45 +102,14 @@ def _operator_name(given: Any) -> str:
 
 
 def parse_options(mode: str | None, given: dict[str, Any]) -> Options:
-    names = OPTION_NAMES
-    for name in given:
-        if name not in names:
-            raise ValueError(f"fusee: there is no option {name!r}. The options are {', '.join(names)}.")
     given = {"mode": mode or "default", **given}
     if isinstance(given.get("device"), torch.device):
         given["device"] = str(given["device"])
-    for name, lowest in (("capture_sizes", 1), ("compile_sizes", 1), ("eager_pieces", 0)):
-        given[name] = _numbers(name, given.get(name), lowest)
-    given["keep_exact"] = _patterns(given.get("keep_exact"))
     splitting = given.get("splitting_ops") or ()
     given["splitting_ops"] = tuple(
         sorted(map(_operator_name, splitting if isinstance(splitting, list | tuple | set) else [splitting]))
     )
-    options = Options(**given)
-    if options.quantize is not None and options.quantize not in WEIGHT_FORMATS:
-        raise ValueError(
-            f"fusee: cannot quantize to {options.quantize!r}. The formats are {', '.join(WEIGHT_FORMATS)}."
-        )
-    if options.mode not in MODES:
-        raise ValueError(f"fusee: there is no mode {options.mode!r}. The modes are {', '.join(MODES)}.")
-    if type(options.tuning_seconds) not in (int, float) or not 0 < options.tuning_seconds <= _A_DAY:
-        raise ValueError(
-            f"fusee: the option 'tuning_seconds' must be above 0 and at most {_A_DAY}, not {options.tuning_seconds!r}."
-        )
-    for name in ("cache", "capture", "fallback", "freeze"):
-        switch = options.captures if name == "capture" else getattr(options, name)
-        if not isinstance(switch, bool):
-            raise TypeError(f"fusee: the option {name!r} must be True or False, not {switch!r}.")
-    if options.device is not None and not (isinstance(options.device, str) and _DEVICE.fullmatch(options.device)):
-        raise ValueError(
-            f"fusee: there is no device {options.device!r}. The devices are cpu, cuda and opencl, which reaches "
-            "Intel's and AMD's GPUs; a number picks one of several, as in 'opencl:1'."
-        )
-    if not isinstance(options.passes, dict) or not all(
-        isinstance(name, str) and isinstance(enabled, bool) for name, enabled in options.passes.items()
-    ):
-        raise TypeError(f"fusee: the option 'passes' must map names to True or False, but is {options.passes!r}.")
-    _native.validate_passes(options.passes)
+    options = Options(**_native.checked_options(given, OPTION_NAMES))
     return options if options.calibration is None else _with_parsed_calibration(options)
 
 

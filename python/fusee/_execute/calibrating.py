@@ -41,13 +41,18 @@ class Observer:
     def attach(self, variant: Variant, build: CompiledProgram) -> None:
         if build.place.type != "cpu" or build.strategies:
             raise ValueError("fusee: 'calibration' needs a model that is on the CPU and not sharded. Leave it out.")
-        variant.runner, variant.runs_alone = _ObservedRunner(variant.runner, functools.partial(self._see, build)), False
+        variant.intercept(functools.partial(self._run, build))
 
     def finish(self) -> _native.Calibration:
         result = self.calibrator.finish()
         # Dynamo's cache may keep this object.
         del self.calibrator, self._held[:]
         return result
+
+    def _run(self, build: CompiledProgram, runner: _native.Runner, arguments: Any, call_out: Any, capture: int) -> Any:
+        if runner.fits(arguments):
+            self._see(build, arguments, call_out)
+        return runner.run(arguments, call_out, capture)
 
     def _see(self, build: CompiledProgram, arguments: tuple[Any, ...], call_out: Callable[..., None]) -> None:
         if id(build) not in self._graphs:
@@ -59,19 +64,6 @@ class Observer:
             self._held.append(call_out)
         self.calibrator.observe(self._graphs[id(build)], sizes, inputs, call_out, TORCH_DTYPES)
         self.runs += 1
-
-
-class _ObservedRunner:
-    def __init__(self, runner: _native.Runner, see: Callable[..., None]) -> None:
-        self._runner, self._see = runner, see
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._runner, name)
-
-    def run(self, arguments: tuple[Any, ...], call_out: Callable[..., None], capture: int) -> Any:
-        if self._runner.fits(arguments):
-            self._see(arguments, call_out)
-        return self._runner.run(arguments, call_out, capture)
 
 
 def calibrate(model: Any, options: Options, compile_exactly: Callable[[Options], Callable[..., Any]]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import inspect
 import time
@@ -68,9 +69,8 @@ class _Session:
         return backend(module, example_inputs, options=self._options)
 
     def compiled(self, variant: Variant, device: _native.Device | None) -> None:
-        variant.runner = program = _MeasuredProgram(variant, device)
-        variant.runs_alone = False
-        self._programs.append(program)
+        self._programs.append(_MeasuredProgram(variant, device))
+        variant.intercept(self._programs[-1].run)
 
     def chose_format(self, names: tuple[str, ...], note: _native.WeightNote) -> None:
         for name in names or ["(unnamed)"]:
@@ -87,45 +87,41 @@ class _Session:
 
 
 class _MeasuredProgram:
-    """Stands in for a variant's runner, and repeats its first call in a way that changes nothing.
+    """Repeats a variant's first call in a way that changes nothing.
 
     The repeats write to copies of the inputs. They do not run call-outs, but take the results of the real call.
     """
 
     def __init__(self, variant: Variant, device: _native.Device | None) -> None:
-        self._runner = variant.runner
-        self._call_outs = variant.call_outs
+        self._fallbacks = {(index, Phase.WHOLE) for index, call in enumerate(variant.call_outs) if call.is_fallback}
         self._device = device
         self.measurement: Any = None
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._runner, name)
-
-    def run(self, arguments: tuple[Any, ...], call_out: Callable[..., None], capture: int) -> Any:
+    def run(self, runner: _native.Runner, arguments: Any, call_out: Callable[..., None], capture: int) -> Any:
         is_first = self.measurement is None
-        results = self._measure(arguments, call_out) if is_first else self._runner.run(arguments, call_out, capture)
+        results = self._measure(runner, arguments, call_out) if is_first else runner.run(arguments, call_out, capture)
         if results is not None:
             self.measurement.calls += 1
         return results
 
-    def _measure(self, arguments: tuple[Any, ...], call_out: Callable[..., None]) -> Any:
-        before = {position: _copy(arguments[position]) for position in self._runner.written()}
-        given: dict[tuple[int, Phase], list[torch.UntypedStorage]] = {}
-        # In the order of the steps: the seconds of each call-out, and whether it is a fallback.
-        called: list[tuple[float, bool]] = []
+    def _measure(self, runner: _native.Runner, arguments: tuple[Any, ...], call_out: Callable[..., None]) -> Any:
+        before = {position: _copy(arguments[position]) for position in runner.written()}
+        # In the order of the calls. A step in a loop makes many, and one in a branch may make none.
+        given: collections.deque[list[torch.UntypedStorage]] = collections.deque()
+        seconds: dict[tuple[int, Phase], float] = collections.defaultdict(float)
 
         def record(arguments: Any, index: int, operands: Any, results: Any, integers: Any, phase: Phase) -> None:
             start = time.perf_counter()
             call_out(arguments, index, operands, results, integers, phase)
-            is_fallback = phase == Phase.WHOLE and self._call_outs[index].is_fallback
-            called.append((time.perf_counter() - start, is_fallback))
-            given[index, phase] = [storage.clone() for storage, *_ in results if phase != Phase.START]
+            seconds[index, phase] += time.perf_counter() - start
+            given.append([storage.clone() for storage, *_ in results if phase != Phase.START])
 
         def replay(arguments: Any, index: int, operands: Any, results: Any, integers: Any, phase: Phase) -> None:
-            for (storage, *_), saved in zip(results, given[index, phase], strict=False):
+            for (storage, *_), saved in zip(results, given[0], strict=False):
                 storage.copy_(saved)
+            given.rotate(-1)
 
-        results = self._runner.run(arguments, record)
+        results = runner.run(arguments, record)
         if results is None:
             return None
         repeats: list[tuple[float, list[float]]] = []
@@ -133,11 +129,12 @@ class _MeasuredProgram:
             copies = tuple(_copy(before[i]) if i in before else value for i, value in enumerate(arguments))
             self._wait()
             start = time.perf_counter()
-            _, step_seconds = self._runner.run_timed(copies, replay)
+            _, step_seconds = runner.run_timed(copies, replay)
             self._wait()
             repeats.append((time.perf_counter() - start, step_seconds))
-        notes, memory = self._runner.notes(), self._runner.footprint(arguments)
-        self.measurement = _native.Measurement(notes, memory, called, repeats, getattr(self._device, "name", ""))
+        called = [(seconds[step], step in self._fallbacks) for step in runner.call_out_steps()]
+        device = self._device.name if self._device else ""
+        self.measurement = _native.Measurement(runner.notes(), runner.footprint(arguments), called, repeats, device)
         return results
 
     def _wait(self) -> None:
