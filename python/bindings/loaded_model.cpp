@@ -11,6 +11,7 @@
 #include "model/model.h"
 #include "pytorch.h"
 #include "runtime/cpu/processor.h"
+#include "structure.h"
 
 namespace nb = nanobind;
 
@@ -39,12 +40,6 @@ std::vector<int64_t> integers_in(const nb::object& tuple) {
   return integers;
 }
 
-std::vector<std::string> names_of(const std::vector<Port>& ports) {
-  std::vector<std::string> names;
-  for (const Port& port : ports) names.push_back(port.name);
-  return names;
-}
-
 /// The GIL guards its members.
 class LoadedModel {
  public:
@@ -53,14 +48,15 @@ class LoadedModel {
               nb::object arrays)
       : model(path.c_str(), options_for(std::move(target), plugins, share)),
         state(model.new_state()),
+        structure_(model.interface()),
         threads_(threads),
         arrays_(std::move(arrays)),
         usual_(model.interface().inputs.size()) {}
 
-  /// Takes a value for each input, or `...` if it is missing. Gives tensors if it is given any, and else arrays.
-  nb::list call(const nb::tuple& values) {
+  /// Takes `forward`'s arguments and gives its results: tensors if it is given any, and else arrays.
+  nb::object call(const nb::tuple& args, const nb::dict& kwargs) {
+    const nb::tuple values = structure_.inputs_of(args, kwargs);
     const std::vector<Port>& ports = model.interface().inputs;
-    require(values.size() == ports.size(), "fusee: the model has {} inputs", ports.size());
     std::vector<std::optional<TensorView>> inputs(ports.size());
     std::vector<Held> held(ports.size());
     for (size_t i = 0; i < ports.size(); ++i)
@@ -82,7 +78,7 @@ class LoadedModel {
     for (size_t i = 0; i < ports.size(); ++i)
       if (ports[i].is_written && held[i].is_tensor)
         nb::module_::import_("torch.autograd.graph").attr("increment_version")(values[i]);
-    return outputs;
+    return structure_.results_from(outputs);
   }
 
   const Model model;
@@ -177,6 +173,7 @@ class LoadedModel {
     return array;
   }
 
+  const Structure structure_;
   const int threads_;
   const int cores_ = usable_cores();
   nb::object arrays_;
@@ -195,9 +192,6 @@ void bind_loaded_model(nb::module_& module) {
   nb::class_<LoadedModel>(module, "LoadedModel")
       .def(nb::init<const nb::bytes&, std::string, const std::vector<nb::bytes>&, bool, int, nb::object>())
       .def_prop_ro("target", [](const LoadedModel& loaded) { return loaded.model.target(); })
-      .def_prop_ro("structure", [](const LoadedModel& loaded) { return loaded.model.interface().structure; })
-      .def_prop_ro("inputs", [](const LoadedModel& loaded) { return names_of(loaded.model.interface().inputs); })
-      .def_prop_ro("outputs", [](const LoadedModel& loaded) { return names_of(loaded.model.interface().outputs); })
       .def_prop_ro("has_state", [](const LoadedModel& loaded) { return !loaded.state.empty(); })
       .def("reset", [](LoadedModel& loaded) { loaded.state = loaded.model.new_state(); })
       .def("call", &LoadedModel::call);

@@ -1,13 +1,13 @@
 """An inference compiler for PyTorch: `torch.compile(model, backend="fusee")`."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
-import fusee._native as _native
-from fusee._native import Explanation, Node
-from fusee._profile.benchmark import Timings
+from fusee._files.loaded_model import load
+from fusee._native import Explanation, Node, counters, synchronize
+from fusee._profile.benchmark import benchmark
 
 if TYPE_CHECKING:
     from fusee._library.library import Library
@@ -97,33 +97,11 @@ def export(
     export(model, args, kwargs, path, dynamic_shapes, options)
 
 
-def load(
-    path: str | os.PathLike[str],
-    *,
-    target: str | None = None,
-    threads: int | None = None,
-    plugins: Sequence[str | os.PathLike[str]] = (),
-    share: bool = False,
-) -> Any:
-    """A `.fusee` file as a callable on tensors or NumPy's arrays. It holds machine code: load only what you trust.
-
-    With `share`, the weights are mapped so that processes share them, and the file must not be written while in use.
-    """
-    from fusee._files.loaded_model import LoadedModel
-
-    return LoadedModel(path, target, threads, plugins, share)
-
-
 def release_weights(model: Any) -> int:
     """Frees the weights that compiled code reads only in packed form, and returns their bytes. Eager then fails."""
     from fusee._core.frozen import release_weights
 
     return release_weights(model)
-
-
-def counters() -> dict[str, float]:
-    """This process's running totals."""
-    return {name: total if name.endswith("seconds") else int(total) for name, total in _native.counters().items()}
 
 
 def explain(
@@ -133,28 +111,3 @@ def explain(
     from fusee._profile.explain import explain
 
     return explain(model, args, kwargs, {} if fusee_options is None else fusee_options)
-
-
-def benchmark(
-    functions: Callable[..., Any] | Sequence[Callable[..., Any]] | Mapping[str, Callable[..., Any]],
-    /,
-    *,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    sizes: Iterable[Any] | None = None,
-    inputs: Callable[[Any], Any] | None = None,
-    seconds: float = 1.0,
-    synchronize: Callable[[], Any] | None = None,
-) -> Timings:
-    """Times one function, or several in alternation, for about `seconds` at each size: print that, or `save` it.
-
-    At each of `sizes` the functions get what `inputs` makes of it, or else the size itself, before `args`.
-    """
-    from fusee._profile.benchmark import benchmark
-
-    return benchmark(functions, args, kwargs or {}, sizes, inputs, seconds, synchronize)
-
-
-def synchronize() -> None:
-    """Waits for the current CUDA device, and raises the error of a bad index or divisor that a kernel met there."""
-    _native.synchronize()

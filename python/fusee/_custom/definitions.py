@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from fusee import _native
+from fusee._aten.operators import describe
 from fusee._core.internals import OpOverload, parse_schema, schema_of
 from fusee._core.locks import new_lock
-from fusee._custom.kernels import Key, device_of, kernel_for, overload_named, packed, returns_written, written_by
+from fusee._custom.kernels import Key, device_of, kernel_for, overload_named, packed, returns_written
 
 # The operators that `fusee.Library` defined. Each has its library of PyTorch's, which would take it back if dropped.
 DEFINED: dict[OpOverload, torch.library.Library] = {}
@@ -91,4 +92,4 @@ def _infer(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         return kernel(*args, **kwargs)
     if not returns_written(op):
         raise _native.fail_for_lack_of(op.name(), Key.Meta)
-    return packed(op, written_by(op, args, kwargs))
+    return packed(op, describe(op).written_tensors(args, kwargs))

@@ -40,7 +40,7 @@ class Kernel:
         if self.owner is None:
             return self.function(self.op, *args, **kwargs)
         args, kwargs = with_defaults(self.op, args, kwargs)
-        written = written_by(self.op, args, kwargs)
+        written = describe(self.op).written_tensors(args, kwargs)
         if self.owner is self.op:
             result = self.function(*args, **kwargs)
             return packed(self.op, written) if returns_written(self.op) else result
@@ -109,11 +109,6 @@ def with_defaults(
         else:
             positional.append(value)
     return tuple(positional), named
-
-
-def written_by(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    arguments = [args[place] if place < len(args) else kwargs.get(name) for name, place in describe(op).written]
-    return [target for target in tree_leaves(arguments) if target is not None]
 
 
 def returns_written(op: OpOverload) -> bool:

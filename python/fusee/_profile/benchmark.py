@@ -91,14 +91,20 @@ def _timer(
 
 
 def benchmark(
-    functions: Any,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    sizes: Iterable[Any] | None,
-    inputs: Callable[[Any], Any] | None,
-    seconds: float,
-    synchronize: Callable[[], Any] | None,
+    functions: Callable[..., Any] | Sequence[Callable[..., Any]] | Mapping[str, Callable[..., Any]],
+    /,
+    *,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    sizes: Iterable[Any] | None = None,
+    inputs: Callable[[Any], Any] | None = None,
+    seconds: float = 1.0,
+    synchronize: Callable[[], Any] | None = None,
 ) -> Timings:
+    """Times one function, or several in alternation, for about `seconds` at each size: print that, or `save` it.
+
+    At each of `sizes` the functions get what `inputs` makes of it, or else the size itself, before `args`.
+    """
     named = _by_name(functions)
     if not isinstance(args, tuple | list):
         raise TypeError(f"fusee.benchmark takes 'args' as a tuple, as in args=(x,), not as a {type(args).__name__}.")
@@ -109,7 +115,9 @@ def benchmark(
 
     def heat(label: str, first: Any) -> _native.Heat:
         given = (*(first if isinstance(first, tuple) else [first]), *args)
-        timers = [(name, _timer(each, given, kwargs, synchronize or _wait_for_cuda)) for name, each in named.items()]
+        timers = [
+            (name, _timer(each, given, kwargs or {}, synchronize or _wait_for_cuda)) for name, each in named.items()
+        ]
         return _native.race(label, timers, seconds, warm_up_seconds=seconds / 10 / len(named))
 
     if sizes is None:
