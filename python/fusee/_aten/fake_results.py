@@ -60,7 +60,7 @@ class FakeResults:
             run = OBLIVIOUS_FAKES.get(op, op) if internals.symbolic_config.backed_size_oblivious else op
             result = _run_kernel(op, run, args, kwargs)
             fakes: Any = [result] if isinstance(result, torch.Tensor) else result
-            if all(fake.constant is None and fake.layout == torch.strided for fake in fakes):
+            if all(fake.constant is None and _is_plain(fake) for fake in fakes):
                 self._known[key] = [*map(Geometry.of, fakes)] if fakes is result else Geometry.of(result)
             return result
 
@@ -79,6 +79,8 @@ class FakeResults:
 
         def concrete(value: Any) -> Any:
             if isinstance(value, FakeTensor):
+                if not _is_plain(value):
+                    raise NoProduct
                 symbolic.append(internals.has_symbolic_sizes(value))
                 sizes, strides = [*map(primes.integer, value.shape)], primes.strides(value.stride())
                 return FakeTensor(self._mode, unbounded_meta(sizes, strides, 0, value.dtype), value.fake_device)
@@ -125,6 +127,11 @@ def unbounded_meta(sizes: Sequence[Any], strides: Sequence[Any], offset: Any, dt
     return torch.empty(_ANY_EXTENT, dtype=dtype, device=_META).as_strided(sizes, strides, offset)
 
 
+def _is_plain(fake: torch.Tensor) -> bool:
+    """Whether a `Geometry` describes it."""
+    return fake.layout == torch.strided and not fake.is_conj() and not fake.is_neg()
+
+
 def _run_kernel(op: OpOverload, kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     # Only attention's parts show which of its kernels eager picks, and so the result's strides.
     return with_eager_strides(op, args, (op.decompose if op is WHOLE_ATTENTION else kernel)(*args, **kwargs))
@@ -137,8 +144,8 @@ def _key(values: Any) -> tuple[Any, ...]:
 def _key_of_one(value: Any) -> tuple[Any, ...]:
     if isinstance(value, FakeTensor):
         # Fake mode computes with small constants, so their results depend on more than their geometry.
-        constant = None if value.constant is None else object()
-        return value.dtype, value.fake_device, constant, _key((*value.shape, *value.stride(), value.storage_offset()))
+        unique = None if value.constant is None and _is_plain(value) else object()
+        return value.dtype, value.fake_device, unique, _key((*value.shape, *value.stride(), value.storage_offset()))
     if isinstance(value, list | tuple):
         return _key(value)
     # With the type, since 1, 1.0 and True are equal but promote differently.
