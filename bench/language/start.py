@@ -1,4 +1,4 @@
-"""Compares `fusee.compile` with `torch.compile`: a start from a warm cache, and the overhead of a call."""
+"""Compares `fusee.compile` with `torch.compile`: cold and warm starts, and the overhead of a call."""
 
 import contextlib
 import statistics
@@ -12,15 +12,17 @@ OURS = "fusee.compile"
 # The backends of `torch.compile`.
 PEERS = ("inductor", "fusee")
 WARM_STARTS = 3
+# Dynamo alone, which captures a graph and compiles nothing.
+DYNAMO = "eager"
 
 
 def run(threads: int, rounds: int) -> dict[str, Any]:
     report: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
 
-        def worker(engine: str) -> contextlib.closing[Worker]:
+        def worker(engine: str, cache: str = "fusee") -> contextlib.closing[Worker]:
             caches = {
-                "FUSEE_CACHE_DIR": f"{folder}/fusee",
+                "FUSEE_CACHE_DIR": f"{folder}/{cache}",
                 "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor",
                 "FUSEE_CACHE_BYTES": "",
                 # Without Python's own cache, Inductor's imports would take seconds longer than they do for users.
@@ -43,6 +45,17 @@ def run(threads: int, rounds: int) -> dict[str, Any]:
         report["warm ratio"] = statistics.median(run["inductor"]["seconds"] / run[OURS]["seconds"] for run in warm)
         report["warm kernels"] = max(run[OURS]["kernels"] for run in warm)
         print(f"  warm: 1/{report['warm ratio']:.0f} of Inductor's, with {report['warm kernels']} kernels compiled")
+
+        def first_call(engine: str, name: str, number: int) -> float:
+            with worker(engine, f"{name}-{number}") as fresh:
+                return fresh.ask("first_call", name=name)
+
+        print(f"\n{'Dynamic sizes, seconds to start':<32}{OURS:>15}{'Dynamo alone':>15}{'ratio':>8}")
+        for name in ("bert", "smollm2"):
+            pairs = [[first_call(engine, name, number) for engine in (OURS, DYNAMO)] for number in range(rounds)]
+            ours, theirs = map(statistics.median, zip(*pairs, strict=True))
+            report[f"dynamic {name}"] = {OURS: ours, "Dynamo": theirs}
+            print(f"  {name:<30}{ours:>15.2f}{theirs:>15.2f}{ours / theirs:>8.2f}", flush=True)
 
         workers = {engine: stack.enter_context(worker(engine)) for engine in (OURS, *PEERS)}
         print(f"\n{'microseconds a call':<22}{OURS:>15}" + "".join(f"{f'backend={peer}':>24}" for peer in PEERS))

@@ -31,12 +31,28 @@ class Starter:
         self._engine = engine
         self._small: dict[int, Callable[..., Any]] = {}
 
-    def _compile(self, model: torch.nn.Module) -> Callable[..., Any]:
+    def _compile(self, model: torch.nn.Module, dynamic_dims: Any = None) -> Callable[..., Any]:
         if self._engine != "fusee.compile":
-            return torch.compile(model, backend=self._engine)
+            return torch.compile(model, backend=self._engine, dynamic=bool(dynamic_dims) or None)
         import fusee
 
-        return fusee.compile(model, fallback=False)
+        return fusee.compile(model, dynamic_dims=dynamic_dims, fallback=False)
+
+    def first_call(self, name: str) -> float:
+        """Seconds from the loaded model to its first result, for any batch and length, with the compiler's imports."""
+        import transformers as hf
+
+        from bench.language import models
+
+        model = hf.BertModel(hf.BertConfig()).eval() if name == "bert" else models.load(name)
+        tokens = models.prompts(2, 16)
+        tensors = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+        expected = model(**tensors, use_cache=False)[0]
+        start = time.perf_counter()
+        result = self._compile(model, dict.fromkeys(tensors, (0, 1)))(**tensors, use_cache=False)[0]
+        seconds = time.perf_counter() - start
+        torch.testing.assert_close(result, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
+        return seconds
 
     def start(self) -> dict[str, float]:
         """From the loaded model to its first result, with the compiler's imports, less one later call."""
