@@ -1,11 +1,9 @@
 """A graph with collectives has a program for each strategy, and the ranks choose among them together, by size."""
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -15,9 +13,7 @@ from fusee._core.internals.distributed import group_named
 from fusee._distributed.peers import Peers
 from fusee._distributed.transport import Disagreement, Finish, start
 from fusee._execute.call_outs import Buffer, tensor_in
-
-if TYPE_CHECKING:
-    from fusee._execute.variant import Variant
+from fusee._execute.variant import Variant
 
 _PASSES = ("sequence_parallel", "collective_fusion")
 _MOST_REMEMBERED_SIZES = 4096

@@ -22,6 +22,7 @@ from fusee._custom.signatures import check_signature
 from fusee._library.pattern_examples import traced_pattern
 from fusee._record.extensions import Extensions
 from fusee._record.patterns import PATTERNS
+from fusee._record.recorder import Recorder
 
 Operator = str | OpOverload | OpOverloadPacket
 
@@ -52,7 +53,7 @@ class Library:
             raise ValueError(f"fusee: a library's namespace must be an identifier, not {namespace!r}.")
         self._namespace = namespace
         self._handles: list[Handle] = []
-        Extensions.are_possible = True
+        Recorder.extensions_type = Extensions
 
     def __enter__(self) -> Library:
         return self

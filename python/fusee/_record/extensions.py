@@ -1,10 +1,8 @@
 """Lets what users have registered take part in a recording."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 
@@ -18,15 +16,11 @@ from fusee._custom.c_kernels import CKernel
 from fusee._custom.definitions import DEFINED
 from fusee._custom.kernels import Kernel, Key, device_of, kernel_for, with_defaults
 from fusee._record.patterns import PatternRewriter
+from fusee._record.recorder import Recorder
 from fusee._record.values import example_sizes
-
-if TYPE_CHECKING:
-    from fusee._record.recorder import Recorder
 
 
 class Extensions:
-    # Until a `fusee.Library` is made, recordings do without this class.
-    are_possible = False
     # The `id` of each registration's handle, until that is removed.
     in_force: ClassVar[set[int]] = set()
 

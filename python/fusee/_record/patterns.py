@@ -5,22 +5,18 @@ again on the tensors at hand, and only if that gives the very same computation i
 sizes and dtypes restrict nothing, and a near miss never matches.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from fusee import _native
 from fusee._core.internals import fake_tensor_log, tree_leaves
+from fusee._record.recorder import Recorder
 from fusee._record.values import example_sizes
-
-if TYPE_CHECKING:
-    from fusee._record.recorder import Recorder
 
 # Each input may stand for any view or cast along a chain, so the guesses multiply.
 _MOST_GUESSES = 32

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.types import py_sym_types
@@ -25,7 +25,6 @@ from fusee._core.patching import patched
 from fusee._record.call_outs import CallOuts
 from fusee._record.collectives import WAITS, record_collective, refuse_unless_functional
 from fusee._record.data_dependent import DataNumbers, RecordAgain
-from fusee._record.extensions import Extensions
 from fusee._record.symbols import NeedsExample, Symbols
 from fusee._record.values import Values, has_sizes_of, is_expanded
 
@@ -39,6 +38,9 @@ _MOVING = (aten._to_copy.default, aten.copy_.default)
 
 
 class Recorder(internals.DispatchMode):
+    # `Extensions`, once a `fusee.Library` has been made. Until then, recordings do without it.
+    extensions_type: ClassVar[Any] = None
+
     def __init__(
         self,
         fake_mode: FakeTensorMode,
@@ -62,7 +64,7 @@ class Recorder(internals.DispatchMode):
         self.host_work: str | None = None
         self.may_call_out = True
         self.has_collectives = False
-        self._extensions = Extensions(self, options) if Extensions.are_possible else None
+        self._extensions = self.extensions_type and self.extensions_type(self, options)
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if is_for_dtensor(types) or is_for_torchao(types):
