@@ -8,6 +8,7 @@
 
 #include "bindings.h"
 #include "dispatch/alias.h"
+#include "dispatch/complex_tensors.h"
 #include "dispatch/trace.h"
 #include "ops/interpolation.h"
 #include "ops/numbers/numbers.h"
@@ -27,6 +28,8 @@ Value from_python(nb::handle object) {
   if (nb::isinstance<nb::bool_>(object)) return object.is(nb::bool_(true));
   if (int64_t integer = 0; nb::isinstance<nb::int_>(object) && nb::try_cast(object, integer)) return integer;
   if (nb::isinstance<nb::float_>(object)) return nb::cast<double>(object);
+  if (PyComplex_Check(object.ptr()))
+    return complex_number(PyComplex_RealAsDouble(object.ptr()), PyComplex_ImagAsDouble(object.ptr()));
   if (nb::isinstance<nb::str>(object)) return nb::cast<std::string>(object);
   if (nb::isinstance<Sym>(object)) return nb::cast<const Sym&>(object);
   if (nb::isinstance<nb::list>(object)) {
@@ -75,7 +78,7 @@ const Operator* traceable_operator(const std::string& name) {
 
 void bind_values(nb::module_& module) {
   nb::enum_<DType> dtypes(module, "DType");
-  for (auto dtype = DType::boolean; dtype <= DType::f64; dtype = static_cast<DType>(static_cast<int>(dtype) + 1))
+  for (auto dtype = DType::boolean; dtype <= DType::c128; dtype = static_cast<DType>(static_cast<int>(dtype) + 1))
     dtypes.value(std::string(name_of(dtype)).c_str(), dtype);
 
   nb::class_<Sym>(module, "Sym")

@@ -135,7 +135,8 @@ Tensor reduce(const Tensor& x, const Dims& dims, const std::string& kind) {
   for (int dim : dims) type.sizes[dim] = 1;
   if (kind == "sum" || kind == "prod") return full(type, kind == "sum" ? 0 : 1);
   require<Unsupported>(kind == "mean", "there is no {} of no elements", kind);
-  return full(type, std::numeric_limits<double>::quiet_NaN());
+  // The product makes both parts of a complex number NaN.
+  return full(type, std::numeric_limits<double>::quiet_NaN()) * 1;
 }
 
 Tensor log_sum_exp(const Tensor& x, const Dims& dims) {

@@ -110,6 +110,10 @@ ARCHITECTURES = {
     "qwen3": (lambda: hf.Qwen3ForCausalLM(hf.Qwen3Config(**DECODER)), tokens),
     "gemma": (lambda: hf.GemmaForCausalLM(hf.GemmaConfig(**DECODER)), tokens),
     "mixtral": (lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**DECODER, num_local_experts=4)), tokens),
+    "llama4": (
+        lambda: hf.Llama4ForCausalLM(hf.Llama4TextConfig(**DECODER, intermediate_size_mlp=48, num_local_experts=4)),
+        tokens,
+    ),
     "t5": (
         lambda: hf.T5ForConditionalGeneration(
             hf.T5Config(vocab_size=VOCABULARY, d_model=32, d_kv=8, d_ff=48, num_layers=1, num_heads=4, use_cache=False)

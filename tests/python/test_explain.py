@@ -54,7 +54,7 @@ def test_breaks_and_fallbacks():
         torch._dynamo.graph_break()
         x = x * 3
         torch._dynamo.graph_break()
-        return torch.complex(x, x).exp()
+        return torch.complex(x, x).chalf()
 
     found = explain(model, torch.randn(4, 4))
     assert len(found.graphs) == 2 and len(found.breaks) == 2 and __file__ in found.breaks[0]

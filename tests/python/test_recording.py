@@ -86,7 +86,7 @@ def test_autocast_and_the_default_dtype():
 
 def reinterpreted_under_autocast(x):
     with torch.autocast(x.device.type):
-        return torch.view_as_complex(x.view(4, 4, 2)).real + 1, x @ x.t()
+        return x.view(torch.complex32).view(x.dtype) + 1, x @ x.t()
 
 
 @needs_fusee
@@ -94,7 +94,7 @@ def reinterpreted_under_autocast(x):
     ("fn", "cause"),
     [
         (reinterpreted_under_autocast, "complex"),
-        (lambda x: torch.fft.rfft(x).abs(), "complex"),
+        (lambda x: x.chalf().cfloat(), "complex"),
         (lambda x: torch._higher_order_ops.map(torch.neg, x), "body of its own"),
     ],
     ids=["view", "complex", "map"],

@@ -22,6 +22,8 @@ TORCH_DTYPES = [
     torch.bfloat16,
     torch.float32,
     torch.float64,
+    torch.complex64,
+    torch.complex128,
 ]
 _NATIVE_DTYPES = dict(zip(TORCH_DTYPES, _native.DType, strict=True))
 
