@@ -36,19 +36,19 @@ def invertible(n):
 @needs_fusee
 def test_a_missing_operator_runs_in_pytorch_counted_and_with_one_warning():
     def fn(x):
-        return torch.special.bessel_j0(torch.special.bessel_j0(x * 2) + 1) - x
+        return torch.linalg.pinv(torch.linalg.pinv(x * 2) + 1) - x
 
     torch._dynamo.reset()
     run = torch.compile(fn, backend="fusee", fullgraph=True, options=device_options())
-    with warned_once("bessel_j0"), counting() as grown:
+    with warned_once("linalg_pinv"), counting() as grown:
         for _ in range(3):
-            agree(fn, torch.randn(5, 19), run=run)
+            agree(fn, torch.randn(5, 19), run=run, within=OPERATOR_BOUND)
     assert (grown["graphs"], grown["fallback_calls"]) == (1, 6)
     assert grown["kernel_launches"] >= 9
 
 
 @needs_fusee
-@pytest.mark.parametrize(("fn", "name"), [(torch.special.bessel_j0, "bessel_j0"), (torch.linalg.inv, "linalg_inv")])
+@pytest.mark.parametrize(("fn", "name"), [(torch.linalg.svdvals, "linalg_svd"), (torch.linalg.pinv, "linalg_pinv")])
 def test_a_missing_operator_is_an_error_with_fallback_off(fn, name):
     with pytest.raises(RuntimeError, match=f"aten.*{name}") as raised:
         compiled(lambda x: fn(x + 1))(invertible(4))
@@ -59,7 +59,7 @@ def test_a_missing_operator_is_an_error_with_fallback_off(fn, name):
 def test_a_fallback_between_views_and_writes():
     def fn(x):
         x[0].mul_(2)
-        inverse = torch.linalg.inv(x.t()[1:, 1:])
+        inverse = torch.linalg.pinv(x.t()[1:, 1:])
         inverse[0].add_(1)
         x[1:, 1:] = inverse
         return inverse, inverse.t(), inverse @ inverse
@@ -70,7 +70,7 @@ def test_a_fallback_between_views_and_writes():
 @expects_fallback
 def test_a_fallback_at_dynamic_sizes():
     def fn(x):
-        return torch.linalg.inv(x * 2) + x
+        return torch.linalg.pinv(x * 2) + x
 
     run = compiled(fn, dynamic=True, options=FALLBACK)
     for n in (5, 17, 3):
@@ -80,12 +80,12 @@ def test_a_fallback_at_dynamic_sizes():
 @expects_fallback
 def test_an_exception_in_a_fallback_reaches_the_caller():
     def fn(x):
-        return torch.linalg.inv(x * 2) + 1
+        return torch.linalg.pinv(x * 2) + 1
 
     run = compiled(fn, options=FALLBACK)
     agree(fn, invertible(4), run=run)
-    with pytest.raises(torch.linalg.LinAlgError, match="singular"):
-        run(torch.zeros(4, 4))
+    with pytest.raises(torch.linalg.LinAlgError, match="non-finite"):
+        run(torch.full((4, 4), torch.nan))
     agree(fn, invertible(4), run=run)
 
 

@@ -101,8 +101,8 @@ def test_the_one_quotient_that_overflows_wraps(dtype):
 @needs_fusee
 def test_a_missing_operator_names_the_line():
     def fn(x):
-        return torch.special.bessel_j0(x)
+        return torch.linalg.pinv(x)
 
     with pytest.raises(RuntimeError) as raised:
-        compiled(fn)(torch.randn(3))
-    assert_names(str(raised.value), "bessel_j0", fn.__code__.co_firstlineno + 1)
+        compiled(fn)(torch.randn(3, 3))
+    assert_names(str(raised.value), "linalg_pinv", fn.__code__.co_firstlineno + 1)

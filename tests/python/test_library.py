@@ -46,15 +46,15 @@ def test_a_decomposition_is_fused_with_its_neighbours(lib):
 
 def test_a_decomposition_makes_a_missing_operator_native_until_it_is_removed(lib):
     def fn(x):
-        return aten.linalg_matrix_exp(x.tril(-1)) + 1
+        return aten.linalg_pinv.atol_rtol_tensor(x.tril(-1) + torch.eye(3)) + 1
 
-    def by_series(a):
-        return torch.eye(3) + a + a @ a / 2
+    def by_series(a, **tolerances):
+        return 3 * torch.eye(3) - 3 * a + a @ a
 
-    handle = lib.decomposition("aten::linalg_matrix_exp", by_series)
+    handle = lib.decomposition("aten::linalg_pinv.atol_rtol_tensor", by_series)
     agree(fn, torch.randn(3, 3))
     handle.remove()
-    with pytest.raises(RuntimeError, match="linalg_matrix_exp"):
+    with pytest.raises(RuntimeError, match="linalg_pinv"):
         compiled(fn)(torch.randn(3, 3))
 
 
@@ -163,10 +163,10 @@ def test_a_fallback_serves_what_has_no_kernel(lib):
         return args[0] * 3 if called is op else called(*args, **kwargs)
 
     lib.fallback(EAGER_KEY, fallback)
-    run = compiled(lambda x: op(torch.linalg.matrix_exp(x * torch.ones(2, 2).exp())))
+    run = compiled(lambda x: op(torch.linalg.pinv(x * torch.ones(2, 2).exp())))
     x = torch.randn(2, 2)
-    torch.testing.assert_close(run(x), torch.linalg.matrix_exp(x * torch.e) * 3)
-    assert seen == ["aten::linalg_matrix_exp", op.name()]
+    torch.testing.assert_close(run(x), torch.linalg.pinv(x * torch.e) * 3)
+    assert seen == ["aten::linalg_pinv.atol_rtol_tensor", op.name()]
 
 
 def test_the_python_key_sees_calls_as_they_are_recorded(lib):

@@ -37,10 +37,10 @@ def test_inputs_may_lie_anywhere(memory):
 def test_call_outs_see_and_fill_host_memory(memory):
     def step(state, x):
         state.mul_(2)
-        return torch.special.zeta(state, x.T), torch.special.zeta(state + 1, x.T) + state
+        return torch.linalg.pinv(state), torch.linalg.pinv(x.T).T + state
 
     run = on_opencl(step, fallback=True)
-    with pytest.warns(UserWarning, match="zeta"):
+    with pytest.warns(UserWarning, match="pinv"):
         for _ in range(2):
             agree(step, torch.rand(5, 3) + 1, torch.rand(3, 5) + 1, run=run)
 
