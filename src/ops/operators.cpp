@@ -2,6 +2,7 @@
 
 #include "dispatch/functionalize.h"
 #include "ops/complex/complex_key.h"
+#include "ops/divisors.h"
 
 namespace fusee {
 
@@ -18,7 +19,7 @@ Registry& operators() {
           define_pooling,    define_transformer, define_convolution, define_patches,   define_interpolation,
           define_sampling,   define_scattering,  define_scans,       define_recurrent, define_experts,
           define_special,    define_searching,   define_losses,      define_distances, define_matrices,
-          define_quantized})
+          define_quantized,  define_divisors})
       define(*ops);
     define_complex(*ops);
     define_transforms(*ops);

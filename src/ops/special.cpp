@@ -89,6 +89,7 @@ void define_special(Registry& ops) {
   define_in_double(ops, "special_log_ndtr", log_normal_distribution);
   define_gamma(ops);
   define_bessel(ops);
+  define_polynomials(ops);
 }
 
 }  // namespace fusee

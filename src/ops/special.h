@@ -18,5 +18,6 @@ void define_in_double(Registry& ops, std::string_view name, Tensor (*function)(c
 
 void define_gamma(Registry& ops);
 void define_bessel(Registry& ops);
+void define_polynomials(Registry& ops);
 
 }  // namespace fusee
