@@ -12,6 +12,7 @@ from fusee import _native
 from fusee._aten.attention import CUDA_ATTENTION, WHOLE_ATTENTION
 from fusee._aten.eager_strides import with_slices_outermost
 from fusee._aten.equivalents import EQUIVALENTS
+from fusee._aten.factorizations import MOST_ROWS, is_faster_in_pytorch
 from fusee._aten.fake_results import FakeResults
 from fusee._aten.interpolation import LAYOUT_DEPENDENT, for_layout
 from fusee._aten.operators import Description, describe
@@ -63,6 +64,7 @@ class Recorder(internals.DispatchMode):
         # The first place where eager computes on the CPU with an input that is more than one number.
         self.host_work: str | None = None
         self.may_call_out = True
+        self._may_fall_back = options.fallback
         self.has_collectives = False
         self._extensions = self.extensions_type and self.extensions_type(self, options)
 
@@ -137,6 +139,9 @@ class Recorder(internals.DispatchMode):
             self.has_collectives = True
             return result
         try:
+            may_choose = about.name in MOST_ROWS and self._may_fall_back and self.may_call_out
+            if may_choose and is_faster_in_pytorch(about.name, args[0]):
+                raise _native.Unsupported("PyTorch is faster for matrices of this size")
             if func in CUDA_ATTENTION:
                 self._record(describe(WHOLE_ATTENTION), *CUDA_ATTENTION[func](*args, **kwargs), result[0], [])
             else:
