@@ -24,6 +24,20 @@ Tensor stack(Tensors parts, int dim) {
   return cat(std::move(parts), dim);
 }
 
+/// Pads each part to a multiple of `count` along `dim`, cuts it into that many chunks, and joins the parts chunk by
+/// chunk.
+Tensor cat_chunks(Tensors parts, int dim, const Sym& count) {
+  require(!parts.empty() && assume_at_most(1, count), "_chunk_cat needs tensors, and a positive number of chunks");
+  dim = wrap_dim(dim, parts[0].rank());
+  for (Tensor& part : parts) {
+    const Sym rows = ceil_div(part.size(dim), count);
+    Shape sizes(part.sizes().begin(), part.sizes().begin() + dim);
+    sizes.insert(sizes.end(), {count, rows * product(std::span(part.sizes()).subspan(dim + 1))});
+    part = reshape(pad(part, dim, 0, rows * count - part.size(dim), 0), sizes);
+  }
+  return cat(std::move(parts), dim + 1);
+}
+
 /// `amounts` holds a pair for each of the last dimensions, from the last one backwards.
 Tensor pad_each(Tensor x, const Shape& amounts,
                 FunctionRef<Tensor(const Tensor&, int, const Sym&, const Sym&)> pad_one) {
@@ -118,6 +132,7 @@ void define_copies(Registry& ops) {
       [](const Tensor& x, std::optional<DType> dtype) { return cast(x, dtype.value_or(x.dtype())); });
   ops.composite("aten::cat(Tensor[] tensors, int dim=0) -> Tensor", cat);
   ops.composite("aten::stack(Tensor[] tensors, int dim=0) -> Tensor", stack);
+  ops.composite("aten::_chunk_cat(Tensor[] tensors, int dim, int num_chunks) -> Tensor", cat_chunks);
   ops.composite("aten::constant_pad_nd(Tensor self, SymInt[] pad, Scalar value=0) -> Tensor", pad_with_constant);
   for (int rank = 1; rank <= 3; ++rank) {
     const std::string rest = fmt::format("_pad{}d(Tensor self, SymInt[{}] padding) -> Tensor", rank, 2 * rank);

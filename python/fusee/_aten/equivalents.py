@@ -69,6 +69,12 @@ def _one_hot(x: torch.Tensor, classes: Any = -1) -> Any:
     return aten.one_hot(x, int(x.max().item()) + 1) if classes == -1 else NotImplemented
 
 
+def _as_strided_scatter(x: torch.Tensor, values: torch.Tensor, sizes: Any, strides: Any, offset: Any = None) -> Any:
+    storage = x.as_strided([x.untyped_storage().nbytes() // x.element_size()], [1], 0).clone()
+    storage.as_strided(sizes, strides, x.storage_offset() if offset is None else offset).copy_(values)
+    return storage.as_strided(x.shape, x.stride(), x.storage_offset())
+
+
 def _in_parts_under_autocast(op: OpOverload, x: torch.Tensor, *rest: Any) -> Any:
     """Autocast has no rule for a recurrent layer, but has for its matmuls."""
     with enable_reentrant_dispatch():
@@ -83,6 +89,8 @@ EQUIVALENTS: dict[OpOverload, Callable[..., Any]] = {
     aten._batch_norm_with_update.default: partial(_batch_norm_with_reserve, True),
     aten._batch_norm_no_update.default: partial(_batch_norm_with_reserve, False),
     aten.one_hot.default: _one_hot,
+    aten.as_strided_copy.default: lambda *args: aten.as_strided(*args).clone(memory_format=torch.contiguous_format),
+    aten.as_strided_scatter.default: _as_strided_scatter,
     aten._weight_int4pack_mm_for_cpu.default: int4_product,
     **{packet.vec: partial(by_sizes, packet.default) for packet in INTERPOLATIONS},
     **{op: partial(_in_parts_under_autocast, op) for op in (getattr(aten, name).input for name in _RECURRENT)},
