@@ -6,6 +6,7 @@
 #include "ops/gradients.h"
 #include "ops/histograms.h"
 #include "ops/linear_algebra.h"
+#include "ops/roi_align.h"
 
 namespace fusee {
 
@@ -22,7 +23,8 @@ Registry& operators() {
           define_pooling,    define_transformer,    define_convolution, define_patches,   define_interpolation,
           define_sampling,   define_scattering,     define_scans,       define_recurrent, define_experts,
           define_special,    define_searching,      define_losses,      define_distances, define_matrices,
-          define_quantized,  define_linear_algebra, define_histograms,  define_gradients, define_divisors})
+          define_quantized,  define_linear_algebra, define_histograms,  define_gradients, define_divisors,
+          define_roi_align})
       define(*ops);
     define_complex(*ops);
     define_transforms(*ops);
