@@ -10,7 +10,7 @@ constexpr std::string_view valid_composites =
     // Views.
     " alias detach lift_fresh view _unsafe_view _reshape_alias expand permute t transpose unsqueeze squeeze select"
     " slice split split_with_sizes unbind diagonal unfold as_strided narrow reshape reshape_as view_as expand_as"
-    " flatten ravel unflatten chunk tensor_split movedim mT numpy_T linalg_diagonal"
+    " flatten ravel unflatten chunk tensor_split hsplit vsplit dsplit movedim mT numpy_T linalg_diagonal"
     " view_as_real _conj conj _neg_view real imag mH matrix_H"
     // Factories and copies.
     " zeros ones empty full zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full"

@@ -13,23 +13,25 @@ namespace {
 constexpr std::pair<std::string_view, std::string_view> other_names[] = {
     {"__and__", "bitwise_and"}, {"__or__", "bitwise_or"}, {"__xor__", "bitwise_xor"}, {"absolute", "abs"},
     {"adjoint", "mH"}, {"arccos", "acos"}, {"arccosh", "acosh"}, {"arcsin", "asin"}, {"arcsinh", "asinh"},
-    {"arctan", "atan"}, {"arctan2", "atan2"}, {"arctanh", "atanh"}, {"broadcast_to", "expand"}, {"clip", "clamp"},
-    {"concat", "cat"}, {"concatenate", "cat"}, {"data", "alias"},
-    {"divide", "div"}, {"fix", "trunc"}, {"floor_divide.Tensor", "floor_divide"}, {"ger", "outer"}, {"greater", "gt"},
-    {"greater_equal", "ge"}, {"ldexp", "ldexp.Tensor"}, {"less", "lt"}, {"less_equal", "le"},
-    {"linalg_matmul", "matmul"}, {"max.other", "maximum"},
-    {"min.other", "minimum"}, {"moveaxis", "movedim"}, {"multiply", "mul"},
+    {"arctan", "atan"}, {"arctan2", "atan2"}, {"arctanh", "atanh"}, {"broadcast_to", "expand"},
+    {"chain_matmul", "linalg_multi_dot"}, {"clip", "clamp"}, {"concat", "cat"}, {"concatenate", "cat"},
+    {"data", "alias"}, {"det", "linalg_det"}, {"divide", "div"}, {"fix", "trunc"},
+    {"floor_divide.Tensor", "floor_divide"}, {"ger", "outer"}, {"greater", "gt"}, {"greater_equal", "ge"},
+    {"inverse", "linalg_inv"}, {"ldexp", "ldexp.Tensor"}, {"less", "lt"}, {"less_equal", "le"},
+    {"linalg_matmul", "matmul"}, {"matrix_exp", "linalg_matrix_exp"}, {"matrix_power", "linalg_matrix_power"},
+    {"max.other", "maximum"}, {"min.other", "minimum"}, {"moveaxis", "movedim"}, {"multiply", "mul"},
     {"native_channel_shuffle", "channel_shuffle"}, {"negative", "neg"}, {"not_equal", "ne"},
-    {"pdist", "_pdist_forward"}, {"positive", "alias"},
-    {"row_stack", "vstack"}, {"special_digamma", "digamma"}, {"special_erf", "erf"},
+    {"orgqr", "linalg_householder_product"}, {"pdist", "_pdist_forward"}, {"positive", "alias"},
+    {"row_stack", "vstack"}, {"slogdet", "linalg_slogdet"}, {"special_digamma", "digamma"}, {"special_erf", "erf"},
     {"special_erfc", "erfc"}, {"special_erfinv", "erfinv"}, {"special_exp2", "exp2"}, {"special_expit", "sigmoid"},
-    {"special_expm1", "expm1"}, {"special_gammaln", "lgamma"}, {"special_i0", "i0"}, {"special_log1p", "log1p"},
+    {"special_expm1", "expm1"}, {"special_gammainc", "igamma"}, {"special_gammaincc", "igammac"},
+    {"special_gammaln", "lgamma"}, {"special_i0", "i0"}, {"special_log1p", "log1p"},
     {"special_log_softmax", "log_softmax.int"}, {"special_logit", "logit"}, {"special_logsumexp", "logsumexp"},
     {"special_multigammaln", "mvlgamma"}, {"special_polygamma", "polygamma"}, {"special_psi", "digamma"},
     {"special_sinc", "sinc"}, {"special_softmax", "softmax.int"}, {"special_xlogy", "xlogy.Tensor"},
     {"split.sizes", "split_with_sizes"}, {"subtract", "sub"}, {"swapaxes", "transpose.int"},
-    {"swapdims", "transpose.int"}, {"transpose", "transpose.int"}, {"true_divide", "div"}, {"unsafe_chunk", "chunk"},
-    {"unsafe_split", "split"}, {"unsafe_split_with_sizes", "split_with_sizes"}};
+    {"swapdims", "transpose.int"}, {"transpose", "transpose.int"}, {"trapz", "trapezoid"}, {"true_divide", "div"},
+    {"unsafe_chunk", "chunk"}, {"unsafe_split", "split"}, {"unsafe_split_with_sizes", "split_with_sizes"}};
 // clang-format on
 
 const Operator* find_exactly(std::string_view name) {
@@ -47,7 +49,8 @@ const Registry& composites() {
     ops->fallback(Key::complex, lower_complex);
     for (const auto define :
          {define_shape_composites, define_layer_composites, define_image_composites, define_math_composites,
-          define_product_composites, define_torchao_composites, define_fourier_composites})
+          define_product_composites, define_loss_composites, define_linalg_composites, define_sampled_composites,
+          define_torchao_composites, define_fourier_composites})
       define(*ops);
     define_complex_composites(*ops);
     return ops;
@@ -57,7 +60,7 @@ const Registry& composites() {
 
 const Operator* find_exported_operator(std::string_view name) {
   constexpr std::string_view space = "aten::";
-  if (name.starts_with("quantized_decomposed::")) return operators().find(name);
+  if (name.starts_with("quantized_decomposed::") || name.starts_with("torchvision::")) return operators().find(name);
   if (!name.starts_with(space)) return composites().find(name);
   if (const Operator* op = find_exactly(name)) return op;
   const std::string_view whole = name.substr(space.size());

@@ -40,6 +40,9 @@ void define_layer_composites(Registry& ops);
 void define_image_composites(Registry& ops);
 void define_math_composites(Registry& ops);
 void define_product_composites(Registry& ops);
+void define_loss_composites(Registry& ops);
+void define_linalg_composites(Registry& ops);
+void define_sampled_composites(Registry& ops);
 void define_fourier_composites(Registry& ops);
 /// It comes after the composites that it gives kernels to.
 void define_complex_composites(Registry& ops);

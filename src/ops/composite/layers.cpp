@@ -14,10 +14,9 @@ namespace {
 using MaybeTensor = std::optional<Tensor>;
 
 /// It runs above Functionalize, since it may write the statistics.
-Tensors batch_norm(const Tensor& x, Any weight, Any bias, const MaybeTensor& mean, const MaybeTensor& variance,
-                   bool trains, Any momentum, Any eps) {
+Tensors batch_norm(const Tensor& x, Any weight, Any bias, Any mean, Any variance, bool trains, Any momentum, Any eps) {
   if (!trains) return aten_all("_native_batch_norm_legit_no_training", x, weight, bias, mean, variance, momentum, eps);
-  if (!mean) return aten_all("_native_batch_norm_legit.no_stats", x, weight, bias, true, momentum, eps);
+  if (mean.is_none()) return aten_all("_native_batch_norm_legit.no_stats", x, weight, bias, true, momentum, eps);
   Tensors results =
       aten_all("_native_batch_norm_legit_functional", x, weight, bias, mean, variance, true, momentum, eps);
   aten("copy_", mean, results.at(3));
@@ -32,11 +31,20 @@ Tensor group_norm(const Tensor& x, const Sym& groups, Any weight, Any bias, Any 
               groups, eps);
 }
 
+/// Like `batch_norm`, it runs above Functionalize.
 Tensor instance_norm(const Tensor& x, Any weight, Any bias, Any mean, Any variance, bool uses_own, Any momentum,
                      Any eps) {
   if (!uses_own) return aten("_native_batch_norm_legit_no_training", x, weight, bias, mean, variance, momentum, eps);
-  require<Unsupported>(mean.is_none(), "it updates its statistics; export after model.eval()");
-  return group_norm(x, x.size(1), weight, bias, eps);
+  if (!mean.is_none()) {
+    Dims pixels = all_dims(x.rank());
+    pixels.erase(pixels.begin(), pixels.begin() + 2);
+    const Tensors each = aten_all("var_mean.correction", aten("_to_copy", x, compute_type(x.dtype())), pixels);
+    for (const auto& [running, own] : {std::pair(variance, each[0]), std::pair(mean, each[1])})
+      aten("copy_", running,
+           aten("add.Tensor", aten("mul.Tensor", running, 1 - unbox<double>(momentum)), aten("mean.dim", own, Dims{0}),
+                momentum));
+  }
+  return aten("group_norm", x, x.size(1), weight, bias, eps);
 }
 
 Tensor rms_norm(const Tensor& x, const Shape& normalized, const MaybeTensor& weight, std::optional<double> eps) {
@@ -58,19 +66,6 @@ Tensor prelu(const Tensor& x, const Tensor& weight) {
               reshape(weight, x.rank() > 1 ? with_size(Shape(x.rank(), 1), 1, weight.numel()) : Shape(x.rank(), 1)));
 }
 
-Tensor negative_log_likelihood(const Tensor& x, const Tensor& target, Any weight, int reduction, Any ignored) {
-  if (x.rank() <= 2) return aten("nll_loss_forward", x, target, weight, reduction, ignored);
-  const Tensor rows = reshape(aten("movedim.int", x, 1, -1), {target.numel(), x.size(1)});
-  const Tensor loss = aten("nll_loss_forward", rows, reshape(target, {target.numel()}), weight, reduction, ignored);
-  return reduction == 0 ? reshape(loss, target.sizes()) : loss;
-}
-
-Tensor cross_entropy(const Tensor& x, const Tensor& target, Any weight, int reduction, Any ignored, double smoothing) {
-  require<Unsupported>(smoothing == 0 && !is_float(target.dtype()), "it has no kernel for soft or smoothed labels");
-  return negative_log_likelihood(aten("_log_softmax", x, x.rank() > 1 ? 1 : 0, false), target, weight, reduction,
-                                 ignored);
-}
-
 Tensors embedding_bag(Any weight, Any indices, Any offsets, Any by_frequency, Any mode, Any sparse, Any scales,
                       Any includes_last, const std::optional<Sym>& padding) {
   const Sym rows = unbox<Tensor>(weight).size(0);
@@ -90,11 +85,27 @@ void define_norms(Registry& ops) {
       Key::functionalize, [](Any x, Any weight, Any bias, Any mean, Any variance, Any trains, Any momentum, Any eps) {
         return aten("native_batch_norm", x, weight, bias, mean, variance, trains, momentum, eps);
       });
-  ops.composite(
-      fmt::format(
+  ops.implement_typed(
+      ops.define(fmt::format(
           "aten::instance_norm({}, bool use_input_stats, float momentum, float eps, bool cudnn_enabled) -> Tensor",
-          tensors),
-      instance_norm);
+          tensors)),
+      Key::functionalize, instance_norm);
+  constexpr std::string_view written =
+      "Tensor input, Tensor? weight, Tensor? bias, Tensor(a!) running_mean, Tensor(b!) running_var";
+  ops.implement_typed(
+      ops.define(fmt::format("aten::_native_batch_norm_legit({}, {}) -> (Tensor, Tensor, Tensor)", written, settings)),
+      Key::functionalize, batch_norm);
+  for (const bool trains : {false, true})
+    ops.implement_typed(
+        ops.define(fmt::format(
+            "aten::_batch_norm_{}_update({}, float momentum, float eps) -> (Tensor, Tensor, Tensor, Tensor)",
+            trains ? "with" : "no", trains ? written : tensors)),
+        Key::functionalize, [trains](Any x, Any weight, Any bias, Any mean, Any variance, Any momentum, Any eps) {
+          Tensors results = aten_all("native_batch_norm", x, weight, bias, mean, variance, trains, momentum, eps);
+          // cuDNN's reserve, for gradients.
+          results.push_back(aten("new_empty", x, Shape{0}, DType::u8));
+          return results;
+        });
   ops.composite(
       "aten::layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, Tensor? bias=None, float "
       "eps=1e-05, bool cudnn_enable=True) -> Tensor",
@@ -147,17 +158,6 @@ void define_layer_composites(Registry& ops) {
                 [](const Tensor& x) { return aten("elu", x, 1.6732632423543772, 1.0507009873554805); });
   ops.composite("aten::log_sigmoid(Tensor self) -> Tensor",
                 [](const Tensor& x) { return aten("log_sigmoid_forward", x); });
-
-  constexpr std::string_view labels =
-      "Tensor self, Tensor target, Tensor? weight=None, int reduction=1, SymInt ignore_index=-100";
-  for (const char* name : {"nll_loss", "nll_loss2d", "nll_loss_nd"})
-    ops.composite(fmt::format("aten::{}({}) -> Tensor", name, labels), negative_log_likelihood);
-  ops.composite(fmt::format("aten::cross_entropy_loss({}, float label_smoothing=0.) -> Tensor", labels), cross_entropy);
-  ops.composite("aten::l1_loss(Tensor self, Tensor target, int reduction=1) -> Tensor",
-                [](Any x, Any target, int reduction) {
-                  const Tensor errors = aten("abs", aten("sub.Tensor", x, target));
-                  return reduction == 0 ? errors : aten(reduction == 1 ? "mean" : "sum", errors);
-                });
 
   ops.composite(
       "aten::embedding_bag.padding_idx(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq, int "

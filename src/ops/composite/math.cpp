@@ -47,12 +47,6 @@ Tensor cosine_similarity(const Tensor& a, const Tensor& b, int dim, double eps) 
   return aten("sum.dim_IntList", aten("mul.Tensor", unit(a), unit(b)), Dims{dim});
 }
 
-Tensor any_norm(const Tensor& x, Any order, const std::optional<Dims>& dims, Any keeps, Any dtype) {
-  const bool is_of_vectors = order.is_none() || (dims ? dims->size() == 1 : x.rank() == 1);
-  require<Unsupported>(is_of_vectors, "it has no kernel for the norms of matrices");
-  return aten("linalg_vector_norm", x, order.is_none() ? Value(2) : order, dims, keeps, dtype);
-}
-
 void define_spreads(Registry& ops, const std::string& name) {
   const std::string results = name.ends_with("mean") ? "(Tensor, Tensor)" : "Tensor";
   const auto kernel = [name](const Operator&, KeySet, Stack& arguments) {
@@ -96,10 +90,16 @@ void define_math_composites(Registry& ops) {
                   return aten("div.Tensor", aten("nansum", x, dims, keeps, dtype),
                               aten("sum.dim_IntList", ~aten("isnan", x), dims, keeps));
                 });
-  ops.composite(
-      "aten::linalg_norm(Tensor self, Scalar? ord=None, int[1]? dim=None, bool keepdim=False, *, ScalarType? "
-      "dtype=None) -> Tensor",
-      any_norm);
+  for (const char* form : {"Tensor_Tensor(Tensor self, Tensor exponent)", "Tensor_Scalar(Tensor self, Scalar exponent)",
+                           "Scalar(Scalar self, Tensor exponent)"})
+    ops.composite(fmt::format("aten::float_power.{} -> Tensor", form),
+                  [](const Operand& base, const Operand& exponent) {
+                    const Tensors wide = promoted({base, exponent}, DType::f64);
+                    return libm("pow", wide[0], wide[1]);
+                  });
+  ops.composite("aten::isreal(Tensor self) -> Tensor",
+                [](const Tensor& x) { return full({DType::boolean, x.sizes()}, true); });
+  ops.composite("aten::msort(Tensor self) -> Tensor", [](Any x) { return aten("sort", x, 0); });
   ops.composite("aten::cosine_similarity(Tensor x1, Tensor x2, int dim=1, float eps=1e-08) -> Tensor",
                 cosine_similarity);
   ops.composite(

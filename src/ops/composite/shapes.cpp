@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "dispatch/control_flow.h"
 #include "dispatch/trace.h"
 #include "ops/arithmetic.h"
 #include "ops/composite/composites.h"
@@ -148,6 +149,45 @@ Tensor take_along(const Tensor& x, const Tensor& indices, std::optional<int> giv
       broadcast_to(where(less(indices, 0), indices + x.size(dim), indices), with_size(others, dim, indices.size(dim))));
 }
 
+/// Moves the first element of each of `dims` to the middle, or back.
+template <bool inverts>
+Tensor shift_spectrum(const Tensor& x, const std::optional<Dims>& given) {
+  const Dims dims = given.value_or(all_dims(x.rank()));
+  Shape shifts;
+  for (const int dim : dims) shifts.push_back((x.size(wrap_dim(dim, x.rank())) + (inverts ? 1 : 0)) / 2);
+  return aten("roll", x, shifts, dims);
+}
+
+Tensor sum_to_size(const Tensor& x, const Shape& sizes) {
+  const int extra = x.rank() - static_cast<int>(sizes.size());
+  Dims dims;
+  for (int dim = 0; dim < x.rank(); ++dim)
+    if (dim < extra || (is_equal(sizes[dim - extra], 1) && x.size(dim) != 1)) dims.push_back(dim);
+  return dims.empty() ? x : aten("view", aten("sum.dim_IntList", x, dims, true), sizes);
+}
+
+Tensor cartesian_product(const Tensors& vectors) {
+  if (vectors.size() == 1) return vectors[0];
+  Tensors columns = meshgrid(vectors, "ij");
+  for (Tensor& column : columns) column = reshape(column, {column.numel(), 1});
+  return aten("cat", columns, 1);
+}
+
+/// Each round extends every tuple of positions by all the positions that may follow its last one.
+Tensor combinations(const Tensor& x, int length, bool repeats) {
+  if (length == 0) return full({x.dtype(), {0}}, 0);
+  const int gap = repeats ? 0 : 1;
+  Sym count = x.numel();
+  Tensor tuples = unsqueeze(iota(count), 1);
+  for (int round = 1; round < checked_unrolling(length); ++round) {
+    count = count * (repeats ? x.numel() + round : max(x.numel() - round, 0)) / (round + 1);
+    const Tensor may_follow = less_equal(slice(tuples, 1, round - 1, 1) + gap, iota(x.numel()));
+    const Tensor pairs = aten("nonzero_static", may_follow, count);
+    tuples = concat({take(tuples, 0, squeeze(slice(pairs, 1, 0, 1), {1})), slice(pairs, 1, 1, 1)}, 1);
+  }
+  return take(x, 0, tuples);
+}
+
 /// For an operator whose results view several of its arguments, or may be one itself, which no schema can say.
 template <class Function>
 void define_viewing(Registry& ops, std::string_view schema, Function function) {
@@ -174,11 +214,32 @@ void define_views(Registry& ops) {
   ops.composite("aten::unflatten.int(Tensor(a) self, int dim, SymInt[] sizes) -> Tensor(a)", unflatten);
   ops.composite("aten::narrow(Tensor(a) self, int dim, SymInt start, SymInt length) -> Tensor(a)",
                 [](Any x, Any dim, Any start, Any length) { return aten("narrow_copy", x, dim, start, length); });
+  ops.composite("aten::narrow.Tensor(Tensor(a) self, int dim, Tensor start, SymInt length) -> Tensor(a)",
+                [](Any x, Any dim, const Tensor& start, Any length) {
+                  return aten("narrow_copy", x, dim, read_number(start, {.guess = 0}), length);
+                });
+  ops.composite(
+      "aten::tensor_split.tensor_indices_or_sections(Tensor(a -> *) self, Tensor tensor_indices_or_sections, int "
+      "dim=0) -> Tensor(a)[]",
+      [](const Tensor& x, const Tensor& indices, int dim) {
+        require<Unsupported>(indices.rank() == 1, "the number of parts depends on data");
+        Shape places(checked_unrolling(specialize(indices.size(0))));
+        for (int64_t i = 0; i < std::ssize(places); ++i) places[i] = read_number(slice(indices, 0, i, 1), {.guess = 1});
+        return split_at(x, places, dim);
+      });
   ops.composite("aten::chunk(Tensor(a -> *) self, int chunks, int dim=0) -> Tensor(a)[]", chunk);
   ops.composite("aten::tensor_split.sections(Tensor(a -> *) self, SymInt sections, int dim=0) -> Tensor(a)[]",
                 split_evenly);
   ops.composite("aten::tensor_split.indices(Tensor(a -> *) self, SymInt[] indices, int dim=0) -> Tensor(a)[]",
                 split_at);
+  for (const auto& [name, dim] : {std::pair("vsplit", 0), std::pair("hsplit", 1), std::pair("dsplit", 2)}) {
+    ops.composite(fmt::format("aten::{}.int(Tensor(a -> *) self, int sections) -> Tensor(a)[]", name),
+                  [dim](const Tensor& x, int count) { return split_evenly(x, count, std::min(dim, x.rank() - 1)); });
+    ops.composite(
+        fmt::format("aten::{}.array(Tensor(a -> *) self, int[] indices) -> Tensor(a)[]", name),
+        [dim](const Tensor& x, const Shape& places) { return split_at(x, places, std::min(dim, x.rank() - 1)); });
+  }
+  define_viewing(ops, "aten::sum_to_size(Tensor self, SymInt[] size) -> Tensor", sum_to_size);
   ops.composite("aten::movedim.intlist(Tensor(a) self, int[] source, int[] destination) -> Tensor(a)", move_dims);
   ops.composite("aten::movedim.int(Tensor(a) self, int source, int destination) -> Tensor(a)",
                 [](const Tensor& x, int source, int target) { return move_dims(x, {source}, {target}); });
@@ -200,7 +261,9 @@ void define_views(Registry& ops) {
   for (const char* name : {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"})
     define_viewing(ops, fmt::format("aten::{}(Tensor input, float p, bool train) -> Tensor", name),
                    [](const Tensor& x, double share, bool trains) {
-                     require<Unsupported>(!trains || share == 0, "it draws random numbers; export after model.eval()");
+                     if (trains && share == 1) return aten("mul.Tensor", x, 0);
+                     require<Unsupported>(!trains || share == 0 || x.numel() == 0,
+                                          "it draws random numbers; export after model.eval()");
                      return x;
                    });
 }
@@ -240,6 +303,16 @@ void define_shape_composites(Registry& ops) {
   ops.composite("aten::flipud(Tensor self) -> Tensor", [](const Tensor& x) { return aten("flip", x, Dims{0}); });
   ops.composite("aten::diag(Tensor self, int diagonal=0) -> Tensor",
                 [](const Tensor& x, int offset) { return aten(x.rank() == 1 ? "diag_embed" : "diagonal", x, offset); });
+  ops.composite("aten::argwhere(Tensor self) -> Tensor", [](Any x) { return aten("nonzero", x); });
+  for (const char* start : {"nonzero_numpy(Tensor self", "where(Tensor condition"})
+    ops.composite(fmt::format("aten::{}) -> Tensor[]", start),
+                  [](const Tensor& x) { return aten_all("unbind.int", aten("nonzero", at_least_1d(x)), 1); });
+  ops.composite("aten::diagflat(Tensor self, int offset=0) -> Tensor",
+                [](const Tensor& x, Any offset) { return aten("diag_embed", reshape(x, {x.numel()}), offset); });
+  ops.composite("aten::fft_fftshift(Tensor self, int[1]? dim=None) -> Tensor", shift_spectrum<false>);
+  ops.composite("aten::fft_ifftshift(Tensor self, int[1]? dim=None) -> Tensor", shift_spectrum<true>);
+  ops.composite("aten::cartesian_prod(Tensor[] tensors) -> Tensor", cartesian_product);
+  ops.composite("aten::combinations(Tensor self, int r=2, bool with_replacement=False) -> Tensor", combinations);
   ops.composite("aten::_shape_as_tensor(Tensor self) -> Tensor", [](const Tensor& x) {
     Tensors sizes{full({DType::i64, {0}}, 0)};
     for (const Sym& size : x.sizes()) sizes.push_back(full({DType::i64, {1}}, size));
