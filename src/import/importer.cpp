@@ -8,8 +8,10 @@
 #include "dispatch/functionalize.h"
 #include "dispatch/recording.h"
 #include "dispatch/trace.h"
+#include "import/autocast.h"
 #include "import/custom_calls.h"
 #include "import/sharing.h"
+#include "import/vmap.h"
 #include "ops/arithmetic.h"
 #include "ops/composite/composites.h"
 #include "ops/primitives.h"
@@ -36,6 +38,17 @@ const Operator* functional_form(std::string name) {
   name.erase(end - 1, 1);
   if (name.starts_with("aten::pow.")) name.insert(end, "Tensor_");
   return find_exported_operator(name);
+}
+
+/// `aten::add.Tensor` for a node of `aten::add.out`, or null.
+const Operator* form_without_out(const Node& node) {
+  if (node.inputs.empty() || node.inputs.back().first != "out" || !node.target.ends_with("out")) return nullptr;
+  const std::string stem = node.target.substr(0, node.target.size() - std::string_view(".out").size());
+  const auto positional = std::ranges::count(node.inputs, "", [](const auto& input) { return input.first; });
+  for (const char* overload : {"", ".Tensor", ".self", ".int", ".dim"})
+    if (const Operator* op = find_exported_operator(stem + overload))
+      if (std::ranges::count(op->schema().arguments, false, &fusee::Argument::is_keyword_only) >= positional) return op;
+  return nullptr;
 }
 
 Tensor as_value(const Held& held) {
@@ -69,7 +82,7 @@ class Importer {
     Scope scope(program_.graph, signature_, sizes_);
     add_inputs(scope);
     result_.guard_origins.resize(recording_.graph().guards.size());
-    record_nodes(scope);
+    record_nodes(scope.graph().nodes, scope);
     refuse_missing();
     recording_.set_origin("the graph's outputs");
     const std::vector<StridedTensor> outputs = take_outputs(scope);
@@ -141,16 +154,20 @@ class Importer {
         missing_.begin()->second);
   }
 
-  void record_nodes(Scope& scope) {
-    for (const Node& node : scope.graph().nodes) {
+  void record_nodes(std::span<const Node> nodes, Scope& scope) {
+    while (!nodes.empty()) {
       poll_interrupts();
+      const Node& node = nodes[0];
+      const std::span<const Node> mapped = leading_vmap(nodes);
+      nodes = nodes.subspan(std::max<size_t>(mapped.size(), 1));
       origin_ = node.line.empty() ? node.target : fmt::format("{} at {}", node.target, node.line);
       const std::string origin = origin_;
       recording_.set_origin(origin);
       const std::vector<const Argument*> names = leaves_of(node.outputs);
       if (!names.empty() && names[0]->kind == Kind::tensor) recording_.follow_cuda(scope.meta(*names[0]).is_on_cuda);
       try {
-        const Helds results = results_of(node, scope);
+        if (!mapped.empty()) record_vmap(mapped, scope, [&](auto inner) { record_nodes(inner, scope); });
+        const Helds results = mapped.empty() ? results_of(node, scope) : Helds();
         // A kernel may leave out the last results, if they serve only gradients.
         for (size_t i = 0; i < std::min(names.size(), results.size()); ++i) bind(scope, *names[i], results[i]);
       } catch (const std::bad_alloc&) {
@@ -177,6 +194,7 @@ class Importer {
   Helds results_of(const Node& node, Scope& scope) {
     const std::string& name = node.target;
     if (starts_with_any(name, {"profiler::", "aten::_assert_tensor_metadata", "aten::sym_constrain_range"})) return {};
+    if (name.ends_with(".lazy_load_decompositions")) return {};
     if (starts_with_any(name, {"aten::_assert_scalar", "aten::_assert_async"})) return assert_true(node, scope);
     if (name.starts_with("higher_order::")) return call_bodies(node, scope);
     if (name.starts_with("aten::sym_")) return {measure(node, scope)};
@@ -194,7 +212,7 @@ class Importer {
 
   Tensors tensors_of(const Node& node, Scope& scope) {
     const std::string& name = node.target;
-    if (name == "aten::as_strided" || name == "aten::as_strided_") return {as_strided(node, scope)};
+    if (name.starts_with("aten::as_strided")) return {as_strided(node, scope)};
     if (name == "aten::lift_fresh_copy") return {constant_copy(scope.tensor(node.inputs.at(0).second))};
     if (is_conversion(name)) {
       const Tensor x = scope.tensor(node.inputs.at(0).second);
@@ -213,6 +231,13 @@ class Importer {
       write(target, value);
       return {target};
     }
+    if (const Operator* op = form_without_out(node)) {
+      const Tensor target = scope.tensor(node.inputs.back().second);
+      const Tensor value = call(*op, node, scope).at(0);
+      require<Unsupported>(value.dtype() == target.dtype(), "it has no kernel for an output argument of another dtype");
+      write(target, value);
+      return {target};
+    }
     if (is_custom(name)) return call_custom(node, scope, recording_, custom_);
     missing_.try_emplace(name, origin_);
     fail<Unsupported>("it has no kernel");
@@ -223,8 +248,11 @@ class Importer {
       Stack positional;
       Keywords keywords;
       for (const auto& [keyword, argument] : node.inputs) {
-        if (keyword.empty()) positional.push_back(scope.value(argument, fixes));
-        if (!keyword.empty()) keywords.emplace_back(keyword, scope.value(argument, fixes));
+        if (keyword == "out") continue;
+        Value value = scope.value(argument, fixes);
+        cast_as_autocast_did(node, scope, op.schema(), value);
+        if (keyword.empty()) positional.push_back(value);
+        if (!keyword.empty()) keywords.emplace_back(keyword, std::move(value));
       }
       return tensors_in(recording_.call(op, std::move(positional), std::move(keywords)));
     };
@@ -252,15 +280,30 @@ class Importer {
     return recording_.add_constant(host_tensor(x.type, read_(*found->second)));
   }
 
+  /// Also `as_strided_copy`, and `as_strided_scatter`, which writes to a copy of the whole storage.
   Tensor as_strided(const Node& node, Scope& scope) {
-    const Tensor x = scope.tensor(node.inputs.at(0).second);
+    const auto input = [&](size_t i) {
+      return i < node.inputs.size() ? scope.value(node.inputs[i].second, false) : Value();
+    };
+    Tensor x = unbox<Tensor>(input(0));
+    const TensorMeta& own = scope.meta(node.inputs[0].second);
+    require<Unsupported>(roots_.contains(x.alias->storage), "it has no kernel for an operand or a result of vmap");
     const TensorMeta& root = *roots_.at(x.alias->storage);
-    const TensorMeta& result = scope.meta(node.outputs.at(0));
-    require<Unsupported>(root.dtype == result.dtype, "it has no kernel for a view as another dtype");
+    require<Unsupported>(root.dtype == own.dtype, "it has no kernel for a view as another dtype");
+    const bool scatters = node.target == "aten::as_strided_scatter";
+    if (scatters) x = with_new_storage(x.alias->storage->contents);
     x.alias->storage->strides = scope.evaluate(root.strides);
-    const Stack arguments{x, scope.evaluate(result.sizes), scope.evaluate(result.strides),
-                          scope.evaluate(result.offset) - scope.evaluate(root.offset)};
-    return unbox<Tensor>(recording_.call(*find_exported_operator("aten::as_strided"), arguments));
+    const auto view = [&](const Value& sizes, const Value& strides, const Value& offset) {
+      const Sym start = offset.is_none() ? scope.evaluate(own.offset) : unbox<Sym>(offset);
+      return unbox<Tensor>(recording_.call(*find_exported_operator("aten::as_strided"),
+                                           {x, sizes, strides, start - scope.evaluate(root.offset)}));
+    };
+    if (!scatters) {
+      const Tensor result = view(input(1), input(2), input(3));
+      return node.target == "aten::as_strided_copy" ? in_new_storage(result) : result;
+    }
+    write(view(input(2), input(3), input(4)), unbox<Tensor>(input(1)));
+    return in_new_storage(view(unbox<Tensor>(input(0)).sizes(), scope.evaluate(own.strides), {}));
   }
 
   Helds assert_true(const Node& node, Scope& scope) {
@@ -275,7 +318,7 @@ class Importer {
                      "its body does not fit its operands");
     Scope scope(*body.graph, signature_, sizes_);
     for (size_t i = 0; i < operands.size(); ++i) bind(scope, body.graph->inputs[i], operands[i]);
-    record_nodes(scope);
+    record_nodes(scope.graph().nodes, scope);
     Helds results;
     for (const Argument* name : leaves_of(body.graph->outputs))
       results.push_back(name->kind == Kind::constant && name->constant.is_none() ? Number(Sym(0)) : scope.held(*name));
@@ -286,10 +329,7 @@ class Importer {
     const auto input = [&](size_t i) -> const Argument& { return node.inputs.at(i).second; };
     const auto operands_from = [&](size_t first) { return scope.operands_of(node, first); };
     if (node.target == "higher_order::wrap_with_set_grad_enabled") return call_body(input(1), operands_from(2));
-    if (node.target == "higher_order::wrap_with_autocast") {
-      require<Unsupported>(!unbox<bool>(input(2).constant), "only run_decompositions() says which casts it makes");
-      return call_body(input(4), operands_from(5));
-    }
+    if (node.target == "higher_order::wrap_with_autocast") return call_body(input(4), operands_from(5));
     // The operands that a body gets from the operator come before those that it captures.
     const auto list = [&](size_t i) { return scope.operands_of(node, i, i + 1); };
     const auto body = [&](size_t graph, size_t captured) {

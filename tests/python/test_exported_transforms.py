@@ -1,0 +1,93 @@
+"""What an exported graph leaves implicit: the casts of autocast, and the batch of `vmap`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from agreement import Net, counting, cpu_only, whole_build
+from shipping import agree, shipped
+from torch import nn, randn, vmap
+from torch.export import Dim
+
+pytestmark = [cpu_only, whole_build]
+HALF_BOUND = 1e-2
+
+MAPPED = {
+    "shared weights": lambda row, table, ids: F.layer_norm(F.linear(row, table), (7,)).softmax(0) @ table,
+    "weights of its own": lambda row, table, ids: (table @ row.t(), row @ row.t()),
+    "views": lambda row, table, ids: torch.cat([row.t()[1::2].flip(0), F.pad(row, (1, -3)).unfold(1, 4, 1)[0]]),
+    "lookups": lambda row, table, ids: (table[ids], row[ids], row.gather(0, ids[:, None])),
+    "scatters": lambda row, table, ids: (row.index_add(0, ids, table[:3]), row.scatter(0, ids[:1, None], 2.0)),
+    "orders": lambda row, table, ids: (row.cumsum(1), row.sort(0).values, row.topk(2).indices, row.argmax()),
+    "convolutions": lambda row, table, ids: (
+        F.conv1d(row, table[:4, :4, None]),
+        F.conv1d(table[:4], row.view(4, 2, 3), groups=2),
+    ),
+    "attention": lambda row, table, ids: F.scaled_dot_product_attention(row[None], table[None], table[None]),
+    "unmapped": lambda row, table, ids: table + 1,
+}
+
+
+@pytest.mark.parametrize("name", MAPPED)
+def test_vmap_becomes_operations_on_the_batch(tmp_path, name):
+    def fn(rows, table, ids):
+        return vmap(MAPPED[name], in_dims=(1, None, 0))(rows, table, ids)
+
+    def arguments(count):
+        return randn(4, count, 6), randn(7, 6), torch.randint(4, (count, 3))
+
+    loaded = shipped(tmp_path, fn, arguments(100), None, ({1: Dim.AUTO}, None, {0: Dim.AUTO}))
+    with counting() as grown:
+        agree(fn, loaded, *arguments(100))
+    assert grown["kernel_launches"] < 100
+
+
+def test_vmap_of_any_number_of_rows(tmp_path):
+    model = Net(lambda self, x: vmap(vmap(lambda row: self.layer(row).softmax(0)))(x), layer=nn.Linear(8, 4))
+    loaded = shipped(tmp_path, lambda x: model(x), (randn(5, 3, 8),), None, ({0: Dim.DYNAMIC},))
+    for count in (2, 33):
+        agree(model, loaded, randn(count, 3, 8))
+
+
+def test_nested_vmaps_and_writes(tmp_path):
+    def fn(a, b):
+        a = a * 2
+        vmap(lambda row: row.clamp_min_(0))(a)
+        return vmap(lambda x: vmap(lambda y: (x - y).norm())(b))(a), vmap(torch.sum, chunk_size=2)(a)
+
+    agree(fn, shipped(tmp_path, fn, (randn(5, 3), randn(4, 3))), randn(5, 3), randn(4, 3))
+
+
+def test_vmap_of_an_operator_with_loops_and_checks(tmp_path):
+    def fn(x):
+        return vmap(vmap(lambda matrix: torch.linalg.inv(matrix).sum(0)))(x)
+
+    x = randn(2, 3, 6, 6) + 9 * torch.eye(6)
+    loaded = shipped(tmp_path, fn, (x,))
+    agree(fn, loaded, x)
+    x[1, 2] = 0
+    with pytest.raises(RuntimeError, match="singular"):
+        loaded(x)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_nested_regions_of_autocast(tmp_path, dtype):
+    def forward(self, x, positions):
+        with torch.autocast("cpu", dtype):
+            image = self.conv(x)
+            hidden = self.norm(self.linear(image.flatten(2)))
+            with torch.autocast("cpu", enabled=False):
+                angles = positions[:, None] @ positions[None]
+                with torch.autocast("cpu", dtype):
+                    scores = torch.einsum("bik,bjk->bij", x.flatten(2), x.flatten(2))
+            mixed = F.scaled_dot_product_attention(hidden, hidden.float(), hidden)
+            return image, mixed, scores, angles.cos(), hidden.prod(-1), F.mse_loss(hidden, mixed), x + image
+
+    model = Net(forward, conv=nn.Conv2d(3, 3, 3, padding=1), linear=nn.Linear(16, 8), norm=nn.LayerNorm(8))
+    arguments = randn(2, 3, 4, 4), torch.arange(301.0, 306)
+    agree(model, shipped(tmp_path, model, arguments), *arguments, within=3 * HALF_BOUND)
+
+
+def test_an_export_under_autocast(tmp_path):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 3)), randn(5, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        agree(model, shipped(tmp_path, model, (x,)), x, within=HALF_BOUND)
