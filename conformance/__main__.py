@@ -8,7 +8,7 @@ import logging
 import os
 import random
 import sys
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 
 from conformance.exported import judge_exported
@@ -53,6 +53,22 @@ def last_verdicts(settings: Settings) -> dict[Case, Verdict]:
     return {Case(*case): Verdict(*verdict) for used, case, verdict in rows if Settings(*used) == settings}
 
 
+def run(cases: list[Case], settings: Settings, jobs: int) -> dict[Case, Verdict]:
+    """Stores and prints the verdicts as they come."""
+    verdicts: dict[Case, Verdict] = {}
+    judge_one = functools.partial(judge_exported if settings.exported else judge, settings=settings)
+    RESULTS.parent.mkdir(exist_ok=True)
+    with RESULTS.open("a") as results:
+        for case, verdict in sweep(cases, judge_one, jobs):
+            verdicts[case] = verdict
+            print(json.dumps([astuple(settings), astuple(case), astuple(verdict)]), file=results, flush=True)
+            if verdict.kind != "native":
+                progress = f"[{len(verdicts)}/{len(cases)}]"
+                print(f"{progress} {verdict.kind}: {case.name} {case.dtype} {verdict.reason}", flush=True)
+    print(f"\n{totals(verdicts)}")
+    return verdicts
+
+
 def main() -> int:
     arguments = parse_arguments()
     logging.disable(logging.ERROR)  # Fake tensors log each error that they raise.
@@ -70,22 +86,23 @@ def main() -> int:
     if arguments.slice:
         chosen = random.Random(settings.seed).sample(chosen, min(arguments.slice, len(chosen)))
 
-    RESULTS.parent.mkdir(exist_ok=True)
-    with RESULTS.open("a") as results:
-        verdicts = sweep(
-            chosen, functools.partial(judge_exported if settings.exported else judge, settings=settings), arguments.jobs
+    judged = run(chosen, settings, arguments.jobs)
+    is_whole = chosen == every and settings == Settings()
+    known |= judged
+    native = [case for case in every if case.dtype == "fp32" and known.get(case, Verdict("none")).kind == "native"]
+    in_files = replace(settings, exported=True)
+    judged_in_files = run(native, in_files, arguments.jobs) if is_whole else {}
+    if arguments.page or is_whole:
+        from_files = last_verdicts(in_files)
+        PAGE.write_text(
+            page(
+                {case: known[case] for case in every if case in known},
+                {case: from_files[case] for case in native if case in from_files},
+                settings,
+            )
         )
-        for done, (case, verdict) in enumerate(verdicts, 1):
-            known[case] = verdict
-            print(json.dumps([astuple(settings), astuple(case), astuple(verdict)]), file=results, flush=True)
-            if verdict.kind != "native":
-                print(f"[{done}/{len(chosen)}] {verdict.kind}: {case.name} {case.dtype} {verdict.reason}", flush=True)
-
-    print(f"\n{totals({case: known[case] for case in chosen})}")
-    if arguments.page or (chosen == every and settings == Settings()):
-        PAGE.write_text(page({case: known[case] for case in every if case in known}, settings))
         print(f"\nWrote {PAGE.relative_to(ROOT)}")
-    return int(any(known[case].kind == "wrong" for case in chosen))
+    return int(any(verdict.kind == "wrong" for verdict in [*judged.values(), *judged_in_files.values()]))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 import fusee
 from conformance.comparison import difference
 from conformance.samples import Case, Sample
-from conformance.verdicts import Settings, Verdict, accepted_samples, exact_outcome, outcomes, worst
+from conformance.verdicts import Settings, Verdict, accepted_samples, exact_outcome, judge, outcomes, worst
 
 
 class _Calls(torch.nn.Module):
@@ -75,6 +75,8 @@ def judge_exported(case: Case, settings: Settings) -> Verdict:
             return Verdict("no graph", "eager refuses every sample")
         samples = [Sample(sample.number, *_row_major((sample.args, sample.kwargs))) for sample in samples]
         verdict = _judge_program(case, samples, settings)
-        if verdict.kind != "untraced":
-            return verdict
-        return worst([_judge_program(case, [sample], settings) for sample in samples])
+        if verdict.kind == "untraced":
+            verdict = worst([_judge_program(case, [sample], settings) for sample in samples])
+    if verdict.kind == "fallback" and judge(case, settings).kind == "native":
+        return Verdict("wrong", f"it is native under torch.compile, but {verdict.reason}")
+    return verdict

@@ -41,11 +41,29 @@ def totals(verdicts: dict[Case, Verdict]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def page(verdicts: dict[Case, Verdict], settings: Settings) -> str:
+def _short(name: str) -> str:
+    return name.replace("nn.functional.", "F.")
+
+
+def _files(from_files: dict[Case, Verdict]) -> str:
+    names = {kind: [f"`{_short(case.name)}`" for case in from_files if from_files[case].kind == kind] for kind in KINDS}
+    text = (
+        "The entries that are native in fp32 also go through `torch.export` and a `.fusee` file, as `ARGS=--exported` "
+        f"does for any. Files serve {len(names['native'])} of these {len(from_files)}."
+    )
+    if names["untraced"]:
+        text += f" `torch.export` itself fails on some samples of {', '.join(names['untraced'])}."
+    if failed := names["wrong"] + names["fallback"]:
+        text += f" Files refuse or get wrong {', '.join(failed)}."
+    return f"## From files\n\n{textwrap.fill(text, 120, break_long_words=False)}\n"
+
+
+def page(verdicts: dict[Case, Verdict], from_files: dict[Case, Verdict], settings: Settings) -> str:
     by_name: dict[str, dict[str, str]] = {}
     for case, verdict in verdicts.items():
-        by_name.setdefault(case.name.replace("nn.functional.", "F."), {})[case.dtype] = verdict.kind
+        by_name.setdefault(_short(case.name), {})[case.dtype] = verdict.kind
     sections = [_METHOD.format(samples=settings.samples, version=torch.__version__, totals=totals(verdicts))]
+    sections.append(_files(from_files))
     for kind in KINDS:
         listed = []
         for name, kinds in sorted(by_name.items()):

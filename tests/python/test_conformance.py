@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from agreement import cpu_only, needs_fusee
+from agreement import cpu_only, needs_fusee, whole_build
 
 from conformance.comparison import difference
 from conformance.samples import Case, Sample
@@ -36,10 +36,17 @@ def test_a_slice():
     assert sum(totals["native"]) >= 60
 
 
+@whole_build
+def test_a_slice_from_files():
+    """It is wrong for a file to refuse what is native under torch.compile."""
+    totals = totals_of("--exported", "--slice", "60", "--samples", "3")
+    assert totals["wrong"] == [0, 0, 0] and sum(totals["native"]) >= 45
+
+
 @pytest.mark.slow
 def test_every_entry_with_other_samples():
     totals = totals_of("--seed", "1")
-    assert totals["wrong"] == [0, 0, 0] and totals["native"][0] >= 450
+    assert totals["wrong"] == [0, 0, 0] and totals["native"][0] >= 560
 
 
 def entry(function, name="entry", is_pointwise=False):
@@ -51,7 +58,7 @@ def entry(function, name="entry", is_pointwise=False):
     "function, kind",
     [
         (torch.exp, "native"),
-        (torch.linalg.matrix_exp, "fallback"),
+        (torch.linalg.svdvals, "fallback"),
         (torch.rand_like, "called out"),
         (lambda x: torch.equal(x, x), "untraced"),
         (lambda x: x, "no graph"),
