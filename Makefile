@@ -16,7 +16,7 @@ CPP_FILES = $(shell find src include python tests/cpp tests/deploy tests/fuzz be
 # It lives in the environment, so that a new environment gets a new install.
 INSTALLED := .venv/fusee-installed
 
-.PHONY: help build demo test test-slow conformance sanitize fuzz install bench bench-operators bench-scaling bench-language bench-quality bench-deploy bench-serving bench-distributed gpu-check gpu-bundle lint format wheel install-check clean
+.PHONY: help build demo test test-slow test-ways conformance sanitize fuzz install bench bench-operators bench-scaling bench-language bench-quality bench-deploy bench-serving bench-distributed gpu-check gpu-bundle lint format wheel install-check clean
 .PHONY: setup setup-demo setup-test setup-bench setup-bench-language setup-lint setup-wheel
 # Set-up must come before the build; the builds are parallel within themselves.
 .NOTPARALLEL:
@@ -36,6 +36,9 @@ test: setup-test build ## The C++ tests, then the Python tests (ARGS go to pytes
 test-slow: setup-test build ## The Python tests that `make test` leaves out
 	@scripts/setup.sh --system-only emulation
 	$(PYTEST) -m slow $(ARGS)
+
+test-ways: setup-test build ## All tests of operators and the random programs, through fusee.compile and through files
+	$(PYTEST) -m "not slow" --way fusee.compile --way file $(ARGS)
 
 conformance: setup-test build ## Sort PyTorch's OpInfo entries as native, fallback or wrong; writes docs/coverage.md
 	@$(PY) -m conformance $(ARGS)

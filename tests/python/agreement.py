@@ -2,6 +2,7 @@
 
 BACKEND=eager runs the tests against PyTorch itself, which checks the tests' own logic.
 DEVICE=opencl runs them on OpenCL, against eager on the CPU. With DEVICE=cuda their tensors and eager are on CUDA.
+`--way` sends the tests of operators through `fusee.compile` or a file, instead of `torch.compile`: see conftest.py.
 """
 
 import collections
@@ -17,7 +18,13 @@ BACKEND = os.environ.get("BACKEND", "fusee")
 DEVICE = os.environ.get("DEVICE", "cpu")
 assert DEVICE in ("cpu", "opencl", "cuda"), f"DEVICE is {DEVICE!r}, not cpu, opencl or cuda"
 if BACKEND == "fusee":
+    from as_file import AsFile
+
     import fusee
+
+WAYS = ["torch.compile", "fusee.compile", "file"]
+# The one that `compiled` takes. A fixture sets it for each test.
+WAY = WAYS[0]
 
 INSTRUCTION_SETS = list(fusee._native.instruction_sets()) if BACKEND == "fusee" else ["host"]
 # These differ from the rest only in matmuls of bf16 and of bytes, which have tests of their own.
@@ -46,6 +53,8 @@ whole_build = pytest.mark.skipif(
     BACKEND != "fusee" or not hasattr(fusee._native, "build_model"),
     reason="needs a build with the cache, files and tuning",
 )
+# A file holds copies of the weights, and its results share no memory with its arguments.
+not_as_file = pytest.mark.only_by("torch.compile", "fusee.compile")
 cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="is about the CPU's kernels or threads")
 
 
@@ -79,6 +88,13 @@ def compiled(fn, **kwargs):
 
     Threads need `fullgraph=False`: in PyTorch 2.11 they race on that switch, which then stays on for later tests.
     """
+    if WAY == "fusee.compile":
+        return torch.no_grad()(traced(fn, **kwargs.get("options", {})))
+    if WAY == "file":
+        options = {
+            name: value for name, value in kwargs.get("options", {}).items() if name not in ("capture", "fallback")
+        }
+        return AsFile(fn, kwargs.get("dynamic", False), options)
     torch._dynamo.reset()
     options = {"fallback": False, **device_options(), **kwargs.pop("options", {})}
     if BACKEND == "fusee":
@@ -140,10 +156,12 @@ def bits(tensor):
 
 def assert_matches(got, want, name="result", within=None, **tolerance):
     """`within` bounds the error as a share of the largest value; otherwise as `assert_close`."""
-    if within is not None and want.is_floating_point():
+    if within is not None and (want.is_floating_point() or want.is_complex()):
         tolerance = {"rtol": 0, "atol": within * largest(want)}
     torch.testing.assert_close(got, want, equal_nan=True, msg=lambda text: f"{name}: {text}", **tolerance)
-    assert layout(got) == layout(want), f"{name}: strides are {got.stride()}, but {want.stride()} in eager"
+    # A file's results are always row-major, and share no memory.
+    if WAY != "file":
+        assert layout(got) == layout(want), f"{name}: strides are {got.stride()}, but {want.stride()} in eager"
 
 
 def agree(fn, *args, run=None, **tolerance):
@@ -151,18 +169,20 @@ def agree(fn, *args, run=None, **tolerance):
 
     Where `fusee.compile` answers with its witness, which is eager, both run again until compiled code does.
     """
-    while True:
+    run = run or compiled(fn)
+    for _ in range(4):
         with counting() if BACKEND == "fusee" else contextlib.nullcontext({}) as grown:
             result = _agree_once(fn, args, run, tolerance)
         if not grown.get("witness_calls"):
             return result
+    raise AssertionError("each call is answered by a witness, and none by compiled code")
 
 
 def _agree_once(fn, args, run, tolerance):
     want_args, got_args = copy.deepcopy(args), copy.deepcopy(args)
     with torch.no_grad():
         want = labelled(fn(*want_args), want_args)
-    result = (run or compiled(fn))(*got_args)
+    result = run(*got_args)
     got = labelled(result, got_args)
     assert list(got) == list(want)
     failures = []
@@ -172,7 +192,7 @@ def _agree_once(fn, args, run, tolerance):
         except AssertionError as failure:
             failures.append(str(failure))
     assert not failures, "\n\n".join(failures)
-    assert sharing(got) == sharing(want)
+    assert WAY == "file" or sharing(got) == sharing(want)
     return result
 
 
@@ -200,8 +220,9 @@ def agree_on_threads(fn, args, counts, dynamic=False, **tolerance):
     before, seen = torch.get_num_threads(), {}
 
     def recording(*args):
-        result = run(*args)
-        for name, tensor in labelled(result, args).items():
+        with counting() if BACKEND == "fusee" else contextlib.nullcontext({}) as grown:
+            result = run(*args)
+        for name, tensor in () if grown.get("witness_calls") else labelled(result, args).items():
             same = seen.setdefault(name, bits(tensor)) == bits(tensor)
             assert same or BACKEND != "fusee", f"{name} differs on {counts[0]} and {torch.get_num_threads()} threads"
         return result

@@ -3,6 +3,7 @@ import os
 import pathlib
 import sys
 import warnings
+import zlib
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ import torch
 sys.path.append(str(pathlib.Path(__file__).parents[2]))  # For `bench.workloads`.
 pytest.register_assert_rewrite("agreement")
 
-from agreement import DEVICE, INSTRUCTION_SETS  # noqa: E402
+import agreement  # noqa: E402
+from agreement import BACKEND, DEVICE, INSTRUCTION_SETS, WAYS, needs_fusee  # noqa: E402
 
 # pytest would capture Dynamo's structured trace, and print pages of it under each failure.
 logging.getLogger("torch.__trace").disabled = True
@@ -28,6 +30,50 @@ if DEVICE == "cuda":
 # Tests count what is compiled. Those about the cache give it a folder of their own.
 os.environ["FUSEE_CACHE_BYTES"] = "0"
 os.environ["FUSEE_TUNING_DIR"] = "/nonexistent"
+
+
+# These files compare operators with eager, and do so by every way in.
+_OPERATOR_TESTS = """
+    attention convolution depthwise dtypes edge_values elementwise images indexing known_traps linear_algebra losses
+    matmul mutation near_misses norms pooling random_programs random_shapes reductions roi_align scattering
+    searching sort special
+""".split()
+# By default, one in so many of their tests also runs by each of the other ways.
+_SLICE = 16
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "only_by(*ways): for a test that the other ways in cannot pass by design")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--way", action="append", choices=WAYS, help="run only the tests of operators, all by this way in")
+
+
+def pytest_generate_tests(metafunc):
+    if (BACKEND, DEVICE) != ("fusee", "cpu") or metafunc.module.__name__.removeprefix("test_") not in _OPERATOR_TESTS:
+        return
+    marks = list(metafunc.definition.iter_markers())
+    # A test that looks at Fusee itself counts what one way does.
+    ways = next(
+        (mark.args for mark in marks if mark.name == "only_by"), WAYS[:1] if needs_fusee.mark in marks else WAYS
+    )
+    metafunc.parametrize("way_in", ways, indirect=True, ids=[pytest.HIDDEN_PARAM, *ways[1:]])
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_chosen(item):
+        way = getattr(item, "callspec", None) and item.callspec.params.get("way_in")
+        if config.getoption("way"):
+            return way in config.getoption("way")
+        return way in (None, WAYS[0]) or zlib.crc32(item.name.encode()) % _SLICE == 0
+
+    items[:] = filter(is_chosen, items)
+
+
+@pytest.fixture(autouse=True)
+def way_in(request, monkeypatch):
+    monkeypatch.setattr(agreement, "WAY", getattr(request, "param", WAYS[0]))
 
 
 @pytest.fixture(autouse=True)

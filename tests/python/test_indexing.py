@@ -51,6 +51,7 @@ INPUTS = {
 
 
 @pytest.mark.parametrize("x", INPUTS)
+@pytest.mark.only_by("torch.compile", "file")
 def test_reading_through_views(x):
     agree(lambda x: {name: view(x) * 2 for name, view in VIEWS.items()}, INPUTS[x](), **EXACT)
 
@@ -77,6 +78,7 @@ def test_views_with_several_results():
     agree(fn, torch.randn(3, 6, 5), **EXACT)
 
 
+@pytest.mark.only_by("torch.compile", "file")
 def test_as_strided_addresses_the_storage():
     def fn(x):
         y = x * 2
@@ -89,6 +91,7 @@ def test_as_strided_addresses_the_storage():
 
 @pytest.mark.parametrize("x", INPUTS)
 @pytest.mark.parametrize("half", [0, 1])
+@pytest.mark.only_by("torch.compile", "file")
 def test_copies(x, half):
     agree(together(dict(list(COPIES.items())[half::2])), INPUTS[x](), **EXACT)
 

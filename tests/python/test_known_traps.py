@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import agree, compiled, refuses
+from agreement import agree, compiled, not_as_file, refuses
 
 NAN = float("nan")
 
@@ -131,6 +131,7 @@ def test_a_fused_intermediate_with_a_second_reader():
     ],
     ids=["loaded", "assigned", "through-data"],
 )
+@not_as_file
 def test_changed_weights_are_seen(change):
     model, x = torch.nn.Linear(96, 80), torch.randn(32, 96)
     run = compiled(model)

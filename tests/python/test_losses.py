@@ -50,7 +50,7 @@ def test_ignored_labels_add_nothing():
 def test_bad_labels_raise():
     x = torch.rand(3, 4)
     assert "nll_loss" in refuses(F.cross_entropy, (x, torch.tensor([0, 3, 1])), (x, torch.tensor([0, 4, 1])))
-    assert "binary_cross_entropy" in refuses(F.binary_cross_entropy, (x, x), (x + 1, x))
+    assert "binary_cross_entropy" in refuses(F.binary_cross_entropy, (x, x / 2), (x + 1, x))
 
 
 def test_distances_and_diagonals_at_any_size():

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from agreement import EXACT, OPERATOR_BOUND, agree, agree_at_sizes, compiled, growth, needs_fusee
+from agreement import EXACT, OPERATOR_BOUND, agree, agree_at_sizes, compiled, growth, needs_fusee, not_as_file
 
 WRITABLE_VIEWS = {
     "whole": lambda x: x,
@@ -56,6 +56,7 @@ def test_writes_to_one_base_at_dynamic_sizes():
     agree_at_sizes(fn, [(torch.randn(shape),) for shape in [(5, 8, 19), (7, 10, 33), (9, 12, 12)]], **EXACT)
 
 
+@pytest.mark.only_by("torch.compile", "file")
 def test_a_reshape_is_written_through_only_where_it_is_a_view():
     def fn(a, b, c):
         a.reshape(-1)[5:30:4] = 7
@@ -175,6 +176,7 @@ def test_overlap_that_changes_between_calls():
     agree(write_both, x[:4, :4], torch.randn(8, 8)[:4, :4], run=run, **EXACT)
 
 
+@not_as_file
 def test_a_storage_offset_that_changes_between_calls():
     def fn(row):
         row[2:].neg_()
@@ -215,6 +217,7 @@ def test_mutation_in_inference_mode():
         agree(fn, torch.randn(3, 9), **EXACT)
 
 
+@not_as_file
 def test_returned_aliases_stay_linked():
     def fn(x):
         y = x * 2
@@ -230,6 +233,7 @@ def test_returned_aliases_stay_linked():
     assert x._version > versions[0] and y._version > versions[1]
 
 
+@not_as_file
 def test_a_buffer_carries_state_from_call_to_call():
     class History(torch.nn.Module):
         def __init__(self):
