@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
+import fusee._native as _native  # noqa: F401 (mypy finds an extension module only through this)
 from fusee._files.loaded_model import load
 from fusee._native import Explanation, Node, counters, synchronize
 from fusee._profile.benchmark import benchmark

@@ -81,7 +81,8 @@ class _Session:
 
     def explanation(self) -> _native.Explanation:
         measurements = [program.measurement for program in self._programs if program.measurement]
-        error = calibration.result.error if (calibration := self._options["calibration"]) else None
+        calibration = self._options["calibration"]
+        error = calibration.result.error if calibration else None
         _native.finish_explanation(self._found, measurements, torch.get_num_threads(), error)
         return self._found
 

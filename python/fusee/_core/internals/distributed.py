@@ -14,7 +14,7 @@ FUNCTIONAL = "_c10d_functional"
 
 if dist.is_available():
     with required():
-        group_named = dist.distributed_c10d._resolve_process_group
+        group_named: Any = dist.distributed_c10d._resolve_process_group
         store_of = dist.distributed_c10d._get_process_group_store
         _world = dist.distributed_c10d._world
         wait_tensor = torch.ops._c10d_functional.wait_tensor
@@ -62,4 +62,6 @@ def sharding_propagation() -> list[tuple[type, str]]:
         from torch.distributed.tensor._sharding_prop import ShardingPropagator
 
         names = ("propagate_op_sharding_non_cached", "_propagate_tensor_meta_non_cached")
-        return [(ShardingPropagator, name) for name in names if attribute(ShardingPropagator, name)]
+        for name in names:
+            attribute(ShardingPropagator, name)
+    return [(ShardingPropagator, name) for name in names]
