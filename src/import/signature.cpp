@@ -146,6 +146,41 @@ class Guards {
   std::map<std::string, std::string> flat_names_;
 };
 
+/// Guards may leave a size no value but its example's, though PyTorch still has it as a symbol.
+void note_fixed_sizes(Signature& signature) {
+  const Interface& interface = signature.interface;
+  std::map<int, std::vector<const Condition*>> by_size;
+  for (const Condition& condition : interface.conditions) {
+    std::set<int> ids;
+    substitute(condition.value, [&](const Atom& size) {
+      ids.insert(size.id);
+      return std::optional<Sym>();
+    });
+    if (ids.size() == 1) by_size[*ids.begin()].push_back(&condition);
+  }
+  for (const auto& [id, conditions] : by_size) {
+    const auto [lowest, highest, example] = interface.sizes[id];
+    std::vector<int64_t> values(interface.sizes.size());
+    const Condition* obstacle = nullptr;
+    const auto admits = [&](int64_t value) {
+      // PyTorch's guards say nothing of 0 and 1.
+      if (value < std::max<int64_t>(lowest, 2) || value > highest) return false;
+      values[id] = value;
+      const auto broken =
+          std::ranges::find_if(conditions, [&](const Condition* it) { return it->value.evaluate(values) < 0; });
+      if (broken != conditions.end() && obstacle == nullptr) obstacle = *broken;
+      return broken == conditions.end();
+    };
+    bool varies = example < SizeRange::unbounded / 2 && admits(2 * example);
+    for (int64_t step = 1; !varies && step <= furthest_try; ++step)
+      varies = admits(example - step) || admits(example + step);
+    if (varies || obstacle == nullptr || std::ranges::count(signature.notes, "calls must have " + obstacle->text) > 0)
+      continue;
+    signature.notes.push_back(fmt::format("calls must have {} == {}, which the guard `{}` needs fixed",
+                                          describe_size(Sym::size(id, 0, 0), interface), example, obstacle->text));
+  }
+}
+
 Port port_for(const Graph& graph, const Argument& input, const std::string& name, const Signature& signature,
               const Shape& values) {
   if (input.kind == Argument::Kind::number)
@@ -202,6 +237,7 @@ Signature signature_of(const Program& program) {
   for (const std::string& text : program.guards)
     for (Condition& condition : guards.conditions_in(text, signature.notes))
       interface.conditions.push_back(std::move(condition));
+  note_fixed_sizes(signature);
   return signature;
 }
 

@@ -110,3 +110,11 @@ def test_a_files_cache_may_start_empty(tmp_path):
     run = shipped(tmp_path, Attention(), call(3, 5), None, [{1: new}, {1: old}, {1: old}])
     for args in (call(4, 0), call(1, 0), call(0, 3), call(2, 7)):
         torch.testing.assert_close(run(*args), Attention()(*args))
+
+
+@whole_build
+@pytest.mark.parametrize("question", [lambda n: 30 < n * n < 40, lambda n: torch.sym_sqrt(n * n) == 6.0])
+def test_guards_that_leave_a_size_one_value_are_named(question, tmp_path):
+    fn = lambda x: x + 1 if question(x.shape[0]) else x
+    with pytest.warns(UserWarning, match=r"calls must have x.shape\[0\] == 6"):
+        shipped(tmp_path, fn, (torch.ones(6),), None, [{0: torch.export.Dim.DYNAMIC}])
