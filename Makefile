@@ -84,11 +84,12 @@ gpu-check: ## Test and time Fusee on an NVIDIA GPU with PYTHON's PyTorch; instal
 gpu-bundle: setup-test ## Build ahead what gpu-check unpacks, for the Python version of GPU_PYTHON
 	@$(PY) scripts/gpu_site.py $(or $(GPU_PYTHON),python3.12)
 
-lint: setup-lint $(INSTALLED) ## Check formatting, lints and types
+lint: setup-lint $(INSTALLED) ## Check formatting, lints, types and the order of imports
 	@echo "clang-format-19 --dry-run" && clang-format-19 --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff format --check --quiet
 	$(BIN)/ruff check --quiet
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 	@cmake --build $(DEV) --target tables >/dev/null
 	scripts/lint_cpp.sh $(DEV)
 
