@@ -4,27 +4,9 @@ import torch
 
 from fusee import _native
 from fusee._core.devices import check_device
+from fusee._core.dtype_names import DTYPE_NAMES
 
-# In the order of `_native.DType`.
-TORCH_DTYPES = [
-    torch.bool,
-    torch.uint8,
-    torch.int8,
-    torch.int16,
-    torch.int32,
-    torch.int64,
-    torch.uint16,
-    torch.uint32,
-    torch.uint64,
-    torch.float8_e4m3fn,
-    torch.float8_e5m2,
-    torch.float16,
-    torch.bfloat16,
-    torch.float32,
-    torch.float64,
-    torch.complex64,
-    torch.complex128,
-]
+TORCH_DTYPES = [getattr(torch, name) for name in DTYPE_NAMES]
 _NATIVE_DTYPES = dict(zip(TORCH_DTYPES, _native.DType, strict=True))
 
 # In older versions of PyTorch, what is too large for this type becomes NaN.

@@ -6,17 +6,13 @@ Neither PyTorch nor NumPy is imported before a caller has used it.
 import sys
 from typing import Any
 
-# As PyTorch, NumPy and ml_dtypes name them, in the order of `_native.DType`.
-_NAMES = (
-    "bool uint8 int8 int16 int32 int64 uint16 uint32 uint64 float8_e4m3fn float8_e5m2 float16 bfloat16 float32 float64"
-    " complex64 complex128"
-).split()
+from fusee._core.dtype_names import DTYPE_NAMES
 
 
 def _number_of(name: str, dtype: str) -> int:
-    if dtype not in _NAMES:
+    if dtype not in DTYPE_NAMES:
         raise ValueError(f"fusee: input {name!r} has the dtype {dtype}, which Fusee lacks.")
-    return _NAMES.index(dtype)
+    return DTYPE_NAMES.index(dtype)
 
 
 def made_plain(name: str, value: Any, is_written: bool) -> tuple[Any, int]:
@@ -42,12 +38,14 @@ def made_plain(name: str, value: Any, is_written: bool) -> tuple[Any, int]:
 
 
 def tensor_dtypes() -> list[Any]:
-    return [getattr(sys.modules["torch"], name) for name in _NAMES]
+    return [getattr(sys.modules["torch"], name) for name in DTYPE_NAMES]
 
 
 def array_dtype(number: int) -> Any:
     import numpy
 
-    if _NAMES[number] not in numpy.sctypeDict:
-        raise TypeError(f"fusee: an output is {_NAMES[number]}, which NumPy lacks. Pass tensors, or import ml_dtypes.")
-    return numpy.dtype(_NAMES[number])
+    if DTYPE_NAMES[number] not in numpy.sctypeDict:
+        raise TypeError(
+            f"fusee: an output is {DTYPE_NAMES[number]}, which NumPy lacks. Pass tensors, or import ml_dtypes."
+        )
+    return numpy.dtype(DTYPE_NAMES[number])
