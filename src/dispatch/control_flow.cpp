@@ -84,8 +84,7 @@ Node* merge(Node* a, Node* b, std::vector<std::array<Sym, 3>>& merged_sizes) {
   return graph.add(Prim::merge, {a, b}, {sizes});
 }
 
-void end_loop(const ControlFlow::Body& body, const Nodes& carried, const Nodes& next) {
-  require<Unsupported>(body.writes.empty(), "a loop's body writes to a tensor from outside it");
+void end_loop(const Nodes& carried, const Nodes& next) {
   require(carried.size() == next.size(), "a loop's body gives {} values for {}", next.size(), carried.size());
   for (size_t i = 0; i < carried.size(); ++i) {
     require<Unsupported>(carried[i]->type.dtype == next[i]->type.dtype &&
@@ -94,6 +93,37 @@ void end_loop(const ControlFlow::Body& body, const Nodes& carried, const Nodes& 
     traced_graph().add(Prim::carry, {carried[i], next[i]});
   }
   traced_graph().add(Prim::end, {});
+}
+
+/// Returns the carried values. A storage from outside that the body writes has to be carried too, which shows only once
+/// the body is recorded. It is then recorded again.
+Nodes record_loop(const Attributes& attributes, const Nodes& initial,
+                  FunctionRef<Nodes(const Nodes& carried, const ControlFlow::Body& scope)> body) {
+  Graph& graph = traced_graph();
+  std::vector<ControlFlow::Write> written;
+  for (;;) {
+    const size_t first = graph.nodes.size();
+    graph.add(Prim::loop, {}, attributes);
+    std::optional<ControlFlow::Body> scope(std::in_place, flow());
+    const Nodes own = add_for_each(Prim::carried, initial);
+    Nodes carried = own;
+    for (const auto& [storage, before] : written)
+      Alias{storage}.write(carried.emplace_back(graph.add(Prim::carried, {before})));
+    Nodes next = body(own, *scope);
+    const size_t known = std::exchange(written, scope->writes).size();
+    for (const auto& [storage, before] : written) {
+      next.push_back(std::exchange(storage->contents, before));
+      ++storage->writes;
+    }
+    if (written.size() > known) {
+      flow().discard_from(first);
+      continue;
+    }
+    end_loop(carried, next);
+    scope.reset();
+    for (size_t i = 0; i < known; ++i) Alias{written[i].storage}.write(carried[own.size() + i]);
+    return own;
+  }
 }
 
 }  // namespace
@@ -129,7 +159,7 @@ bool is_known_at_most(const Sym& a, const Sym& b) {
 }
 
 void assert_that(const Sym& margin, const std::string& problem) {
-  if (is_known_at_most(0, margin)) return;
+  if (is_known_at_most(0, margin) || flow().is_waived(margin)) return;
   if (!depends_on_data(margin)) {
     // In a body that may never run, the failure has to wait.
     if (flow().region() != 0) return flow().add_check(margin, problem);
@@ -141,6 +171,8 @@ void assert_that(const Sym& margin, const std::string& problem) {
   }
   flow().add_check(margin, problem);
 }
+
+void waive_assertion(const Sym& margin) { flow().waive(margin); }
 
 void prefer(const Shape& margins) {
   const auto is_broken = [](const Sym& margin) { return margin.hint() < 0 && depends_on_data(margin); };
@@ -177,35 +209,33 @@ Tensors branch(const Sym& margin, FunctionRef<Tensors()> if_true, FunctionRef<Te
 
 Tensors loop_while(const Tensors& initial, FunctionRef<Sym(const Tensors&)> goes_on,
                    FunctionRef<Tensors(const Tensors&)> step) {
-  const Nodes first = nodes_of(initial);
-  traced_graph().add(Prim::loop, {}, {Sym(INT64_MAX), false});
-  const ControlFlow::Body body(flow());
-  const Nodes carried = add_for_each(Prim::carried, first);
-  traced_graph().add(Prim::exit_unless, {}, {goes_on(tensors_of(carried, initial))});
-  end_loop(body, carried, nodes_of(step(tensors_of(carried, initial))));
-  return tensors_of(carried, initial);
+  const auto body = [&](const Nodes& carried, const ControlFlow::Body& scope) {
+    const int writes = scope.write_count;
+    traced_graph().add(Prim::exit_unless, {}, {goes_on(tensors_of(carried, initial))});
+    require<Unsupported>(scope.write_count == writes, "a loop's condition writes to a tensor from outside it");
+    return nodes_of(step(tensors_of(carried, initial)));
+  };
+  return tensors_of(record_loop({Sym(INT64_MAX), false}, nodes_of(initial), body), initial);
 }
 
 ScanResults scan(const Sym& count, const Tensors& initial, const Tensors& sequences, bool reverses,
                  FunctionRef<ScanResults(const Tensors& carried, const Tensors& rows)> step) {
-  const Nodes first = nodes_of(initial);
   const Nodes wholes = nodes_of(sequences);
   for (const Node* whole : wholes)
     require(whole->rank() > 0 && assume_equal(whole->sizes()[0], count), "the sequences of a scan differ in length");
-  Graph& graph = traced_graph();
-  const int first_inner_size = static_cast<int>(graph.sizes.size());
-  graph.add(Prim::loop, {}, {count, reverses});
-  const ControlFlow::Body body(flow());
-  const Nodes carried = add_for_each(Prim::carried, first);
-  const ScanResults results =
-      step(tensors_of(carried, initial), tensors_of(add_for_each(Prim::element, wholes), sequences));
-  const Nodes outputs = nodes_of(results.outputs);
+  const int first_inner_size = static_cast<int>(traced_graph().sizes.size());
+  ScanResults results;
+  Nodes outputs;
+  const Nodes carried = record_loop({count, reverses}, nodes_of(initial), [&](const Nodes& before, const auto&) {
+    results = step(tensors_of(before, initial), tensors_of(add_for_each(Prim::element, wholes), sequences));
+    outputs = nodes_of(results.outputs);
+    return nodes_of(results.carried);
+  });
   for (const Node* output : outputs) {
     const std::set<int> ids = size_ids(output->sizes());
     require<Unsupported>(ids.lower_bound(first_inner_size) == ids.end(),
                          "a scan's iterations give results of different sizes");
   }
-  end_loop(body, carried, nodes_of(results.carried));
   return {tensors_of(carried, initial), tensors_of(add_for_each(Prim::stack, outputs, {count}), results.outputs)};
 }
 

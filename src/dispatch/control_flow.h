@@ -26,6 +26,8 @@ bool depends_on_data(const Sym& size);
 bool is_known_at_most(const Sym& a, const Sym& b);
 /// Makes a call raise `problem` unless `margin >= 0`.
 void assert_that(const Sym& margin, const std::string& problem);
+/// For an assertion that PyTorch adds to a graph although eager does not make it.
+void waive_assertion(const Sym& margin);
 /// Has the graph recorded again if better guesses would make it so that no margin is negative. It checks nothing.
 void prefer(const Shape& margins);
 

@@ -49,6 +49,8 @@ bool ControlFlow::is_established(const Sym& margin) const {
   });
 }
 
+bool ControlFlow::is_waived(const Sym& margin) const { return std::ranges::count(waived_, margin) > 0; }
+
 void ControlFlow::add_check(const Sym& margin, const std::string& problem) {
   graph_.add(Prim::check, {}, {margin, problem});
   passed_.push_back(checks_.size());
@@ -96,9 +98,22 @@ std::vector<Guesses> ControlFlow::other_guesses() const {
 }
 
 void ControlFlow::note_write(const std::shared_ptr<Storage>& storage) {
-  if (storage->region != region() && body_ != nullptr &&
-      std::ranges::find(body_->writes, storage, &Write::storage) == body_->writes.end())
+  if (body_ == nullptr || storage->region == region()) return;
+  ++body_->write_count;
+  if (std::ranges::find(body_->writes, storage, &Write::storage) == body_->writes.end())
     body_->writes.push_back({storage, storage->contents});
+}
+
+void ControlFlow::discard_from(size_t first) {
+  Node* zero = graph_.full({DType::i64}, 0);
+  std::rotate(graph_.nodes.begin() + static_cast<ptrdiff_t>(first), graph_.nodes.end() - 1, graph_.nodes.end());
+  for (const auto& node : std::span(graph_.nodes).subspan(first)) {
+    // Each size from data must still be read.
+    if (node->op == Prim::read) node->operands = {zero};
+    if (node->op == Prim::read || node->traits().family < Family::storage) continue;
+    const Type type = node->type;
+    *node = {Prim::full, {}, {type.dtype, type.sizes, is_float(type.dtype) ? Attribute(0.0) : Sym()}, type};
+  }
 }
 
 ControlFlow::Body::Body(ControlFlow& flow)

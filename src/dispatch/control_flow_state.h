@@ -21,6 +21,8 @@ class ControlFlow {
 
   /// Whether the checks that a call has passed at this point prove `margin >= 0`.
   bool is_established(const Sym& margin) const;
+  void waive(const Sym& margin) { waived_.push_back(margin); }
+  bool is_waived(const Sym& margin) const;
   void add_check(const Sym& margin, const std::string& problem);
 
   /// An operator would have liked all these margins not to be negative, but the guesses say otherwise.
@@ -47,7 +49,9 @@ class ControlFlow {
     Body(const Body&) = delete;
     ~Body();
 
+    /// One for each storage, and how many there have been in all.
     std::vector<Write> writes;
+    int write_count = 0;
 
    private:
     friend class ControlFlow;
@@ -63,6 +67,8 @@ class ControlFlow {
   int region() const { return body_ != nullptr ? body_->number_ : 0; }
   /// Call it before the storage gets its new contents.
   void note_write(const std::shared_ptr<Storage>& storage);
+  /// Takes back the nodes from this position on. Aliases may point to them, so they stay, but have no effect.
+  void discard_from(size_t first);
 
  private:
   struct Check {
@@ -92,6 +98,7 @@ class ControlFlow {
   /// All checks, and the positions among them of those that a call has passed at this point.
   std::vector<Check> checks_;
   std::vector<size_t> passed_;
+  Shape waived_;
   std::vector<Number> numbers_;
   std::vector<Refusal> refusals_;
   Body* body_ = nullptr;

@@ -34,12 +34,18 @@ Tensor intersection_over_union(const Tensor& corners, const Tensor& box) {
   return shared / (area(box) + area(corners) - shared);
 }
 
+/// torchvision's fake kernel promises at least two boxes, and so PyTorch asserts that.
+Tensor with_any_length(const Tensor& positions) {
+  waive_assertion(positions.size(0) - 2);
+  return positions;
+}
+
 Tensor suppress(const Tensor& boxes, const Tensor& scores, double threshold) {
   require(boxes.rank() == 2 && assume_equal(boxes.size(1), 4), "nms needs boxes of the shape [n, 4]");
   require(scores.rank() == 1 && assume_equal(scores.size(0), boxes.size(0)), "nms needs one score for each box");
   require<Unsupported>(is_float(boxes.dtype()), "nms has a kernel only for floats");
   const Sym count = boxes.size(0);
-  if (count == 0) return full({DType::i64, {0}}, 0);
+  if (count == 0) return with_any_length(full({DType::i64, {read_number(full({DType::i64}, 0), {2, 0})}}, 0));
   const Tensor order = operators().at("aten::argsort").call(reshape(scores, {count}), 0, true);
   const Tensor corners = take(transpose(widen(reshape(boxes, {count, 4})), 0, 1), 1, order);
 
@@ -56,7 +62,8 @@ Tensor suppress(const Tensor& boxes, const Tensor& scores, double threshold) {
     return Tensors{next, reduce(concat({candidates, full({DType::i64, {1}}, count)}, 0), {0}, "min")};
   };
   const Tensors start{full({DType::i32, {count}}, int{undecided}), full({DType::i64, {1}}, 0)};
-  return take(order, 0, nonzero_positions(equal(loop_while(start, has_undecided, decide)[0], int{kept})));
+  const Tensor verdicts = loop_while(start, has_undecided, decide)[0];
+  return with_any_length(take(order, 0, nonzero_positions(equal(verdicts, int{kept}))));
 }
 
 }  // namespace
