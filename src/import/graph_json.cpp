@@ -6,6 +6,8 @@
 #include "dispatch/complex_tensors.h"
 #include "runtime/strided.h"
 
+#include "import/layout_assertions.h"
+
 namespace fusee::pt2 {
 namespace {
 
@@ -137,6 +139,7 @@ Graph read_graph(const Json& json, int depth) {
   for (const Json& node : items_of(json.at("nodes"))) graph.nodes.push_back(read_node(node, depth));
   for (const auto& [name, meta] : members_of(json.at("tensor_values"))) graph.tensors[name] = read_tensor_meta(meta);
   for (const auto& [name, size] : members_of(json.at("sym_int_values"))) graph.integers[name] = read_size(size);
+  drop_layout_assertions(graph);
   return graph;
 }
 

@@ -1,5 +1,6 @@
 """`fusee.export`: PyTorch writes a `.pt2`, and the rest is `fusee build`."""
 
+import contextlib
 import os
 import pathlib
 import tempfile
@@ -12,12 +13,14 @@ import torch
 
 from fusee import _native
 from fusee._aten.int4_packing import int4_product
+from fusee._aten.oblivious_fakes import OBLIVIOUS_FAKES
 from fusee._aten.padded_encoder import with_eager_padding
 from fusee._aten.torchao import is_torchao_tensor
 from fusee._core.calibration import Example, name_of_example, refusal_of
 from fusee._core.dtypes import TORCH_DTYPES
 from fusee._core.gpu_switches import gpu_switches
 from fusee._core.internals import OpOverload, schema_of
+from fusee._core.internals.exporting import saving_sums, traced_by
 from fusee._core.options import parse_options
 from fusee._direct.compiled_module import CompiledModule
 from fusee._execute.tuning import tuning_settings
@@ -81,13 +84,16 @@ def export(model: Any, args: Any, kwargs: Any, path: Any, dynamic_shapes: Any, g
         raise FileNotFoundError(f"fusee: cannot write {path}: there is no folder {folder}.")
     if not isinstance(model, torch.export.ExportedProgram):
         model = model.module if isinstance(model, CompiledModule) else model
-        with torch.no_grad(), with_eager_padding():
+        with torch.no_grad(), with_eager_padding(), contextlib.ExitStack() as stack:
+            # PyTorch's own way goes through the time steps, and so fixes their number.
+            for layer in (torch.ops.aten.lstm, torch.ops.aten.gru, torch.ops.aten.rnn_tanh, torch.ops.aten.rnn_relu):
+                stack.enter_context(traced_by(layer.input, OBLIVIOUS_FAKES[layer.input]))
             model = torch.export.export(model, tuple(args), kwargs, dynamic_shapes=dynamic_shapes)
     model = _portable(model)
     # The folder that takes the result has room for the weights, which that for temporary files may not.
     with tempfile.TemporaryDirectory(prefix=".fusee-", dir=folder) as scratch:
         archive = pathlib.Path(scratch, "model.pt2")
-        with archive.open("wb") as file:
+        with archive.open("wb") as file, saving_sums():
             torch.export.save(model, file)
         notes = _native.build_model(
             os.fsencode(archive),
