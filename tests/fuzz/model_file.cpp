@@ -5,10 +5,14 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
+
+#include "core/cancellation.h"
 #include "core/error.h"
 #include "format/encoding.h"
 #include "model/arguments.h"
-#include "runtime/places.h"
+#include "runtime/footprint.h"
+#include "runtime/module_runner.h"
 
 using namespace fusee;
 
@@ -41,10 +45,36 @@ void as_description(const std::string& bytes) {
   sizes_for(interface, inputs);
 }
 
+/// With parts that compute nothing, and give the number 3.
+void follow_steps(const Program& program, std::span<const int64_t> sizes) try {
+  const std::vector<ModuleStep>& steps = program.module->steps;
+  // Only a call can end a long loop here.
+  std::atomic<bool> is_cancelled = std::ranges::adjacent_find(steps, [](const auto& step, const auto& next) {
+                                     const auto* loop = std::get_if<LoopStep>(&step);
+                                     return loop && (loop->body_steps == 0 || !std::holds_alternative<CallStep>(next));
+                                   }) != steps.end();
+  const CancellationScope scope(is_cancelled);
+  const std::vector<void*> inputs(program.inputs.size());
+  const std::vector<void*> outputs(program.outputs.size());
+  const LoadOptions options;
+  int calls = 0;
+  const auto run_part = [&](const CallStep& step, const Call& call) {
+    if (!step.reads.empty()) std::fill_n(static_cast<int64_t*>(call.outputs.back()), step.reads.size(), 3);
+    is_cancelled = is_cancelled || ++calls > 100;
+  };
+  ModuleRunner(program, options).run({sizes, inputs, outputs}, run_part);
+} catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): callers get that as an error.
+}
+
 void as_program(const std::string& bytes) {
   const Program program = decode_program(bytes);
   verify(program);
-  if (program.size_count < 100) slot_offsets(program, std::vector<int64_t>(program.size_count, 3), 64);
+  if (std::ranges::any_of(parts_of(program), [](const Program& it) { return it.size_count > 100; }) ||
+      program.size_count > 100)
+    return;
+  const std::vector<int64_t> sizes(program.size_count, 3);
+  footprint_of(program, sizes);
+  if (program.module && program.device == DeviceKind::cpu) follow_steps(program, sizes);
 }
 
 }  // namespace

@@ -13,6 +13,7 @@ import numpy as np
 import safetensors.numpy
 import torch
 import torch.nn.functional as F
+from torch._higher_order_ops import scan
 
 sys.path[:0] = [str(Path(__file__).parents[1] / "python"), str(Path(__file__).parents[2])]
 
@@ -32,6 +33,9 @@ def programs():
         ),
         lambda x: F.max_pool2d(F.conv2d(x[None, None], torch.ones(2, 1, 3, 3), padding=1), 2).permute(1, 0, 3, 2),
         lambda x: torch.cat(x.split(2, 1)).amax(0) if x.shape[0] % 3 == 0 else x,
+        lambda x: x[x > 0][: x.argmax().item()].unique(),
+        lambda x: torch.while_loop(lambda y: y.max() > 1, lambda y: (y / 2,), (x,)),
+        lambda x: scan(lambda total, row: (total + row, total * row), x[0].clone(), x),
     ):
         yield exported(fn, (x,), None, (any_size,))
 

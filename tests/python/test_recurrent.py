@@ -23,7 +23,7 @@ def test_exported_layers(name):
     agree(layer, x, run=compiled(torch.export.export(layer, (x,)).module()), within=OPERATOR_BOUND)
 
 
-def test_a_symbolic_length_is_unrolled_for_each_value():
+def test_a_symbolic_length():
     weights = [weight.detach() for weight in nn.LSTM(5, 7).parameters()]
 
     def fn(x, state):

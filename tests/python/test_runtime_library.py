@@ -9,6 +9,7 @@ import subprocess
 import numpy as np
 import pytest
 import torch
+import torchvision
 import transformers as hf
 from agreement import MODEL_BOUND, cpu_only
 from shipping import CHECKOUT, QUICK, agree, any_text, assert_same, command, exported, saved, small_bert
@@ -86,6 +87,29 @@ def test_a_c_program_embeds_through_pkg_config_and_find_package(project, encoder
     output_of("cc", "-std=c99", "-Wall", "-Werror", "embed.c", *flags, "-o", "by_hand", cwd=project)
     for program in ("by_hand", "embed", "embed_static"):
         assert_same(embedding(project / program, archive.with_suffix(".fusee"), **paths), want, MODEL_BOUND)
+
+
+def test_a_c_program_gets_results_of_any_size(project, tmp_path):
+    def detect(table):
+        passing = table[table[:, 4] > 0.5]
+        return torchvision.ops.nms(passing[:, :4], passing[:, 4], 0.3)
+
+    corners = torch.rand(60, 2) * 50
+    table = torch.column_stack([corners, corners + 20, torch.rand(60)])
+    command("build", saved(tmp_path / "model.pt2", detect, (table,), None, ({0: torch.export.Dim.DYNAMIC},)))
+    for rows in (table, table[:9], table * torch.tensor([1, 1, 1, 1, 0.1]), table[:0]):
+        printed = output_of(project / "detect", tmp_path / "model.fusee", *rows.flatten().tolist())
+        assert printed.split() == ["-1:", *map(str, detect(rows).tolist())]
+
+
+def test_a_loop_that_never_ends_can_be_cancelled(project, tmp_path):
+    def spin(table):
+        (table,) = torch.while_loop(lambda y: y.sum() > 0, lambda y: (y.flip(1),), (table,))
+        return table[0].long()
+
+    command("build", saved(tmp_path / "model.pt2", spin, (torch.zeros(1, 5),)))
+    printed = output_of(project / "detect", tmp_path / "model.fusee", 1, 2, 3, 4, 5)
+    assert printed.splitlines() == ["fusee: the run was cancelled.", "5: 0 0 0 0 0"]
 
 
 def test_the_library_is_small_and_shows_only_its_interface(project):
