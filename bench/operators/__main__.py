@@ -44,7 +44,7 @@ class Timing(NamedTuple):
 
 def check(actual: Any, expected: Any) -> None:
     for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
-        tolerance = TOLERANCES.get(theirs.dtype, 0)
+        tolerance = TOLERANCES.get(theirs.dtype.to_real(), 0)
         largest = float(theirs.nan_to_num(0, 0, 0).abs().max()) if tolerance else 0
         torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * largest, equal_nan=True)
 
