@@ -341,6 +341,26 @@ std::optional<Value> Loops::read_in_runs(const Buffer& buffer, const Access& pla
   return shuffle(*merged, *merged, picks);
 }
 
+// Both parts of complex numbers come from the same load, if the buffer holds whole pairs.
+std::optional<Value> Loops::read_part(const Buffer& buffer, const Sym& offset, const Access& place) {
+  const Sym span = readable_span(buffer);
+  if (for_gpu || place.by_lane != 2 * lanes_.lane || byte_size(buffer.dtype) < 4 || span == 0 ||
+      !proves_multiple(span, 2))
+    return std::nullopt;
+  const Sym part = recombine(offset) % 2;
+  if (!part.is_constant()) return std::nullopt;
+  std::vector<int> owners;
+  std::vector<int> picks;
+  for (int lane = 0; lane < lanes(); ++lane) {
+    owners.insert(owners.end(), {lane, lane});
+    picks.push_back(2 * lane + static_cast<int>(part.constant()));
+  }
+  const Mask active = mask() ? Mask(shuffle(splat(*mask(), lanes()), splat(*mask(), lanes()), owners)) : Mask();
+  const Value pairs =
+      load(first_address(buffer, offset - part), {buffer.dtype, 2 * lanes()}, active, buffer.never_changes);
+  return shuffle(pairs, pairs, picks);
+}
+
 // Interleaving reads each element for several neighbouring lanes, and complex numbers are read part by part. Wherever
 // the lanes lie in a fixed pattern within two vectors, those are loaded and shuffled.
 std::optional<Value> Loops::read_in_pattern(const Buffer& buffer, const Access& place) {
@@ -416,6 +436,7 @@ Value Loops::read(const Buffer& buffer, const Sym& offset) {
   if (place.by_lane == -lanes_.lane && !for_gpu)
     return reversed(load(advance(place.pointer, (1 - lanes()) * byte_size(buffer.dtype)), {buffer.dtype, lanes()},
                          mask() ? Mask(reversed(splat(*mask(), lanes()))) : Mask(), buffer.never_changes));
+  if (const std::optional<Value> value = read_part(buffer, offset, place)) return *value;
   if (const std::optional<Value> value = read_in_runs(buffer, place)) return *value;
   if (const std::optional<Value> value = read_in_pattern(buffer, place)) return *value;
   // Of the CPUs, only x86 has masked loads, and `lookup`.

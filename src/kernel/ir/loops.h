@@ -139,6 +139,7 @@ class Loops : public Builder {
   Access access(const Buffer& buffer, const Sym& offset);
   bool is_contiguous(const Access& place) const { return lanes() == 1 || place.by_lane == lanes_.lane; }
   std::optional<Value> read_in_runs(const Buffer& buffer, const Access& place);
+  std::optional<Value> read_part(const Buffer& buffer, const Sym& offset, const Access& place);
   std::optional<Value> read_in_pattern(const Buffer& buffer, const Access& place);
   /// 0 if it is not known.
   Sym readable_span(const Buffer& buffer) const;
