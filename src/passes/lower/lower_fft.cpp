@@ -36,6 +36,10 @@ int64_t largest_factor(int64_t number) {
   return number;
 }
 
+bool factors_well(const Sym& length) {
+  return length.is_constant() && largest_factor(length.constant()) <= largest_direct_prime;
+}
+
 /// The first length from `least` on that is a power of two times one of a few small odd numbers.
 int64_t fast_length(int64_t least) {
   const auto from = [&](int64_t odd) { return odd * std::bit_ceil<uint64_t>((least + odd - 1) / odd); };
@@ -60,7 +64,7 @@ class Lowering {
     const Sym& length = z.size(dim_);
     if (length == 1) return z;
     if (is_direct(length, z)) return directly(z, inverse);
-    if (!length.is_constant() || largest_factor(length.constant()) > largest_direct_prime) return bluestein(z, inverse);
+    if (!factors_well(length)) return bluestein(z, length, inverse);
     return four_step(z, length.constant() / columns_for(length.constant()), inverse);
   }
 
@@ -69,8 +73,13 @@ class Lowering {
     const Sym half = complex_length("r2c", length);
     if (!target_.is_gpu() && is_direct(half, x))
       return from_pairs(kernel("r2c", {x}, length, false), complex_type(dtype_));
-    if (half == length)
-      return with_real_ends(slice(complex_to_complex(joined(parts_of(x)), false), dim_, 0, length / 2 + 1), length);
+    if (half == length) {
+      const Tensor z = joined(parts_of(x));
+      const Sym count = length / 2 + 1;
+      const bool convolves = !is_direct(length, z) && !factors_well(length);
+      return with_real_ends(
+          convolves ? bluestein(z, count, false) : slice(complex_to_complex(z, false), dim_, 0, count), length);
+    }
     const Tensor z = complex_to_complex(joined({slice(x, dim_, 0, half, 2), slice(x, dim_, 1, half, 2)}), false);
     const Tensor ahead = each_part(z, [&](const Tensor& v) { return concat({v, slice(v, dim_, 0, 1)}, dim_); });
     const Tensor behind = each_part(
@@ -102,7 +111,7 @@ class Lowering {
   bool is_direct(const Sym& length, const Tensor& x) const {
     if (!length.is_constant()) return length.hint() <= longest_varying_fft;
     const int64_t count = length.constant();
-    if (largest_factor(count) > largest_direct_prime) return false;
+    if (!factors_well(length)) return false;
     if (largest_factor(count) == count) return true;
     if (target_.is_gpu()) return count <= longest_gpu_sum;
     const int64_t rows = product(with_size(x.sizes(), dim_, 1)).hint();
@@ -199,26 +208,28 @@ class Lowering {
   }
 
   /// With `jk = (j² + k² - (k - j)²) / 2`, the transform is a convolution between two products by a chirp.
-  Tensor bluestein(const Tensor& z, bool inverse) const {
+  /// It gives the first `count` frequencies.
+  Tensor bluestein(const Tensor& z, const Sym& count, bool inverse) const {
     const Sym& length = z.size(dim_);
     // A length that varies is padded to a matrix with a fixed height, whose width then has only small factors.
     constexpr int64_t width_step = 16;
     const int64_t height = std::clamp<int64_t>(std::bit_floor<uint64_t>(length.hint() / 64), 64, 1024);
-    const Sym padded =
-        length.is_constant() ? fast_length(2 * length.constant() - 1) : round_up(2 * length, height * width_step);
+    const Sym padded = length.is_constant() ? fast_length((length + count).constant() - 1)
+                                            : round_up(length + count, height * width_step);
     const auto transformed = [&](const Tensor& v, bool back) {
       return length.is_constant() ? complex_to_complex(v, back) : four_step(v, height, back);
     };
     const auto square = [](const auto& i, const auto&) { return i * i; };
     const Tensor chirp = along(roots(length, 1, square, length * length, 2 * length, inverse), z);
     const Tensor filter = each_part(conjugate(chirp), [&](const Tensor& v) {
-      const Tensor gap = full({dtype_, with_size(v.sizes(), dim_, padded - 2 * length + 1)}, 0);
-      return concat({v, gap, backwards(v, dim_, length - 1, length - 1)}, dim_) / padded;
+      const Tensor gap = full({dtype_, with_size(v.sizes(), dim_, padded - length - count + 1)}, 0);
+      return concat({slice(v, dim_, 0, count), gap, backwards(v, dim_, length - 1, length - 1)}, dim_) / padded;
     });
     const Tensor signal = each_part(z * chirp, [&](const Tensor& v) {
       return slice_scatter(full({dtype_, with_size(v.sizes(), dim_, padded)}, 0), v, dim_, 0);
     });
-    return slice(transformed(transformed(signal, false) * transformed(filter, false), true), dim_, 0, length) * chirp;
+    const Tensor convolved = transformed(transformed(signal, false) * transformed(filter, false), true);
+    return slice(convolved, dim_, 0, count) * slice(chirp, dim_, 0, count);
   }
 
   /// Takes the spectrum of a real signal's even and odd samples to twice the signal's own, or that back to twice the
