@@ -28,6 +28,7 @@ void define_complex_composites(Registry& ops) {
                         resolved);
   ops.implement_typed(ops.define("aten::conj_physical(Tensor self) -> Tensor"), Key::functionalize,
                       [](const Tensor& x) { return is_complex(x.dtype()) ? aten("_conj_physical", x) : x; });
+  ops.implement_typed(ops.at("aten::isreal"), Key::complex, [](const Tensor& z) { return equal(parts_of(z).im, 0); });
   ops.implement_typed(ops.at("aten::isfinite"), Key::complex, [](const Tensor& x) {
     const Parts z = parts_of(x);
     return aten("isfinite", z.re) & aten("isfinite", z.im);
