@@ -59,7 +59,7 @@ def predictions(ranks: int) -> Iterator[tuple[str, str, float, float]]:
         caches = [[torch.empty(shape, dtype=torch.bfloat16) for shape in shapes] for _ in range(2)]
         call = as_call((table[:, :length].clone(), torch.tensor(0), table.bool(), table, *caches), {})
         loaded: Any = CompiledFunction(step, fixed, parse_options(None, {"fallback": False})).prepare(call)[0]
-        for name, strategy in loaded.whole.strategies.items():
+        for name, strategy in loaded.variant.strategies.items():
             seconds = strategy.predict_seconds([], link_of(ranks))
             yield case, name, strategy.bytes_sent([]) / (batch * length), seconds / (batch * length)
     dist.destroy_process_group()

@@ -152,6 +152,7 @@ class Matcher {
     if (!is_on_device || !nb::getattr(tensor, dtype_).is(fact(0)) || !nb::getattr(tensor, requires_grad_).is(fact(2)) ||
         !nb::getattr(tensor, layout_).is(fact(4)) || call_method(tensor, is_neg_).is(nb::bool_(true)))
       return false;
+    if (fact(5).is(nb::bool_(true)) && call_method(tensor, is_conj_).is(nb::bool_(true))) return false;
     const nb::object sizes = nb::getattr(tensor, shape_);
     const Py_ssize_t rank = PyTuple_GET_SIZE(sizes.ptr());
     if (rank != nb::cast<Py_ssize_t>(fact(3))) return false;
@@ -212,7 +213,8 @@ class Matcher {
   bool takes_held_;
   nb::handle dtype_ = interned("dtype"), is_cpu_ = interned("is_cpu"), device_ = interned("device"),
              layout_ = interned("layout"), requires_grad_ = interned("requires_grad"), is_neg_ = interned("is_neg"),
-             shape_ = interned("shape"), stride_ = interned("stride"), dict_ = interned("__dict__");
+             is_conj_ = interned("is_conj"), shape_ = interned("shape"), stride_ = interned("stride"),
+             dict_ = interned("__dict__");
 };
 
 /// Takes the `for_calls` of a `Binding`. Gives None if that is not for such a call, and False if the model has changed.

@@ -15,6 +15,7 @@
 #include "graph/text.h"
 #include "passes/freeze/name_patterns.h"
 #include "runtime/call.h"
+#include "runtime/module.h"
 #ifndef FUSEE_WITHOUT_FILES
 #include "tune/tune.h"
 #endif
@@ -81,6 +82,7 @@ void bind_compiling(nb::module_& module) {
       .def_ro("device_functions", &Program::device_functions)
       .def_ro("packings", &Program::packings)
       .def_ro("weight_notes", &Program::weight_notes)
+      .def_prop_ro("part_count", [](const Program& program) { return parts_of(program).size(); })
       .def_prop_ro("input_count", [](const Program& program) { return program.inputs.size(); })
       .def("reads", [](const Program& program, size_t input) { return program.inputs.at(input).bytes != 0; })
       .def("__getstate__", [](const Program& program) { return as_bytes(encode(program)); })
@@ -111,7 +113,8 @@ void bind_compiling(nb::module_& module) {
         return compile(specialize(*finished.graph, {}), options);
       },
       Unlocked());
-  module.def("specialize", [](const FinishedGraph& finished, const std::map<int, int64_t>& sizes) {
+  module.def("specialize", [](const FinishedGraph& finished, const std::map<int, Sym>& sizes) {
+    if (sizes.empty()) return finished;
     return FinishedGraph{std::make_shared<const Graph>(specialize(*finished.graph, sizes))};
   });
   module.def("compile_recipes", compile_recipes, Unlocked());

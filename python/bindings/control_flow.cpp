@@ -5,12 +5,14 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "bindings.h"
-#include "compile/split_module.h"
 #include "dispatch/alias.h"
 #include "dispatch/control_flow.h"
 #include "dispatch/recording.h"
 #include "ops/numbers/bodies.h"
+#include "runtime/module.h"
 
 namespace nb = nanobind;
 
@@ -47,6 +49,11 @@ void translate_check_failed(const std::exception_ptr& thrown, void* type) try {
   PyErr_SetObject(error.type().ptr(), error.ptr());
 }
 
+bool has_steps_beyond_cuts(Recording& recording) {
+  return std::ranges::any_of(recording.graph().nodes,
+                             [](const auto& node) { return node->is(Family::control) && node->op != Prim::cut; });
+}
+
 /// Gives a function that calls `record` within the recording that it is given first.
 template <class Result, class... Arguments>
 auto recorded(Result (*record)(Arguments...)) {
@@ -73,7 +80,10 @@ void bind_control_flow(nb::module_& module) {
       .def("__init__", [](Recording* place, DType default_float,
                           const Guesser& guesser) { new (place) Recording(default_float, guesser.guesses()); })
       .def_prop_ro("reads_numbers", [](const Recording& recording) { return recording.control_flow().reads_numbers(); })
-      .def("has_control_flow", [](Recording& recording) { return has_control_flow(recording.graph()); })
+      .def("depends_on_data", has_steps_beyond_cuts)
+      .def("write_back", &Recording::write_back)
+      .def("cut_around_call_out", &Recording::cut_around_call_out)
+      .def("has_pending_writes", &Recording::has_pending_writes)
       .def("assert_that", recorded(assert_that))
       .def("read_size", recorded(+[](const Tensor& size) { return read_number(size, {.lowest = 0}); }))
       .def("cond", recorded(+[](const Held& condition, const Body& if_true, const Body& if_false) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/size_ids.h"
+#include "kernel/fusion/placement.h"
 
 namespace fusee {
 namespace {
@@ -17,6 +18,10 @@ void for_each_size(AnyNode& node, Visit visit) {
 }
 
 }  // namespace
+
+bool has_own_strides(const Node& node) {
+  return node.op == Prim::input || node.op == Prim::update || node.op == Prim::copy || node.op == Prim::result;
+}
 
 std::set<int> sizes_used_by(const Node& node) {
   std::set<int> ids;
@@ -45,8 +50,10 @@ Node& PartGraph::add_like(const Node& node) {
 }
 
 void PartGraph::add_input(const Node& node) {
-  const Node stored{Prim::input, {}, {node.type.dtype, node.sizes(), contiguous_strides(node.sizes())}, node.type};
-  copies_[&node] = &add_like(node.op == Prim::input ? node : stored);
+  const Shape strides = has_own_strides(node) ? kernel::strides_of(node) : contiguous_strides(node.sizes());
+  copies_[&node] = &add_like({Prim::input, {}, {node.type.dtype, node.sizes(), strides}, node.type});
+  // Passes expect the inputs first.
+  std::rotate(graph_.nodes.begin() + input_count_++, graph_.nodes.end() - 1, graph_.nodes.end());
 }
 
 void PartGraph::add(const Node& node) {

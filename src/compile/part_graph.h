@@ -8,6 +8,8 @@ namespace fusee {
 
 /// The ids of the sizes in a node's type and attributes.
 std::set<int> sizes_used_by(const Node& node);
+/// Whether it keeps its strides between two parts, as the host needs. Other values are row-major there.
+bool has_own_strides(const Node& node);
 
 /// Copies some of a graph's nodes into a graph of their own. Its sizes are numbered anew, so that the parts of like
 /// layers come out the same.
@@ -35,6 +37,7 @@ class PartGraph {
   Node& add_like(const Node& node);
 
   Graph graph_;
+  int input_count_ = 0;
   std::vector<int> size_ids_;
   std::unordered_map<const Node*, Node*> copies_;
 };

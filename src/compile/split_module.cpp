@@ -23,6 +23,7 @@ bool is_repeated(const Node& node) {
   return node.is(Family::view) || (node.is(Family::source) && node.op != Prim::input);
 }
 bool is_effect(const Node& node) { return node.is(Family::storage) && node.op != Prim::copy; }
+bool is_written_by_host(const Node& node) { return node.op == Prim::update && node.operands[2] == node.operands[0]; }
 int size_read_by(const Node& read) { return *size_ids(read.size()).begin(); }
 
 /// A branch or a loop, by positions among the graph's nodes.
@@ -121,7 +122,13 @@ class Splitter {
     for (size_t position = begin; position < end; ++position) {
       const Node& node = at(position);
       if (!live_.contains(&node)) continue;
-      if (is_effect(node)) effects_.push_back(&node);
+      if (is_written_by_host(node)) {
+        store(&node, stored_.at(node.operands[0]));
+        done_.insert(&node);
+      } else if (is_effect(node)) {
+        effects_.push_back(&node);
+      }
+      has_written_inputs_ |= node.op == Prim::update;
       if (node.op == Prim::read || node.op == Prim::check) by_level[levels_.at(&node)].push_back(&node);
       if (node.op != Prim::exit_unless && node.op != Prim::cut && !regions_.contains(position)) continue;
       add_reads_and_checks(std::exchange(by_level, {}));
@@ -160,7 +167,11 @@ class Splitter {
 
   void add_check(const Node& check) {
     const Sym& margin = check.margin();
-    split_.module.steps.emplace_back(CheckStep{margin, check.origin ? *check.origin : "", check.problem()});
+    // A call that has changed its inputs cannot start over.
+    const std::string problem = check.problem().empty() && has_written_inputs_
+                                    ? "the data need another trace, but an earlier piece has written to a tensor"
+                                    : check.problem();
+    split_.module.steps.emplace_back(CheckStep{margin, check.origin ? *check.origin : "", problem});
     // Kernels simplify more if they know that a number is not negative.
     if (const std::set<int> ids = size_ids(margin); ids.size() == 1)
       if (const Sym bound = graph_.sizes[*ids.begin()] - margin; bound.is_constant())
@@ -294,18 +305,28 @@ class Splitter {
     CallStep step{.part = static_cast<int>(split_.graphs.size())};
     PartGraph part(graph_, nodes, lowest_);
     done_.insert(reads.begin(), reads.end());
+    // Inputs come in the order of their use, so that equal layers give equal parts.
+    std::unordered_set<const Node*> taken;
+    const auto take = [&](const Node* node) {
+      if (!stored_.contains(node) || !taken.insert(node).second) return;
+      step.inputs.push_back(stored_.at(node));
+      part.add_input(*node);
+    };
     for (const Node* node : nodes) {
-      if (stored_.contains(node)) step.inputs.push_back(stored_.at(node));
-      stored_.contains(node) ? part.add_input(*node) : part.add(*node);
       done_.insert(node);
+      if (stored_.contains(node)) continue;
+      std::ranges::for_each(node->operands, take);
+      part.add(*node);
     }
+    std::ranges::for_each(nodes, take);
     for (const auto& [value, buffer] : deliveries) {
       is_last ? part.add_output(*value) : part.add_copy(*value);
       step.outputs.push_back(buffer);
     }
     for (const Node* node : nodes) {
+      if (node->op == Prim::update && !stored_.contains(node)) store(node, stored_.at(node->operands[0]));
       if (is_last || stored_.contains(node) || is_repeated(*node) || !is_needed_later(node)) continue;
-      part.add_copy(*node);
+      has_own_strides(*node) ? part.add_output(*node) : part.add_copy(*node);
       store(node, step.outputs.emplace_back(new_temporary()));
     }
     for (const Node* read : reads) step.reads.push_back(size_read_by(*read));
@@ -343,6 +364,7 @@ class Splitter {
   Nodes effects_;
   /// For each size, the least value that the checks so far allow.
   std::vector<int64_t> lowest_;
+  bool has_written_inputs_ = false;
 };
 
 }  // namespace

@@ -50,8 +50,9 @@ void StepPlanner::plan(FunctionRef<void(Work)> compute) {
   if (planning_.excerpt != nullptr) return plan_excerpt(*planning_.excerpt, compute);
   program.guards = graph_.guards;
   for (const Node* output : graph_.outputs) {
-    require(owner_of(output)->op == Prim::copy && !buffers_.contains(owner_of(output)),
-            "each output must be a copy of its own");
+    const Node* owner = owner_of(output);
+    require((owner->op == Prim::copy || owner->op == Prim::result) && !buffers_.contains(owner),
+            "each output must be a copy of its own, or the result of a call-out");
     add_output(output);
   }
   for (const auto& node : graph_.nodes)

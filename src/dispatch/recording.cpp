@@ -67,7 +67,7 @@ Tensors Recording::call_out(int id, const std::string& name, const std::vector<S
     // Eager's strides overlap after an expand or an unfold, and a copy's cannot.
     const bool keeps_strides = tensor.alias && tensor.alias->is_invertible() &&
                                std::ranges::none_of(strides, [](const Sym& stride) { return stride == 0; });
-    if (value->op != Prim::input)
+    if (value->op != Prim::input && value->op != Prim::update)
       value =
           keeps_strides ? graph_.add(Prim::copy, {value}, {pair_strides(tensor.dtype(), strides)}) : graph_.copy(value);
     stored.push_back(value);
@@ -113,14 +113,16 @@ Graph Recording::finish(const std::vector<StridedTensor>& outputs) {
     graph_.outputs.push_back(graph_.add(Prim::copy, {read(tensor)}, {pair_strides(tensor.dtype(), strides)}));
 
   std::vector<std::pair<Node*, Node*>> updates;
-  for (const auto& [node, tensor] : inputs_) {
+  for (const auto& [node, tensor, version] : inputs_) {
     Node* contents = read(tensor);
-    if (contents == node) continue;
+    if (contents == version) continue;
     // A view of an input that is updated first would show the new contents.
     const auto is_viewed = [&](const auto& earlier) { return earlier.first == viewed(contents); };
-    updates.emplace_back(node, std::ranges::any_of(updates, is_viewed) ? graph_.copy(contents) : contents);
+    updates.emplace_back(version, std::ranges::any_of(updates, is_viewed) ? graph_.copy(contents) : contents);
   }
   for (const auto& [input, contents] : updates) graph_.add(Prim::update, {input, input, contents}, {replacing});
+  // Passes expect the inputs first, but a front end may add a weight when it is first used.
+  std::ranges::stable_partition(graph_.nodes, [](const auto& node) { return node->op == Prim::input; });
   return std::move(graph_);
 }
 

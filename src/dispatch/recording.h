@@ -50,11 +50,17 @@ class Recording {
   /// Has the host run the operator that it knows by `id`, and returns the results.
   Tensors call_out(int id, const std::string& name, const std::vector<StridedTensor>& operands, const Shape& integers,
                    const std::vector<StridedType>& results);
+  /// Before a splitting operator: writes the inputs back. `tensors` has one in each storage that is still in use.
+  void write_back(const Tensors& tensors, const Tensors& written_by_host);
+  /// Makes the last call-out a part of its own.
+  void cut_around_call_out();
   /// What the ranks of a group make of `value` together.
   Tensor collective(const Tensor& value, const Collective& collective);
 
   /// Whether an input has been written, by its position among the inputs.
   bool is_written(size_t input) const;
+  /// Whether it has been written since `write_back`.
+  bool has_pending_writes(size_t input) const;
   /// Whether an input's elements all have addresses of their own, as writing it needs. A yes is guarded.
   bool has_distinct_elements(size_t input);
 
@@ -65,6 +71,8 @@ class Recording {
   struct Input {
     Node* node;
     Tensor tensor;
+    /// What its memory holds: `node`, or the last update of it.
+    Node* version = node;
   };
 
   Graph graph_;

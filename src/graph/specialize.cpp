@@ -6,7 +6,7 @@
 
 namespace fusee {
 
-Graph specialize(const Graph& graph, const std::map<int, int64_t>& fixed) {
+Graph specialize(const Graph& graph, const std::map<int, Sym>& fixed) {
   const auto fix = [&](Sym& size) {
     if (fixed.empty() || size.is_constant()) return;
     size = substitute(size, [&](const Atom& atom) {

@@ -83,7 +83,7 @@ class Explorer {
     for (pt2::Recorded& recording : found_.recordings) {
       for (size_t i = 0; i < found_.interface.inputs.size(); ++i)
         found_.interface.inputs[i].is_written |= recording.is_written[i];
-      std::map<int, int64_t> constants;
+      std::map<int, Sym> constants;
       for (const auto& [id, guard] : pinned_in(recording.graph)) constants[id] = recording.graph.sizes[id].hint();
       recording.graph = specialize(recording.graph, constants);
     }

@@ -81,7 +81,7 @@ class Verifier {
       if (space == Space::temporary) use_temporary(index);
       const bool is_input = space == Space::input && index >= 0 && index < std::ssize(program_.inputs);
       require(is_input || space == Space::temporary, "a call reads a missing buffer");
-      require(!part.inputs[i].is_written || (is_last && is_input && program_.inputs[index].is_written),
+      require(!part.inputs[i].is_written || (is_input && program_.inputs[index].is_written),
               "a call writes what it may only read");
     }
     for (int i = 0; i < std::ssize(step.outputs); ++i) {

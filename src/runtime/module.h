@@ -2,7 +2,7 @@
 // branches and loops. Each of its parts is an ordinary program, to which such a number is an ordinary size.
 //
 // Its buffers are the inputs and outputs of the Program that holds it, and temporaries, which carry tensors from one
-// part to another. Those are row-major, and get their memory when a step gives them contents.
+// part to another. Those get their memory when a step gives them contents.
 #pragma once
 
 #include <optional>
@@ -81,7 +81,7 @@ struct Module {
   std::vector<int64_t> guesses;
   int temporary_count = 0;
   std::vector<Program> parts;
-  /// The last is a call, which gives all outputs and makes all writes to inputs. So a failed check has changed nothing.
+  /// The last is a call, which gives all outputs. Only it and the pieces before a splitting operator write to inputs.
   std::vector<ModuleStep> steps;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <map>
 
 #include "runtime/cpu/engine.h"
 #include "runtime/module_runner.h"
@@ -26,44 +27,70 @@ LoadOptions options_for(const CallStep& step, const Program& part, LoadOptions o
   return options;
 }
 
+size_t count_call_outs(const Program& part, Phase phase) {
+  return std::ranges::count_if(part.steps, [&](const Step& step) {
+    const auto* call_out = std::get_if<CallOutStep>(&step);
+    return call_out != nullptr && call_out->phase == phase;
+  });
+}
+
 class ModuleEngine final : public Engine {
  public:
   ModuleEngine(const Program& program, const LoadOptions& options)
       : module_(*program.module), runner_(program, options), first_steps_{0} {
     for (const Program& part : module_.parts) first_steps_.push_back(first_steps_.back() + part.steps.size());
-    // A GPU's engine holds on to the weights of its calls, so there each step has its own.
-    std::vector<std::shared_ptr<Engine>> on_cpu(module_.parts.size());
+    std::map<std::tuple<int, std::vector<size_t>, std::vector<size_t>>, std::shared_ptr<Engine>> shared;
+    int transfers = 0;
     for (const ModuleStep& any : module_.steps) {
       const auto* step = std::get_if<CallStep>(&any);
       if (step == nullptr) continue;
       const Program& part = module_.parts[step->part];
-      if (options.device == nullptr && !on_cpu[step->part]) on_cpu[step->part] = load_on_cpu(part, options);
-      engines_[step] = options.device == nullptr
-                           ? on_cpu[step->part]
-                           : options.device->load(part, options_.emplace_back(options_for(*step, part, options)));
+      LoadOptions& own = options_.emplace_back(options_for(*step, part, options));
+      own.capture &= count_call_outs(part, Phase::whole) < part.steps.size();
+      // Steps share an engine and its arena, unless that keeps their weights on its device.
+      std::shared_ptr<Engine>& engine = shared[{step->part, own.host_inputs, own.host_outputs}];
+      if (!engine || !own.frozen.empty())
+        engine = options.device == nullptr ? load_on_cpu(part, own) : options.device->load(part, own);
+      calls_.emplace(step, LoadedCall{engine, std::ssize(calls_), transfers});
+      transfers += static_cast<int>(count_call_outs(part, Phase::start));
     }
   }
 
   void run(const Call& call) override {
     std::ranges::fill(call.step_seconds, 0);
     runner_.run(call, [&](const CallStep& step, const Call& part_call) {
-      Engine& engine = *engines_.at(&step);
-      if (call.step_seconds.empty()) return engine.run(part_call);
-      std::vector<double> seconds(module_.parts[step.part].steps.size());
-      Call timed = part_call;
-      timed.step_seconds = seconds;
-      engine.run(timed);
+      const LoadedCall& loaded = calls_.at(&step);
+      if (call.step_seconds.empty() && call.capture < 0 && loaded.first_transfer == 0)
+        return loaded.engine->run(part_call);
+      Call own = part_call;
+      // Each step has a capture of its own for each size, since it has its own weights.
+      if (call.capture >= 0) own.capture = call.capture * std::ssize(calls_) + loaded.number;
+      if (loaded.first_transfer > 0)
+        own.call_out = [&](CallOut call_out) {
+          if (call_out.phase != Phase::whole) call_out.id += loaded.first_transfer;
+          call.call_out(call_out);
+        };
+      std::vector<double> seconds(call.step_seconds.empty() ? 0 : module_.parts[step.part].steps.size());
+      own.step_seconds = seconds;
+      loaded.engine->run(own);
       for (size_t i = 0; i < seconds.size(); ++i) call.step_seconds[first_steps_[step.part] + i] += seconds[i];
     });
   }
 
  private:
+  struct LoadedCall {
+    std::shared_ptr<Engine> engine;
+    int64_t number = 0;
+    /// A part numbers its transfers from 0, and the host those of the whole module.
+    int first_transfer = 0;
+  };
+
   const Module& module_;
   ModuleRunner runner_;
   /// For each part, where its steps begin among those of all parts.
   std::vector<size_t> first_steps_;
   std::deque<LoadOptions> options_;
-  std::unordered_map<const CallStep*, std::shared_ptr<Engine>> engines_;
+  std::unordered_map<const CallStep*, LoadedCall> calls_;
 };
 
 }  // namespace

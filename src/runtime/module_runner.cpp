@@ -45,6 +45,15 @@ size_t bytes_of(const Type& type, std::span<const int64_t> sizes, int64_t times 
   return checked_elements(type.sizes, sizes, times) * byte_size(type.dtype);
 }
 
+/// An operand of a call-out has eager's strides, which may leave gaps.
+size_t extent_of(const BufferView& view, std::span<const int64_t> sizes) {
+  const size_t dense = bytes_of(view.type, sizes);
+  int64_t last = 0;
+  for (int dim = 0; dim < view.type.rank(); ++dim)
+    last += (view.type.sizes[dim].evaluate(sizes) - 1) * view.strides[dim].evaluate(sizes);
+  return dense == 0 ? 0 : std::max<size_t>(dense, (last + 1) * byte_size(view.type.dtype));
+}
+
 }  // namespace
 
 /// What one running call has to itself.
@@ -151,7 +160,7 @@ class ModuleRunner::Run {
     }
     for (size_t i = outputs.size(); i < step.outputs.size(); ++i) {
       Buffer& buffer = frame_->temporaries[step.outputs[i].index];
-      allocate(buffer, bytes_of(part.outputs[i].type, frame_->part_sizes));
+      allocate(buffer, extent_of(part.outputs[i], frame_->part_sizes));
       outputs.push_back(buffer.data);
     }
     frame_->numbers.resize(step.reads.size());

@@ -10,12 +10,11 @@ from torch._guards import TracingContext
 from torch._subclasses import FakeTensor, FakeTensorMode
 
 from fusee import _native
-from fusee._direct import argument_symbols as _argument_symbols
-from fusee._direct import fake_tracer as _tracer
+from fusee._direct import model_recording as _tracer
 from fusee._direct import planning as _planning
 from fusee._direct.arguments import Arguments, Ones
 from fusee._direct.compiled_function import as_call
-from fusee._direct.planning import Planner
+from fusee._direct.planning import make_plan
 from fusee._direct.witness import Witness, roots_of
 from fusee._record import graph_recording as _tracing
 from fusee._record.dynamo_graph import DynamoGraph
@@ -74,13 +73,14 @@ def planned_for_cuda(traced, *args):
     """What `fusee.compile` makes of a call for sm_90, where meta tensors stand for those on CUDA."""
     fake_tensor = _tracer.fake_tensor
 
-    def claiming_cuda(mode, real, sizes, strides):
-        device = torch.device("cuda:0") if real.is_meta else real.device
-        return fake_tensor(mode, SimpleNamespace(dtype=real.dtype, requires_grad=False, device=device), sizes, strides)
+    def claiming_cuda(mode, real, example):
+        fake = fake_tensor(mode, real, example)
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            meta = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device="meta")
+            return FakeTensor(mode, meta, torch.device("cuda:0")) if real.is_meta else fake
 
     with (
         mock.patch.object(_tracer, "fake_tensor", claiming_cuda),
-        mock.patch.object(_argument_symbols, "fake_tensor", claiming_cuda),
         mock.patch.object(_tracing, "open_device", return_value=SimpleNamespace(target=_native.cuda_target(90))),
         # The witness names another device than the trace.
         mock.patch.object(_planning, "first_mismatch", return_value=None),
@@ -88,4 +88,4 @@ def planned_for_cuda(traced, *args):
         call = as_call(args, {})
         arguments = Arguments(call, traced._dynamic_dims)
         witness = Witness(roots_of(traced.function, arguments, None), call, arguments, is_dry=True)
-        return Planner(witness, arguments, traced.options, Ones.APART).plan
+        return make_plan(witness, arguments, traced.options, Ones.APART)[0]

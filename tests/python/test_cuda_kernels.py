@@ -79,8 +79,7 @@ def test_a_step_of_generation(length, quantize, tmp_path, no_grad):
         mask = torch.ones(1, 64, dtype=torch.bool)
         caches = [[torch.zeros(1, heads, 64, size).bfloat16() for heads, size in generator._shapes] for _ in range(2)]
         state = torch.zeros((), dtype=torch.int64), mask, mask.long(), *caches
-    (piece,) = planned_for_cuda(generator._traced_for(1, length), tokens, *state).pieces
-    step = piece.builds[None]
+    step = planned_for_cuda(generator._traced_for(1, length), tokens, *state).build
     assert step.place.type == "cuda" and not step.call_outs
     # The native loop reads the logits, and writes the tokens, in the host's memory.
     assert step.signature["host_inputs"] == step.signature["host_outputs"] == [0]

@@ -76,7 +76,7 @@ def check_stack(run, whole, shapes, within=MODEL_BOUND):
 
 def transfers_of(run):
     """Of a model that has been called, and whose passes are forced."""
-    (strategy,) = run.forward._bindings[0].loaded.pieces[0].variants[None].strategies.values()
+    (strategy,) = run.forward._bindings[0].loaded.variant.strategies.values()
     return strategy.describe([12])
 
 

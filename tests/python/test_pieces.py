@@ -68,7 +68,7 @@ def test_after_the_warm_up_nothing_compiles(log):
     with counting() as grown:
         fusee.warm_up(run, torch.randn(3, 16))
     assert grown["pieces_compiled"] == 3 * 3 and not seen
-    assert "piece 2: built for the size 8 in" in log()
+    assert "built for the size 8 in" in log()
     grown = serve(twin, run, 8, 1, 2, 100)
     assert grown["kernels_compiled"] == grown["graphs"] == 0
     with pytest.raises(RuntimeError, match="after the warm-up, since the number of arguments"):
@@ -127,6 +127,55 @@ def test_torch_compile_takes_the_same_options():
     model = Model()
     grown = serve(copy.deepcopy(model), compiled(model, dynamic=True, options=SPLIT | {"capture_sizes": [8]}), 5, 7)
     assert (grown["pieces"], grown["pieces_compiled"], grown["replays"]) == (2 * LAYERS + 1, 3, LAYERS + 1)
+
+
+@torch.library.custom_op("test_pieces::attend", mutates_args=["cache"])
+def attend(x: torch.Tensor, cache: torch.Tensor) -> torch.Tensor:
+    seen.append((x, cache.data_ptr()))
+    cache[-1] += x.sum(0)
+    return x + cache.sum(0)
+
+
+attend.register_fake(lambda x, cache: torch.empty_like(x))
+
+
+def test_a_cache_is_written_where_it_lies_by_pieces_and_by_the_operator():
+    def fn(x, caches):
+        before, row = caches.clone(), caches[1, 0]
+        for layer in range(3):
+            caches[layer, 1] = x[0] * 2
+            x = attend(x.tanh(), caches[layer]) + row
+        return x, before * 1, caches[2]
+
+    run, caches = traced(fn, {"caches": []}, splitting_ops=[attend]), torch.randn(5, 4, 16)[2:]
+    for batch in (3, 3, 7):
+        agree(fn, torch.randn(batch, 16), caches, run=run, within=MODEL_BOUND)
+    seen.clear()
+    with counting() as grown:
+        assert run(torch.randn(2, 16), caches)[2].data_ptr() == caches[2].data_ptr()
+    assert [address for _, address in seen] == [each.data_ptr() for each in caches] and not grown["graphs"]
+
+
+def test_a_splitting_operator_gets_eagers_strides_and_may_keep_its_operand():
+    fn = lambda x, cache: attend((x * 2)[:, ::2], cache) + attend((x + 1)[:, :8].T.contiguous().T, cache)
+    run, x = traced(fn, splitting_ops=[attend]), torch.randn(5, 16)
+    fusee.warm_up(run, x, torch.zeros(2, 8))
+    seen.clear()
+    run(x, torch.zeros(2, 8)), run(-x, torch.zeros(2, 8))
+    assert torch.equal(seen[0][0], x[:, ::2] * 2) and torch.equal(seen[1][0], x[:, :8] + 1)
+    assert seen[1][0].stride() == (1, 5)
+
+
+def test_overlapping_arguments_are_traced_again_in_pieces():
+    def fn(x, cache, other):
+        other.mul_(2)
+        return attend(x, cache) + other
+
+    run = traced(fn, splitting_ops=[attend])
+    for _ in range(2):
+        x, ours = torch.randn(3, 16), torch.randn(4, 16)
+        theirs = ours.clone()
+        torch.testing.assert_close((run(x, ours[:3], ours[1:]), ours), (fn(x, theirs[:3], theirs[1:]), theirs))
 
 
 def test_a_fake_kernel_that_promises_another_shape_is_named():

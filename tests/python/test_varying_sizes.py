@@ -25,7 +25,7 @@ def for_any_size(way, folder, model, x, dims, **options):
     return shipped(folder, model, (x,), None, shapes.dynamic_shapes(as_module(model), (x,)), **options)
 
 
-@pytest.mark.parametrize("way", ["torch.compile", pytest.param("file", marks=whole_build)])
+@ways
 def test_a_size_times_a_fraction_rounds_as_in_python(way, tmp_path):
     # PyTorch cannot save the other two in a `.pt2`.
     roundings = (torch.sym_int,) if way == "file" else (torch.sym_int, math.ceil, round)

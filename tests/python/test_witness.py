@@ -63,7 +63,7 @@ def reseeding(_, x):
 
 def catching(_, x):
     try:
-        return x / x.abs().max().item()
+        return x / 2 if x.abs().max().item() > 0 else x
     except:  # noqa: E722
         return x
 
@@ -96,8 +96,7 @@ REFUSED = {
     "the class of a tensor": (lambda _, x: x * (2 if type(x) is torch.Tensor else 3), "does not do what eager does"),
     "a polynomial": (lambda _, x, f=np.poly1d([1, 2]): x * float(f(1)), "poly1d"),  # noqa: B008
     "shuffling": (lambda _, x: (random.seed(0), x[random.sample(range(3), 3)])[1], "Random"),
-    "vmap": (lambda _, x: torch.vmap(torch.sum)(x), "vmap"),
-    "cond": (lambda _, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "cond"),
+    "jvp": (lambda _, x: torch.func.jvp(torch.sin, (x,), (x,))[1], "takes a function"),
 }
 
 

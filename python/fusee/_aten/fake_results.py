@@ -47,7 +47,7 @@ class FakeResults:
 
     @staticmethod
     def shared_by(mode: FakeTensorMode, symbols: Sequence[Any]) -> "FakeResults":
-        """The recordings of a trace's pieces then find what the trace has worked out."""
+        """Each recording in that mode then finds what earlier ones have worked out."""
         return mode.__dict__.setdefault("_fusee_results", FakeResults(mode, symbols))
 
     def call(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], gives_view: bool) -> Any:

@@ -46,7 +46,7 @@ class PrimeSizes:
         if op.overloadpacket not in _ALONG_ONE_DIMENSION:
             return not _ONLY_MULTIPLYING.isdisjoint((op, op.overloadpacket)) or torch.Tag.pointwise in op.tags
         dim, operands = args[1] if len(args) > 1 else 0, args[0] if op is aten.cat.default else args[:1]
-        numbers = [*(x.shape[dim] if -x.dim() <= dim < x.dim() else None for x in operands), *args[2:]]
+        numbers: list[Any] = [*(x.shape[dim] if -x.dim() <= dim < x.dim() else None for x in operands), *args[2:]]
         is_static = not kwargs and all(type(x) is int for x in numbers)
         return is_static and sum(numbers[: len(operands)]) < _SMALLEST_PRIME
 

@@ -8,23 +8,18 @@ import torch
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from fusee import _native
+from fusee._aten.fake_results import FakeResults, unbounded_meta
 from fusee._core.internals import FakeTensorMode
 from fusee._core.internals.dynamo import ConstantSource
 from fusee._core.internals.symbolic import PythonPrinter, UnlocatedShapeEnv, int_oo
 from fusee._direct.arguments import Leaf, Ones
-from fusee._direct.fake_tracer import fake_tensor
-from fusee._direct.piece import Formula
+from fusee._direct.formula import FROM_DATA, Formula
 from fusee._record.symbols import Symbols
 
 
 class ArgumentSymbols:
     def __init__(self, leaves: list[Leaf], ones: Ones) -> None:
-        self._shape_env = UnlocatedShapeEnv(
-            specialize_zero_one=False,
-            duck_shape=False,
-            allow_scalar_outputs=False,
-            allow_dynamic_output_shape_ops=False,
-        )
+        self._shape_env = UnlocatedShapeEnv(specialize_zero_one=False, duck_shape=False)
         self.mode = FakeTensorMode(shape_env=self._shape_env)
         self._ones = ones
         self._recording = _native.Recording(_native.DType.f32)
@@ -41,15 +36,27 @@ class ArgumentSymbols:
         # The first dynamic size of a tensor, which `compile_sizes` and `capture_sizes` are about, among the numbers.
         self.batch: Any = None
         self.examples = [self._example(leaf) for leaf in leaves]
+        FakeResults.shared_by(self.mode, self.sizes)
 
-    def formula(self, number: Any) -> Any:
+    def flat(self) -> list[Any]:
+        """The sizes, and then a meta tensor for each of the call's tensors."""
+        return [*self.sizes, *(x for x in self.examples if isinstance(x, torch.Tensor))]
+
+    def leaves(self) -> Formula:
+        """Gives the arguments' leaves from a list that begins as `flat` does."""
+        places = {id(x): f"s[{place}]" for place, x in enumerate(self.flat())}
+        return Formula(f"[{', '.join(places.get(id(x)) or str(x) for x in self.examples)}]")
+
+    def formula(self, number: Any) -> Formula:
         """Call it once the trace is over, when it is known which sizes are equal."""
         expression = number.node.expr
-        if expression.is_Integer:
-            return int(expression)
         if expression not in self._formulas:
-            self._formulas[expression] = Formula(self._printer.doprint(expression))
+            is_of_sizes = self._is_of_sizes(expression)
+            self._formulas[expression] = Formula(self._printer.doprint(expression)) if is_of_sizes else FROM_DATA
         return self._formulas[expression]
+
+    def _is_of_sizes(self, expression: sympy.Basic) -> bool:
+        return self._printer.names.keys() >= expression.free_symbols
 
     def batch_dims(self) -> list[tuple[int, int]]:
         """For each size that has turned out to be the batch: the number of its leaf, and its dimension."""
@@ -64,7 +71,8 @@ class ArgumentSymbols:
 
     def margins(self) -> list[_native.Sym]:
         asserted = [check.expr for checks in self._shape_env.deferred_runtime_asserts.values() for check in checks]
-        for condition in [guard.expr for guard in self._shape_env.guards] + asserted:
+        # The program itself checks what is assumed of numbers from data.
+        for condition in filter(self._is_of_sizes, [guard.expr for guard in self._shape_env.guards] + asserted):
             self._symbols.assume(condition)
         self._symbols.assume_ranges(self._shape_env.var_to_range)
         return _native.margins_of(self._recording)
@@ -82,7 +90,10 @@ class ArgumentSymbols:
         def stride(dim: int) -> Any:
             known = leaf.strides[dim]
             if dim not in strides and known is None:
-                strides[dim] = self._symbol(leaf.value.stride(dim), first + len(sizes) + dim, lowest=2)
+                # Results are laid out in the order of the strides, so PyTorch has to be able to prove that.
+                own, others = leaf.value.stride(dim), leaf.strides
+                lowest = 1 + max([1, *(x for x in others if type(x) is int and x < own)])
+                strides[dim] = self._symbol(own, first + len(sizes) + dim, lowest)
             elif dim not in strides:
                 strides[dim] = (
                     known
@@ -93,7 +104,7 @@ class ArgumentSymbols:
 
         in_order = [stride(dim) for dim in range(len(sizes))]
         self.expected += self._symbols.integers(in_order)
-        return fake_tensor(self.mode, leaf.value, sizes, in_order)
+        return unbounded_meta(sizes, in_order, 0, leaf.value.dtype)
 
     def _size(self, leaf: Leaf, dim: int, place: int) -> Any:
         value, label = leaf.sizes[dim], leaf.dynamic.get(dim)

@@ -151,8 +151,10 @@ class Arguments:
             return Tree(Kind.NUMBER, int)
         if not isinstance(value, torch.Tensor):
             return None
-        if type(value) not in _PLAIN_TENSORS or value.is_nested or value.is_neg() or value.layout != torch.strided:
+        if type(value) not in _PLAIN_TENSORS or value.is_nested or value.layout != torch.strided:
             raise _native.Unsupported(f"{name} is not a plain tensor")
+        if value.is_neg() or value.is_conj():
+            raise _native.Unsupported(f"{name} is not a plain tensor, but a lazily negated or conjugated one")
         rank = value.dim()
         if len(path) == 2 and not all(-rank <= dim < rank for dim in dims or ()):
             raise ValueError(f"fusee: 'dynamic_dims' gives {list(dims or ())} for {name}, which has {rank} dimensions.")
@@ -160,7 +162,9 @@ class Arguments:
         dynamic = {dim % rank: label for dim, label in chosen.items() if -rank <= dim < rank}
         self.leaves.append(Leaf(path, name, value, dynamic, _explain_strides(value, bool(dynamic))))
         device = None if value.is_cpu else value.device
-        return Tree(Kind.TENSOR, type(value), (value.dtype, device, value.requires_grad, rank, value.layout))
+        return Tree(
+            Kind.TENSOR, type(value), (value.dtype, device, value.requires_grad, rank, value.layout, value.is_complex())
+        )
 
 
 def _explain_strides(tensor: torch.Tensor, is_dynamic: bool) -> list[Any]:

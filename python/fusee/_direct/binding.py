@@ -9,18 +9,15 @@ import torch
 from fusee import _native
 from fusee._core.internals import TensorGuards
 from fusee._direct.plan import LoadedPlan
-from fusee._direct.reading import Reading
 from fusee._direct.snapshot import Snapshot, first_difference
 
 
 @dataclasses.dataclass(frozen=True)
 class Binding:
     loaded: LoadedPlan
-    # The description of the arguments that it was made for, and of the model. Then what leads to the latter.
+    # The description of the arguments that it was made for, and of the model.
     arguments: dict[str, str]
     description: dict[str, str]
-    roots: dict[str, Any]
-    reading: Reading
     # The weights that no path leads to.
     unfound: dict[str, torch.Tensor]
     # The rest is the model as it was when last looked at. `problem` says why the plan does not hold for that.
@@ -45,7 +42,7 @@ class Binding:
         return _native.is_unchanged(*self.watched) and self.has_layouts(*self.tensors)
 
     def renewed(self, snapshot: Snapshot | None = None) -> "Binding":
-        snapshot = snapshot or Snapshot(self.roots, self.reading)
+        snapshot = snapshot or self.loaded.followed.snapshot()
         found = snapshot.tensors | self.unfound
         tensors = tuple(x for x in found.values() if x.layout == torch.strided and not x.is_nested)
         self.loaded.find_returned(snapshot)
@@ -62,4 +59,4 @@ class Binding:
         )
 
     def without_weights(self) -> "Binding":
-        return Binding(self.loaded, self.arguments, self.description, self.roots, self.reading, self.unfound)
+        return Binding(self.loaded, self.arguments, self.description, self.unfound)

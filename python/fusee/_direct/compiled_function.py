@@ -11,7 +11,6 @@ import torch
 from fusee import _native
 from fusee._core.context import INTERCEPTED, current_context
 from fusee._core.falling_back import NeedsGradients, fall_back
-from fusee._core.locks import new_lock
 from fusee._core.options import Options
 from fusee._core.weight_names import refuse_unmatched
 from fusee._direct.arguments import Arguments, Call, DynamicDims
@@ -24,16 +23,14 @@ from fusee._direct.snapshot import first_difference
 from fusee._direct.transcript import first_mismatch
 from fusee._direct.under_dynamo import UnderDynamo, is_beyond_dynamo
 from fusee._direct.varying import VaryingSizes
-from fusee._direct.witness import ChangedInDryRun, Witness, roots_of
+from fusee._direct.witness import TRACING, ChangedInDryRun, Witness, roots_of
 from fusee._execute.calibrating import calibrate
 
 # An argument that is new at every call must not keep adding more.
 _MOST_TRACES = 64
 # How many runs in a row may set a lazy model up, before that counts as what it does at each call.
 _MOST_SETTING_UP = 2
-# Tracing changes settings of PyTorch's that all threads share.
-_TRACING = new_lock()
-# How often a call that waits for it checks whether the model that is being witnessed may be waiting for this call.
+# How often a call that waits for `TRACING` checks whether the model being witnessed may be waiting for this call.
 _PATIENCE_SECONDS = 0.05
 
 _is_compiling = torch.compiler.is_compiling
@@ -103,7 +100,7 @@ class CompiledFunction:
         if other := self._other_for(call):
             return other(*args, **kwargs)
         self._calibrate()
-        while not _TRACING.acquire(timeout=_PATIENCE_SECONDS):
+        while not TRACING.acquire(timeout=_PATIENCE_SECONDS):
             if (running := Witness.running) and running.may_block:
                 return self._run_eagerly(*args, **kwargs)
         try:
@@ -111,7 +108,7 @@ class CompiledFunction:
             with collector_paused():
                 answer = None if self._find(call) or self._other_for(call) else self._witness_call(call)
         finally:
-            _TRACING.release()
+            TRACING.release()
         return answer[0] if answer else self(*args, **kwargs)
 
     def prepare(self, call: Call) -> Found:
@@ -119,7 +116,7 @@ class CompiledFunction:
         if found := self._find(call):
             return found
         self._calibrate()
-        with _TRACING, collector_paused():
+        with TRACING, collector_paused():
             while not (found := self._find(call)):
                 arguments = self._admit(call)
                 self._add_plan(self._witness(call, arguments, is_dry=True), arguments)
@@ -129,12 +126,12 @@ class CompiledFunction:
         self.options.serving.clear()
         call = as_call(args, kwargs)
         loaded, flat = self.prepare(call)
-        loaded.pack(flat)
+        loaded.variant.warm_up(flat)
         # The model's code may treat some sizes apart, as it often does 1. Others it may refuse.
         for size in sorted({1, *self.options.compile_sizes, *self.options.capture_sizes}):
             try:
                 other, values = self.prepare(self._resized(call, loaded, size))
-                other.pack(values)
+                other.variant.warm_up(values)
             except ChangedInDryRun:
                 raise
             except (RuntimeError, IndexError, ValueError, AssertionError) as error:
@@ -275,15 +272,12 @@ class CompiledFunction:
                 _native.log("the trace is not cached: it reads a tensor that another process could not find")
             elif cache:
                 cache.store(plan)
-        for built in plan.pieces:
-            if built.problem:
-                fall_back(built.problem, self.options)
+        if plan.problem:
+            fall_back(plan.problem, self.options)
         described = Arguments(call, self._dynamic_dims.with_varying(plan.varying)).description
-        facts = described, witness.snapshot.description, witness.roots, witness.reading, unfound
-        self._bindings = (Binding(LoadedPlan(plan, self.options), *facts).renewed(witness.snapshot), *self._bindings)
-        for built in plan.pieces:
-            built.builds = dict.fromkeys(built.builds)  # type: ignore[assignment]  # The runners have the programs now.
-        _native.count("pieces", len(plan.steps))
+        loaded = LoadedPlan(plan, witness.followed, self.options)
+        binding = Binding(loaded, described, witness.snapshot.description, unfound)
+        self._bindings = (binding.renewed(witness.snapshot), *self._bindings)
         _native.count("compile_seconds", time.perf_counter() - start)
         return True
 
@@ -297,22 +291,21 @@ class CompiledFunction:
         return PlanCache(witness, opened, self._dynamic_dims, self.options)
 
     def _trace(self, witness: Witness, call: Call, opened: Arguments) -> tuple[Plan, dict[str, torch.Tensor]]:
-        from fusee._direct.planning import Planner
+        from fusee._direct.planning import make_plan
 
-        known = {built.problem for binding in self._bindings for built in binding.loaded.plan.pieces}
+        known = {None, *(binding.loaded.plan.problem for binding in self._bindings)}
         stop = Abandon("", is_about_sizes=True)
         for arguments, ones in self._sizes.ways(call, opened):
             # What depends on data at one size does so at all, unless that data is itself made of a size.
             if not stop.is_about_sizes and any(leaf.dynamic for leaf in arguments.leaves):
                 continue
             try:
-                planner = Planner(witness, arguments, self.options, ones)
-                problems = {built.problem for built in planner.plan.pieces} - known - {None}
-                if planner.plan.matcher().match(call, (), {}) is None:
+                plan, unfound = make_plan(witness, arguments, self.options, ones)
+                if plan.matcher().match(call, (), {}) is None:
                     raise Abandon("its trace does not hold for the very call that was traced", is_about_sizes=True)
-                if arguments.varying and problems:
-                    raise Abandon(str(problems.pop()), is_about_sizes=True)
-                return planner.plan, planner.unfound
+                if arguments.varying and plan.problem not in known:
+                    raise Abandon(str(plan.problem), is_about_sizes=True)
+                return plan, unfound
             except Abandon as failure:
                 stop = failure
                 _native.log(f"a trace was abandoned, since {stop.reason}")

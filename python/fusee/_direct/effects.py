@@ -10,7 +10,7 @@ from fusee._aten.operators import describe
 from fusee._core import internals
 from fusee._core.frozen import ReleasedWeight
 from fusee._core.internals import OpOverload, schema_of
-from fusee._direct.piece import map_operands, tensors_in
+from fusee._direct.operands import map_operands, tensors_in
 
 aten = torch.ops.aten
 
@@ -44,6 +44,8 @@ class Effects(internals.DispatchMode):
         # The storages that belong to arrays. A trace holds a copy of such a one.
         self._borrowed: set[int] = set()
         self.is_dry = is_dry
+        # In a body that the data may not lead to. Nothing is computed or written then, since an index may be invalid.
+        self.is_surveying = False
         self._unfollowed = unfollowed
         self._new: set[int] = set()
         # The storages whose values a dry run may get wrong.
@@ -76,6 +78,9 @@ class Effects(internals.DispatchMode):
             return func(*args, **kwargs)
         if any(kind.__torch_dispatch__ not in _WITHOUT_DISPATCH for kind in types):
             return NotImplemented
+        if self.is_surveying and not about.gives_view:
+            with self._unfollowed():
+                return _surveyed(func, args, kwargs)
         self.has_drawn |= torch.Tag.nondeterministic_seeded in func.tags
         targets = [] if about.changes_view else _targets(func, args, kwargs)
         if func is aten.lift_fresh.default and not args[0].untyped_storage().resizable():
@@ -146,6 +151,17 @@ def _targets(func: OpOverload, args: Any, kwargs: Any) -> list[torch.Tensor]:
     given = dict(zip((argument.name for argument in schema_of(func).arguments), args, strict=False))
     updates = given.get("training") or given.get("use_input_stats")
     return tensors_in([given.get("running_mean"), given.get("running_var")]) if updates else []
+
+
+def _surveyed(func: OpOverload, args: Any, kwargs: Any) -> Any:
+    operands = tensors_in([*args, *kwargs.values()])
+    try:
+        return _results_for(func, args, kwargs, operands)
+    except Abandon:
+        # Only a run gives the sizes of `nonzero` and its like.
+        if torch.Tag.dynamic_output_shape not in func.tags or describe(func).is_custom or operands[0].is_cuda:
+            raise
+        return func(*args, **kwargs)
 
 
 def _sizes_of_large_product(func: OpOverload, args: Sequence[Any]) -> tuple[int, ...] | None:

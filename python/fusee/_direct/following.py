@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from fusee._core.internals import MEMBER_TABLES, SUBMODULES
+from fusee._core.internals.names import GRADIENT_TRANSFORMS
 from fusee._direct import purity
 from fusee._direct.bytecode import Chain, Line, lines_of
 from fusee._direct.reading import Reading, kind_of
@@ -34,6 +35,8 @@ _NOTICED = frozenset(
 )
 # PyTorch calls these again from inside a function mode.
 _OPERATORS = ("torch.nn.", "torch.functional")
+# Trusted code calls these, for the model.
+_ALWAYS_FOLLOWED = (*_OPERATORS, GRADIENT_TRANSFORMS)
 _METHODS_OF_C = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _LISTS_OF_MODULES = torch.nn.ModuleList | torch.nn.ModuleDict | torch.nn.Sequential
 _OF_THE_OBJECT_ITSELF = ("__dict__", "__class__", "__getattribute__", "__getattr__", "__setattr__", "__reduce_ex__")
@@ -102,7 +105,7 @@ class Follower:
             return self._enter_trusted(frame, module) if code.co_name in _NOTICED else None
         # PyTorch's machinery uses the same libraries for its own ends.
         is_for_model = id(code) in self.snapshot.codes or (frame.f_back and frame.f_back.f_trace)
-        if not is_for_model and purity.is_library(module) and not str(module).startswith(_OPERATORS):
+        if not is_for_model and purity.is_library(module) and not str(module).startswith(_ALWAYS_FOLLOWED):
             return None
         if self.snapshot.is_cache_miss(code):
             self.is_filling_cache = True

@@ -1,6 +1,5 @@
 """Keeps plans on disk, so that a warm start neither traces nor compiles."""
 
-import dataclasses
 import functools
 import hashlib
 import io
@@ -71,8 +70,7 @@ class PlanCache:
 
     def store(self, plan: Plan) -> None:
         try:
-            pieces = [dataclasses.replace(built, piece=_pickled(built.piece)) for built in plan.pieces]
-            self._stored.insert(0, _pickled(dataclasses.replace(plan, pieces=pieces)))
+            self._stored.insert(0, _pickled(plan))
         except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
             return _native.log(f"the trace is not cached: {error}")
         _native.store_in_cache(self._key(), pickle.dumps(self._stored[:_MOST_PLANS]))

@@ -2,21 +2,25 @@
 
 import contextlib
 import gc
+import math
 import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.types import py_sym_types
 
 from fusee._core.internals import FakeTensor
+from fusee._core.internals.names import CHECKS, LOOP_MODULE
 from fusee._core.patching import patched
 from fusee._direct import purity
 from fusee._direct.bytecode import lines_of
 from fusee._direct.effects import Abandon
 from fusee._direct.following import is_signal_handler, tracing_calls
-from fusee._direct.witness import Witness
+from fusee._direct.snapshot import Snapshot
+from fusee._direct.witness import Followed
 
 _NUMBERS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _CALCULATIONS = [
@@ -27,10 +31,10 @@ _CALCULATIONS = [
 class Rehearsal:
     """The run on fakes. It is abandoned before any line that the witness has not run, whose effects nobody has seen."""
 
-    def __init__(self, witness: Witness, has_symbols: bool) -> None:
-        self._witness, self._has_symbols = witness, has_symbols
+    def __init__(self, followed: Followed, snapshot: Snapshot, shape_env: Any) -> None:
+        self._lines, self._snapshot, self._symbols = followed.lines, snapshot, shape_env.var_to_range
         # Only at fixed sizes does an operator's error that the model catches recur at each call.
-        self.passes_errors = witness.has_raised and not has_symbols
+        self.passes_errors = followed.has_raised and not self._symbols
         # Kept, in case the code catches it.
         self.stop: Abandon | None = None
         # A frame's variable that is about to get a size's value, and has to get the size itself.
@@ -52,7 +56,7 @@ class Rehearsal:
 
     def _on_call(self, frame: types.FrameType, *_: Any) -> Any:
         code = frame.f_code
-        if id(code) in self._witness.lines and not self._witness.snapshot.is_cache_miss(code):
+        if id(code) in self._lines and not self._snapshot.is_cache_miss(code):
             frame.f_trace_lines = not purity.is_library(frame.f_globals.get("__name__"))
             return self._on_line
         is_called_by_model = frame.f_back is not None and frame.f_back.f_trace is not None
@@ -67,9 +71,9 @@ class Rehearsal:
             frame.f_locals[variable] = size
         if event == "line":
             code, number = frame.f_code, frame.f_lineno
-            if number not in self._witness.lines[id(code)]:
+            if number not in self._lines[id(code)]:
                 raise self.abandon(f"it reaches {code.co_filename}:{number} only while it is traced")
-            if self._has_symbols and "type" in code.co_names and _may_ask_type_of_size(frame):
+            if "type" in code.co_names and _may_ask_type_of_size(frame, bool(self._symbols)):
                 raise self.abandon(f"it asks for the type of a size at {code.co_filename}:{number}")
         return self._on_line
 
@@ -95,7 +99,16 @@ class Rehearsal:
         def comparing(original: Any) -> Callable[..., Any]:
             def call(size: Any, other: Any) -> Any:
                 answer = original(size, other)
-                return bool(answer) if type(answer) is torch.SymBool and self._is_asked_by_model() else answer
+                if type(answer) is not torch.SymBool or not self._is_asked_by_model():
+                    return answer
+                frame = sys._getframe(1)
+                if answer.node.hint is None and _takes_symbolic_condition(frame):
+                    return answer
+                try:
+                    return bool(answer)
+                except GuardOnDataDependentSymNode:
+                    line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+                    raise self.abandon(about_data(line), is_about_sizes=False) from None
 
             return call
 
@@ -117,7 +130,7 @@ class Rehearsal:
                 line = lines_of(frame.f_code).get(frame.f_lineno) if frame.f_trace == self._on_line else None
                 if not (line and line.conversion and frame.f_lasti in line.conversion[1] and frame.f_trace_lines):
                     return original(size)
-                self._converted = frame, line.conversion[0], size
+                self._converted = frame, line.conversion[0], math.trunc(size) if type(size) is torch.SymFloat else size
                 return 0
 
             return call
@@ -138,17 +151,21 @@ class Rehearsal:
                 stack.callback(members.pop, "__class__")
             for name in _CALCULATIONS:
                 stack.enter_context(patched(torch.SymInt, name, calculating(name, getattr(torch.SymInt, name))))
-            for name in ("__int__", "__index__"):
-                stack.enter_context(patched(torch.SymInt, name, converting(getattr(torch.SymInt, name))))
+            for kind, name in ((torch.SymInt, "__int__"), (torch.SymInt, "__index__"), (torch.SymFloat, "__int__")):
+                stack.enter_context(patched(kind, name, converting(getattr(kind, name))))
             yield
 
     def _remove_fakes(self) -> None:
         """The real run stored what was there already, such as its argument, and this one has stored the fake of it."""
-        for change in self._witness.snapshot.watch.changes():
+        for change in self._snapshot.watch.changes():
             stored = change.new if isinstance(change.new, set) else [change.new]
             if change.store and any(isinstance(x, (FakeTensor, *py_sym_types)) for x in stored):
                 change.store(change.old)
             self.stop = Abandon(change.as_reason(), has_effect=True)
+
+
+def about_data(line: str) -> str:
+    return f"its Python code depends on data at {line}"
 
 
 def _stays_in_range(name: str, other: Any) -> bool:
@@ -159,10 +176,17 @@ def _stays_in_range(name: str, other: Any) -> bool:
     return abs(other) <= most.get(name, abs(other))
 
 
-def _may_ask_type_of_size(frame: types.FrameType) -> bool:
+def _takes_symbolic_condition(frame: types.FrameType) -> bool:
+    """Whether a comparison of numbers from data goes to a check or a loop. Other code could tell it from a `bool`."""
+    line, caller = lines_of(frame.f_code).get(frame.f_lineno), frame.f_back
+    is_checked = line is not None and not line.attributes.isdisjoint(CHECKS)
+    return is_checked or (caller is not None and caller.f_globals.get("__name__") == LOOP_MODULE)
+
+
+def _may_ask_type_of_size(frame: types.FrameType, has_symbols: bool) -> bool:
     """Nothing can make `type` say `int`."""
     line = lines_of(frame.f_code).get(frame.f_lineno)
     if line is None or not any(chain[0] == "type" for chain in line.globals):
         return False
-    names_size = not line.attributes.isdisjoint(("shape", "size", "numel"))
+    names_size = not line.attributes.isdisjoint(("item", "tolist", *(("shape", "size", "numel") * has_symbols)))
     return names_size or any(type(frame.f_locals.get(chain[0])) in py_sym_types for chain in line.locals)

@@ -25,6 +25,7 @@ from fusee._aten.torchao import inner_tensors, is_from_torchao, is_torchao_tenso
 from fusee._core.dtensors import is_dtensor
 from fusee._core.frozen import ReleasedWeight
 from fusee._core.internals import IS_PARAMETER, LOCAL_TENSOR, MEMBER_TABLES, STATE_DICT_TABLES, without_torch_function
+from fusee._core.internals.names import VMAP_MODULE
 from fusee._direct import purity
 from fusee._direct.bytecode import REFLECTIVE_BUILTINS, Chain, digest_of_code
 from fusee._direct.contents import PLAIN_VALUES, Parts, Unwatchable, digest, open_contents, open_trusted
@@ -379,7 +380,8 @@ class Snapshot:
             # What it wraps may be the user's. The functions of C that it holds are its own business.
             cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
             parts = [(f"{path}.<{name}>", self.watch.cell(path, cell)) for name, cell in cells]
-            return text, [(name, x) for name, x in parts if callable(x) and not isinstance(x, _BUILTINS)]
+            wrapped = [(name, x) for name, x in parts if callable(x) and not isinstance(x, _BUILTINS)]
+            return text, parts if module == VMAP_MODULE else wrapped
         self.codes.add(id(code))
         parts = self._attributes(path, vars(function), kind_of(function))
         if code not in self._reading.codes:

@@ -17,15 +17,26 @@ from torch.types import py_sym_types
 
 from fusee._core.internals import names, without_torch_function
 from fusee._direct import purity
+from fusee._direct.formula import FROM_DATA, Formula
+from fusee._direct.operands import tensors_in
 from fusee._direct.outcome import Outcome
-from fusee._direct.piece import Formula, tensors_in
 from fusee._direct.trees import VALUES, Kind
 
 # A call's arguments, and the watch on its weights, cover what these ask about a tensor.
 _QUERIES = frozenset(
     {"dim", "ndim", "ndimension", "size", "shape", "stride", "numel", "nelement", "__len__", "element_size", "itemsize"}
     | {"nbytes", "dtype", "device", "layout", "type", "get_device", "requires_grad", "is_contiguous", "is_same_size"}
-    | {"is_floating_point", "is_complex", "is_signed", "is_neg", "is_nested", "is_quantized", "is_sparse", "is_meta"}
+    | {
+        "is_floating_point",
+        "is_complex",
+        "is_signed",
+        "is_neg",
+        "is_conj",
+        "is_nested",
+        "is_quantized",
+        "is_sparse",
+        "is_meta",
+    }
     | {
         "is_sparse_csr",
         "is_mkldnn",
@@ -40,7 +51,7 @@ _QUERIES = frozenset(
     }
     | {"result_type", *names.TENSOR_QUERIES, "dim_order", "is_leaf", "names", "has_names", "__dir__"}
 )
-# These fail on a fake, unless it is a constant.
+# On a fake these give a symbol or fail, unless it is a constant.
 READING_VALUES = frozenset(
     {"item", "tolist", "__bool__", "__int__", "__float__", "__complex__", "__index__", "__contains__"}
     | {"is_nonzero", "equal", "allclose", "__iter__", "__format__"}
@@ -83,6 +94,7 @@ class Transcript:
         """If the arguments are fakes, `originals` are the real ones, which count as the same."""
         self.refusal: str | None = None
         self.has_raised = False
+        self.is_paused = False
         self._listing = Listing()
         self._numbers: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
         self._count = 0
@@ -95,7 +107,9 @@ class Transcript:
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
         """For a function mode, whose own frame has to be the one that calls this."""
         name = _name_of(function)
-        if name in _QUERIES and name != "type" or not _is_for_model(sys._getframe(2)):
+        # Only a trace calls `sym_float` and its like, and a fake's `tolist` never reaches the mode.
+        is_query = name in _QUERIES and name != "type" or name.startswith("sym_") or name == "tolist"
+        if is_query or self.is_paused or not _is_for_model(sys._getframe(2)):
             return run()
         tokens = [name]
         self._add(tokens, args)
@@ -202,6 +216,8 @@ def first_mismatch(traced: Listing, real: Listing, sizes: Sequence[int]) -> str 
             return type(theirs) is tuple and root(ours[0]) == root(theirs[0])
         if type(ours) is not Formula:
             return ours == theirs
+        if ours == FROM_DATA:
+            return type(theirs) is not tuple
         value = ours.of(sizes)
         if type(value) is float and isinstance(theirs, str):  # SymPy may reorder the arithmetic.
             return theirs[-1:].isdigit() and math.isclose(value, float(theirs), rel_tol=1e-14)

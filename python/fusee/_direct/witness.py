@@ -4,7 +4,7 @@ import contextlib
 import enum
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,14 +18,17 @@ from fusee._core.context import current_context
 from fusee._core.dtensors import refuse_split_heads, seeing_only_shards
 from fusee._core.gpu_switches import gpu_switches
 from fusee._core.internals.names import COLLECTIVE_MODULES
+from fusee._core.locks import new_lock
+from fusee._core.patching import patched
 from fusee._direct.arguments import Arguments, Call
+from fusee._direct.bodies import WITH_BODIES, with_flat_results, witness_bodies
 from fusee._direct.bytecode import has_except_clause
 from fusee._direct.effects import Abandon, Effects
 from fusee._direct.following import Follower, tracing_calls
+from fusee._direct.operands import tensors_in
 from fusee._direct.outcome import Outcome
-from fusee._direct.piece import tensors_in
 from fusee._direct.purity import is_library
-from fusee._direct.reading import kind_of
+from fusee._direct.reading import Reading, kind_of
 from fusee._direct.snapshot import Setting, Snapshot
 from fusee._direct.transcript import READING_VALUES, Transcript
 from fusee._direct.trees import Kind
@@ -33,6 +36,8 @@ from fusee._direct.watch import Change
 from fusee._distributed.functional import functional_form
 
 _COLLECTIVES = ("torch.distributed.distributed_c10d", *COLLECTIVE_MODULES)
+# Held by a witness and by a trace, which change settings of PyTorch's that all threads share.
+TRACING = new_lock()
 
 
 def _dropping(position: int, name: str, switch: str | None = None, default: bool = True) -> Callable[..., bool]:
@@ -76,7 +81,7 @@ def roots_of(function: Callable[..., Any], arguments: Arguments, device: str | N
 @contextlib.contextmanager
 def as_compiling() -> Iterator[None]:
     """Libraries ask `torch.compiler.is_compiling` before they look at a tensor's values."""
-    with internals.compiling_flag_set(), with_eager_padding():
+    with internals.compiling_flag_set(), internals.bodies_left_uncompiled(), with_eager_padding():
         yield
 
 
@@ -88,6 +93,21 @@ class ChangedInDryRun(RuntimeError):
             "only sets itself up at its first call, make that call before. If it changes its state at each call, use "
             "torch.compile."
         )
+
+
+class Followed(NamedTuple):
+    """What a trace needs to know of its witness."""
+
+    roots: dict[str, Any]
+    reading: Reading
+    # The lines that have run, by the `id` of their code.
+    lines: dict[int, set[int]]
+    # Whether the model has caught an operator's error.
+    has_raised: bool
+
+    def snapshot(self) -> Snapshot:
+        """Of the model as it is now."""
+        return Snapshot(self.roots, self.reading)
 
 
 class Witness:
@@ -109,7 +129,7 @@ class Witness:
         self.result: Any = None
         self._stack = contextlib.ExitStack()
         self._follower = follower = Follower(roots, self._leave)
-        self.reading, self.lines, self.objects = follower.reading, follower.lines, follower.snapshot.objects
+        self.reading, self.objects = follower.reading, follower.snapshot.objects
         is_dry = is_dry or follower.snapshot.has_partial_weights
         leaves = [leaf.value for leaf in arguments.leaves]
         self._effects = Effects(is_dry, leaves, follower.unfollowed)
@@ -126,6 +146,7 @@ class Witness:
 
         self.is_dry = self._effects.is_dry
         self.has_live_dropout, self.has_raised = functions.has_live_dropout, functions.transcript.has_raised
+        self.followed = Followed(roots, self.reading, follower.lines, self.has_raised)
         # What it changed, if it only set the model up, as a lazy one's first run does. Later runs will differ from it.
         self.setting_up = self._judge_changes()
         drawn = [x for x, old in generators.items() if self._effects.has_drawn and not torch.equal(old, x.get_state())]
@@ -228,6 +249,8 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if isinstance(func, internals.HigherOrderOperator) and func.name() in WITH_BODIES:
+            return with_flat_results(functools.partial(self._run_bodies, func.name()), args, self, lambda x: x)
         run = functools.partial(func, *args, **kwargs)
         if (
             self._effects.is_dry
@@ -243,6 +266,26 @@ class _Functions(TorchFunctionMode):
         # The snapshot has torchao's version, and all attributes of its objects.
         with self._follower.unfollowed() if is_for_torchao(types) else contextlib.nullcontext():
             return self.transcript.call(func, args, kwargs, run)
+
+    def _run_bodies(self, name: str, args: list[Any]) -> list[Any]:
+        """The transcript lists each body once, as the trace does, however often the data have it run."""
+        transcript, effects = self.transcript, self._effects
+        is_listed = not transcript.is_paused
+
+        def survey(body: Any, *operands: Any) -> list[Any]:
+            try:
+                with patched(transcript, "is_paused", not is_listed), patched(effects, "is_surveying", True):
+                    return body(*operands)
+            except (Exception, Abandon) as error:
+                transcript.refusal = transcript.refusal or f"a body of {name} fails without its data: {error}"
+                return []
+
+        with patched(transcript, "is_paused", True):
+            results = witness_bodies(name, args, survey, effects.is_dry or effects.is_surveying)
+        results = [x.clone() if isinstance(x, torch.Tensor) else x for x in results]
+        if effects.is_dry:
+            effects.note_held_back(tensors_in(results))
+        return results
 
     def _pass_over(self, collective: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         try:

@@ -15,7 +15,6 @@ from fusee._direct.arguments import DynamicDims
 from fusee._direct.compiled_function import CompiledFunction, as_call
 from fusee._direct.compiled_module import Kept
 from fusee._dynamo.changed_weights import checking_layouts
-from fusee._dynamo.pieces import compile_in_pieces
 from fusee._dynamo.shards import compile_unwrapped, needs_unwrapping
 from fusee._execute.calibrating import calibrate
 from fusee._record.compiled_graph import CompiledGraph
@@ -57,10 +56,9 @@ def backend(
 def _calibrated(options: Options, given: _Calls) -> Options:
     """Dynamo is busy with one graph of one call, so Fusee's own tracer runs the examples, once for all graphs."""
     model, is_compiled_whole = calling_model()
-    if model is None or not is_compiled_whole or options.needs_pieces:
+    if model is None or not is_compiled_whole:
         raise ValueError(
-            "fusee: under torch.compile, the option 'calibration' needs `torch.compile(module)`, and no options for "
-            "pieces. Use fusee.compile."
+            "fusee: under torch.compile, the option 'calibration' needs `torch.compile(module)`. Use fusee.compile."
         )
 
     def compile_exactly(exact: Options) -> Callable[..., Any]:
@@ -87,8 +85,6 @@ def _calibrated(options: Options, given: _Calls) -> Options:
 
 
 def _compile_plain(module: fx.GraphModule, example_inputs: Sequence[Any], parsed: Options) -> Callable[..., Any]:
-    if parsed.needs_pieces:
-        return compile_in_pieces(module, parsed)
     # Outside Dynamo's compile, a graph has only variants that check all of their arguments.
     run = CompiledGraph(module, example_inputs, parsed).run
     return checking_layouts(run, module, lambda arguments: CompiledGraph(module, arguments, parsed).run)

@@ -1,6 +1,7 @@
 """Runs an operator in PyTorch from inside a program."""
 
 import enum
+import itertools
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -93,19 +94,18 @@ class CallOut:
             _native.count("fallback_calls", 1)
         # The graph already holds autocast's casts.
         with torch.no_grad(), without_autocast():
-            held = [
-                torch.view_as_complex(tensor_in(buffer)) if is_complex else tensor_in(buffer)
-                for buffer, is_complex in zip((*operands, *results), self.is_complex, strict=True)
-            ]
+            buffers: Any = itertools.zip_longest((*operands, *results), self.is_complex, self.positions)
+            held = [_held(x, is_complex) if at is None else arguments[at] for x, is_complex, at in buffers]
             journal, destinations = _this_thread.journal, held[len(operands) :]
+            written: list[Any]
             if self.op is None:
                 written, returned, _this_thread.kept = [], _this_thread.kept, []
             elif journal is None or self.is_fallback:
-                written, returned = self._call(arguments, held[: len(operands)], destinations, integers)
+                written, returned = self._call(held[: len(operands)], destinations, integers)
             else:
                 if journal.position == len(journal.outcomes):
                     with patched(_this_thread, "journal", None):
-                        journal.outcomes.append(self._call(arguments, held[: len(operands)], destinations, integers))
+                        journal.outcomes.append(self._call(held[: len(operands)], destinations, integers))
                 written, returned = journal.outcomes[journal.position]
                 journal.position += 1
             if self.keeps_results:
@@ -115,11 +115,9 @@ class CallOut:
                 if value is not None:
                     self._store(destination, value)
 
-    def _call(
-        self, arguments: Sequence[Any], operands: list[Any], destinations: list[Any], integers: list[int]
-    ) -> tuple[list[Any], list[Any]]:
+    def _call(self, operands: list[Any], destinations: list[Any], integers: list[int]) -> tuple[list[Any], list[Any]]:
         """The tensors that the operator has written, and the leaves of what it has returned."""
-        tensors = [self._operand(index, operand, arguments) for index, operand in enumerate(operands)]
+        tensors = [self._operand(index, operand) for index, operand in enumerate(operands)]
         for index, destination in zip(self.written, destinations, strict=False):
             tensors[index] = _empty_like(destination, tensors[index].device).copy_(tensors[index])
 
@@ -128,7 +126,11 @@ class CallOut:
                 return [filled(item) for item in value] if isinstance(value, list) else value
             if value.is_integer:
                 return integers[value.index]
-            return tensors[value.index].as_strided(*filled(value.view)) if value.view else tensors[value.index]
+            tensor = tensors[value.index]
+            if not value.view:
+                return tensor
+            sizes, strides, offset = filled(value.view)
+            return tensor.as_strided(sizes, strides, tensor.storage_offset() + offset)
 
         returned = tree_leaves(self.op(*filled(self.args), **{name: filled(x) for name, x in self.kwargs.items()}))
         if getattr(self.op, "namespace", "").startswith(FUNCTIONAL):
@@ -137,10 +139,9 @@ class CallOut:
                 wait_tensor(result)
         return [tensors[index] for index in self.written], returned
 
-    def _operand(self, index: int, tensor: torch.Tensor, arguments: Sequence[Any]) -> torch.Tensor:
-        position = self.positions[index]
-        if position is not None:
-            return arguments[position]
+    def _operand(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
+        if self.positions[index] is not None:
+            return tensor
         if self.on_host[index] and not tensor.is_cpu:
             return _on_host(tensor)
         # A user's operator may keep its operand, but the buffer is reused after the call.
@@ -152,11 +153,16 @@ class CallOut:
         if 0 in destination.stride() and value.dim() == destination.dim():
             value = value[tuple(slice(None if stride else 1) for stride in destination.stride())]
         if value.shape != destination.shape or value.dtype != destination.dtype:
+            name = self.op.name() if self.op else "an operator"
             raise RuntimeError(
-                f"fusee: {self.op.name() if self.op else 'an operator'} gave a {value.dtype} tensor of shape {list(value.shape)}, but its fake "
-                f"kernel promised a {destination.dtype} tensor of shape {list(destination.shape)}."
+                f"fusee: {name} gave a {value.dtype} tensor of shape {list(value.shape)}, but its fake kernel "
+                f"promised a {destination.dtype} tensor of shape {list(destination.shape)}."
             )
         destination.copy_(value)
+
+
+def _held(buffer: Buffer, is_complex: bool) -> torch.Tensor:
+    return torch.view_as_complex(tensor_in(buffer)) if is_complex else tensor_in(buffer)
 
 
 def tensor_in(buffer: Buffer) -> torch.Tensor:

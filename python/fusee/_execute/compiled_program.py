@@ -1,6 +1,6 @@
 """A compiled form of a graph before it is loaded: plain data, which the cache can hold."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +12,7 @@ from fusee._core.frozen import Packer
 from fusee._core.listener import listener
 from fusee._core.options import Options
 from fusee._core.weight_names import WeightLabel
+from fusee._execute.batch_sizes import ByBatchSize
 from fusee._execute.call_outs import CallOut
 from fusee._execute.sources import Source
 from fusee._execute.tuning import tune, tuning_settings
@@ -20,7 +21,7 @@ from fusee._execute.variant import Variant
 if TYPE_CHECKING:
     from fusee._execute.strategies import SharedVariant, Strategies, Transfers
 
-    AnyVariant = Variant | SharedVariant
+    AnyVariant = Variant | SharedVariant | ByBatchSize
 
 HOST_VERSION = str(torch.__version__)
 
@@ -61,12 +62,29 @@ class CompiledProgram:
     strategies: "Strategies | None" = None
     # Only for calibration, which compiles it in other ways.
     graph: _native.FinishedGraph | None = None
+    # The position of the argument that is the batch's size, and the builds for `compile_sizes`.
+    batch_position: int | None = None
+    by_batch: dict[int, "CompiledProgram"] = field(default_factory=dict)
+    piece_count: int = 0
 
     @property
     def place(self) -> torch.device:
         return self.recorded.place
 
+    @property
+    def may_start_over(self) -> bool:
+        """Whether a check on data may end a call after it has run operators in PyTorch."""
+        return bool(self.call_outs) and self.program.reads_numbers
+
     def load(self, options: Options) -> "AnyVariant":
+        _native.count("pieces", self.piece_count)
+        general = self._load_strategies(options)
+        if not (self.by_batch or options.capture_sizes):
+            return general
+        by_batch = {size: build._load_strategies(options) for size, build in self.by_batch.items()}
+        return ByBatchSize(general, by_batch, self.batch_position, options.capture_sizes)
+
+    def _load_strategies(self, options: Options) -> "AnyVariant":
         if self.strategies is None:
             return self._load(self.program, options)
         from fusee._execute.strategies import SharedVariant, Transfers

@@ -83,7 +83,7 @@ class Generator:
 
         def bind_step() -> tuple[Any, int]:
             loaded, flat = self._traced_for(*following.shape).prepare(as_call((following, *state), {}))
-            bound = loaded.whole.bind(flat) if loaded.whole else None
+            bound = loaded.variant.bind(flat)
             if bound is None:
                 raise _native.Unsupported("its step is not one program")
             state[0].fill_(len(decoder.sequences[0]) - 1)
@@ -96,7 +96,7 @@ class Generator:
         loaded, logits = self._prefill(torch.tensor(decoder.sequences, device="cpu"), state, job.architecture)
         if job.seed is not None:
             # Ranks that share a model have to draw the same tokens.
-            decoder.seed(getattr(loaded.whole, "first_ranks", int)(job.seed))
+            decoder.seed(getattr(loaded.variant, "first_ranks", int)(job.seed))
         if decode(logits, job.architecture.rereads_at):
             tokens = torch.tensor(decoder.sequences, device="cpu")
             # The padding of a sequence that has ended may lie outside the vocabulary.

@@ -48,6 +48,8 @@ class CallOuts:
     def __init__(self, recording: _native.Recording, symbols: Symbols, values: Values, numbers: DataNumbers) -> None:
         self._recording, self._symbols, self._values, self._numbers = recording, symbols, values, numbers
         self._calls: list[tuple[CallOut, list[Any]]] = []
+        # Whether the call that is being added is that of a splitting operator.
+        self.cuts = False
 
     def finish(self) -> list[CallOut]:
         """Fake kernels are careless about results that only gradients need, so those that nothing read are dropped."""
@@ -73,6 +75,14 @@ class CallOuts:
             for target in written
             if about.is_custom and any(x is not target and values.root(x) is values.root(target) for x in given)
         ]
+        if self.cuts:
+            # It gets the arguments themselves, or views of them, and so writes a KV cache where it lies.
+            roots = [values.root(x) for x in given]
+            retyped = {id(root) for x, root in zip(given, roots, strict=True) if _is_retyped(x, root.fake)}
+            own = {id(root): root for root in roots if root.position is not None and id(root) not in retyped}
+            shared += [root.fake for root in own.values()]
+            self._recording.write_back(values.storages(), [values[x] for x in written if id(values.root(x)) in own])
+            written = [x for x in written if id(values.root(x)) not in own]
         operands = _Operands(values, self._symbols, shared)
         call = CallOut(
             about.stand_in or func, operands.slotted(args), {k: operands.slotted(x) for k, x in kwargs.items()}
@@ -116,6 +126,8 @@ class CallOuts:
         call.is_complex = [torch.is_tensor(x) and x.is_complex() for x in (*tensors, *written, *kept)]
         stored = [(values[fake], values.strides(fake)) for fake in tensors]
         made = recording.call_out(len(self._calls), name, stored, integers, types)
+        if self.cuts:
+            recording.cut_around_call_out()
         self._calls.append((call, returned))
         for target, value in zip(written, made, strict=False):
             recording.write(values[target], value)
@@ -129,6 +141,10 @@ class CallOuts:
             if own is not result:
                 expand = _native.find_operator("aten::expand")
                 values.bind(result, recording.call(expand, [value, values.sizes(result)], {})[0])
+
+
+def _is_retyped(view: torch.Tensor, base: torch.Tensor) -> bool:
+    return view.dtype != base.dtype or view.is_conj() != base.is_conj() or view.is_neg()
 
 
 def _without_repeats(fake: torch.Tensor) -> torch.Tensor:

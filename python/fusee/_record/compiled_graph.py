@@ -46,6 +46,28 @@ class Variants:
         self._warned_of: set[str] = set()
         self._lock = new_lock()
 
+    def run_compiled(self, arguments: tuple[Any, ...]) -> Sequence[Any] | None:
+        """None if the call has to run in PyTorch."""
+        general, outputs, numbers, journal = self._general, None, (), None
+        try:
+            if general and self._may_start_over:
+                with (journal := Journal()).attempt():
+                    outputs = general.run(arguments)
+            elif general:
+                outputs = general.run(arguments)
+        except _native.CheckFailed as failure:
+            numbers = failure.numbers
+        if outputs is None and not self._runs_eagerly:
+            try:
+                outputs = self._run_specialized(arguments, numbers, journal)
+            except _native.Unsupported as reason:
+                self._give_up(reason)
+                # Other data may well be served.
+                self._runs_eagerly = not numbers
+        if outputs is None:
+            _native.count("fallback_calls", 1)
+        return outputs
+
     def _run_specialized(
         self, arguments: tuple[Any, ...], numbers: Sequence[int | None] = (), journal: Journal | None = None
     ) -> Sequence[Any]:
@@ -110,7 +132,7 @@ class Variants:
         _native.log(f"recorded in {1000 * (time.perf_counter() - start):.1f} ms")
         self._report_missing(trace.missing)
         build = trace.build()
-        self._may_start_over |= bool(build.call_outs) and build.program.reads_numbers
+        self._may_start_over |= build.may_start_over
         variant = build.load(self._options)
         _native.count("graphs", 1)
         _native.count("compile_seconds", time.perf_counter() - start)
@@ -148,23 +170,5 @@ class CompiledGraph(Variants):
             self._give_up(reason)
 
     def run(self, *arguments: Any) -> Any:
-        general, outputs, numbers, journal = self._general, None, (), None
-        try:
-            if general and self._may_start_over:
-                with (journal := Journal()).attempt():
-                    outputs = general.run(arguments + self._attributes)
-            elif general:
-                outputs = general.run(arguments + self._attributes)
-        except _native.CheckFailed as failure:
-            numbers = failure.numbers
-        if outputs is None and not self._runs_eagerly:
-            try:
-                outputs = self._run_specialized(arguments + self._attributes, numbers, journal)
-            except _native.Unsupported as reason:
-                self._give_up(reason)
-                # Other data may well be served.
-                self._runs_eagerly = not numbers
-        if outputs is None:
-            _native.count("fallback_calls", 1)
-            return self._graph.module(*arguments)
-        return outputs
+        outputs = self.run_compiled(arguments + self._attributes)
+        return self._graph.module(*arguments) if outputs is None else outputs

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -32,11 +33,11 @@ from fusee._record.data_dependent import RecordAgain
 from fusee._record.dynamo_graph import DynamoGraph
 from fusee._record.origins import line_of
 from fusee._record.outputs import OutputPlan
-from fusee._record.recorder import Recorder
+from fusee._record.splitting import SplittingRecorder
 from fusee._record.symbols import NeedsExample
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
-_ABOUT_DATA = (
+ABOUT_DATA = (
     internals.DataDependentOutputException,
     internals.DynamicOutputShapeException,
     GuardOnDataDependentSymNode,
@@ -50,6 +51,8 @@ class GraphRecording:
     Without it they are those of `arguments`, and each of `groups` becomes views of a storage that follows the graph's
     own arguments. `numbers` are those that a call has read from its data, as `CheckFailed` has them.
     """
+
+    _recorder_type = SplittingRecorder
 
     def __init__(
         self,
@@ -72,11 +75,11 @@ class GraphRecording:
         self._switches = gpu_switches()
         guesser, plans_collectives = _native.Guesser(numbers), True
         while True:
-            self._recorder = Recorder(self._mode, self._options, guesser, plans_collectives)
+            self._recorder = self._recorder_type(self._mode, self._options, guesser, plans_collectives)
             with contextlib.suppress(RecordAgain):
                 self._record_keeping_modes()
                 # The ranks choose their strategy by the sizes of all collectives, before the first begins.
-                if not (self._recorder.has_collectives and self._recorder.recording.has_control_flow()):
+                if not (self._recorder.has_collectives and self._recorder.recording.depends_on_data()):
                     break
                 plans_collectives = False
         self.missing = self._recorder.missing
@@ -97,18 +100,39 @@ class GraphRecording:
     def program(self, passes: dict[str, bool], target: _native.DeviceTarget | None) -> _native.Program:
         return compile_graph(self._finish({}), self._recorded(), self._options, passes, target)
 
-    def _finish(self, fixed: dict[Any, int]) -> _native.FinishedGraph:
+    def _finish(self, fixed: dict[int, int]) -> _native.FinishedGraph:
         if self._finished is None:
-            self._recorder.recording.set_origin("the graph's outputs")
-            self._finished = self._recorder.recording.finish(self._outputs.stored)
-        sizes = {self._recorder.symbols.number_of(symbol): value for symbol, value in fixed.items()}
-        return _native.specialize(self._finished, sizes) if sizes else self._finished
+            recorder = self._recorder
+            recorder.set_origin("the graph's outputs")
+            replaced = recorder.symbols.replaced_sizes()
+            self._finished = _native.specialize(recorder.recording.finish(self._outputs.stored), replaced)
+        return _native.specialize(self._finished, fixed) if fixed else self._finished
 
-    def build(self, fixed: dict[Any, int] | None = None) -> CompiledProgram:
-        """`fixed` gives values to some of PyTorch's symbols."""
-        signature, options = self._signature(), self._options
+    def build(self, batch: Any = None) -> CompiledProgram:
+        """`batch` is the size that `compile_sizes` and `capture_sizes` are about. By default it is the first symbol."""
+        recorder, options = self._recorder, self._options
+        if unknown := [number for number in options.eager_pieces if number >= recorder.piece_count]:
+            raise ValueError(
+                f"fusee: 'eager_pieces' names {unknown}, but the pieces are 0 to {recorder.piece_count - 1}."
+            )
+        if batch is None:
+            batch = next((x for root in recorder.values.inputs for x in root.fake.shape if type(x) is not int), None)
+        general, number = self._build({}), recorder.symbols.number_of(batch)
+        if number is not None:
+            general.batch_position = recorder.symbols.size_positions[number]
+            for size in options.compile_sizes:
+                try:
+                    general.by_batch[size] = self._build({number: size})
+                except _native.Unsupported as reason:
+                    _native.log(f"no build for the size {size}: {reason}")
+        general.piece_count = recorder.piece_count
+        return general
+
+    def _build(self, fixed: dict[int, int]) -> CompiledProgram:
+        """`fixed` gives values to some of the program's sizes."""
+        signature, options, start = self._signature(), self._options, time.perf_counter()
         signature["frozen"] = list(self.weights) if options.freezes else []
-        graph, strategies = self._finish(fixed or {}), None
+        graph, strategies = self._finish(fixed), None
         if self._recorder.has_collectives:
             from fusee._execute.strategies import Strategies
 
@@ -116,6 +140,9 @@ class GraphRecording:
             graph = strategies.graph_to_compile()
         device = open_device(options.device, self.device)
         program = compile_graph(graph, self._recorded(), options, options.passes, device.target if device else None)
+        _native.count("pieces_compiled", max(program.part_count - len(self._recorder.pieces_in_pytorch), 0))
+        sizes = f"the size {next(iter(fixed.values()))}" if fixed else "the sizes that were traced"
+        _native.log(f"built for {sizes} in {1000 * (time.perf_counter() - start):.1f} ms")
         members = {self._graph.argument_count + index: group for index, group in enumerate(self._groups)}
         bases = [signature["inputs"][index] for index in self._written]
         written = [position for base in bases for position in members.get(base, [base])]
@@ -145,17 +172,15 @@ class GraphRecording:
         with self._mode, unbacked, internals.enable_python_dispatcher(), seeing_only_shards(recorder):
             self._view_storages(fakes)
             outputs = self._interpret(dict(zip(self._graph.inputs, fakes, strict=False)) | floats)
-        if any(
-            root.fake.grad_fn is not history for root, history in zip(recorder.values.inputs, histories, strict=True)
-        ):
+        inputs = recorder.values.inputs
+        if any(root.fake.grad_fn is not history for root, history in zip(inputs, histories, strict=False)):
             raise NeedsGradients
-        self._written = [index for index in range(len(histories)) if recorder.recording.is_written(index)]
+        self._written = [index for index in range(len(inputs)) if recorder.recording.is_written(index)]
         for index in self._written:
             if not recorder.recording.has_distinct_elements(index):
-                raise NeedsExample(recorder.values.inputs[index].position)
+                raise NeedsExample(inputs[index].position)
         self._outputs = OutputPlan(recorder, outputs, fakes)
 
-        inputs = recorder.values.inputs
         writes_host = any(inputs[index].fake.device.type == "cpu" for index in self._written)
         self.device = common_device(
             recorder.values.devices, "a write to an input" if writes_host else recorder.host_work
@@ -251,7 +276,7 @@ class GraphRecording:
             raise
         except _native.Unsupported as error:
             raise _native.Unsupported(f"{recorder.origin}: {error}") from None
-        except _ABOUT_DATA as error:
+        except ABOUT_DATA as error:
             raise _native.Unsupported(
                 f"{recorder.origin} depends on data: {str(error).partition(chr(10))[0]}"
             ) from None

@@ -36,6 +36,7 @@ class Symbols:
         self._integers: dict[sympy.Expr, _native.Sym] = {}
         self._folded: set[sympy.Expr] = set()
         self._examples: dict[sympy.Symbol, Any] = {}
+        self._sizes: list[torch.SymInt] = []
         self._floats: set[sympy.Symbol] = set()
         self._float_arguments: list[tuple[int, torch.SymFloat]] = []
         self._fixed: set[sympy.Symbol] = set()
@@ -51,11 +52,18 @@ class Symbols:
         self._integers[symbol] = self._recording.add_size(int(lowest) if lowest.is_Integer else None, number.node.hint)
         self._numbers[symbol] = _native.Number(self._integers[symbol])
         self._folded = folded_floats(number.node.shape_env)
+        self._sizes.append(number)
         self.size_positions.append(position)
 
-    def number_of(self, symbol: sympy.Symbol) -> int:
-        """Among the program's sizes."""
-        return list(self._examples).index(symbol)
+    def number_of(self, size: Any) -> int | None:
+        """Among the program's sizes, if it is one of them."""
+        symbol = size.node.expr if isinstance(size, torch.SymInt) else None
+        return list(self._examples).index(symbol) if symbol in self._examples else None
+
+    def replaced_sizes(self) -> dict[int, Integer]:
+        """By their numbers, the sizes that PyTorch has found since to be constant, or to follow from others."""
+        pairs = enumerate(zip(self._examples, self._sizes, strict=True))
+        return {number: self.integer(size) for number, (symbol, size) in pairs if size.node.expr != symbol}
 
     def bind_float(self, position: int, number: torch.SymFloat, tensor: _native.Tensor) -> None:
         self._float_arguments.append((position, number))

@@ -65,10 +65,14 @@ class Values:
     def root(self, fake: torch.Tensor) -> Root:
         return self._roots[self[fake].storage]
 
+    def storages(self) -> list[_native.Tensor]:
+        """A tensor in each."""
+        return [root.value for root in self._roots.values()]
+
     def unchanged_argument(self, fake: torch.Tensor) -> int | None:
-        """The position of the argument that `fake` is, if it is one and has not been written so far."""
+        """The position of the argument that `fake` is, if it is one and no write to it is pending."""
         for index, root in enumerate(self.inputs):
-            if root.fake is fake and not self._recording.is_written(index):
+            if root.fake is fake and not self._recording.has_pending_writes(index):
                 return root.position
         return None
 

@@ -48,7 +48,7 @@ int merge_duplicates(Graph& graph) {
   // An update gives its storage a new name, so reads on either side of it never look alike.
   std::unordered_set<Node*, OperationHash, SameOperation> seen(graph.nodes.size());
   return rewrite(graph, [&](Node& node) -> Node* {
-    if (node.op == Prim::input || node.is(Family::storage)) return nullptr;
+    if (node.op == Prim::input || node.op == Prim::cut || node.is(Family::storage)) return nullptr;
     return *seen.insert(&node).first;
   });
 }

@@ -4,18 +4,21 @@ This module has what `import torch` has loaded already, so that a warm start pay
 """
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from fusee._core.internals.support import attribute, required
+from fusee._core.patching import patched
 
 with required():
     from torch._C._dynamo.guards import TensorGuards as TensorGuards
     from torch._decomp.decompositions import cudnn_batch_norm as cudnn_batch_norm
     from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
     from torch._guards import TracingContext as TracingContext
+    from torch._higher_order_ops import utils as _higher_order
     from torch._ops import HigherOrderOperator as HigherOrderOperator
     from torch._ops import OpOverload as OpOverload
     from torch._ops import OpOverloadPacket as OpOverloadPacket
@@ -29,8 +32,10 @@ with required():
     from torch.nn.modules import module as _module
     from torch.utils import _python_dispatch
     from torch.utils._device import DeviceContext as DeviceContext
+    from torch.utils._pytree import tree_flatten as tree_flatten
     from torch.utils._pytree import tree_leaves as tree_leaves
     from torch.utils._pytree import tree_map_only as tree_map_only
+    from torch.utils._pytree import tree_unflatten as tree_unflatten
 
     _C: Any = torch._C
 
@@ -46,11 +51,13 @@ with required():
     nn_functions = _C._nn
     canonical_mask = torch.nn.functional._canonical_mask
     assume = torch._check
+    attribute(_higher_order, "setup_compilation_env")
     READ_ITEM, ASSERT_SCALAR = torch.ops.aten._local_scalar_dense.default, torch.ops.aten._assert_scalar.default
 
     # Tensors.
     has_symbolic_sizes = attribute(torch.Tensor, "_has_symbolic_sizes_strides")
     storage_address = attribute(torch.UntypedStorage, "_cdata")
+    is_batched = _C._functorch.is_batchedtensor
     has_storage = _C._has_storage
     storage_id = _C._storage_id
     make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
@@ -158,3 +165,22 @@ def compiling_flag_set() -> Iterator[None]:
         yield
     finally:
         compiler._is_compiling_flag = old
+
+
+def bodies_left_uncompiled() -> contextlib.AbstractContextManager[None]:
+    """In this thread `cond`, `while_loop` and `scan` then call their operators directly, and not under Dynamo."""
+    thread, original = threading.get_ident(), _higher_order.setup_compilation_env
+
+    @contextlib.contextmanager
+    def environment() -> Iterator[Any]:
+        def compile(*args: Any, **options: Any) -> Any:
+            return args[0] if options.get("backend") is environment else outer(*args, **options)
+
+        outer = torch.compile
+        with patched(torch, "compile", compile):
+            yield environment
+
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        return environment() if threading.get_ident() == thread else original(*args, **kwargs)
+
+    return patched(_higher_order, "setup_compilation_env", choose)

@@ -5,15 +5,18 @@ TRUSTED_MODULES = (
     *("torch._VF", "torch._compile", "torch._dynamo", "torch._jit_internal", "torch._library", "torch._logging"),
     *("torch._ops", "torch._subclasses", "torch._tensor", "torch._utils", "torch.utils._contextlib"),
     *("torch.utils._cxx_pytree", "torch.utils._device", "torch.utils._python_dispatch", "torch.utils._pytree"),
-    "torch.utils._sympy",
+    *("torch.utils._sympy", "torch._functorch.apis", "torch._functorch.vmap"),
+    *(f"torch._higher_order_ops.{name}" for name in ("cond", "while_loop", "scan", "utils")),
 )
 UNTRUSTED_MODULES = ("torch.distributed._composable",)
 TRUSTED_FUNCTIONS = frozenset({("torch", "_check"), ("torch", "_check_with")})
 # Modules that trace a function of their own.
-TRANSFORMING_MODULES = (
-    *("torch._higher_order_ops", "torch._functorch.apis", "torch._functorch.eager_transforms"),
-    "torch._functorch.vmap",
-)
+GRADIENT_TRANSFORMS = "torch._functorch.eager_transforms"
+TRANSFORMING_MODULES = ("torch._higher_order_ops", GRADIENT_TRANSFORMS)
+# Where the functions that `vmap` returns are defined, and where `while_loop` calls its condition.
+VMAP_MODULE, LOOP_MODULE = "torch._functorch.apis", "torch._higher_order_ops.while_loop"
+# The functions that take a condition on numbers from data without asking for its value.
+CHECKS = ("_check", "_check_with")
 # Operators that are bound in C.
 OPERATOR_MODULES = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special", "torch._C._sparse")
 OPERATOR_CLASS = "_VariableFunctions"
