@@ -143,9 +143,11 @@ Sym read_number(const Tensor& number, const Expectation& expected) {
 Sym read_number(const Tensor& source, std::string_view topic, const Expectation& expected,
                 FunctionRef<Tensor()> compute) {
   const Node* node = read(source);
-  if (const std::optional<Sym> known = flow().number_of(node, topic)) return *known;
+  // A complex tensor has the same node as its pairs of reals.
+  const std::string question = fmt::format("{} of {}", topic, name_of(source.dtype()));
+  if (const std::optional<Sym> known = flow().number_of(node, question)) return *known;
   const Sym number = read_number(compute(), expected);
-  flow().remember(node, topic, number);
+  flow().remember(node, question, number);
   return number;
 }
 

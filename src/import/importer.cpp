@@ -4,6 +4,7 @@
 
 #include "core/interrupts.h"
 #include "dispatch/alias.h"
+#include "dispatch/complex_tensors.h"
 #include "dispatch/control_flow.h"
 #include "dispatch/functionalize.h"
 #include "dispatch/recording.h"
@@ -291,7 +292,8 @@ class Importer {
     const TensorMeta& root = *roots_.at(x.alias->storage);
     require<Unsupported>(root.dtype == own.dtype, "it has no kernel for a view as another dtype");
     const bool scatters = node.target == "aten::as_strided_scatter";
-    if (scatters) x = with_new_storage(x.alias->storage->contents);
+    require<Unsupported>(!is_negated(x), "it has no kernel for a tensor that is conjugated or negated");
+    if (scatters) x = from_pairs(with_new_storage(x.alias->storage->contents), x.dtype());
     x.alias->storage->strides = scope.evaluate(root.strides);
     const auto view = [&](const Value& sizes, const Value& strides, const Value& offset) {
       const Sym start = offset.is_none() ? scope.evaluate(own.offset) : unbox<Sym>(offset);

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "dispatch/complex_tensors.h"
 #include "dispatch/control_flow.h"
 #include "dispatch/trace.h"
 #include "ops/arithmetic.h"
@@ -77,6 +78,7 @@ Tensor Batching::batched(const Node& node) const {
     case Prim::window:
     case Prim::concat:
     case Prim::slice_scatter:
+    case Prim::fft:
       attributes[0] = Sym(node.dim() + 1);
       break;
     case Prim::reduce:
@@ -168,7 +170,7 @@ Tensors map_rows(const Sym& count, const Tensors& batches, FunctionRef<Tensors(c
     batching.add(*node);
   }
   graph.origin = origin;
-  for (Tensor& result : results) result = batching.batch_of(result.node->operands[0]);
+  for (Tensor& result : results) result = from_pairs(batching.batch_of(result.node->operands[0]), result.dtype());
   // They are not erased, since views from outside the body may have been replayed in it.
   for (Node* node : added)
     if (node->is(Family::control)) *node = {Prim::full, {}, {node->type.dtype, node->sizes(), Sym(0)}, node->type};

@@ -22,15 +22,17 @@ constexpr std::string_view valid_composites =
     // Indexing.
     " where masked_fill masked_scatter embedding index _unsafe_index index_select gather take take_along_dim index_put"
     " _index_put_impl_ _unsafe_index_put index_add index_fill scatter scatter_add nonzero nonzero_static masked_select"
+    " nonzero_numpy argwhere cartesian_prod combinations diagflat"
     // Arithmetic.
     " neg add sub rsub mul div reciprocal addcmul addcdiv pow square sqrt rsqrt exp exp2 expm1 log log2 log10 log1p"
     " sigmoid sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh diff _conj_physical conj_physical"
-    " eq ne isclose logical_and logical_or logical_xor logical_not"
+    " eq ne isclose logical_and logical_or logical_xor logical_not gradient"
     // Sums and products.
     " sum mean var std var_mean std_mean cumsum trace any all count_nonzero norm linalg_norm"
     " mm bmm mv dot addmm addmv addbmm addr baddbmm"
     " matmul linear einsum tensordot kron outer inner cross linalg_cross convolution _convolution conv1d conv2d"
     " conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
+    " trapezoid trapz cumulative_trapezoid pairwise_distance l1_loss"
     // Transforms.
     " _fft_c2c _fft_c2r stft istft ";
 
