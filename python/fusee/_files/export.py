@@ -33,6 +33,12 @@ def _operators_of(program: torch.export.ExportedProgram) -> set[Any]:
 
 def _portable(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     """Without torchao's tensors, which PyTorch would pickle, and without layouts that depend on this processor."""
+    # An archive has a tensor's bytes, but not the bit that conjugates or negates them.
+    for tensors in (program.state_dict, program.constants):
+        for name, tensor in tensors.items():
+            if isinstance(tensor, torch.Tensor) and (tensor.is_conj() or tensor.is_neg()):
+                resolved = tensor.detach().resolve_conj().resolve_neg()
+                tensors[name] = torch.nn.Parameter(resolved) if isinstance(tensor, torch.nn.Parameter) else resolved
     packed = torch.ops.aten._weight_int4pack_mm_for_cpu.default
     weights = [*program.state_dict.values(), *program.constants.values()]
     if any(map(is_torchao_tensor, weights)) or packed in _operators_of(program):
