@@ -112,6 +112,17 @@ def test_a_loop_that_never_ends_can_be_cancelled(project, tmp_path):
     assert printed.splitlines() == ["fusee: the run was cancelled.", "5: 0 0 0 0 0"]
 
 
+def test_a_c_program_passes_and_gets_complex_numbers(project, tmp_path):
+    def invert(z):
+        return torch.fft.ifft(z.cdouble())
+
+    z = torch.randn(12, dtype=torch.complex64)
+    command("build", saved(tmp_path / "model.pt2", invert, (z,), None, ({0: torch.export.Dim.DYNAMIC},)))
+    for given in (z, z[:7]):
+        printed = output_of(project / "invert", tmp_path / "model.fusee", *given.view(torch.float32).tolist())
+        assert_same(np.array(printed.split(), float).view(complex), invert(given), 1e-14)
+
+
 def test_the_library_is_small_and_shows_only_its_interface(project):
     (library,) = project.glob("installed/**/libfusee_runtime.so")
     assert library.stat().st_size <= 2_000_000
