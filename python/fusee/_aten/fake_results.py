@@ -133,6 +133,9 @@ def _is_plain(fake: torch.Tensor) -> bool:
 
 
 def _run_kernel(op: OpOverload, kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    # `istft` calls it, and PyTorch's fake kernel takes seconds, with a step for each sample of a window.
+    if op is torch.ops.aten.unfold_backward.default:
+        return args[0].new_empty(args[1])
     # Only attention's parts show which of its kernels eager picks, and so the result's strides.
     return with_eager_strides(op, args, (op.decompose if op is WHOLE_ATTENTION else kernel)(*args, **kwargs))
 
