@@ -63,7 +63,6 @@ PyTorch::PyTorch(nb::list dtypes, int cuda_index) : dtypes_(std::move(dtypes)) {
   const nb::module_ names = torch_internals();
   device_ = cuda_index < 0 ? torch.attr("device")("cpu") : torch.attr("device")("cuda", cuda_index);
   empty_on_host_ = names.attr("empty_strided_cpu");
-  borrowed_storage_ = names.attr("borrowed_storage");
   thread_count_ = torch.attr("get_num_threads");
   is_profiling_ = names.attr("is_profiling");
   if (cuda_index < 0) return;
@@ -109,8 +108,8 @@ DeviceMemory PyTorch::allocate(size_t bytes) const {
 }
 
 nb::tuple PyTorch::describe(const TensorView& view) const {
-  return nb::make_tuple(borrowed_storage_(reinterpret_cast<intptr_t>(view.data), device_, view.bytes()),
-                        dtypes_[static_cast<size_t>(view.dtype)], view.sizes, view.strides);
+  return nb::make_tuple(reinterpret_cast<intptr_t>(view.data), device_, view.bytes(),
+                        layout(view.dtype, view.sizes, view.strides));
 }
 
 nb::list PyTorch::describe(const std::vector<TensorView>& views) const {

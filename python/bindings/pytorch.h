@@ -43,7 +43,7 @@ class PyTorch {
   nanobind::tuple layout(DType dtype, const std::vector<int64_t>& sizes, const std::vector<int64_t>& strides) const;
   nanobind::object empty(const nanobind::tuple& layout, bool on_host) const;
   DeviceMemory allocate(size_t bytes) const;
-  /// A storage that does not own the view's memory, with its dtype, sizes and strides.
+  /// The view's address, device, bytes and `layout`.
   nanobind::tuple describe(const TensorView& view) const;
   nanobind::list describe(const std::vector<TensorView>& views) const;
   void* stream() const;
@@ -55,7 +55,6 @@ class PyTorch {
   nanobind::list dtypes_;
   nanobind::object device_;
   nanobind::object empty_on_host_;
-  nanobind::object borrowed_storage_;
   nanobind::object thread_count_;
   nanobind::object is_profiling_;
   nanobind::object cuda_index_;

@@ -1,6 +1,8 @@
 """Runs an operator in PyTorch from inside a program."""
 
+import contextlib
 import enum
+import functools
 import itertools
 import threading
 from collections.abc import Sequence
@@ -10,12 +12,13 @@ from typing import Any, NamedTuple
 import torch
 
 from fusee import _native
-from fusee._core.internals import tree_leaves, without_autocast
+from fusee._core.internals import borrowed_storage, tree_leaves, without_autocast
 from fusee._core.internals.distributed import FUNCTIONAL, wait_tensor
 from fusee._core.patching import patched
 
-# A storage that the program owns, and a tensor's dtype, sizes and strides.
-Buffer = tuple[torch.UntypedStorage, torch.dtype, list[int], list[int]]
+# The address, device and bytes of memory that the program owns, and a tensor's sizes, strides and dtype.
+Buffer = tuple[int, torch.device, int, tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
+_AS_IT_IS = contextlib.nullcontext()
 
 
 class Phase(enum.IntEnum):
@@ -93,7 +96,7 @@ class CallOut:
         if self.is_fallback:
             _native.count("fallback_calls", 1)
         # The graph already holds autocast's casts.
-        with torch.no_grad(), without_autocast():
+        with torch.no_grad() if torch.is_grad_enabled() else _AS_IT_IS, without_autocast():
             buffers: Any = itertools.zip_longest((*operands, *results), self.is_complex, self.positions)
             held = [_held(x, is_complex) if at is None else arguments[at] for x, is_complex, at in buffers]
             journal, destinations = _this_thread.journal, held[len(operands) :]
@@ -117,7 +120,7 @@ class CallOut:
 
     def _call(self, operands: list[Any], destinations: list[Any], integers: list[int]) -> tuple[list[Any], list[Any]]:
         """The tensors that the operator has written, and the leaves of what it has returned."""
-        tensors = [self._operand(index, operand) for index, operand in enumerate(operands)]
+        tensors = [x if self.positions[i] is not None else self._operand(i, x) for i, x in enumerate(operands)]
         for index, destination in zip(self.written, destinations, strict=False):
             tensors[index] = _empty_like(destination, tensors[index].device).copy_(tensors[index])
 
@@ -132,7 +135,8 @@ class CallOut:
             sizes, strides, offset = filled(value.view)
             return tensor.as_strided(sizes, strides, tensor.storage_offset() + offset)
 
-        returned = tree_leaves(self.op(*filled(self.args), **{name: filled(x) for name, x in self.kwargs.items()}))
+        given = self.op(*filled(self.args), **{name: filled(x) for name, x in self.kwargs.items()})
+        returned = [given] if type(given) is torch.Tensor else tree_leaves(given)
         if getattr(self.op, "namespace", "").startswith(FUNCTIONAL):
             # Its results are read at once.
             for result in filter(torch.is_tensor, returned):
@@ -140,8 +144,6 @@ class CallOut:
         return [tensors[index] for index in self.written], returned
 
     def _operand(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
-        if self.positions[index] is not None:
-            return tensor
         if self.on_host[index] and not tensor.is_cpu:
             return _on_host(tensor)
         # A user's operator may keep its operand, but the buffer is reused after the call.
@@ -165,11 +167,15 @@ def _held(buffer: Buffer, is_complex: bool) -> torch.Tensor:
     return torch.view_as_complex(tensor_in(buffer)) if is_complex else tensor_in(buffer)
 
 
+@functools.lru_cache(maxsize=1024)
 def tensor_in(buffer: Buffer) -> torch.Tensor:
-    storage, dtype, sizes, strides = buffer
-    if 0 in sizes:
-        return torch.empty_strided(sizes, strides, dtype=dtype, device=storage.device)
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, sizes, strides)
+    """It does not own its memory. Making one takes longer than a small operator, and a program's buffers recur."""
+    address, device, count, (sizes, strides, dtype) = buffer
+    with torch.inference_mode(False):
+        if 0 in sizes:
+            return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+        storage = borrowed_storage(address, device, count)
+        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, sizes, strides)
 
 
 def _empty_like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

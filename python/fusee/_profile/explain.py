@@ -19,7 +19,7 @@ from fusee._core.listener import listener
 from fusee._core.options import parse_options
 from fusee._dynamo.backend import backend
 from fusee._execute.calibrating import calibrate
-from fusee._execute.call_outs import Phase
+from fusee._execute.call_outs import Phase, tensor_in
 from fusee._execute.variant import Variant
 
 _REPEATS = 9
@@ -115,11 +115,11 @@ class _MeasuredProgram:
             start = time.perf_counter()
             call_out(arguments, index, operands, results, integers, phase)
             seconds[index, phase] += time.perf_counter() - start
-            given.append([storage.clone() for storage, *_ in results if phase != Phase.START])
+            given.append([tensor_in(result).untyped_storage().clone() for result in results if phase != Phase.START])
 
         def replay(arguments: Any, index: int, operands: Any, results: Any, integers: Any, phase: Phase) -> None:
-            for (storage, *_), saved in zip(results, given[0], strict=False):
-                storage.copy_(saved)
+            for result, saved in zip(results, given[0], strict=False):
+                tensor_in(result).untyped_storage().copy_(saved)
             given.rotate(-1)
 
         results = runner.run(arguments, record)
