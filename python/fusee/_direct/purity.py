@@ -95,9 +95,10 @@ def is_pure_builtin(function: Any) -> bool:
     if owner := getattr(function, "__objclass__", None):
         return is_pure_class(owner)
     module, name = str(function.__module__), function.__name__
+    if function.__qualname__.startswith(names.OPERATOR_CLASS):
+        return name not in _IMPURE_C_NAMES
     if module.partition(".")[0] == "torch":
-        is_operator = function.__qualname__.startswith(names.OPERATOR_CLASS) and name not in _IMPURE_C_NAMES
-        return is_operator or name in _PURE_IN_TORCH or module in _PURE_C_MODULES
+        return name in _PURE_IN_TORCH or module in _PURE_C_MODULES
     return _is_pure_c(module, name)
 
 
