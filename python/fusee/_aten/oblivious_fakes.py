@@ -59,6 +59,16 @@ def as_rows(x: torch.Tensor) -> torch.Tensor:
     return x.clone(memory_format=torch.contiguous_format) if may_be_one else x
 
 
+def equate_attention_sizes(query: Any, key: Any, value: Any, attn_mask: Any = None, *_: Any, **__: Any) -> None:
+    """Guards the sizes that are equal in the example. Otherwise PyTorch would not pick the kernel that eager does."""
+    scores = [*query.shape[:-1], key.shape[-2]]
+    pairs = [*zip(query.shape[:-2], key.shape, strict=False), *zip(key.shape[:-1], value.shape, strict=False)]
+    pairs += zip(reversed(scores), reversed(() if attn_mask is None else attn_mask.shape), strict=False)
+    for a, b in pairs:
+        if type(a) is type(b) is torch.SymInt and a.node.expr != b.node.expr and a.node.hint == b.node.hint is not None:
+            bool(a == b)
+
+
 OBLIVIOUS_FAKES: dict[OpOverload, Callable[..., Any]] = {
     aten.slice.Tensor: _slice,
     aten.convolution.default: _convolution,

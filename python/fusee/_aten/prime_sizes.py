@@ -7,6 +7,7 @@ as products of primes are equal for all values of the symbols, so no guard is ne
 
 import itertools
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +28,8 @@ _ONLY_MULTIPLYING = {
 }
 # These also add and compare along one dimension, which therefore has to be static.
 _ALONG_ONE_DIMENSION = (aten.slice, aten.select, aten.cat)
+# The bounds of `x[:]`.
+_WHOLE = (0, sys.maxsize)
 
 
 class NoProduct(Exception):
@@ -45,6 +48,8 @@ class PrimeSizes:
     def is_exact_for(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         if op.overloadpacket not in _ALONG_ONE_DIMENSION:
             return not _ONLY_MULTIPLYING.isdisjoint((op, op.overloadpacket)) or torch.Tag.pointwise in op.tags
+        if op is aten.slice.Tensor and not kwargs and all(type(x) is int for x in args[1:]) and args[2:] == _WHOLE:
+            return True
         dim, operands = args[1] if len(args) > 1 else 0, args[0] if op is aten.cat.default else args[:1]
         numbers: list[Any] = [*(x.shape[dim] if -x.dim() <= dim < x.dim() else None for x in operands), *args[2:]]
         is_static = not kwargs and all(type(x) is int for x in numbers)

@@ -1,5 +1,6 @@
 """Runs a model's Python code on fake tensors under the recorder, without Dynamo."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -17,7 +18,7 @@ from fusee._aten.attention import whole_attention
 from fusee._aten.dropout import dropout
 from fusee._aten.equivalents import KEPT_WHOLE, call_whole
 from fusee._aten.fake_results import unbounded_meta
-from fusee._aten.oblivious_fakes import as_rows
+from fusee._aten.oblivious_fakes import as_rows, equate_attention_sizes
 from fusee._aten.torchao import is_torchao_tensor
 from fusee._core import internals
 from fusee._core.dtensors import is_dtensor, is_for_dtensor
@@ -27,6 +28,7 @@ from fusee._core.options import Options
 from fusee._core.weight_names import WeightLabel
 from fusee._direct.bodies import with_flat_results
 from fusee._direct.effects import Abandon
+from fusee._direct.following import tracing_calls
 from fusee._direct.formula import Formula
 from fusee._direct.operands import map_operands
 from fusee._direct.outcome import Outcome
@@ -49,6 +51,8 @@ _WITHOUT_WEIGHTS = (torch.ops.prim.device.default, aten.lift_fresh.default, aten
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, ReleasedWeight)
 # Each takes milliseconds to trace, and `tolist` reads one for each element.
 _MOST_READS = 1024
+# Later versions rewrite each function's bytecode at each switch.
+_SWITCHES_TRACING_QUICKLY = sys.version_info < (3, 12)
 
 
 @dataclass
@@ -103,7 +107,9 @@ class _ModelRecorder(SplittingRecorder):
                 raise _native.Unsupported(f"it reads more than {_MOST_READS} numbers from tensors")
         if func not in _WITHOUT_WEIGHTS:
             args, kwargs = map_operands(self.faked, (tuple(args), kwargs or {}))
-        return super().__torch_dispatch__(func, types, args, kwargs)
+        # No code of the model's runs below here, and all code runs at half its speed while it is traced.
+        with tracing_calls(None) if _SWITCHES_TRACING_QUICKLY else contextlib.nullcontext():
+            return super().__torch_dispatch__(func, types, args, kwargs)
 
 
 class ModelRecording(GraphRecording):
@@ -238,6 +244,7 @@ class _Functions(TorchFunctionMode):
         if func is F.linear and fakes:
             return func(as_rows(fakes[0]), *fakes[1:], **kwargs)
         if func is F.scaled_dot_product_attention:
+            equate_attention_sizes(*fakes, **kwargs)
             return whole_attention(*fakes, **kwargs)
         result = (dropout if func is F.dropout or func is torch.dropout else func)(*fakes, **kwargs)
         # `self.total += x` assigns what the operator returns.
