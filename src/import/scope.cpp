@@ -74,6 +74,8 @@ void Scope::check(const Argument& name, const Tensor& tensor) {
   // Fusee's numbers from data are its own, and have other examples than PyTorch's.
   for (int dim = 0; dim < std::min(own.rank(), declared.rank()); ++dim)
     if (!meta(name).sizes[dim].example || depends_on_data(tensor.size(dim))) own.sizes[dim] = declared.sizes[dim];
+  // PyTorch declares too many dimensions for `unique` along the last one.
+  if (own.rank() < declared.rank() && own.rank() > 0 && depends_on_data(tensor.size(-1))) own.sizes = declared.sizes;
   if (own != declared)
     fail<Unsupported>("its operand '{}' is {} in PyTorch, but {} in Fusee", name.name, declared.str(), own.str());
 }

@@ -21,7 +21,8 @@ Tensor quotient_or_remainder(Prim op, const Tensor& a, const Tensor& b) {
 
 Tensor gcd(const Tensor& a, const Tensor& b) {
   const auto goes_on = [](const Tensors& pair) {
-    return read_number(reduce(not_equal(pair[0], 0), all_dims(pair[0].rank()), "max"), {.guess = 1, .lowest = 0}) - 1;
+    const Tensor is_open = cast(not_equal(pair[0], 0), DType::i64);
+    return read_number(reduce(is_open, all_dims(is_open.rank()), "sum"), {.lowest = 0}) - 1;
   };
   const Tensors operands = integers(a, b);
   return loop_while({abs(operands[0]), abs(operands[1])}, goes_on, [](const Tensors& pair) {
