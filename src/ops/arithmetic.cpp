@@ -140,7 +140,7 @@ Tensor reduce(const Tensor& x, const Dims& dims, const std::string& kind) {
 }
 
 Tensor log_sum_exp(const Tensor& x, const Dims& dims) {
-  if (product(pick(x.sizes(), dims)) == 0) return log(reduce(x, dims, "sum"));
+  if (is_equal(product(pick(x.sizes(), dims)), 0)) return log(reduce(x, dims, "sum"));
   const Tensor largest = reduce(x, dims, "max");
   const Tensor shift = where(equal(abs(largest), infinity), 0, largest);
   return log(reduce(exp(x - shift), dims, "sum")) + shift;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "dispatch/trace.h"
 #include "ops/arithmetic.h"
 #include "ops/operators.h"
 #include "ops/primitives.h"
@@ -101,6 +102,7 @@ Tensor softmax(const Tensor& x, int dim, bool zero_masked_rows) {
 
 Tensor log_softmax(const Tensor& x, int dim, bool half_to_float) {
   return along(half_to_float ? widen(x) : x, dim, [](const Tensor& v, const Dims& dims) {
+    if (is_equal(product(pick(v.sizes(), dims)), 0)) return v;
     const Tensor shifted = v - reduce(v, dims, "max");
     return shifted - log(reduce(exp(shifted), dims, "sum"));
   });

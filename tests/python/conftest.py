@@ -35,7 +35,7 @@ os.environ["FUSEE_TUNING_DIR"] = "/nonexistent"
 # These files compare operators with eager, and do so by every way in.
 _OPERATOR_TESTS = """
     attention convolution depthwise dtypes edge_values elementwise images indexing known_traps linear_algebra losses
-    matmul mutation near_misses norms pooling random_programs random_shapes reductions roi_align scattering
+    matmul mutation near_misses norms pooling random_programs random_shapes recurrent reductions roi_align scattering
     searching sort special
 """.split()
 # By default, one in so many of their tests also runs by each of the other ways.

@@ -277,6 +277,14 @@ def test_bad_indices_and_assertions_raise(tmp_path):
     agree(fn, loaded, x, ids)
 
 
+def test_an_instance_norm_updates_its_statistics(tmp_path):
+    def fn(x, mean, variance):
+        return F.instance_norm(x, mean, variance, momentum=0.3)
+
+    arguments = torch.randn(2, 3, 5) + 4, torch.randn(3), torch.rand(3)
+    agree(fn, shipped(tmp_path, fn, arguments), *arguments)
+
+
 def test_all_missing_operators_are_listed_at_once(tmp_path):
     def fn(x):
         found = x[x > 0].view(-1, 1).bernoulli().sum() + torch.linalg.eigvalsh(x)

@@ -51,7 +51,6 @@ INPUTS = {
 
 
 @pytest.mark.parametrize("x", INPUTS)
-@pytest.mark.only_by("torch.compile", "file")
 def test_reading_through_views(x):
     agree(lambda x: {name: view(x) * 2 for name, view in VIEWS.items()}, INPUTS[x](), **EXACT)
 
@@ -78,7 +77,7 @@ def test_views_with_several_results():
     agree(fn, torch.randn(3, 6, 5), **EXACT)
 
 
-@pytest.mark.only_by("torch.compile", "file")
+@pytest.mark.only_by("torch.compile", "file")  # fusee.compile leaves as_strided to Dynamo.
 def test_as_strided_addresses_the_storage():
     def fn(x):
         y = x * 2
@@ -91,7 +90,6 @@ def test_as_strided_addresses_the_storage():
 
 @pytest.mark.parametrize("x", INPUTS)
 @pytest.mark.parametrize("half", [0, 1])
-@pytest.mark.only_by("torch.compile", "file")
 def test_copies(x, half):
     agree(together(dict(list(COPIES.items())[half::2])), INPUTS[x](), **EXACT)
 

@@ -56,7 +56,7 @@ def test_writes_to_one_base_at_dynamic_sizes():
     agree_at_sizes(fn, [(torch.randn(shape),) for shape in [(5, 8, 19), (7, 10, 33), (9, 12, 12)]], **EXACT)
 
 
-@pytest.mark.only_by("torch.compile", "file")
+@pytest.mark.only_by("torch.compile", "file")  # fusee.compile leaves as_strided to Dynamo.
 def test_a_reshape_is_written_through_only_where_it_is_a_view():
     def fn(a, b, c):
         a.reshape(-1)[5:30:4] = 7

@@ -5,7 +5,16 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import OPERATOR_BOUND, agree, agree_at_sizes, assert_matches, compiled, cpu_only, not_on_cuda
+from agreement import (
+    OPERATOR_BOUND,
+    agree,
+    agree_at_sizes,
+    assert_matches,
+    compiled,
+    cpu_only,
+    not_as_file,
+    not_on_cuda,
+)
 from torch import nn
 
 LAYERS = {
@@ -34,6 +43,7 @@ def test_a_symbolic_length():
 
 
 @cpu_only
+@pytest.mark.only_by("torch.compile", "file")  # Its fake results differ from eager's, so fusee.compile declines.
 def test_the_layer_that_onednn_runs():
     weights = [weight.detach() for weight in nn.LSTM(5, 7).parameters()]
 
@@ -46,6 +56,8 @@ def test_the_layer_that_onednn_runs():
 @cpu_only
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("onednn", [False, True])
+# A file computes in the dtype of the layer's result, and PyTorch's fake result may have another than eager's.
+@pytest.mark.only_by("torch.compile")
 def test_autocast_reaches_inside_a_layer(mode, onednn, monkeypatch):
     if onednn and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         pytest.skip("eager fails where oneDNN has no LSTM in bf16")
@@ -64,6 +76,7 @@ def test_cells():
 
 
 @pytest.mark.parametrize("kind", [nn.BatchNorm2d, nn.InstanceNorm2d])
+@not_as_file
 def test_running_statistics_follow_eagers(kind):
     eager = kind(3, affine=True, track_running_stats=True)
     ours = copy.deepcopy(eager)

@@ -47,8 +47,7 @@ def test_a_number_of_boxes_that_depends_on_data(ratio):
 
 
 def test_a_box_in_an_image_that_is_not_there_raises():
-    """Eager reads outside the images instead."""
+    run, x = compiled(lambda x, rois: roi_align(x, rois, 2, 1.0, 2)), torch.randn(2, 3, 4, 4)
+    run(x, torch.tensor([[1.0, 0, 0, 1, 1]]))
     with pytest.raises(IndexError, match="roi_align"):
-        compiled(lambda x, rois: roi_align(x, rois, 2, 1.0, 2))(
-            torch.randn(2, 3, 4, 4), torch.tensor([[2.0, 0, 0, 1, 1]])
-        )
+        run(x, torch.tensor([[2.0, 0, 0, 1, 1]]))
