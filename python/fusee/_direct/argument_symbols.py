@@ -91,8 +91,9 @@ class ArgumentSymbols:
             known = leaf.strides[dim]
             if dim not in strides and known is None:
                 # Results are laid out in the order of the strides, so PyTorch has to be able to prove that.
-                own, others = leaf.value.stride(dim), leaf.strides
-                lowest = 1 + max([1, *(x for x in others if type(x) is int and x < own)])
+                own = leaf.value.stride(dim)
+                others = [stride(other) for other, x in enumerate(leaf.value.stride()) if x < own]
+                lowest = 1 + max([1, *(x for x in others if type(x) is int)])
                 strides[dim] = self._symbol(own, first + len(sizes) + dim, lowest)
             elif dim not in strides:
                 strides[dim] = (

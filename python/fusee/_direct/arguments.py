@@ -160,24 +160,26 @@ class Arguments:
             raise ValueError(f"fusee: 'dynamic_dims' gives {list(dims or ())} for {name}, which has {rank} dimensions.")
         chosen = dict.fromkeys((0, *self._dims.seen_to_vary(path, rank))) if dims is None else dims
         dynamic = {dim % rank: label for dim, label in chosen.items() if -rank <= dim < rank}
-        self.leaves.append(Leaf(path, name, value, dynamic, _explain_strides(value, bool(dynamic))))
+        self.leaves.append(Leaf(path, name, value, dynamic, _explain_strides(value, dynamic)))
         device = None if value.is_cpu else value.device
         return Tree(
             Kind.TENSOR, type(value), (value.dtype, device, value.requires_grad, rank, value.layout, value.is_complex())
         )
 
 
-def _explain_strides(tensor: torch.Tensor, is_dynamic: bool) -> list[Any]:
+def _explain_strides(tensor: torch.Tensor, dynamic: dict[int, Any]) -> list[Any]:
     rank = tensor.dim()
     if tensor.is_contiguous():
         return [1 if dim == rank - 1 else (dim + 1,) for dim in range(rank)]
     strides: list[Any] = list(tensor.stride())
     inner = None
-    for dim in sorted(range(rank), key=lambda dim: (tensor.stride(dim), tensor.size(dim) != 1, -dim)):
+    order = sorted(range(rank), key=lambda dim: (tensor.stride(dim), tensor.size(dim) != 1, -dim))
+    for place, dim in enumerate(order):
         stride = tensor.stride(dim)
         if stride > 0 and inner is not None and stride == tensor.size(inner) * tensor.stride(inner):
             strides[dim] = (inner,)
-        elif stride > 1 and is_dynamic:
+        # PyTorch cannot order two free strides, so an inner one is free only if it spans a dynamic size.
+        elif stride > 1 and dynamic and (place == rank - 1 or not dynamic.keys().isdisjoint(order[:place])):
             strides[dim] = None
         inner = dim if stride > 0 else inner
     return strides
