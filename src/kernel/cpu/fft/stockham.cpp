@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "graph/fft.h"
 #include "kernel/cpu/fft/complex_values.h"
 
