@@ -58,32 +58,6 @@ Tensor grouped_product(const Tensor& a, const Tensor& b, const std::optional<Ten
   return cast((has_few_rows ? row_by_row : in_blocks)(a, b, cast(*offsets, DType::i64)), a.dtype());
 }
 
-Tensor histogram(const Tensor& x, const Sym& bins, double lowest, double highest) {
-  require<Unsupported>(!is_half(x.dtype()) && lowest <= highest && highest - lowest < infinity,
-                       "histc needs a finite range and full precision");
-  if (x.numel() == 0) return full({x.dtype(), {bins}}, 0);
-  const Tensor values = reshape(is_float(x.dtype()) ? x : cast(x, DType::f64), {x.numel()});
-  Tensor low = full({values.dtype(), {1}}, lowest);
-  Tensor high = full(low.type, highest);
-  // Values outside the range go to one more bin.
-  Tensor outside = full({DType::i64, {1}}, bins);
-  if (lowest == highest) {
-    low = reduce(values, {0}, "min");
-    high = reduce(values, {0}, "max");
-    const Tensor margin = cast(equal(low, high), low.dtype());
-    low = low - margin;
-    high = high + margin;
-    // Eager refuses a range that is not finite, and so does the check of this index.
-    outside = where(less(abs(low), infinity) & less(abs(high), infinity), outside, -1);
-  }
-  const Tensor place = (values - low) * bins / (high - low);
-  const Tensor is_inside = less_equal(low, values) & less_equal(values, high) & less(place, infinity);
-  const Tensor bin = where(is_inside, minimum(cast(where(is_inside, place, 0), DType::i64), bins - 1), outside);
-  const Tensor counts =
-      operators().at("aten::scatter_add").call(full({DType::i64, {bins + 1}}, 0), 0, bin, full(bin.type, 1));
-  return cast(slice(counts, 0, 0, bins), x.dtype());
-}
-
 }  // namespace
 
 void define_experts(Registry& ops) {
@@ -91,7 +65,6 @@ void define_experts(Registry& ops) {
       "aten::_grouped_mm(Tensor self, Tensor mat2, Tensor? offs=None, Tensor? bias=None, ScalarType? out_dtype=None) "
       "-> Tensor",
       grouped_product);
-  ops.composite("aten::histc(Tensor self, int bins=100, Scalar min=0, Scalar max=0) -> Tensor", histogram);
 }
 
 }  // namespace fusee

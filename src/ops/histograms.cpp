@@ -1,14 +1,11 @@
-// Histograms of points in any number of dimensions, and reductions of segments.
+// Histograms of points in any number of dimensions.
 
 #include "ops/histograms.h"
-
-#include <cmath>
 
 #include "dispatch/trace.h"
 #include "ops/arithmetic.h"
 #include "ops/operators.h"
 #include "ops/primitives.h"
-#include "ops/promotion.h"
 #include "ops/shapes.h"
 
 namespace fusee {
@@ -16,11 +13,6 @@ namespace {
 
 using MaybeTensor = std::optional<Tensor>;
 using MaybeRange = std::optional<std::vector<double>>;
-
-/// Its operand, which must lie in [0, size), or the call raises.
-Tensor checked(const Tensor& integers, const Sym& size) {
-  return call_primitive(Prim::check_index, {cast(integers, DType::i64)}, {size, false});
-}
 
 /// The last dimension of `points` holds each one's coordinates.
 Tensor coordinate(const Tensor& points, int dim) {
@@ -35,9 +27,10 @@ Tensor even_edges(const Tensor& values, const Sym& bins, const double* range) {
     low = reshape(reduce(values, {0}, "min"), {});
     high = reshape(reduce(values, {0}, "max"), {});
   }
-  // Eager refuses a range that is not finite, or is reversed.
+  // Eager refuses a range that is not finite, or is reversed, and so does the check of this index.
   const Tensor is_bad = ~(less(-infinity, low) & less_equal(low, high) & less(high, infinity));
-  const Tensor margin = cast(equal(low, high), low.dtype()) * 0.5 + cast(checked(is_bad, 1), low.dtype());
+  const Tensor zero = call_primitive(Prim::check_index, {cast(is_bad, DType::i64)}, {Sym(1), false});
+  const Tensor margin = cast(equal(low, high), low.dtype()) * 0.5 + cast(zero, low.dtype());
   return unbox<Tensor>(operators()
                            .at("aten::linspace.Tensor_Tensor")
                            .call_boxed({low - margin, high + margin, bins + 1}, {{"dtype", values.dtype()}}));
@@ -81,49 +74,37 @@ Tensors histogram(const Tensor& x, const Tensor& edges, const MaybeTensor& weigh
   return {count_points(reshape(x, {x.numel(), 1}), {edges}, weights, is_density), edges};
 }
 
-/// Where each segment starts, and then where the last one ends.
-Tensor bounds_from_lengths(const Tensor& lengths, const Sym& total, bool may_fall_short) {
-  const int last = lengths.rank() - 1;
-  const Tensor ends = pad(operators().at("aten::cumsum").call(checked(lengths, total + 1), last), last, 1, 0, 0);
-  // The check gives 0, unless the call raises.
-  return may_fall_short ? ends : ends + checked(slice(ends, last, lengths.size(last), 1) - total, 1);
-}
-
-Tensor reduce_segments(const Tensor& x, const std::string& name, const MaybeTensor& lengths, const MaybeTensor& indices,
-                       const MaybeTensor& offsets, int axis, bool is_unchecked, const std::optional<Operand>& initial) {
-  axis = wrap_dim(axis, x.rank());
-  require<Unsupported>(!indices && (offsets || lengths) && (offsets ? offsets : lengths)->rank() == axis + 1,
-                       "it needs lengths or offsets, whose last dimension is the axis");
-  const Sym& length = x.size(axis);
-  const Tensor bounds = checked(offsets ? *offsets : bounds_from_lengths(*lengths, length, is_unchecked), length + 1);
-  const Sym outer = product(std::span(x.sizes()).first(axis));
-  const Sym inner = product(std::span(x.sizes()).subspan(axis + 1));
-  const Sym count = bounds.size(axis) - 1;
-  const std::string kind = name == "mean" ? "sum" : name == "amax" || name == "amin" ? name.substr(1) : name;
-  Tensor result = full({compute_type(x.dtype()), {outer, count, inner}}, identity_of(kind, x.dtype()));
-  const Tensor starts = reshape(bounds, {outer, count + 1, 1});
-  if (!is_equal(x.numel(), 0)) {
-    // All rows' segments are reduced in one go, with one more between each row's last and the next row's first.
-    const Tensor all = reshape(starts + placed_at(iota(outer), 0, 3) * length, {outer * (count + 1)});
-    const Tensor totals = call_primitive(
-        Prim::segment_reduce, {reshape(widen(x), {outer * length, inner}), pad(all, 0, 0, 1, outer * length)}, {kind});
-    result = slice(reshape(totals, {outer, count + 1, inner}), 1, 0, count);
+/// `histc` works out each bin, where the others search among edges.
+Tensor count_in_even_bins(const Tensor& x, const Sym& bins, double lowest, double highest) {
+  require<Unsupported>(!is_half(x.dtype()) && lowest <= highest && highest - lowest < infinity,
+                       "histc needs a finite range and full precision");
+  if (x.numel() == 0) return full({x.dtype(), {bins}}, 0);
+  const Tensor values = reshape(is_float(x.dtype()) ? x : cast(x, DType::f64), {x.numel()});
+  Tensor low = full({values.dtype(), {1}}, lowest);
+  Tensor high = full(low.type, highest);
+  // Values outside the range go to one more bin.
+  Tensor outside = full({DType::i64, {1}}, bins);
+  if (lowest == highest) {
+    low = reduce(values, {0}, "min");
+    high = reduce(values, {0}, "max");
+    const Tensor margin = cast(equal(low, high), low.dtype());
+    low = low - margin;
+    high = high + margin;
+    // Eager refuses a range that is not finite, and so does the check of this index.
+    outside = where(less(abs(low), infinity) & less(abs(high), infinity), outside, -1);
   }
-  const Prim combine = kind == "sum"    ? Prim::add
-                       : kind == "prod" ? Prim::mul
-                       : kind == "max"  ? Prim::maximum
-                                        : Prim::minimum;
-  if (initial) result = elementwise(combine, result, *initial);
-  if (name == "mean") {
-    const Tensor sizes = slice(starts, 1, 1, count) - slice(starts, 1, 0, count);
-    result = result / cast(initial ? maximum(sizes, 1) : sizes, result.dtype());
-  }
-  return cast(reshape(result, with_size(x.sizes(), axis, count)), x.dtype());
+  const Tensor place = (values - low) * bins / (high - low);
+  const Tensor is_inside = less_equal(low, values) & less_equal(values, high) & less(place, infinity);
+  const Tensor bin = where(is_inside, minimum(cast(where(is_inside, place, 0), DType::i64), bins - 1), outside);
+  const Tensor counts =
+      operators().at("aten::scatter_add").call(full({DType::i64, {bins + 1}}, 0), 0, bin, full(bin.type, 1));
+  return cast(slice(counts, 0, 0, bins), x.dtype());
 }
 
 }  // namespace
 
 void define_histograms(Registry& ops) {
+  ops.composite("aten::histc(Tensor self, int bins=100, Scalar min=0, Scalar max=0) -> Tensor", count_in_even_bins);
   constexpr std::string_view weighing = "Tensor? weight=None, bool density=False";
   ops.composite(
       fmt::format("aten::histogram.bins_tensor(Tensor self, Tensor bins, *, {}) -> (Tensor hist, Tensor bin_edges)",
@@ -148,10 +129,6 @@ void define_histograms(Registry& ops) {
                   weighing),
       [](const Tensor& points, const Shape& bins, const MaybeRange& range, const MaybeTensor& weights,
          bool is_density) { return count_points(points, edges_for(points, bins, range), weights, is_density); });
-  ops.composite(
-      "aten::segment_reduce(Tensor data, str reduce, *, Tensor? lengths=None, Tensor? indices=None, Tensor? "
-      "offsets=None, int axis=0, bool unsafe=False, Scalar? initial=None) -> Tensor",
-      reduce_segments);
 }
 
 }  // namespace fusee

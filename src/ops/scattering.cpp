@@ -175,6 +175,47 @@ Tensors embedding_bag(const Tensor& table, const Tensor& ids, const Tensor& offs
   return {cast(where(less(first, count), highest, 0), table.dtype())};
 }
 
+/// Where each segment starts, and then where the last one ends.
+Tensor bounds_from_lengths(const Tensor& lengths, const Sym& total, bool may_fall_short) {
+  const int last = lengths.rank() - 1;
+  const Tensor ends = pad(operators().at("aten::cumsum").call(checked(lengths, total + 1), last), last, 1, 0, 0);
+  // The check gives 0, unless the call raises.
+  return may_fall_short ? ends : ends + checked(slice(ends, last, lengths.size(last), 1) - total, 1);
+}
+
+Tensor reduce_segments(const Tensor& x, const std::string& name, const std::optional<Tensor>& lengths,
+                       const std::optional<Tensor>& indices, const std::optional<Tensor>& offsets, int axis,
+                       bool is_unchecked, const std::optional<Operand>& initial) {
+  axis = wrap_dim(axis, x.rank());
+  require<Unsupported>(!indices && (offsets || lengths) && (offsets ? offsets : lengths)->rank() == axis + 1,
+                       "it needs lengths or offsets, whose last dimension is the axis");
+  const Sym& length = x.size(axis);
+  const Tensor bounds = checked(offsets ? *offsets : bounds_from_lengths(*lengths, length, is_unchecked), length + 1);
+  const Sym outer = product(std::span(x.sizes()).first(axis));
+  const Sym inner = product(std::span(x.sizes()).subspan(axis + 1));
+  const Sym count = bounds.size(axis) - 1;
+  const std::string kind = name == "mean" ? "sum" : name == "amax" || name == "amin" ? name.substr(1) : name;
+  Tensor result = full({compute_type(x.dtype()), {outer, count, inner}}, identity_of(kind, x.dtype()));
+  const Tensor starts = reshape(bounds, {outer, count + 1, 1});
+  if (!is_equal(x.numel(), 0)) {
+    // All rows' segments are reduced in one go, with one more between each row's last and the next row's first.
+    const Tensor all = reshape(starts + placed_at(iota(outer), 0, 3) * length, {outer * (count + 1)});
+    const Tensor totals = call_primitive(
+        Prim::segment_reduce, {reshape(widen(x), {outer * length, inner}), pad(all, 0, 0, 1, outer * length)}, {kind});
+    result = slice(reshape(totals, {outer, count + 1, inner}), 1, 0, count);
+  }
+  const Prim combine = kind == "sum"    ? Prim::add
+                       : kind == "prod" ? Prim::mul
+                       : kind == "max"  ? Prim::maximum
+                                        : Prim::minimum;
+  if (initial) result = elementwise(combine, result, *initial);
+  if (name == "mean") {
+    const Tensor sizes = slice(starts, 1, 1, count) - slice(starts, 1, 0, count);
+    result = result / cast(initial ? maximum(sizes, 1) : sizes, result.dtype());
+  }
+  return cast(reshape(result, with_size(x.sizes(), axis, count)), x.dtype());
+}
+
 Tensor renormalize_rows(const Tensor& table, const Tensor& ids, double largest_norm, double order) {
   if (ids.numel() == 0) return table;
   const Tensor rows = operators().at("aten::index.Tensor").call(table, Tensors{flat(ids)});
@@ -222,6 +263,10 @@ void define_scattering(Registry& ops) {
                               "include_last_offset=False, int padding_idx=-1) -> (Tensor, Tensor, Tensor, Tensor)",
                               name),
                   embedding_bag);
+  ops.composite(
+      "aten::segment_reduce(Tensor data, str reduce, *, Tensor? lengths=None, Tensor? indices=None, Tensor? "
+      "offsets=None, int axis=0, bool unsafe=False, Scalar? initial=None) -> Tensor",
+      reduce_segments);
   ops.composite(
       "aten::embedding_renorm_(Tensor(a!) self, Tensor indices, float max_norm, float norm_type) -> Tensor(a!)",
       renormalize_rows);
