@@ -1,4 +1,4 @@
-// What a mixture of experts needs: counting each expert's rows, and multiplying them by its matrix.
+// What a mixture of experts needs: multiplying each expert's rows by its matrix.
 
 #include "dispatch/trace.h"
 #include "ops/arithmetic.h"

@@ -26,6 +26,7 @@ Tensor of_dropout(const Tensor& gradient, const Tensor& mask, double scale) {
 /// Adds each gradient to the pixel that its maximum came from.
 Tensor of_max_pool(const Tensor& gradient, const Tensor& x, Ignored, Ignored, Ignored, Ignored, Ignored,
                    const Tensor& places) {
+  require(x.rank() >= 2, "pooling needs images");
   const Sym planes = product(std::span(x.sizes()).first(x.rank() - 2));
   const Shape pooled{planes, gradient.size(-2) * gradient.size(-1)};
   const Tensor zeros = full({compute_type(x.dtype()), {planes, x.size(-2) * x.size(-1)}}, 0);

@@ -204,7 +204,7 @@ Tensor apply_q(const Tensor& vectors, const Tensor& factors, const Tensor& b, bo
 /// Taylor's series of a matrix that was halved until its norm is below 1, and then as many squarings.
 Tensor matrix_exponential(const Tensor& x) {
   constexpr int block = 4;
-  require<Unsupported>(is_float(x.dtype()), "it needs floating point");
+  require<Unsupported>(is_float(x.dtype()) && x.rank() >= 2, "it needs matrices in floating point");
   if (is_equal(x.numel(), 0) || x.size(-1) == 1) return widened(x, &exp);
   const Tensor a =
       reshape(cast(x, DType::f64), {product(std::span(x.sizes()).first(x.rank() - 2)), x.size(-1), x.size(-1)});

@@ -1,5 +1,7 @@
 // Orthogonal polynomials, by their three-term recurrences in f64. Each element may have a degree of its own.
 
+#include <cmath>
+
 #include "dispatch/control_flow.h"
 #include "dispatch/trace.h"
 #include "ops/arithmetic.h"

@@ -36,6 +36,7 @@ Tensor instance_norm(const Tensor& x, Any weight, Any bias, Any mean, Any varian
                      Any eps) {
   if (!uses_own) return aten("_native_batch_norm_legit_no_training", x, weight, bias, mean, variance, momentum, eps);
   if (!mean.is_none()) {
+    require(x.rank() > 2, "an instance norm needs a batch, channels and positions");
     Dims pixels = all_dims(x.rank());
     pixels.erase(pixels.begin(), pixels.begin() + 2);
     const Tensors each = aten_all("var_mean.correction", aten("_to_copy", x, compute_type(x.dtype())), pixels);

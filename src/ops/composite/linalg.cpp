@@ -1,6 +1,7 @@
 // Composites of `torch.linalg`.
 
 #include <algorithm>
+#include <cmath>
 
 #include "dispatch/trace.h"
 #include "ops/arithmetic.h"
@@ -22,7 +23,8 @@ Tensor matrix_power(Tensor x, int64_t exponent) {
 
 /// Multiplies in the order that takes the fewest operations in the example, found by dynamic programming.
 Tensor multiply_chain(Tensors chain) {
-  require(!chain.empty(), "multi_dot needs matrices");
+  constexpr size_t longest = 256;
+  require<Unsupported>(!chain.empty() && chain.size() <= longest, "multi_dot takes from 1 to {} matrices", longest);
   Dims added;
   if (chain.front().rank() == 1) added.push_back(0);
   if (chain.back().rank() == 1) added.push_back(1);
