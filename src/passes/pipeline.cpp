@@ -25,6 +25,7 @@
 #include "passes/lower/multiply_bytes.h"
 #include "passes/lower/order_additions.h"
 #include "passes/lower/overflow_to_nan.h"
+#include "passes/lower/read_outputs.h"
 #include "passes/lower/split_reductions.h"
 #include "passes/overlap_collectives.h"
 #include "passes/recognize/recognize_attention.h"
@@ -166,6 +167,7 @@ constexpr Pass pipeline[] = {
     {"choose_layouts", [](Graph& graph, Context& in) { return choose_layouts(graph, in.target); }},
     // How a reduction is best cut depends on its layout.
     {"split_reductions", [](Graph& graph, Context& in) { return split_reductions(graph, in.target); }},
+    {"read_outputs", plain<read_outputs>, on_cpu},
     // Any pass that adds nodes would put them in the way.
     {"overlap_collectives", plain<overlap_collectives>},
 };

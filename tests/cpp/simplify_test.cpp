@@ -5,6 +5,7 @@
 #include "graph/text.h"
 #include "graph_checks.h"
 #include "passes/analysis/elements.h"
+#include "passes/lower/read_outputs.h"
 #include "passes/simplify/fold_constants.h"
 #include "passes/simplify/merge_duplicates.h"
 #include "passes/simplify/remove_dead_code.h"
@@ -166,6 +167,14 @@ TEST(FoldConstants, LeavesFaultsIndexArithmeticAndDeadCode) {
 TEST(MergeDuplicates, MergesWholeExpressions) {
   expect_rewrite(merge_duplicates, x + "%a = exp(%x) %b = neg(%a) %c = exp(%x) %d = neg(%c) %s = add(%b, %d) return %s",
                  x + "%a = exp(%x) %b = neg(%a) %s = add(%b, %b) return %s");
+}
+
+TEST(ReadOutputs, StoresAValueOnce) {
+  expect_rewrite(read_outputs,
+                 x + "%a = exp(%x) %b = neg(%a) %c = copy(%b; [8, 1]) %d = copy(%a; [8, 1]) return %c, %d",
+                 x + "%a = exp(%x) %d = copy(%a; [8, 1]) %b = neg(%d) %c = copy(%b; [8, 1]) return %c, %d");
+  expect_unchanged(read_outputs,
+                   x + "%a = exp(%x) %b = neg(%a) %c = copy(%b; [8, 1]) %d = copy(%a; [1, s0]) return %c, %d");
 }
 
 TEST(MergeDuplicates, KeepsLookAlikes) {
