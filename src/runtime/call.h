@@ -48,6 +48,9 @@ struct Call {
   TaskProfile* task_profile = nullptr;
   /// For a module, in place of `outputs`. It gets all sizes, once those that depend on data are known.
   std::function<std::span<void* const>(std::span<const int64_t> sizes)> allocate_outputs;
+  /// A program of CPU kernels can run several times for one waking of its team. `inputs` and `outputs` then hold the
+  /// addresses for each run in turn.
+  int64_t runs = 1;
 };
 
 std::vector<int64_t> evaluate(const Shape& shape, std::span<const int64_t> sizes);

@@ -37,7 +37,7 @@ size_t count_call_outs(const Program& part, Phase phase) {
 class ModuleEngine final : public Engine {
  public:
   ModuleEngine(const Program& program, const LoadOptions& options)
-      : module_(*program.module), runner_(program, options), first_steps_{0} {
+      : module_(*program.module), runner_(program, options, options.device == nullptr), first_steps_{0} {
     for (const Program& part : module_.parts) first_steps_.push_back(first_steps_.back() + part.steps.size());
     std::map<std::tuple<int, std::vector<size_t>, std::vector<size_t>>, std::shared_ptr<Engine>> shared;
     int transfers = 0;

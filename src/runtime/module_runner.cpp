@@ -15,6 +15,9 @@ using Steps = std::span<const ModuleStep>;
 /// More than any machine holds, and few enough that no offset or count of tasks overflows.
 constexpr int64_t most_elements = int64_t{1} << 40;
 
+/// So many iterations of a loop make the cost of waking a team negligible.
+constexpr int64_t most_runs_per_call = 32;
+
 /// A tensor between two parts.
 struct Buffer {
   std::byte* data = nullptr;
@@ -142,12 +145,15 @@ class ModuleRunner::Run {
     }
   }
 
+  void* address_of(BufferId buffer) const {
+    return buffer.space == Space::input ? call_.inputs[buffer.index] : frame_->temporaries[buffer.index].data;
+  }
+
   void* address_of_input(BufferId buffer, const Input& input) const {
-    if (buffer.space == Space::input) return call_.inputs[buffer.index];
-    const Buffer& temporary = frame_->temporaries[buffer.index];
-    require(input.bytes == 0 || bytes_of(input.type, frame_->part_sizes) <= temporary.bytes,
+    require(buffer.space == Space::input || input.bytes == 0 ||
+                bytes_of(input.type, frame_->part_sizes) <= frame_->temporaries[buffer.index].bytes,
             "fusee: a part reads more than the part before it gave.");
-    return temporary.data;
+    return address_of(buffer);
   }
 
   void place_outputs(const CallStep& step, const Program& part, bool is_last) {
@@ -188,6 +194,16 @@ class ModuleRunner::Run {
     }
   }
 
+  /// The body's only step, if a CPU can run it for several iterations in one call.
+  const CallStep* batchable_call(Steps body) const {
+    const auto* step = body.size() == 1 ? std::get_if<CallStep>(body.data()) : nullptr;
+    if (step == nullptr || !step->reads.empty() || !runner_.batches_iterations_ || !call_.step_seconds.empty() ||
+        call_.task_profile != nullptr)
+      return nullptr;
+    const auto is_kernel = [](const Step& it) { return std::holds_alternative<KernelStep>(it); };
+    return std::ranges::all_of(module_.parts[step->part].steps, is_kernel) ? step : nullptr;
+  }
+
   void repeat(const LoopStep& loop, Steps body) {
     std::vector<Buffer>& temporaries = frame_->temporaries;
     const int64_t count = std::max<int64_t>(loop.count.evaluate(frame_->sizes), 0);
@@ -201,13 +217,36 @@ class ModuleRunner::Run {
         require(bytes_of(rows.row_type, frame_->sizes, count) <= temporaries[rows.whole].bytes,
                 "fusee: a loop goes through more rows than there are.");
       }
-    for (int64_t iteration = 0; iteration < count; ++iteration) {
+    const auto go_to = [&](int64_t iteration) {
       const int64_t position = loop.reverses ? count - 1 - iteration : iteration;
       for (const LoopStep::Rows* rows : all_rows)
         temporaries[rows->row].data = temporaries[rows->whole].data + position * temporaries[rows->row].bytes;
-      if (!run(body)) break;
+    };
+    const auto carry = [&] {
       for (const auto [current, next] : loop.carries) std::swap(temporaries[current], temporaries[next]);
-      poll_interrupts();
+    };
+    const CallStep* batched = count > 2 ? batchable_call(body) : nullptr;
+    for (int64_t iteration = 0; iteration < count; poll_interrupts()) {
+      // After two iterations, both buffers of each carried tensor have been allocated and checked.
+      if (batched == nullptr || iteration < 2) {
+        go_to(iteration++);
+        if (!run(body)) break;
+        carry();
+        continue;
+      }
+      Call call = part_call_;
+      call.runs = std::min(count - iteration, most_runs_per_call);
+      frame_->inputs.clear();
+      frame_->outputs.clear();
+      for (int64_t run = 0; run < call.runs; ++run) {
+        go_to(iteration++);
+        for (const BufferId buffer : batched->inputs) frame_->inputs.push_back(address_of(buffer));
+        for (const BufferId buffer : batched->outputs) frame_->outputs.push_back(address_of(buffer));
+        carry();
+      }
+      call.inputs = frame_->inputs;
+      call.outputs = frame_->outputs;
+      run_part_(*batched, call);
     }
     for (const LoopStep::Rows* rows : all_rows) temporaries[rows->row] = {.small = temporaries[rows->row].small};
   }
@@ -221,7 +260,8 @@ class ModuleRunner::Run {
   Frame* frame_;
 };
 
-ModuleRunner::ModuleRunner(const Program& program, const LoadOptions& options) : program_(program), options_(options) {}
+ModuleRunner::ModuleRunner(const Program& program, const LoadOptions& options, bool batches_iterations)
+    : program_(program), options_(options), batches_iterations_(batches_iterations) {}
 ModuleRunner::~ModuleRunner() = default;
 
 void ModuleRunner::run(const Call& call, RunPart run_part) { Run(*this, call, run_part).run(program_.module->steps); }

@@ -13,8 +13,8 @@ class ModuleRunner {
   /// Runs a step's part. The call has the part's own sizes, inputs and outputs, and its guards hold.
   using RunPart = FunctionRef<void(const CallStep& step, const Call& call)>;
 
-  /// Both outlive it.
-  ModuleRunner(const Program& program, const LoadOptions& options);
+  /// `program` and `options` outlive it. With `batches_iterations`, a part's call may have several `runs`.
+  ModuleRunner(const Program& program, const LoadOptions& options, bool batches_iterations = false);
   ~ModuleRunner();
 
   void run(const Call& call, RunPart run_part);
@@ -25,6 +25,7 @@ class ModuleRunner {
 
   const Program& program_;
   const LoadOptions& options_;
+  bool batches_iterations_;
   WorkspacePool<Frame> idle_;
   BlockPool large_memory_;
 };

@@ -28,6 +28,7 @@ struct CpuPlan {
   bool resize(std::span<const int64_t> sizes, const Program& program, const Pages& code) {
     slots = slot_offsets(program, sizes, cache_line);
     choices.assign(launches.size(), {});
+    repeated_choice = {};
     void* const* buffers = arguments.data();
     for (size_t position = 0; position < launches.size(); ++position) {
       const auto* step = std::get_if<KernelStep>(&program.steps[position]);
@@ -56,6 +57,10 @@ struct CpuPlan {
   std::vector<size_t> argument_places;
   std::vector<void*> arguments;
   std::vector<void*> bound;
+  /// For a call with several runs: the launches of them all, and their arguments.
+  std::vector<Launch> repeated;
+  std::vector<void*> repeated_arguments;
+  TeamChoice repeated_choice;
 };
 
 /// What one running call has to itself.
@@ -78,12 +83,16 @@ class CpuEngine final : public Engine {
     const BlockPool::Lease arena = arenas_.lease(needed, workspace->small_arena);
 
     std::vector<void*>& addresses = workspace->addresses;
-    std::ranges::copy(call.inputs, addresses.data());
-    std::ranges::copy(call.outputs, addresses.data() + places_.first_output);
     for (int slot = 0; slot < program_.slot_count; ++slot)
       addresses[places_.first_slot + slot] = arena.data() + plan.slots[slot];
-    plan.bind(addresses);
-    run_steps(plan, {arena.data() + plan.slots.back(), plan.scratch_bytes}, call);
+    const Scratch scratch{arena.data() + plan.slots.back(), plan.scratch_bytes};
+    if (call.runs > 1) {
+      run_repeatedly(plan, addresses, scratch, call);
+    } else {
+      set_addresses(addresses, call, 0);
+      plan.bind(addresses);
+      run_steps(plan, scratch, call);
+    }
     idle_.give_back(std::move(workspace));
   }
 
@@ -93,6 +102,29 @@ class CpuEngine final : public Engine {
     for (size_t i = 0; i < program_.constants.size(); ++i)
       addresses[places_.first_constant + i] = const_cast<std::byte*>(program_.constants[i].data());
     return std::make_unique<CpuWorkspace>(Captures<CpuPlan>(capture_), std::move(addresses));
+  }
+
+  void set_addresses(std::vector<void*>& addresses, const Call& call, int64_t run) const {
+    const size_t inputs = program_.inputs.size();
+    const size_t outputs = program_.outputs.size();
+    std::ranges::copy(call.inputs.subspan(run * inputs, inputs), addresses.data());
+    std::ranges::copy(call.outputs.subspan(run * outputs, outputs), addresses.data() + places_.first_output);
+  }
+
+  void run_repeatedly(CpuPlan& plan, std::vector<void*>& addresses, Scratch scratch, const Call& call) const {
+    plan.repeated.clear();
+    plan.repeated_arguments.resize(call.runs * plan.arguments.size());
+    void** arguments = plan.repeated_arguments.data();
+    for (int64_t run = 0; run < call.runs; ++run) {
+      set_addresses(addresses, call, run);
+      for (const Launch& launch : plan.launches)
+        plan.repeated.push_back({launch.function, arguments + (launch.buffers - plan.arguments.data()), launch.tasks});
+      for (const size_t place : plan.argument_places) *arguments++ = addresses[place];
+    }
+    kernel_launches += static_cast<double>(plan.repeated.size());
+    if (const auto fault =
+            run_launches(plan.repeated, call.sizes.data(), scratch, call.team, {}, &plan.repeated_choice, call.runs))
+      raise(std::get<KernelStep>(program_.steps[fault->launch % plan.launches.size()]).faults.at(fault->fault));
   }
 
   void run_steps(CpuPlan& plan, Scratch scratch, const Call& call) const {

@@ -144,7 +144,7 @@ int64_t is_run_interrupted(int64_t) {
 }
 
 std::optional<LaunchFault> run_launches(std::span<const Launch> launches, const int64_t* sizes, Scratch scratch,
-                                        Team team, std::span<double> seconds, TeamChoice* choice) {
+                                        Team team, std::span<double> seconds, TeamChoice* choice, int64_t runs) {
   const bool can_share =
       team.threads > 1 && std::ranges::any_of(launches, [](const Launch& launch) { return launch.tasks > 1; });
   std::optional<Stopwatch> watch;
@@ -161,7 +161,7 @@ std::optional<LaunchFault> run_launches(std::span<const Launch> launches, const 
     region.work(0);
   }
   const std::optional<LaunchFault> fault = region.outcome();
-  if (watch && !fault) choice->record(watch->lap());
+  if (watch && !fault) choice->record(watch->lap(), runs);
   return fault;
 }
 

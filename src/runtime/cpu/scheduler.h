@@ -37,9 +37,10 @@ struct LaunchFault {
 /// Runs the launches in order, waking the team once for all of them. Stops after a launch that faults.
 /// Polls for interrupts between tasks, and throws what the check throws.
 /// `seconds`, unless it is empty, receives the time of each. With a `choice`, which belongs to these launches and
-/// sizes, the caller works alone if that is quicker than waking the team.
+/// sizes, the caller works alone if that is quicker than waking the team. The launches may be those of several `runs`.
 std::optional<LaunchFault> run_launches(std::span<const Launch> launches, const int64_t* sizes, Scratch scratch,
-                                        Team team, std::span<double> seconds = {}, TeamChoice* choice = nullptr);
+                                        Team team, std::span<double> seconds = {}, TeamChoice* choice = nullptr,
+                                        int64_t runs = 1);
 
 struct TaskTime {
   double seconds = 0;

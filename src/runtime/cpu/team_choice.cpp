@@ -18,13 +18,14 @@ constexpr double hopeless = 4;
 
 }  // namespace
 
-void TeamChoice::record(double seconds) {
-  const bool gives_up = is_trial_ && !wakes_team_ && seconds > hopeless * longest_in_doubt;
+void TeamChoice::record(double seconds, int64_t runs) {
+  const double each = seconds / static_cast<double>(runs);
+  const bool gives_up = is_trial_ && !wakes_team_ && each > hopeless * longest_in_doubt;
   if (warming_ < seconds_to_warm && !gives_up) {
     warming_ += seconds;
     return;
   }
-  quickest_ = std::min(quickest_, seconds);
+  quickest_ = std::min(quickest_, each);
   if (++runs_ == runs_per_round || gives_up) end_round();
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstdint>
 
 namespace fusee {
 
@@ -13,8 +14,8 @@ class TeamChoice {
   bool wakes_team() const { return wakes_team_; }
   /// Whether the work is so small that only the lightest team can gain.
   bool is_tiny() const { return alone_ < 16e-6; }
-  /// Takes the time of a run that followed `wakes_team`.
-  void record(double seconds);
+  /// Takes the time of so many runs, which followed `wakes_team`.
+  void record(double seconds, int64_t runs = 1);
 
  private:
   void end_round();
