@@ -157,9 +157,10 @@ Value as_strided_of_storage(const Operator& op, KeySet keys, Stack& arguments) {
 
 Tensor narrow(const Tensor& x, int dim, const Sym& start, const Sym& length) {
   dim = wrap_dim(dim, x.rank());
-  const Sym first = is_at_most(0, start) ? start : start + x.size(dim);
-  require<Unsupported>(assume_at_most(0, first) && assume_at_most(first + length, x.size(dim)),
-                       "narrow reaches outside its tensor");
+  const Sym& size = x.size(dim);
+  const bool starts_within = assume_at_most(-size, start) && assume_at_most(start, size);
+  const Sym first = range_of(size, start, std::nullopt, 1).start;
+  require<Unsupported>(starts_within && assume_at_most(first + length, size), "narrow reaches outside its tensor");
   return slice(x, dim, first, length);
 }
 
