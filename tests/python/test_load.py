@@ -16,6 +16,7 @@ from agreement import INSTRUCTION_SETS, cpu_only
 from shipping import CHECKOUT, agree, assert_same, inspected, shipped
 from test_import import ROWS, Running
 from torch import nn
+from torch._higher_order_ops import scan
 
 import fusee
 
@@ -201,6 +202,25 @@ def test_version_1_is_read(target):
         assert_same(loaded(x)["y"], x @ weight + 10 + call)
     with pytest.raises(ValueError, match="at most 64"):
         loaded(torch.randn(65, 4))
+
+
+def model_of_version_2(x):
+    """It reads a number, checks it, branches and loops."""
+    rows = x[x.sum(1) > 0]
+    flipped = torch.cond(x.sum() > 0, lambda: x + 1, lambda: -x)
+    last, halved = scan(lambda carried, row: (carried / 2 + row, carried / 2), torch.zeros(4), flipped)
+    return rows, last, halved, x.select(0, x[0, 0].long().item())
+
+
+@pytest.mark.parametrize("target", ["cpu", "opencl"])
+def test_version_2_is_read(target):
+    loaded = fusee.load(FORMATS / "version-2.fusee", target=target)
+    for rows, shift in [(2, 1.0), (7, 0.0), (5, -4.0)]:
+        x = torch.randn(rows, 4) + shift
+        x[0, 0] = rows - 1
+        assert_same(loaded(x), model_of_version_2(x))
+    with pytest.raises(ValueError, match="cannot take|assertion"):
+        loaded(torch.full((3, 4), 3.0))
 
 
 @pytest.mark.parametrize("form", ["int8", "int4"])
