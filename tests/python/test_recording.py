@@ -17,6 +17,7 @@ from agreement import (
     needs_fusee,
     together,
 )
+from torch._higher_order_ops import associative_scan
 
 
 @needs_fusee
@@ -95,9 +96,9 @@ def reinterpreted_under_autocast(x):
     [
         (reinterpreted_under_autocast, "complex"),
         (lambda x: x.chalf().cfloat(), "complex"),
-        (lambda x: torch._higher_order_ops.map(torch.neg, x), "body of its own"),
+        (lambda x: associative_scan(torch.add, x, 0, combine_mode="pointwise"), "body of its own"),
     ],
-    ids=["view", "complex", "map"],
+    ids=["view", "complex", "associative_scan"],
 )
 def test_a_graph_that_cannot_be_recorded_runs_in_pytorch(fn, cause):
     with pytest.warns(UserWarning, match=cause):
