@@ -69,6 +69,11 @@ def lstm_tagger() -> Workload:
     return Recurrent(layers, 64), dict(features=torch.randn(8, 48, 128))
 
 
+def lstm_recognizer() -> Workload:
+    """Scores for each frame of a second of speech."""
+    return Recurrent(nn.LSTM(128, 256, num_layers=2, batch_first=True), 64), dict(features=torch.randn(1, 100, 128))
+
+
 def gru_denoiser() -> Workload:
     """A mask for each frame of a second of speech."""
     return Recurrent(nn.GRU(161, 256, num_layers=2, batch_first=True), 161), dict(features=torch.randn(1, 100, 161))
@@ -114,6 +119,7 @@ NAMED: dict[str, Callable[[], Workload]] = {
     "detr-resnet50-1x320": detr,
     "whisper-tiny-encoder": whisper_tiny_encoder,
     "lstm-8x48": lstm_tagger,
+    "lstm-1x100": lstm_recognizer,
     "gru-1x100": gru_denoiser,
     "mlp-4x256": lambda: mlp(4, 256, 256, 256, 256),
     "mlp-200x100": lambda: mlp(200, 100, 512, 256, 128, 10),
