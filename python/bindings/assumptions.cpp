@@ -10,6 +10,7 @@
 #include "dispatch/recording.h"
 #include "pytorch.h"
 #include "runner.h"
+#include "trees.h"
 #include "watching.h"
 
 namespace nb = nanobind;
@@ -44,9 +45,9 @@ struct UsualTensor {
   }
 };
 
-/// One node of the arguments, as `_direct/arguments.py` describes it.
+/// One node of the arguments, as a `Tree` describes it.
 struct Form {
-  enum class Kind : uint8_t { constant, integer, tensor, sequence, mapping, object, repeated, unread };
+  using Kind = Tree::Kind;
 
   explicit Form(nb::handle description)
       : kind(static_cast<Kind>(nb::cast<int>(description[0]))),
@@ -189,7 +190,7 @@ class Matcher {
     switch (form.kind) {
       case Form::Kind::constant:
         return is_same_value(value, form.facts);
-      case Form::Kind::integer:
+      case Form::Kind::number:
         return nb::try_cast(value, found.numbers.emplace_back().value);
       case Form::Kind::tensor:
         return visit_tensor(form, value, found);

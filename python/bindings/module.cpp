@@ -7,6 +7,8 @@
 #include "core/counters.h"
 #include "core/log.h"
 #include "ops/operators.h"
+#include "trees.h"
+#include "watch.h"
 
 namespace nb = nanobind;
 using namespace fusee;
@@ -58,6 +60,10 @@ NB_MODULE(_native, module) {
   bind_calibrating(module);
   bind_assumptions(module);
   bind_watching(module);
+  bind_watch(module);
+  bind_snapshot(module);
+  bind_trees(module);
+  bind_transcript(module);
   bind_decoding(module);
   bind_library(module);
   bind_rewrites(module);

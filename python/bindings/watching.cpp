@@ -1,4 +1,4 @@
-// Tells before each call of `fusee.compile` that the places which `_direct/watch.py` lists still hold what they did.
+// Tells before each call of `fusee.compile` that the places which a `Watch` lists still hold what they did.
 //
 // A full check compares each place's contents. It also notes the words of memory that would change with them, such as a
 // list's length or a dict's version, so that later checks need only compare those.
@@ -91,17 +91,6 @@ bool has_members(PyObject* container, Items members) {
   return std::ranges::equal(members, items_of(now));
 }
 
-bool container_holds(PyObject** place) {
-  const Py_ssize_t length = PyLong_AsSsize_t(place[1]);
-  return PyDict_Check(place[0]) ? has_items(place[0], place + 2, length)
-                                : has_members(place[0], Items(place + 2, length));
-}
-
-bool entry_holds(PyObject** place) {
-  PyObject* value = PyDict_GetItem(place[0], place[1]);
-  return (value != nullptr ? value : place[0]) == place[2];
-}
-
 /// Returns whether words speak for the container.
 bool add_container(PyObject* container, Fingerprint& print) {
   if (PyDict_Check(container)) return print.add_version(container);
@@ -127,14 +116,6 @@ bool has_identity(PyObject* object, PyObject* first, PyObject* second, Fingerpri
   if (!nb::handle(object).type().is(first)) return false;
   PyObject** dict = second == Py_None ? nullptr : _PyObject_GetDictPtr(object);
   return dict == nullptr || is(*dict, second, Py_None);
-}
-
-bool gives_again(nb::handle read, nb::handle old) {
-  const nb::object now = read();
-  PyObject* value = old.ptr();
-  const bool is_plain =
-      PyLong_CheckExact(value) || PyFloat_CheckExact(value) || PyUnicode_CheckExact(value) || PyBytes_CheckExact(value);
-  return is_plain ? is_same_value(now, old) : now.is(old);
 }
 
 bool check_fully(Items whole, Items entries, Items objects, Fingerprint& print) {
@@ -182,13 +163,39 @@ bool is_unchanged(const nb::list& whole, const nb::list& entries, const nb::list
 
 }  // namespace
 
+bool container_holds(PyObject** place) {
+  const Py_ssize_t length = PyLong_AsSsize_t(place[1]);
+  return PyDict_Check(place[0]) ? has_items(place[0], place + 2, length)
+                                : has_members(place[0], Items(place + 2, length));
+}
+
+bool entry_holds(PyObject** place) {
+  PyObject* value = PyDict_GetItem(place[0], place[1]);
+  return (value != nullptr ? value : place[0]) == place[2];
+}
+
+bool gives_again(nb::handle read, nb::handle old) {
+  const nb::object now = read();
+  PyObject* value = old.ptr();
+  const bool is_plain =
+      PyLong_CheckExact(value) || PyFloat_CheckExact(value) || PyUnicode_CheckExact(value) || PyBytes_CheckExact(value);
+  return is_plain ? is_same_value(now, old) : now.is(old);
+}
+
+bool object_holds(PyObject** place) {
+  Fingerprint unused;
+  return has_identity(place[0], place[1], place[2], unused);
+}
+
+nb::object new_fingerprint() { return nb::cast(Fingerprint()); }
+
 bool is_watch_unchanged(const nb::tuple& watched) {
   const auto list = [&](size_t position) { return nb::cast<nb::list>(watched[position]); };
   return is_unchanged(list(0), list(1), list(2), list(3), nb::cast<Fingerprint*>(watched[4]));
 }
 
 void bind_watching(nb::module_& module) {
-  nb::class_<Fingerprint>(module, "Fingerprint").def(nb::init<>());
+  const nb::class_<Fingerprint> fingerprint_class(module, "Fingerprint");
   module.def("is_unchanged", is_unchanged, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   module.def("attributes_of", attributes_of, nb::arg().none());
 }

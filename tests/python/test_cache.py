@@ -16,7 +16,7 @@ from agreement import MODEL_BOUND, agree, compiled, counting, cpu_only, traced, 
 import fusee
 from fusee import _native
 from fusee._direct.reading import Reading
-from fusee._direct.snapshot import Snapshot
+from fusee._native import Snapshot
 
 pytestmark = [whole_build, pytest.mark.usefixtures("no_grad")]
 HERE = pathlib.Path(__file__).parent

@@ -23,6 +23,8 @@ def _slice(x: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, st
     def place(bound: Any) -> Any:
         return max(bound + size, 0) if bound < 0 else min(bound, size)
 
+    if any(isinstance(n, torch.SymInt) and n.node.hint is None for n in (size, start, end)):
+        return aten.slice.Tensor(x, dim, start, end, step)
     if _CLAMPS_BOUNDS:
         for bound in (start, end):
             bool(bound is not None and bound < 0)

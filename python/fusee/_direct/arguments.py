@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fusee import _native
-from fusee._direct.trees import Kind, Path, Tree, tree_of
+from fusee._direct.trees import Kind, Path, Tree
 
 # For each dynamic dimension, a name that it shares with those of the same size, or None.
 Dims = dict[int, Hashable]
@@ -124,7 +124,7 @@ class Arguments:
         self._dims = dynamic_dims
         self.leaves: list[Leaf] = []
         self.varying = {} if isinstance(dynamic_dims.varying, Varying) else dict(dynamic_dims.varying)
-        self.tree = tree_of(call, self._as_leaf, leaves_unread=True)
+        self.tree = _native.tree_of_arguments(call, self._as_leaf)
         by_path = {leaf.path: leaf for leaf in self.leaves}
         # All that one trace takes to be fixed.
         self.description = {

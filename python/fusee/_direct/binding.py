@@ -9,7 +9,8 @@ import torch
 from fusee import _native
 from fusee._core.internals import TensorGuards
 from fusee._direct.plan import LoadedPlan
-from fusee._direct.snapshot import Snapshot, first_difference
+from fusee._direct.snapshot import first_difference
+from fusee._native import Snapshot
 
 
 @dataclasses.dataclass(frozen=True)

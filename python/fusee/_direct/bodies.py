@@ -1,4 +1,4 @@
-"""Lets the witness and the trace call the bodies of `cond`, `while_loop` and `scan` as plain Python functions."""
+"""Lets the witness and the trace call the bodies of `cond` and of loops as plain Python functions."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from fusee._core.internals import tree_flatten, tree_unflatten
+from fusee._core.patching import patched
 
 Body = Callable[..., list[Any]]
-WITH_BODIES = ("cond", "while_loop", "scan")
+WITH_BODIES = ("cond", "while_loop", "scan", "map_impl")
 
 
 def with_flat_results(
@@ -16,14 +17,18 @@ def with_flat_results(
 ) -> Any:
     """Calls `run` with `args`, among which each body now runs under the function `mode`, and gives a flat list.
 
-    The results get the nesting of what the last body gave.
+    The mode lists only a body's first run, however often the data or the recorder have it run. The results get the
+    nesting of what the last body gave.
     """
     last: Any = None
 
     def flattening(body: Callable[..., Any], is_condition: bool) -> Body:
+        is_listed = mode.is_listing
+
         def call(*operands: Any) -> list[Any]:
-            nonlocal last
-            with mode:
+            nonlocal last, is_listed
+            with mode, patched(mode, "is_listing", is_listed):
+                is_listed = False
                 given = tree_flatten(body(*operands))
             last = last if is_condition else given
             return [convert(leaf) for leaf in given[0] if leaf is not None]
@@ -58,6 +63,8 @@ def witness_bodies(name: str, args: list[Any], survey: Callable[..., list[Any]],
         while not is_dry and goes_on(*carried, *others)[0]:
             carried = step(*carried, *others)
         return carried
+    if name == "map_impl":
+        args = [args[0], (), *args[1:]]
     step, carried, sequences, others = args
     first = survey(step, *map(_renamed, carried), *(x.new_zeros(x.shape[1:]) for x in sequences), *others)
     if len(sequences[0]) == 0:

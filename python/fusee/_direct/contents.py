@@ -8,6 +8,7 @@ import gc
 import hashlib
 import logging
 import operator
+import os
 import re
 import sys
 import threading
@@ -17,17 +18,20 @@ from typing import Any
 
 import torch
 
+from fusee._core.internals import LOCAL_TENSOR, without_torch_function
 from fusee._core.internals.distributed import group_names_of
 from fusee._core.internals.names import AUTOCAST_STATE
 from fusee._direct.bytecode import digest_of_code
 from fusee._direct.reading import kind_of
 from fusee._direct.trees import VALUES
-from fusee._direct.watch import ABSENT, Watch
-from fusee._native import attributes_of
+from fusee._direct.watch import ABSENT
+from fusee._native import Watch, attributes_of
 
 # An array is compared before each call.
 _MOST_BYTES = 1 << 20
 PLAIN_VALUES = frozenset({*VALUES, type(ABSENT), type(NotImplemented)})
+CACHED_FUNCTION = functools._lru_cache_wrapper
+ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
 _IMMUTABLE = (re.Pattern, types.GenericAlias, types.UnionType, torch.finfo, torch.iinfo, types.CodeType)
 _DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType, type(collections.namedtuple("_", "x").x))  # type: ignore[attr-defined]
 _CONSTANTS_OF_NUMPY = ("DType", "ufunc", "Dispatcher", "finfo", "iinfo", "Class", "IndexExpression")
@@ -69,7 +73,7 @@ def open_contents(watch: Watch, path: str, value: Any, base: Any) -> tuple[str, 
         return _open_memory(watch, path, value, getattr(value, "typecode", ""))
     if base is types.MappingProxyType:
         return "", [(f"the dict behind {path}", gc.get_referents(value)[0])]
-    if base is functools._lru_cache_wrapper:
+    if base is CACHED_FUNCTION:
         return _open_cached_function(watch, path, value)
     if base in (operator.attrgetter, operator.methodcaller, operator.itemgetter):
         return "", [(f"the arguments of {path}", value.__reduce__())]
@@ -108,6 +112,38 @@ def open_trusted(watch: Watch, path: str, value: Any) -> tuple[str, Parts]:
     else:
         text = repr(value)
     return f"{name} {re.sub(' at 0x[0-9a-f]+', '', text)}", []
+
+
+def open_dtensor(watch: Watch, path: str, tensor: Any) -> tuple[str, Parts]:
+    shard = watch.probe(path, functools.partial(getattr, tensor, LOCAL_TENSOR))
+    parts = [(f"{path}.{LOCAL_TENSOR}", shard), (f"{path}.device_mesh", tensor.device_mesh)]
+    return f"DTensor{list(tensor.shape)} {tensor.placements}", parts
+
+
+def describe_layout(tensor: torch.Tensor) -> str:
+    with without_torch_function():
+        strides = tensor.stride() if tensor.layout == torch.strided and not tensor.is_nested else tensor.layout
+        sizes = None if tensor.is_nested else list(tensor.shape)
+        return f"{tensor.dtype}{sizes} {strides} on {tensor.device} {tensor.requires_grad}"
+
+
+def describe_result(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """For a transcript: the dtype and the sizes."""
+    with without_torch_function():
+        return str(tensor.dtype), *(() if tensor.is_nested or torch.nn.parameter.is_lazy(tensor) else tensor.shape)
+
+
+def describe_variable(key: bytes | None, value: Any) -> tuple[str, str]:
+    """The path and the description. That is only a digest, since the environment holds secrets."""
+    path = "os.environ" if key is None else f"os.environ[{os.fsdecode(key)!r}]"
+    return path, "not set" if value is ABSENT else f"text with the digest {digest(repr(value).encode())}"
+
+
+def value_of_slot(slot: Any, owner: Any) -> Any:
+    try:
+        return slot.__get__(owner)
+    except AttributeError:
+        return ABSENT
 
 
 def _open_dict(watch: Watch, path: str, items: Any, base: Any) -> tuple[str, Parts]:

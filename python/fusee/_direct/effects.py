@@ -10,7 +10,7 @@ from fusee._aten.operators import describe
 from fusee._core import internals
 from fusee._core.frozen import ReleasedWeight
 from fusee._core.internals import OpOverload, schema_of
-from fusee._direct.operands import map_operands, tensors_in
+from fusee._native import map_operands, tensors_in
 
 aten = torch.ops.aten
 

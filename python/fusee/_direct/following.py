@@ -21,8 +21,7 @@ from fusee._core.internals.names import GRADIENT_TRANSFORMS
 from fusee._direct import purity
 from fusee._direct.bytecode import Chain, Line, lines_of
 from fusee._direct.reading import Reading, kind_of
-from fusee._direct.snapshot import Snapshot
-from fusee._native import attributes_of
+from fusee._native import Snapshot, attributes_of
 
 Frame = types.FrameType
 Tracing = Callable[[Frame, str, Any], Any]

@@ -30,14 +30,11 @@ from fusee._direct.bodies import with_flat_results
 from fusee._direct.effects import Abandon
 from fusee._direct.following import tracing_calls
 from fusee._direct.formula import Formula
-from fusee._direct.operands import map_operands
-from fusee._direct.outcome import Outcome
 from fusee._direct.rehearsal import Rehearsal, about_data
-from fusee._direct.snapshot import Snapshot
-from fusee._direct.transcript import Transcript
 from fusee._direct.trees import Tree
 from fusee._direct.witness import TRACING, Followed, as_compiling
 from fusee._distributed.functional import functional_form
+from fusee._native import Outcome, Snapshot, Transcript, map_operands
 from fusee._record.bodies import record_with_bodies
 from fusee._record.compiled_graph import Variants
 from fusee._record.graph_recording import ABOUT_DATA, GraphRecording
@@ -101,7 +98,17 @@ class _ModelRecorder(SplittingRecorder):
     _reads = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        # A fake's `tolist` calls operators from above the function mode, which must not see the recorder's own calls.
+        if isinstance(internals.current_function_mode(), _Functions):
+            with internals.without_torch_function():
+                return self._dispatch(func, types, args, kwargs)
+        return self._dispatch(func, types, args, kwargs)
+
+    def _dispatch(self, func: Any, types: Any, args: Sequence[Any], kwargs: Any) -> Any:
         if func is internals.READ_ITEM and getattr(args[0], "constant", None) is None:
+            # `flag is True` would be answered without asking the symbol.
+            if args[0].dtype is torch.bool:
+                raise internals.DataDependentOutputException(func)
             self._reads += 1
             if self._reads > _MOST_READS:
                 raise _native.Unsupported(f"it reads more than {_MOST_READS} numbers from tensors")
@@ -201,6 +208,7 @@ class _Functions(TorchFunctionMode):
     def __init__(self, recorder: _ModelRecorder, rehearsal: Rehearsal, transcript: Transcript) -> None:
         super().__init__()
         self._recorder, self._rehearsal, self._transcript = recorder, rehearsal, transcript
+        self.is_listing = True
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         rehearsal, recorder = self._rehearsal, self._recorder
@@ -208,7 +216,8 @@ class _Functions(TorchFunctionMode):
             raise rehearsal.stop
         recorder.origin = recorder.line = line = _users_line()
         try:
-            result = self._transcript.call(func, args, kwargs or {}, lambda: self._call(func, args, kwargs or {}))
+            run = functools.partial(self._call, func, args, kwargs or {})
+            result = self._transcript.call(func, args, kwargs or {}, run) if self.is_listing else run()
             recorder.check_assumptions()
         except ABOUT_DATA as error:
             raise rehearsal.abandon(about_data(line), is_about_sizes=False) from error
@@ -220,10 +229,6 @@ class _Functions(TorchFunctionMode):
             if rehearsal.passes_errors:
                 raise
             raise rehearsal.abandon(f"it cannot be traced at {line}: {summary_of(error)}") from error
-        # `flag is True` would be answered without asking the symbol.
-        if getattr(func, "__name__", "") in ("item", "tolist") and args[0].dtype is torch.bool:
-            if getattr(args[0], "constant", None) is None:
-                raise rehearsal.abandon(about_data(line), is_about_sizes=False)
         return result
 
     def _call(self, func: Any, args: Sequence[Any], kwargs: Any) -> Any:

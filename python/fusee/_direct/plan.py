@@ -7,12 +7,10 @@ from typing import Any
 from fusee import _native
 from fusee._core.options import Options
 from fusee._direct.formula import FROM_DATA, Formula
-from fusee._direct.outcome import HELD, repeat_changes
-from fusee._direct.snapshot import Snapshot
-from fusee._direct.transcript import Listing
 from fusee._direct.trees import Kind, Path, Tree
 from fusee._direct.witness import Followed
 from fusee._execute.compiled_program import CompiledProgram
+from fusee._native import Snapshot
 
 
 @dataclass
@@ -34,8 +32,8 @@ class Plan:
     weights: list[str]
     # Whether the code has an `except` clause, and a call that fails may be made again.
     may_catch: bool
-    # What a witness has to do.
-    listing: Listing
+    # What a witness has to do, as `_native.Transcript` gives it.
+    listing: tuple[Any, ...]
     # The dimensions that are dynamic because they were seen to vary.
     varying: dict[Path, frozenset[int]]
     build: CompiledProgram
@@ -61,7 +59,7 @@ class LoadedPlan:
         self._others: Any = None
         references = [node.facts for _, node in plan.results.walk() if node.kind is Kind.ARGUMENT]
         # The model's own objects among the results, by their paths.
-        self._returned: dict[str, Any] = {path[1]: None for path in references if path[0] == HELD}
+        self._returned: dict[str, Any] = {path[1]: None for path in references if path[0] == _native.HELD_OBJECTS}
         self.returns_tensor = plan.results.kind is Kind.TENSOR
         self._may_start_over = plan.build.may_start_over
         # The runner, if it alone can give a call's outputs.
@@ -90,10 +88,10 @@ class LoadedPlan:
     def result_from(self, outputs: Sequence[Any], call: Any) -> Any:
         if self.returns_tensor:
             return outputs[0]
-        result = self.plan.results.build(iter(outputs), (*call, self._returned))
+        result = _native.build_tree(self.plan.results, outputs, (*call, self._returned))
         if self.plan.changed:
             result, *contents = result
-            repeat_changes(call, self.plan.changed, contents)
+            _native.repeat_changes(call, self.plan.changed, contents)
         return result
 
     def _run_others(self, flat: tuple[Any, ...]) -> Sequence[Any] | None:

@@ -13,8 +13,8 @@ from fusee._direct.effects import Abandon
 from fusee._direct.formula import FROM_DATA
 from fusee._direct.model_recording import ModelCall, ModelRecording, is_computed, summary_of
 from fusee._direct.plan import Plan
-from fusee._direct.transcript import first_mismatch
 from fusee._direct.witness import Witness
+from fusee._native import first_mismatch
 from fusee._record.symbols import NeedsExample
 
 

@@ -19,8 +19,8 @@ from fusee._direct import purity
 from fusee._direct.bytecode import lines_of
 from fusee._direct.effects import Abandon
 from fusee._direct.following import is_signal_handler, tracing_calls
-from fusee._direct.snapshot import Snapshot
 from fusee._direct.witness import Followed
+from fusee._native import Snapshot
 
 _NUMBERS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _CALCULATIONS = [

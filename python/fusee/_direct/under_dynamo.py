@@ -14,8 +14,8 @@ from fusee._core.falling_back import fall_back
 from fusee._core.options import Options
 from fusee._direct.purity import is_installed
 from fusee._direct.reading import Reading
-from fusee._direct.snapshot import Snapshot
 from fusee._direct.witness import Witness
+from fusee._native import Snapshot
 
 # Older versions also miss changes to closures and defaults, and give a bounded deque more items than it holds.
 _GUARDS_THE_MODEL = torch.__version__ >= "2.16"

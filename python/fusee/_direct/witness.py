@@ -25,15 +25,13 @@ from fusee._direct.bodies import WITH_BODIES, with_flat_results, witness_bodies
 from fusee._direct.bytecode import has_except_clause
 from fusee._direct.effects import Abandon, Effects
 from fusee._direct.following import Follower, tracing_calls
-from fusee._direct.operands import tensors_in
-from fusee._direct.outcome import Outcome
 from fusee._direct.purity import is_library
 from fusee._direct.reading import Reading, kind_of
-from fusee._direct.snapshot import Setting, Snapshot
-from fusee._direct.transcript import READING_VALUES, Transcript
+from fusee._direct.snapshot import Setting
 from fusee._direct.trees import Kind
 from fusee._direct.watch import Change
 from fusee._distributed.functional import functional_form
+from fusee._native import Outcome, Snapshot, Transcript, tensors_in
 
 _COLLECTIVES = ("torch.distributed.distributed_c10d", *COLLECTIVE_MODULES)
 # Held by a witness and by a trace, which change settings of PyTorch's that all threads share.
@@ -224,7 +222,7 @@ class Witness:
             outcome.finish(self.result, after.paths)
         except _native.Unsupported as reason:
             return self._refuse(str(reason))
-        self.takes_held = any(id(x) in after.paths for x in [*leaves, *outcome.containers()])
+        self.takes_held = any(id(x) in after.paths for x in [*leaves, *outcome.containers])
         for tensor in tensors_in(outcome.leaves):
             if vars(tensor) and id(tensor) not in after.paths and not any(tensor is x for x in leaves):
                 self._refuse(f"it gives a result the attribute {min(vars(tensor))}")
@@ -244,6 +242,7 @@ class _Functions(TorchFunctionMode):
     def __init__(self, transcript: Transcript, follower: Follower, effects: Effects) -> None:
         super().__init__()
         self.transcript, self._follower, self._effects = transcript, follower, effects
+        self.is_listing = True
         self.has_live_dropout = False
         self.has_filled_cache = False
 
@@ -254,7 +253,7 @@ class _Functions(TorchFunctionMode):
         run = functools.partial(func, *args, **kwargs)
         if (
             self._effects.is_dry
-            and getattr(func, "__name__", "") in READING_VALUES - {"__iter__"}
+            and _native.reads_values(getattr(func, "__name__", ""))
             and self._effects.is_placeholder(args)
         ):
             raise Abandon(f"a tensor's {func.__name__} gives a number that depends on data")
@@ -265,23 +264,20 @@ class _Functions(TorchFunctionMode):
             run = functools.partial(self._pass_over, func, args, kwargs) if func.__module__ == _COLLECTIVES[0] else run
         # The snapshot has torchao's version, and all attributes of its objects.
         with self._follower.unfollowed() if is_for_torchao(types) else contextlib.nullcontext():
-            return self.transcript.call(func, args, kwargs, run)
+            return self.transcript.call(func, args, kwargs, run) if self.is_listing else run()
 
     def _run_bodies(self, name: str, args: list[Any]) -> list[Any]:
-        """The transcript lists each body once, as the trace does, however often the data have it run."""
         transcript, effects = self.transcript, self._effects
-        is_listed = not transcript.is_paused
 
         def survey(body: Any, *operands: Any) -> list[Any]:
             try:
-                with patched(transcript, "is_paused", not is_listed), patched(effects, "is_surveying", True):
+                with patched(effects, "is_surveying", True):
                     return body(*operands)
             except (Exception, Abandon) as error:
                 transcript.refusal = transcript.refusal or f"a body of {name} fails without its data: {error}"
                 return []
 
-        with patched(transcript, "is_paused", True):
-            results = witness_bodies(name, args, survey, effects.is_dry or effects.is_surveying)
+        results = witness_bodies(name, args, survey, effects.is_dry or effects.is_surveying)
         results = [x.clone() if isinstance(x, torch.Tensor) else x for x in results]
         if effects.is_dry:
             effects.note_held_back(tensors_in(results))

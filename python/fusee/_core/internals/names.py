@@ -6,7 +6,7 @@ TRUSTED_MODULES = (
     *("torch._ops", "torch._subclasses", "torch._tensor", "torch._utils", "torch.utils._contextlib"),
     *("torch.utils._cxx_pytree", "torch.utils._device", "torch.utils._python_dispatch", "torch.utils._pytree"),
     *("torch.utils._sympy", "torch._functorch.apis", "torch._functorch.vmap"),
-    *(f"torch._higher_order_ops.{name}" for name in ("cond", "while_loop", "scan", "utils")),
+    *(f"torch._higher_order_ops.{name}" for name in ("cond", "while_loop", "scan", "map", "utils")),
 )
 UNTRUSTED_MODULES = ("torch.distributed._composable",)
 TRUSTED_FUNCTIONS = frozenset({("torch", "_check"), ("torch", "_check_with")})
