@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from agreement import OPERATOR_BOUND, Net, compiled, counting, cpu_only, needs_fusee, whole_build
+from agreement import OPERATOR_BOUND, Net, compiled, counting, cpu_only, needs_fusee, traced, whole_build
 from shipping import agree, as_module, command, inspected, shipped
 from torch import nn
 from torch._higher_order_ops import map as map_rows
@@ -16,7 +16,7 @@ pytestmark = [needs_fusee, whole_build]
 ANY_ROWS = {0: torch.export.Dim.DYNAMIC}
 
 
-@pytest.fixture(params=["torch.compile", "file"])
+@pytest.fixture(params=["torch.compile", "fusee.compile", "file"])
 def build(request, tmp_path):
     """Compiles for any size of dimension 0 of the first argument."""
 
@@ -24,6 +24,8 @@ def build(request, tmp_path):
         if request.param == "file":
             sizes = (ANY_ROWS, *[None] * (len(args) - 1))
             return shipped(tmp_path, model, args, None, (sizes,) if isinstance(model, Net) else sizes, **options)
+        if request.param == "fusee.compile":
+            return torch.no_grad()(traced(model, **options))
         return compiled(model, dynamic=True, options=options)
 
     return by_this_way
@@ -157,7 +159,9 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_one_compile_serves_all_data(build, name):
+def test_one_compile_serves_all_data(build, name, request):
+    if name in ("a returned count", "numbers in arithmetic") and "fusee.compile" in request.node.name:
+        pytest.skip("its Python code compares numbers from data, which fusee.compile leaves to Dynamo")
     counts = [(7, 20), (7, 0), (2, 1), (9, 54), (40, 100), (3, 2)]
     check(build, PROGRAMS[name], *[(with_positives(rows, count),) for rows, count in counts])
 
@@ -241,6 +245,7 @@ def test_a_size_that_no_memory_could_hold_is_an_error(build, size):
 
     x = torch.randn(3)
     run = build(fn, x, torch.tensor(2))
+    agree(fn, run, x, torch.tensor(2))
     with pytest.raises(RuntimeError, match="no memory could hold" if size > 0 else "negative|assertion"):
         run(x, torch.tensor(size))
     agree(fn, run, x, torch.tensor(4))

@@ -58,7 +58,7 @@ def test_one_trace_serves_all_data(name):
         for rows, shift in ((5, 0), (4, 9), (7, -9), (5, 0.5)):
             agree(TAKEN[name], torch.randn(rows, 6) + shift, run=run, within=MODEL_BOUND)
     assert grown["witness_calls"] == grown["fallback_calls"] == 0
-    assert grown["graphs"] == 1 or name == "a slice"
+    assert grown["graphs"] == 1
 
 
 def test_the_branch_that_is_not_taken_has_no_effect_on_the_first_call():
@@ -125,6 +125,7 @@ REFUSED = {
     "if on a number": lambda x: x + 1 if x.sum().item() > 0 else x,
     "if on a size": lambda x: x + 1 if x[x > 0].numel() else x,
     "a flag's identity": lambda x: x + 1 if (x.sum() > 0).item() is True else x,
+    "flags in a list": lambda x: x + 1 if (x > 0).tolist()[0] is True else x,
     "a comparison's identity": lambda x: x + 1 if (x.sum().item() > 0) is True else x,
     "a number's type": lambda x: x + 1 if type(x.sum().item()) is not float else x,
     "a range": lambda x: sum((x for _ in range((x > 0).sum().item())), x),
