@@ -2,7 +2,7 @@
 //
 // A snapshot walks from the model along all that a `Reading` names. It describes each value for the cache's key, finds
 // the tensors, and watches each place that could change. A value that it can neither see into nor trust is a refusal.
-// `_direct/contents.py` opens the objects whose state is not in their attributes.
+// `_direct/contents.py` opens the rarer objects whose state is not in their attributes.
 
 #include <algorithm>
 #include <deque>
@@ -72,6 +72,23 @@ Value take(Map<Value>& map, nb::handle key) {
   return entry ? std::move(entry.mapped()) : Value();
 }
 
+/// The name of a module, of a class, or of any other object's class.
+nb::object kind_of(nb::handle value) {
+  if (PyModule_Check(value.ptr())) return text_of("module %S", value.attr("__name__"));
+  const nb::handle type = PyType_Check(value.ptr()) ? value : value.type();
+  return text_of("%S.%S", type.attr("__module__"), type.attr("__qualname__"));
+}
+
+/// Between two descriptions, in words. None if they are equal.
+nb::object first_difference(const nb::dict& before, const nb::dict& now) {
+  for (const nb::dict& either : {now, before})
+    for (const auto [path, description] : either) {
+      const nb::object is = item_or(now, path, nb::str("gone")), was = item_or(before, path, nb::str("not there"));
+      if (!is.equal(was)) return text_of("%S is %S, but was %S", path, is, was);
+    }
+  return nb::none();
+}
+
 /// The tables and the rules that are written in Python.
 struct Rules {
   const nb::module_ torch = nb::module_::import_("torch"), purity = nb::module_::import_("fusee._direct.purity"),
@@ -84,7 +101,8 @@ struct Rules {
                    skipped = tables.attr("SKIPPED"), unread_by_forward = tables.attr("UNREAD_BY_FORWARD"),
                    builtin_functions = tables.attr("BUILTIN_FUNCTIONS"),
                    attribute_getters = tables.attr("ATTRIBUTE_GETTERS"), plain_values = contents.attr("PLAIN_VALUES"),
-                   kind_of = imported("fusee._direct.reading", "kind_of"),
+                   values = imported("fusee._direct.trees", "VALUES"), deque = imported("collections", "deque"),
+                   default_dict = imported("collections", "defaultdict"),
                    reflective_builtins = imported("fusee._direct.bytecode", "REFLECTIVE_BUILTINS"),
                    unpatched = imported("fusee._aten.padded_encoder", "unpatched"),
                    router = imported("fusee._direct.routing", "Router"), partial = imported("functools", "partial"),
@@ -160,7 +178,7 @@ class Snapshot {
       const bool is_passed = PyModule_CheckExact(value.ptr()) && i + 1 < chain.size();
       Parts parts = entry(path_of(names), names, chain[i], is_passed ? Use::passed : Use::entry);
       if (!is_passed) return walk(std::move(parts));
-      if (!parts.empty()) description[parts[0].path] = rules_.kind_of(value);
+      if (!parts.empty()) description[parts[0].path] = kind_of(value);
       names = attributes_of(value);
     }
   }
@@ -303,16 +321,61 @@ class Snapshot {
       }
     }
     if (is_in(kind.c_base, rules_.attribute_getters)) reflect_on_all();
-    auto [contents, parts] = opened_in(rules_.contents.attr("open_contents")(watch, path, value, kind.c_base));
+    auto [contents, parts] = open_contents(path, value, kind.c_base);
     if (!kind.c_base.is(type) || !attributes_of(value).is_none()) extend(parts, open_object(path, value));
     return {text_of("%S%S", type.attr("__qualname__"), contents), std::move(parts)};
+  }
+
+  /// Of the part of an object that is written in C, which is of the class `base`.
+  Opened open_contents(nb::handle path, nb::handle value, nb::handle base) {
+    if (base.is(&PyBaseObject_Type)) return {nb::str("")};
+    if (PyDict_Check(value.ptr())) return open_dict(path, value, base);
+    const bool is_set = base.is(&PySet_Type) || base.is(&PyFrozenSet_Type);
+    if (!is_set && !PyList_Check(value.ptr()) && !PyTuple_Check(value.ptr()) && !derives_from(base, rules_.deque))
+      return opened_in(rules_.contents.attr("open_contents")(watch, path, value, base));
+    const nb::list members =
+        PyTuple_Check(value.ptr()) ? list_of(base.attr("__iter__")(value)) : watch_.members(path, value);
+    if (is_set)
+      members.attr("sort")(nb::arg("key") =
+                               nb::cpp_function([this](nb::handle key) { return key_text(key); }, nb::arg().none()));
+    Opened opened{text_of(" of %S", nb::int_(members.size()))};
+    for (size_t i = 0; i < members.size(); ++i)
+      opened.parts.push_back(
+          {is_set ? text_of("item %S of %S", nb::int_(i), path) : text_of("%S[%S]", path, nb::int_(i)), members[i]});
+    return opened;
+  }
+
+  Opened open_dict(nb::handle path, nb::handle dict, nb::handle base) {
+    watch_.items(path, dict);
+    nb::list texts;
+    Parts parts, keys;
+    for (const auto& [key, item] : parts_in(base.attr("items")(dict))) {
+      if (!is_in(key.type(), rules_.plain_values))
+        keys.push_back({text_of("key %S of %S", nb::int_(texts.size()), path), key});
+      const nb::object text = key_text(key);
+      texts.append(text);
+      parts.push_back({text_of("%S[%S]", path, text), item});
+    }
+    extend(parts, std::move(keys));
+    if (base.is(rules_.default_dict))
+      parts.push_back({text_of("%S.default_factory", path),
+                       watch_.probe(path, rules_.partial(rules_.getattr, dict, "default_factory"))});
+    return {text_of("(%S)", nb::str(", ").attr("join")(texts)), std::move(parts)};
+  }
+
+  /// Without addresses, which differ from process to process.
+  nb::object key_text(nb::handle key) const {
+    if (!PyTuple_CheckExact(key.ptr())) return derives_from(key.type(), rules_.values) ? nb::repr(key) : kind_of(key);
+    nb::list texts;
+    for (const nb::handle part : key) texts.append(key_text(part));
+    return text_of("(%S)", nb::str(", ").attr("join")(texts));
   }
 
   const Class& class_of(nb::handle type) {
     if (const auto found = classes_.find(type.ptr()); found != classes_.end()) return found->second;
     const bool is_layer = derives_from(type, rules_.layer);
     Class kind{.type = nb::borrow(type),
-               .name = rules_.kind_of(type),
+               .name = kind_of(type),
                .is_trusted = !is_layer && rules_.is_trusted(type.attr("__module__")),
                .is_from_torchao = starts_with(type.attr("__module__"), "torchao.")};
     for (const nb::handle base : type.attr("__mro__")) {
@@ -504,7 +567,7 @@ class Snapshot {
 
   /// One that is passed around as a value, so that any attribute that the code names may be its own.
   Opened open_module(nb::handle module) {
-    const nb::object kind = rules_.kind_of(module), items = attributes_of(module), path = module.attr("__name__");
+    const nb::object kind = kind_of(module), items = attributes_of(module), path = module.attr("__name__");
     Parts parts;
     if (!PyModule_CheckExact(module.ptr())) parts.push_back({text_of("%S.__class__", path), nb::borrow(module.type())});
     if (!rules_.is_library(path)) {
@@ -588,6 +651,8 @@ class Snapshot {
 }  // namespace
 
 void bind_snapshot(nb::module_& module) {
+  module.def("kind_of", kind_of, nb::arg().none());
+  module.def("first_difference", first_difference);
   nb::class_<Snapshot>(module, "Snapshot")
       .def(nb::init<nb::dict, nb::object>())
       .def("add_attributes", &Snapshot::add_attributes)

@@ -9,8 +9,7 @@ import torch
 from fusee import _native
 from fusee._core.internals import TensorGuards
 from fusee._direct.plan import LoadedPlan
-from fusee._direct.snapshot import first_difference
-from fusee._native import Snapshot
+from fusee._native import Snapshot, first_difference
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,12 +19,11 @@ from fusee._direct.effects import Abandon
 from fusee._direct.following import collector_paused
 from fusee._direct.plan import LoadedPlan, Plan
 from fusee._direct.plan_cache import PlanCache
-from fusee._direct.snapshot import first_difference
 from fusee._direct.under_dynamo import UnderDynamo, is_beyond_dynamo
 from fusee._direct.varying import VaryingSizes
 from fusee._direct.witness import TRACING, ChangedInDryRun, Witness, roots_of
 from fusee._execute.calibrating import calibrate
-from fusee._native import first_mismatch
+from fusee._native import first_difference, first_mismatch
 
 # An argument that is new at every call must not keep adding more.
 _MOST_TRACES = 64

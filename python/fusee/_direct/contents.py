@@ -1,4 +1,4 @@
-"""Looks into the objects whose state is not in their attributes, such as containers and arrays, and watches it."""
+"""Looks into objects whose state is not in their attributes, such as arrays and partial functions, and watches it."""
 
 import array
 import collections
@@ -22,10 +22,9 @@ from fusee._core.internals import LOCAL_TENSOR, without_torch_function
 from fusee._core.internals.distributed import group_names_of
 from fusee._core.internals.names import AUTOCAST_STATE
 from fusee._direct.bytecode import digest_of_code
-from fusee._direct.reading import kind_of
 from fusee._direct.trees import VALUES
 from fusee._direct.watch import ABSENT
-from fusee._native import Watch, attributes_of
+from fusee._native import Watch, attributes_of, kind_of
 
 # An array is compared before each call.
 _MOST_BYTES = 1 << 20
@@ -54,17 +53,9 @@ class Unwatchable(Exception):
 
 
 def open_contents(watch: Watch, path: str, value: Any, base: Any) -> tuple[str, Parts]:
-    """Of the part of an object that is written in C."""
-    if base in (object, types.SimpleNamespace, *_DESCRIPTORS) or base.__name__ == "PyCapsule":
+    """Of the part of an object that is written in C, unless that is a dict, a sequence or a set."""
+    if base in (types.SimpleNamespace, *_DESCRIPTORS) or base.__name__ == "PyCapsule":
         return "", []
-    if issubclass(base, dict):
-        return _open_dict(watch, path, value, base)
-    if issubclass(base, list | tuple | collections.deque):
-        members = list(base.__iter__(value)) if issubclass(base, tuple) else watch.members(path, value)
-        return f" of {len(members)}", [(f"{path}[{i}]", item) for i, item in enumerate(members)]
-    if base in (set, frozenset):
-        members = sorted(watch.members(path, value), key=_key_text)
-        return f" of {len(members)}", [(f"item {i} of {path}", item) for i, item in enumerate(members)]
     if base in PLAIN_VALUES or base in _IMMUTABLE:
         return f" {digest_of_code(value) if base is types.CodeType else base.__repr__(value)}", []
     if base in _HOLDING:
@@ -146,17 +137,6 @@ def value_of_slot(slot: Any, owner: Any) -> Any:
         return ABSENT
 
 
-def _open_dict(watch: Watch, path: str, items: Any, base: Any) -> tuple[str, Parts]:
-    watch.items(path, items)
-    pairs = list(base.items(items))
-    texts = [_key_text(key) for key, _ in pairs]
-    parts = [(f"{path}[{text}]", item) for text, (_, item) in zip(texts, pairs, strict=True)]
-    parts += [(f"key {i} of {path}", key) for i, (key, _) in enumerate(pairs) if type(key) not in PLAIN_VALUES]
-    if base is collections.defaultdict:
-        parts.append((f"{path}.default_factory", watch.probe(path, lambda: items.default_factory)))
-    return f"({', '.join(texts)})", parts
-
-
 def _open_memory(watch: Watch, path: str, value: Any, layout: str) -> tuple[str, Parts]:
     if (size := getattr(value, "nbytes", None) or sys.getsizeof(value)) > _MOST_BYTES:
         raise Unwatchable(f"it uses {path}, an array of {size} bytes, and only {_MOST_BYTES} are watched")
@@ -183,10 +163,3 @@ def _value_of_variable(variable: contextvars.ContextVar[Any]) -> Any:
 
 def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
-
-
-def _key_text(key: Any) -> str:
-    """Without addresses, which differ from process to process."""
-    if type(key) is tuple:
-        return f"({', '.join(map(_key_text, key))})"
-    return repr(key) if issubclass(type(key), VALUES) else kind_of(key)

@@ -20,8 +20,8 @@ from fusee._core.internals import MEMBER_TABLES, SUBMODULES
 from fusee._core.internals.names import GRADIENT_TRANSFORMS
 from fusee._direct import purity
 from fusee._direct.bytecode import Chain, Line, lines_of
-from fusee._direct.reading import Reading, kind_of
-from fusee._native import Snapshot, attributes_of
+from fusee._direct.reading import Reading
+from fusee._native import Snapshot, attributes_of, kind_of
 
 Frame = types.FrameType
 Tracing = Callable[[Frame, str, Any], Any]

@@ -35,10 +35,3 @@ class Reading:
     def may_read(self, kind: str, name: str) -> bool:
         is_named = name in self.attributes or (kind, name) in self.own_attributes
         return is_named or self.reflects_on_all or kind in self.reflected
-
-
-def kind_of(value: Any) -> str:
-    if issubclass(type(value), types.ModuleType):
-        return f"module {value.__name__}"
-    kind = value if issubclass(type(value), type) else type(value)
-    return f"{kind.__module__}.{kind.__qualname__}"

@@ -43,10 +43,3 @@ def _place_among_ranks() -> str:
     return (
         f"{ranks.get_rank()} of {ranks.get_world_size()}" if ranks.is_available() and ranks.is_initialized() else "none"
     )
-
-
-def first_difference(before: dict[str, str], now: dict[str, str]) -> str | None:
-    for path in now | before:
-        if before.get(path) != now.get(path):
-            return f"{path} is {now.get(path, 'gone')}, but was {before.get(path, 'not there')}"
-    return None

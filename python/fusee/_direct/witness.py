@@ -26,12 +26,12 @@ from fusee._direct.bytecode import has_except_clause
 from fusee._direct.effects import Abandon, Effects
 from fusee._direct.following import Follower, tracing_calls
 from fusee._direct.purity import is_library
-from fusee._direct.reading import Reading, kind_of
+from fusee._direct.reading import Reading
 from fusee._direct.snapshot import Setting
 from fusee._direct.trees import Kind
 from fusee._direct.watch import Change
 from fusee._distributed.functional import functional_form
-from fusee._native import Outcome, Snapshot, Transcript, tensors_in
+from fusee._native import Outcome, Snapshot, Transcript, kind_of, tensors_in
 
 _COLLECTIVES = ("torch.distributed.distributed_c10d", *COLLECTIVE_MODULES)
 # Held by a witness and by a trace, which change settings of PyTorch's that all threads share.
