@@ -198,7 +198,8 @@ if(FUSEE_PYTHON)
   # Every call of a model goes through these.
   set_source_files_properties(python/bindings/assumptions.cpp python/bindings/runner.cpp python/bindings/watching.cpp
                               python/bindings/loaded_model.cpp python/bindings/pytorch.cpp
-                              python/bindings/structure.cpp python/bindings/outputs.cpp PROPERTIES COMPILE_OPTIONS -O2)
+                              python/bindings/structure.cpp python/bindings/outputs.cpp
+                              python/bindings/running_call_outs.cpp PROPERTIES COMPILE_OPTIONS -O2)
   set_source_files_properties(python/bindings/library.cpp PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/include)
   # Triton brings an LLVM of its own into the process, so ours must stay out of sight.
   target_link_options(_native PRIVATE -Wl,--exclude-libs,ALL)

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 import fusee
 from conformance.comparison import difference
 from conformance.samples import Case, Sample
-from fusee._execute.call_outs import CallOut
+from fusee._native import CallOut
 
 # An entry gets the first of these that any of its samples gets.
 KINDS = {
@@ -78,10 +78,10 @@ def _runs_eagerly(case: Case, sample: Sample) -> bool:
 def _judge_graph(case: Case, samples: list[Sample], settings: Settings) -> Verdict:
     options = {"device": settings.device} if settings.device else {}
     compiler = functools.partial(torch.compile, fullgraph=True, dynamic=settings.dynamic)
-    before = fusee.counters()
+    before, call_outs = fusee.counters(), mock.Mock(side_effect=CallOut.run)
     with (
         warnings.catch_warnings(record=True) as caught,
-        mock.patch.object(CallOut, "run", autospec=True, side_effect=CallOut.run) as call_outs,
+        mock.patch.object(CallOut, "run", lambda *args: call_outs(*args)),
     ):
         warnings.simplefilter("always")
         problem = _problem(case, samples, functools.partial(compiler, backend="fusee", options=options))

@@ -8,7 +8,6 @@
 #include <algorithm>
 
 #include "bindings.h"
-#include "dispatch/alias.h"
 #include "dispatch/control_flow.h"
 #include "dispatch/recording.h"
 #include "ops/numbers/bodies.h"
@@ -27,18 +26,6 @@ void make_guesser(Guesser* place, const std::vector<std::optional<int64_t>>& num
   for (int i = 0; i < std::ssize(numbers); ++i)
     if (const std::optional<int64_t>& number = numbers[i]) known[i] = {*number, true};
   new (place) Guesser(std::move(known));
-}
-
-/// How many elements after the first of its storage a view begins, given the storage's strides.
-Sym offset_in_storage(const Tensor& view, const Shape& strides) {
-  const std::vector<Node*>& steps = view.alias->steps;
-  Index index(steps.empty() ? strides.size() : steps.back()->rank());
-  for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
-    require<Unsupported>((*step)->is(Family::view), "a view's offset depends on data");
-    index = source_index(**step, index);
-  }
-  require<Unsupported>(index.size() == strides.size(), "a view's offset depends on data");
-  return offset_of(index, strides);
 }
 
 void translate_check_failed(const std::exception_ptr& thrown, void* type) try {
@@ -73,19 +60,14 @@ void bind_control_flow(nb::module_& module) {
   nb::class_<Guesser>(module, "Guesser")
       .def("__init__", make_guesser, nb::arg("numbers") = nb::list())
       .def("revise", [](Guesser& guesser, const Recording& failed) { return guesser.revise(failed.control_flow()); });
-  nb::borrow<nb::class_<Tensor>>(module.attr("Tensor"))
-      .def_prop_ro("sizes", &Tensor::sizes)
-      .def("offset_in_storage", offset_in_storage);
   nb::borrow<nb::class_<Recording>>(module.attr("Recording"))
       .def("__init__", [](Recording* place, DType default_float,
                           const Guesser& guesser) { new (place) Recording(default_float, guesser.guesses()); })
       .def_prop_ro("reads_numbers", [](const Recording& recording) { return recording.control_flow().reads_numbers(); })
       .def("depends_on_data", has_steps_beyond_cuts)
-      .def("write_back", &Recording::write_back)
-      .def("cut_around_call_out", &Recording::cut_around_call_out)
-      .def("has_pending_writes", &Recording::has_pending_writes)
-      .def("assert_that", recorded(assert_that))
-      .def("read_size", recorded(+[](const Tensor& size) { return read_number(size, {.lowest = 0}); }))
+      .def("assert_that", recorded(+[](const Number& condition, const std::string& problem) {
+             assert_that(margin_of(condition), problem);
+           }))
       .def("cond", recorded(+[](const Held& condition, const Body& if_true, const Body& if_false) {
              return record_cond(condition, if_true, if_false);
            }))

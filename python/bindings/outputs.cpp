@@ -1,7 +1,8 @@
 // Makes a graph's outputs from its program's results, and has the call's other effects on PyTorch's state.
 
+#include "outputs.h"
+
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -9,6 +10,7 @@
 
 #include "bindings.h"
 #include "core/error.h"
+#include "pickling.h"
 #include "pytorch.h"
 
 namespace nb = nanobind;
@@ -16,48 +18,8 @@ namespace nb = nanobind;
 namespace fusee {
 namespace {
 
-/// Where one output comes from. `_record/outputs.py` spells it as a tuple, which starts with the kind's name.
-struct Source {
-  enum class Kind : uint8_t {
-    argument,        ///< (position)
-    result,          ///< (index)
-    complex_result,  ///< (index), which the program gives as pairs of reals.
-    item,            ///< (index), a result that stands for a float or a bool.
-    size,            ///< (index among the call's integers)
-    constant,        ///< (value)
-  };
-
-  /// ("view", base, start, rank, dtype, requires_grad, is_conj, is_neg)
-  struct View {
-    /// The offset from the base, the sizes and the strides are the call's integers from here on.
-    size_t start = 0;
-    size_t rank = 0;
-    nb::object dtype;
-    bool requires_grad = false;
-    bool is_conj = false;
-    bool is_neg = false;
-  };
-
-  Kind kind = Kind::constant;
-  size_t index = 0;
-  nb::object value;
-  std::optional<View> view;
-};
-
-Source parse_source(nb::handle spelled) {
-  constexpr std::string_view names[] = {"argument", "result", "complex_result", "item", "size", "constant"};
-  const auto name = nb::cast<std::string>(spelled[0]);
-  if (name == "view") {
-    Source source = parse_source(spelled[1]);
-    source.view = {nb::cast<size_t>(spelled[2]), nb::cast<size_t>(spelled[3]), spelled[4],
-                   nb::cast<bool>(spelled[5]),   nb::cast<bool>(spelled[6]),   nb::cast<bool>(spelled[7])};
-    return source;
-  }
-  const auto* found = std::ranges::find(names, name);
-  require(found != std::end(names), "an output cannot come from a '{}'", name);
-  const auto kind = static_cast<Source::Kind>(found - names);
-  return {kind, kind == Source::Kind::constant ? 0 : nb::cast<size_t>(spelled[1]), spelled[1]};
-}
+using python::OutputSources;
+using Source = python::OutputSource;
 
 nb::tuple as_tuple(std::span<const int64_t> integers) {
   return nb::tuple(nb::cast(std::vector(integers.begin(), integers.end())));
@@ -65,43 +27,38 @@ nb::tuple as_tuple(std::span<const int64_t> integers) {
 
 class Outputs {
  public:
-  /// `order` has each output's place among the `sources`, so that an object which is returned twice is made once.
-  /// `written` are positions of arguments, and `grad_mode` is what the graph leaves, if it changes that.
-  Outputs(const nb::list& sources, std::vector<size_t> order, size_t result_count, std::vector<size_t> written,
-          std::optional<bool> grad_mode)
-      : order_(std::move(order)), result_count_(result_count), written_(std::move(written)), grad_mode_(grad_mode) {
-    for (const nb::handle source : sources) sources_.push_back(parse_source(source));
-  }
+  explicit Outputs(OutputSources sources) : sources_(std::move(sources)) {}
 
   /// Whether they are the program's results as they stand.
   bool are_results() const {
-    for (size_t i = 0; i < order_.size(); ++i)
-      if (const Source& source = sources_.at(order_[i]);
+    for (size_t i = 0; i < sources_.order.size(); ++i)
+      if (const Source& source = sources_.distinct.at(sources_.order[i]);
           source.kind != Source::Kind::result || source.view || source.index != i)
         return false;
-    return order_.size() == result_count_;
+    return sources_.order.size() == sources_.result_count;
   }
 
-  bool have_effects() const { return !written_.empty() || grad_mode_.has_value(); }
+  bool have_effects() const { return !sources_.written.empty() || sources_.grad_mode.has_value(); }
 
   /// `results` are as `Runner.run` gives them.
   nb::list finish(const nb::tuple& arguments, const nb::list& results) const {
-    if (!written_.empty()) {
+    if (!sources_.written.empty()) {
       nb::list tensors;
-      for (const size_t position : written_) tensors.append(arguments[position]);
+      for (const size_t position : sources_.written) tensors.append(arguments[position]);
       increment_version_(tensors);
     }
     std::vector<int64_t> integers;
-    if (results.size() > result_count_) integers = nb::cast<std::vector<int64_t>>(results[result_count_]);
+    if (results.size() > sources_.result_count)
+      integers = nb::cast<std::vector<int64_t>>(results[sources_.result_count]);
     std::vector<nb::object> made;
-    made.reserve(sources_.size());
-    for (const Source& source : sources_) {
-      const nb::object base = base_of(source, arguments, results, integers);
-      made.push_back(source.view ? without_gradients([&] { return view_of(base, *source.view, integers); }) : base);
+    made.reserve(sources_.distinct.size());
+    for (const Source& source : sources_.distinct) {
+      nb::object& output = made.emplace_back(base_of(source, arguments, results, integers));
+      if (source.view) python::without_gradients([&] { output = view_of(output, *source.view, integers); });
     }
-    if (grad_mode_) set_grad_enabled_(*grad_mode_);
+    if (sources_.grad_mode) set_grad_enabled_(*sources_.grad_mode);
     nb::list outputs;
-    for (const size_t place : order_) outputs.append(made.at(place));
+    for (const size_t place : sources_.order) outputs.append(made.at(place));
     return outputs;
   }
 
@@ -115,21 +72,8 @@ class Outputs {
       case Source::Kind::complex_result: return torch_.attr("view_as_complex")(results[source.index]);
       case Source::Kind::item: return results[source.index].attr("item")();
       case Source::Kind::size: return nb::int_(integers.at(source.index));
-      default: return source.value;
+      default: return source.constant;
         // clang-format on
-    }
-  }
-
-  nb::object without_gradients(FunctionRef<nb::object()> make) const {
-    if (!nb::cast<bool>(is_grad_enabled_())) return make();
-    set_grad_enabled_(false);
-    try {
-      nb::object made = make();
-      set_grad_enabled_(true);
-      return made;
-    } catch (...) {
-      set_grad_enabled_(true);
-      throw;
     }
   }
 
@@ -148,15 +92,10 @@ class Outputs {
     return view.is_conj ? result.attr("conj")() : result;
   }
 
-  std::vector<Source> sources_;
-  std::vector<size_t> order_;
-  size_t result_count_;
-  std::vector<size_t> written_;
-  std::optional<bool> grad_mode_;
+  OutputSources sources_;
 
   nb::object torch_ = nb::module_::import_("torch");
   nb::object increment_version_ = torch_.attr("autograd").attr("graph").attr("increment_version");
-  nb::object is_grad_enabled_ = torch_.attr("is_grad_enabled");
   nb::object set_grad_enabled_ = torch_internals().attr("set_grad_enabled");
   nb::handle requires_grad_ = interned("requires_grad"), is_conj_ = interned("is_conj"), dtype_ = interned("dtype"),
              as_strided_ = interned("as_strided"), storage_offset_ = interned("storage_offset");
@@ -165,9 +104,20 @@ class Outputs {
 }  // namespace
 
 void bind_outputs(nb::module_& module) {
+  nb::enum_<Source::Kind>(module, "OutputKind")
+      .value("argument", Source::Kind::argument)
+      .value("result", Source::Kind::result)
+      .value("complex_result", Source::Kind::complex_result)
+      .value("item", Source::Kind::item)
+      .value("size", Source::Kind::size)
+      .value("constant", Source::Kind::constant);
+  python::picklable(nb::class_<Source::View>(module, "OutputView"));
+  python::picklable(nb::class_<Source>(module, "OutputSource"));
+  python::picklable(nb::class_<OutputSources>(module, "OutputSources"))
+      .def_rw("written", &OutputSources::written)
+      .def_rw("grad_mode", &OutputSources::grad_mode, nb::arg().none());
   nb::class_<Outputs>(module, "Outputs")
-      .def(nb::init<const nb::list&, std::vector<size_t>, size_t, std::vector<size_t>, std::optional<bool>>(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def(nb::init<OutputSources>())
       .def_prop_ro("are_results", &Outputs::are_results)
       .def_prop_ro("have_effects", &Outputs::have_effects)
       .def("finish", &Outputs::finish);

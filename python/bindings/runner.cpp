@@ -10,42 +10,24 @@
 
 #include "bindings.h"
 #include "bound_call.h"
+#include "call_outs.h"
 #include "compile/recipes.h"
 #include "core/error.h"
 #include "core/pairs.h"
+#include "pickling.h"
 #include "pytorch.h"
 #include "runner.h"
 #include "runtime/executable.h"
 #include "runtime/footprint.h"
 #include "runtime/module.h"
+#include "signature.h"
 
 namespace nb = nanobind;
 
 namespace fusee {
 namespace {
 
-/// Where a program finds what it needs among a call's arguments, and what it assumed about them.
-struct Signature {
-  /// The position of the argument for each size, and for each input. Packed weights need none: they come last in both.
-  std::vector<size_t> sizes;
-  std::vector<size_t> inputs;
-
-  /// Inputs that are written, and so must not overlap any other.
-  std::vector<size_t> written;
-  /// How many bytes each input spans. Empty if none is written.
-  Shape extents;
-  /// Inputs that hold one double, and the value that each had to be given while tracing.
-  std::vector<std::pair<size_t, double>> fixed_floats;
-  /// Integer arguments that must equal a function of the sizes, and inputs whose sizes and strides nobody else checks.
-  std::vector<std::pair<size_t, Sym>> expected;
-  std::vector<size_t> unchecked;
-  /// Further functions of the sizes that the caller wants to know.
-  Shape integers;
-  /// As in `LoadOptions`.
-  std::vector<size_t> frozen;
-  std::vector<size_t> host_inputs;
-  std::vector<size_t> host_outputs;
-};
+using python::Signature;
 
 /// What follows from a call's sizes.
 struct Layouts {
@@ -401,7 +383,8 @@ void bind_runner(nb::module_& module) {
   module.def("stamp", [](nb::handle tensors, const std::vector<size_t>& positions) {
     return PyTorch::stamp(tensors, positions);
   });
-  nb::class_<Signature>(module, "Signature")
+  python::bind_running_call_outs(module);
+  python::picklable(nb::class_<Signature>(module, "Signature"))
       .def(nb::init<>())
       .def_rw("sizes", &Signature::sizes)
       .def_rw("inputs", &Signature::inputs)

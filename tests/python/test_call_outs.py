@@ -1,7 +1,9 @@
 """What runs in PyTorch: missing, random and custom operators, and graphs that need gradients."""
 
 import contextlib
+import gc
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -16,6 +18,8 @@ from agreement import (
     growth,
     needs_fusee,
 )
+
+import fusee
 
 FALLBACK = {"fallback": True}
 expects_fallback = pytest.mark.filterwarnings("ignore:.*linalg_.*:UserWarning")
@@ -197,3 +201,21 @@ def test_a_change_of_grad_mode_outlasts_every_call():
         with torch.enable_grad():
             run(torch.randn(3))
             assert not torch.is_grad_enabled()
+
+
+@needs_fusee
+def test_a_model_that_its_kernel_refers_to_is_collected():
+    def use():
+        with fusee.Library("collected") as library:
+            op = library.define("twice(Tensor x) -> Tensor")
+            library.shape_rule(op, torch.empty_like)
+            library.kernel(op, "CPU", lambda x: x * 2 if run else x)
+            run = fusee.compile(lambda x: op(x) + 1, fallback=False)
+            with torch.no_grad(), counting() as grown:
+                assert [run(torch.ones(2)).tolist() for _ in range(3)] == [[3, 3]] * 3
+        assert grown["graphs"] == 1
+        return weakref.ref(run)
+
+    watched = use()
+    gc.collect()
+    assert watched() is None

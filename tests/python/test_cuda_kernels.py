@@ -82,5 +82,5 @@ def test_a_step_of_generation(length, quantize, tmp_path, no_grad):
     step = planned_for_cuda(generator._traced_for(1, length), tokens, *state).build
     assert step.place.type == "cuda" and not step.call_outs
     # The native loop reads the logits, and writes the tokens, in the host's memory.
-    assert step.signature["host_inputs"] == step.signature["host_outputs"] == [0]
+    assert step.signature.host_inputs == step.signature.host_outputs == [0]
     assert not [each.name for each in step.program.device_functions if spills(each, tmp_path / "kernel.cubin")]

@@ -124,7 +124,7 @@ def test_scalars_and_tables_from_the_cpu_are_computed_on_the_device():
 
     trace = check(fn, torch.randn(3, 5), torch.tensor(1.5), torch.tensor([2, 0]), on_host=(1, 2))
     signature = trace._signature()
-    assert (len(signature["host_inputs"]), signature["host_outputs"]) == (2, [3, 4])
+    assert (len(signature.host_inputs), signature.host_outputs) == (2, [3, 4])
 
 
 def test_an_operator_in_pytorch_is_told_which_operands_are_on_the_cpu():

@@ -8,6 +8,7 @@ from agreement import OPERATOR_BOUND, agree, compiled, counting, cpu_only, needs
 from fake_cuda import Fakes
 
 import fusee
+from fusee import _native
 from fusee._core import devices as _devices
 
 pytestmark = [needs_fusee, cpu_only]
@@ -35,7 +36,7 @@ def test_rocm_tensors_are_pointed_to_opencl(monkeypatch):
 
 def test_xpu_tensors_are_pointed_to_opencl():
     with pytest.raises(RuntimeError, match="xpu.*'opencl'"):
-        _devices.check_device(torch.device("xpu:0"))
+        _native.check_device(torch.device("xpu:0"))
 
 
 @pytest.mark.parametrize(

@@ -301,12 +301,12 @@ def test_a_c_function_is_called_without_python(lib, tmp_path):
     agree_at_sizes(fn, [(x,), (torch.randn(7, 3),)])
     run, entered = compiled(fn), []
     run(x)
-    sys.setprofile(lambda frame, event, _: entered.append(frame.f_code.co_filename))
+    sys.setprofile(lambda frame, event, _: entered.append(frame.f_code))
     try:
         run(x)
     finally:
         sys.setprofile(None)
-    assert entered and not [name for name in entered if name.endswith(("_call_outs.py", "kernels.py"))]
+    assert entered and not [x for x in entered if x.co_name == "_call_out" or x.co_filename.endswith("kernels.py")]
     with pytest.raises(RuntimeError, match="::shift: only f32 will do"):
         compiled(fn)(x.double())
 

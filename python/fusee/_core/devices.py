@@ -10,18 +10,6 @@ import torch
 from fusee import _native
 
 _CPU = torch.device("cpu")
-_THROUGH_OPENCL = "keep the model on the CPU and pass options={'device': 'opencl'} to run it on that GPU through OpenCL"
-
-
-def check_device(device: torch.device) -> None:
-    """Raises Unsupported unless kernels can reach the tensors of this device."""
-    kind = device.type
-    if kind == "cuda" and torch.version.hip is not None:
-        raise _native.Unsupported(f"there are no kernels for ROCm's tensors: {_THROUGH_OPENCL}")
-    if kind == "xpu":
-        raise _native.Unsupported(f"there are no kernels for xpu tensors: {_THROUGH_OPENCL}")
-    if kind not in ("cpu", "cuda"):
-        raise _native.Unsupported(f"there are no kernels for the device '{device}'")
 
 
 def common_device(devices: Collection[torch.device], host_work: str | None) -> torch.device:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from fusee import _native
-from fusee._core.dtypes import checked_dtype
 from fusee._core.internals import OpOverload, schema_of, tree_leaves
 from fusee._custom.kernels import packed
 
@@ -55,4 +54,4 @@ def _on_meta(value: Any) -> Any:
 
 
 def _memory_of(tensor: torch.Tensor) -> tuple[int, _native.DType, list[int]]:
-    return tensor.data_ptr(), checked_dtype(tensor), list(tensor.shape)
+    return tensor.data_ptr(), _native.checked_dtype(tensor), list(tensor.shape)

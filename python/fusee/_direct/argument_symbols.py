@@ -14,7 +14,7 @@ from fusee._core.internals.dynamo import ConstantSource
 from fusee._core.internals.symbolic import PythonPrinter, UnlocatedShapeEnv, int_oo
 from fusee._direct.arguments import Leaf, Ones
 from fusee._direct.formula import FROM_DATA, Formula
-from fusee._record.symbols import Symbols
+from fusee._record.folded_floats import folded_floats
 
 
 class ArgumentSymbols:
@@ -23,7 +23,7 @@ class ArgumentSymbols:
         self.mode = FakeTensorMode(shape_env=self._shape_env)
         self._ones = ones
         self._recording = _native.Recording(_native.DType.f32)
-        self._symbols = Symbols(self._recording)
+        self._symbols = _native.Symbols(self._recording, folded_floats)
         self._labelled: dict[Hashable, tuple[Any, Leaf, int]] = {}
         self._printer = _Printer()
         self._formulas: dict[sympy.Expr, Formula] = {}

@@ -39,7 +39,6 @@ from fusee._record.bodies import record_with_bodies
 from fusee._record.compiled_graph import Variants
 from fusee._record.graph_recording import ABOUT_DATA, GraphRecording
 from fusee._record.splitting import SplittingRecorder
-from fusee._record.symbols import NeedsExample, example_of
 
 aten = torch.ops.aten
 
@@ -199,7 +198,7 @@ class ModelVariants(Variants):
                 return super()._compile(*args, **kwargs)
             except Abandon as stop:
                 cause = stop.__cause__
-                raise cause if isinstance(cause, NeedsExample) else _native.Unsupported(stop.reason) from None
+                raise cause if isinstance(cause, _native.NeedsExample) else _native.Unsupported(stop.reason) from None
             finally:
                 self._graph = model
 
@@ -221,7 +220,7 @@ class _Functions(TorchFunctionMode):
             recorder.check_assumptions()
         except ABOUT_DATA as error:
             raise rehearsal.abandon(about_data(line), is_about_sizes=False) from error
-        except NeedsExample as error:
+        except _native.NeedsExample as error:
             raise rehearsal.abandon(f"{recorder.origin} addresses an argument's storage", False) from error
         except _native.Unsupported as error:
             raise rehearsal.abandon(f"{recorder.origin}: {error}", is_about_sizes=False) from error
@@ -258,7 +257,7 @@ class _Functions(TorchFunctionMode):
 
 def is_computed(leaf: Any) -> bool:
     """Whether the program gives this leaf of the result. A formula gives those that follow from the sizes."""
-    return isinstance(leaf, torch.Tensor) or example_of(leaf) is None
+    return isinstance(leaf, torch.Tensor) or _native.example_of(leaf) is None
 
 
 def summary_of(error: BaseException) -> str:

@@ -15,7 +15,6 @@ from fusee._direct.model_recording import ModelCall, ModelRecording, is_computed
 from fusee._direct.plan import Plan
 from fusee._direct.witness import Witness
 from fusee._native import first_mismatch
-from fusee._record.symbols import NeedsExample
 
 
 def make_plan(
@@ -35,7 +34,7 @@ def make_plan(
         if mismatch := first_mismatch(listing, witness.listing, symbols.values):
             raise Abandon(f"its trace does not do what eager does: {mismatch}", is_about_sizes=True)
         build = recording.build(symbols.batch)
-    except NeedsExample:
+    except _native.NeedsExample:
         raise Abandon("it writes to an argument whose elements share addresses") from None
     except _native.Unsupported as reason:
         raise Abandon(str(reason), is_about_sizes=True) from reason

@@ -58,7 +58,8 @@ class Observer:
         if id(build) not in self._graphs:
             compiling = compile_options(build.recorded, self._options, self._options.passes, None)
             self._graphs[id(build)] = self.calibrator.add_graph(build.graph, compiling, build.recorded.names)
-        sizes, inputs = ([arguments[position] for position in build.signature[name]] for name in ("sizes", "inputs"))
+        sizes = [arguments[position] for position in build.signature.sizes]
+        inputs = [arguments[position] for position in build.signature.inputs]
         call_out = functools.partial(call_out, arguments)
         if self._measures:
             self._held.append(call_out)

@@ -1,7 +1,7 @@
 """A compiled form of a graph before it is loaded: plain data, which the cache can hold."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,8 +13,6 @@ from fusee._core.listener import listener
 from fusee._core.options import Options
 from fusee._core.weight_names import WeightLabel
 from fusee._execute.batch_sizes import ByBatchSize
-from fusee._execute.call_outs import CallOut
-from fusee._execute.sources import Source
 from fusee._execute.tuning import tune, tuning_settings
 from fusee._execute.variant import Variant
 
@@ -47,17 +45,10 @@ class Recorded:
 @dataclass
 class CompiledProgram:
     program: _native.Program
-    # The fields of a `_native.Signature`.
-    signature: dict[str, Any]
+    signature: _native.Signature
     recorded: Recorded
-    call_outs: list[CallOut]
-    # For the graph's distinct outputs, and which of those each output is.
-    sources: list[Source]
-    order: list[int]
-    result_count: int
-    # The positions of the arguments that it writes, and the grad mode that it leaves, if it changes that.
-    written: list[int]
-    grad_mode: bool | None
+    call_outs: list[_native.CallOut]
+    outputs: _native.OutputSources
     # If it has collectives. `program` is that of the first.
     strategies: "Strategies | None" = None
     # Only for calibration, which compiles it in other ways.
@@ -100,23 +91,21 @@ class CompiledProgram:
                 )
             return self._load(program, options, Transfers(strategies[name]))
 
-        return SharedVariant(strategies, load, self.signature["sizes"], self.place)
+        return SharedVariant(strategies, load, self.signature.sizes, self.place)
 
     def _load(self, program: _native.Program, options: Options, transfers: "Transfers | None" = None) -> Variant:
         device = open_device(options.device, self.place)
         if device and self.place.type == "cpu" and self.recorded.weights:
             warn_of_copies(device, options.freezes)
-        signature = _native.Signature()
-        for name, value in self.signature.items():
-            setattr(signature, name, value)
-        runner = _native.Runner(program, signature, TORCH_DTYPES, device, options.captures)
+        runner = _native.Runner(program, self.signature, TORCH_DTYPES, device, options.captures)
         packer = None
         if options.freezes:
             compiling = _native.CompileOptions(
                 {}, device.target if device else None, host_version=HOST_VERSION if options.cache else None
             )
-            frozen = [self.signature["inputs"][index] for index in self.signature["frozen"] if program.reads(index)]
-            packer = Packer(program, self.signature["inputs"], frozen, options.packed_weights, compiling, device)
+            inputs = self.signature.inputs
+            frozen = [inputs[index] for index in self.signature.frozen if program.reads(index)]
+            packer = Packer(program, inputs, frozen, options.packed_weights, compiling, device)
         variant = Variant(runner, self, packer, transfers)
         if options.is_observed:
             options.calibration.attach(variant, self)

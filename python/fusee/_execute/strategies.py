@@ -12,8 +12,7 @@ from fusee._core.internals import is_profiling
 from fusee._core.internals.distributed import group_named
 from fusee._distributed.peers import Peers
 from fusee._distributed.transport import Disagreement, Finish, start
-from fusee._execute.call_outs import Buffer, tensor_in
-from fusee._execute.variant import Variant
+from fusee._execute.variant import Buffer, Variant
 
 _PASSES = ("sequence_parallel", "collective_fusion")
 _MOST_REMEMBERED_SIZES = 4096
@@ -48,7 +47,7 @@ class Transfers:
     def start(self, number: int, sent: Buffer, received: Buffer, counts: list[int]) -> None:
         kind, how, (name, _, _) = self._collectives[number]
         group = group_named(name)
-        operands = group, kind, how, tensor_in(sent), tensor_in(received), counts
+        operands = group, kind, how, _native.tensor_in(sent), _native.tensor_in(received), counts
         self._in_flight[threading.get_ident(), number] = self._do("fusee::start", number, start, *operands)
 
     def wait(self, number: int) -> None:

@@ -9,7 +9,10 @@ import torch
 from fusee import _native
 from fusee._core.frozen import Packer
 from fusee._core.internals import is_profiling
-from fusee._execute.call_outs import Buffer, Phase
+from fusee._native import Phase
+
+# The address, device and bytes of memory that the program owns, and a tensor's sizes, strides and dtype.
+Buffer = tuple[int, torch.device, int, tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
 
 
 class Variant:
@@ -17,8 +20,8 @@ class Variant:
         """`build` is its `CompiledProgram`, and `transfers` serves its collectives, if it has any."""
         self.runner, self._run, self.fits = runner, runner.run, runner.fits
         self._packer, self._transfers = packer, transfers
-        self.call_outs, self.written = build.call_outs, build.written
-        self._outputs = _native.Outputs(build.sources, build.order, build.result_count, build.written, build.grad_mode)
+        self.call_outs, self.written = build.call_outs, build.outputs.written
+        self._outputs = _native.Outputs(build.outputs)
         self._is_plain = self._outputs.are_results and not self._outputs.have_effects
         # Whether a call may need nothing but the runner.
         self.runs_alone = self._is_plain and not (self.call_outs or transfers)

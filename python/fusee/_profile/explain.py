@@ -19,8 +19,8 @@ from fusee._core.listener import listener
 from fusee._core.options import parse_options
 from fusee._dynamo.backend import backend
 from fusee._execute.calibrating import calibrate
-from fusee._execute.call_outs import Phase, tensor_in
 from fusee._execute.variant import Variant
+from fusee._native import Phase, tensor_in
 
 _REPEATS = 9
 # Repeats end early once they have taken this long.

@@ -45,7 +45,7 @@ class _Call:
             return None if like is None else self._recorder.numbers.new_number(like, value)
         with without_current_dispatch_mode():
             fake = torch.empty_like(like)
-        self._recorder.bind(fake, value)
+        self._recorder.values.bind_result(fake, value)
         return fake
 
     def merged(self, first: Any, second: Any) -> Any:

@@ -6,7 +6,6 @@ from typing import Any
 from fusee import _native
 from fusee._core.internals import OpOverload, schema_of
 from fusee._core.internals.distributed import group_named
-from fusee._record.values import Values
 
 WAITS = ("_c10d_functional::wait_tensor", "_c10d_functional::wait_tensors")
 # Ranks that each waited for a send before they received would never go on.
@@ -30,7 +29,7 @@ def refuse_unless_functional(op: OpOverload) -> None:
 
 def record_collective(
     recording: _native.Recording,
-    values: Values,
+    values: _native.Values,
     op: OpOverload,
     args: Sequence[Any],
     kwargs: dict[str, Any],
@@ -50,7 +49,7 @@ def record_collective(
     group = group_named(name)
     if given.get("group_size", group.size()) != group.size():
         raise ValueError(f"the group has {group.size()} ranks, not {given['group_size']}")
-    counts = values.integers([*given.get("input_split_sizes", ()), *given.get("output_split_sizes", ())])
+    counts = values.symbols.integers([*given.get("input_split_sizes", ()), *given.get("output_split_sizes", ())])
     for operand, fake in zip(operands, results, strict=True):
         value = recording.collective(values[operand], kind, how, (name, group.rank(), group.size()), counts)
         if schema_of(op).is_mutable:

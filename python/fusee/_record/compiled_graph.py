@@ -14,11 +14,9 @@ from fusee._core.falling_back import fall_back
 from fusee._core.internals import FakeTensorMode, TracingContext
 from fusee._core.locks import new_lock
 from fusee._core.options import Options
-from fusee._execute.call_outs import Journal
 from fusee._execute.storages import Group, group_by_storage, whole_storage
 from fusee._record.dynamo_graph import DynamoGraph
 from fusee._record.graph_recording import GraphRecording
-from fusee._record.symbols import NeedsExample
 
 if TYPE_CHECKING:
     from fusee._execute.compiled_program import AnyVariant
@@ -51,8 +49,8 @@ class Variants:
         general, outputs, numbers, journal = self._general, None, (), None
         try:
             if general and self._may_start_over:
-                with (journal := Journal()).attempt():
-                    outputs = general.run(arguments)
+                journal = _native.Journal()
+                outputs = journal.attempt(general.run, arguments)
             elif general:
                 outputs = general.run(arguments)
         except _native.CheckFailed as failure:
@@ -69,18 +67,17 @@ class Variants:
         return outputs
 
     def _run_specialized(
-        self, arguments: tuple[Any, ...], numbers: Sequence[int | None] = (), journal: Journal | None = None
+        self, arguments: tuple[Any, ...], numbers: Sequence[int | None] = (), journal: _native.Journal | None = None
     ) -> Sequence[Any]:
         """`numbers` and `journal` are those of an attempt at this call that a check has ended."""
-        journal, tried = journal or Journal(), list["AnyVariant"]()
+        journal, tried = journal or _native.Journal(), list["AnyVariant"]()
         while len(tried) <= 2 * _MOST_FOR_DATA:
             groups = group_by_storage(arguments, self._addressed, self._general is None or bool(self._general.written))
             extended = (*arguments, *(whole_storage(arguments[group[0]]) for group in groups))
             try:
                 tried.append(self._specialize(extended, groups, numbers, tried))
-                with journal.attempt():
-                    outputs = tried[-1].run(extended)
-            except NeedsExample as need:
+                outputs = journal.attempt(tried[-1].run, extended)
+            except _native.NeedsExample as need:
                 if not self._note(need):
                     raise _native.Unsupported("it depends on a size that is not among its arguments") from None
             except _native.CheckFailed as failure:
@@ -112,7 +109,7 @@ class Variants:
                     del self._specialized[next(iter(self._specialized))]
         return variant
 
-    def _note(self, need: NeedsExample) -> bool:
+    def _note(self, need: _native.NeedsExample) -> bool:
         """Returns whether recording again could end differently."""
         if need.addressed is None:
             return False
@@ -164,7 +161,7 @@ class CompiledGraph(Variants):
             self._graph.check(arguments)
             if context is not None and isinstance(context.fake_mode, FakeTensorMode):
                 self._general = self._compile(arguments, symbolic_mode=context.fake_mode)
-        except NeedsExample as need:
+        except _native.NeedsExample as need:
             self._note(need)
         except _native.Unsupported as reason:
             self._give_up(reason)

@@ -8,8 +8,6 @@ from fusee import _native
 from fusee._core.internals import READ_ITEM
 from fusee._core.internals.symbolic import int_oo
 from fusee._core.patching import patched
-from fusee._record.symbols import Symbols
-from fusee._record.values import Values
 
 
 class RecordAgain(BaseException):
@@ -17,40 +15,22 @@ class RecordAgain(BaseException):
 
 
 class DataNumbers:
-    def __init__(self, mode: Any, recording: _native.Recording, symbols: Symbols, values: Values) -> None:
-        self._mode, self._recording, self._symbols, self._values = mode, recording, symbols, values
+    def __init__(self, mode: Any, recording: _native.Recording, values: _native.Values) -> None:
+        self._mode, self._recording, self._symbols, self._values = mode, recording, values.symbols, values
         self._asserted = {id(check) for check in self._assertions()}
 
     def item(self, fake: torch.Tensor) -> Any:
         with patched(self._mode, "allow_scalar_outputs", True):
             number = READ_ITEM(fake)
         if fake.constant is None:
-            self.bind(number, _native.number_in(self._recording, self._values[fake]))
+            self._symbols.bind_number(number, _native.number_in(self._recording, self._values[fake]))
         return number
-
-    def bind(self, number: Any, value: _native.Number) -> None:
-        """Does nothing unless `number` is a symbol that has no value yet, or a bool made of one."""
-        for symbol in self._symbols.unknown_in(number):
-            if isinstance(number, torch.SymBool):
-                self._symbols.bind_number(symbol, _native.Number(value.integer()))
-            elif symbol == number.node.expr:
-                self._symbols.bind_number(symbol, value)
-
-    def bind_geometry(self, fake: torch.Tensor) -> None:
-        """A fake kernel makes up a symbol for each size or offset that it cannot work out."""
-        value, root = self._values.peek(fake), self._values.root(fake)
-        assert value is not None
-        for size, own in zip(fake.shape, value.sizes, strict=True):
-            self.bind(size, _native.Number(own))
-        if self._symbols.unknown_in(fake.storage_offset()):
-            offset = value.offset_in_storage(self._values.strides(root.fake))
-            self.bind(fake.storage_offset(), _native.Number(offset + self._symbols.integer(root.fake.storage_offset())))
 
     def new_number(self, like: Any, value: _native.Number) -> Any:
         kind = "symfloat" if isinstance(like, float | torch.SymFloat) else "symint"
         kind = "symbool" if isinstance(like, bool | torch.SymBool) else kind
         number = getattr(self._mode.shape_env, f"create_unbacked_{kind}")()
-        self.bind(number, value)
+        self._symbols.bind_number(number, value)
         return number
 
     def new_size(self) -> Any:
@@ -60,7 +40,7 @@ class DataNumbers:
         return size
 
     def assert_that(self, condition: Any, message: str) -> None:
-        self._recording.assert_that(self._symbols.number(condition).margin(), f"an assertion has failed: {message}")
+        self._recording.assert_that(self._symbols.number(condition), f"an assertion has failed: {message}")
 
     def check_assumptions(self) -> None:
         """PyTorch's fake kernels take some things for granted, and leave them to be checked at run time."""
@@ -70,7 +50,7 @@ class DataNumbers:
         ):
             return
         for check in self._assertions():
-            if id(check) not in self._asserted and not self._symbols.unknown_in(check.expr):
+            if id(check) not in self._asserted and not self._symbols.is_unknown(check.expr):
                 self._asserted.add(id(check))
                 self.assert_that(check.expr, str(check.expr))
 

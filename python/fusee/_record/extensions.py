@@ -9,7 +9,6 @@ import torch
 from fusee import _native
 from fusee._aten.eager_strides import with_eager_strides
 from fusee._aten.operators import describe
-from fusee._core.dtypes import checked_dtype
 from fusee._core.internals import OpOverload, tree_leaves
 from fusee._core.options import Options
 from fusee._custom.c_kernels import CKernel
@@ -17,7 +16,6 @@ from fusee._custom.definitions import DEFINED
 from fusee._custom.kernels import Kernel, Key, device_of, kernel_for, with_defaults
 from fusee._record.patterns import PatternRewriter
 from fusee._record.recorder import Recorder
-from fusee._record.values import example_sizes
 
 
 class Extensions:
@@ -102,7 +100,7 @@ class Extensions:
             recorder.recording,
             op.name(),
             [recorder.values[operand] for operand in operands],
-            [(checked_dtype(fake), recorder.values.sizes(fake)) for fake in fakes],
+            [(_native.checked_dtype(fake), recorder.values.sizes(fake)) for fake in fakes],
         )
         for fake, value in zip(fakes, values, strict=True):
             recorder.values.bind(fake, value)
@@ -110,4 +108,4 @@ class Extensions:
 
 
 def _types_of(results: Any) -> list[Any]:
-    return [(x.dtype, example_sizes(x)) if isinstance(x, torch.Tensor) else x for x in tree_leaves(results)]
+    return [(x.dtype, _native.example_sizes(x)) if isinstance(x, torch.Tensor) else x for x in tree_leaves(results)]

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import operator
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,6 @@ from fusee._aten.equivalents import KEPT_WHOLE, call_whole
 from fusee._core import internals
 from fusee._core.devices import common_device, open_device
 from fusee._core.dtensors import seeing_only_shards
-from fusee._core.dtypes import checked_dtype
 from fusee._core.falling_back import NeedsGradients
 from fusee._core.gpu_switches import gpu_switches
 from fusee._core.internals import FakeTensor, FakeTensorMode
@@ -32,9 +31,7 @@ from fusee._record.bodies import record_with_bodies
 from fusee._record.data_dependent import RecordAgain
 from fusee._record.dynamo_graph import DynamoGraph
 from fusee._record.origins import line_of
-from fusee._record.outputs import OutputPlan
 from fusee._record.splitting import SplittingRecorder
-from fusee._record.symbols import NeedsExample
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 ABOUT_DATA = (
@@ -102,10 +99,7 @@ class GraphRecording:
 
     def _finish(self, fixed: dict[int, int]) -> _native.FinishedGraph:
         if self._finished is None:
-            recorder = self._recorder
-            recorder.set_origin("the graph's outputs")
-            replaced = recorder.symbols.replaced_sizes()
-            self._finished = _native.specialize(recorder.recording.finish(self._outputs.stored), replaced)
+            self._finished = _native.finish_graph(self._recorder.values, self._outputs)
         return _native.specialize(self._finished, fixed) if fixed else self._finished
 
     def build(self, batch: Any = None) -> CompiledProgram:
@@ -131,7 +125,7 @@ class GraphRecording:
     def _build(self, fixed: dict[int, int]) -> CompiledProgram:
         """`fixed` gives values to some of the program's sizes."""
         signature, options, start = self._signature(), self._options, time.perf_counter()
-        signature["frozen"] = list(self.weights) if options.freezes else []
+        signature.frozen = list(self.weights) if options.freezes else []
         graph, strategies = self._finish(fixed), None
         if self._recorder.has_collectives:
             from fusee._execute.strategies import Strategies
@@ -144,16 +138,12 @@ class GraphRecording:
         sizes = f"the size {next(iter(fixed.values()))}" if fixed else "the sizes that were traced"
         _native.log(f"built for {sizes} in {1000 * (time.perf_counter() - start):.1f} ms")
         members = {self._graph.argument_count + index: group for index, group in enumerate(self._groups)}
-        bases = [signature["inputs"][index] for index in self._written]
-        written = [position for base in bases for position in members.get(base, [base])]
-        outputs, call_outs = self._outputs, self._recorder.call_outs.finish()
+        bases = [signature.inputs[index] for index in self._written]
+        outputs = self._outputs.sources()
+        outputs.written = [position for base in bases for position in members.get(base, [base])]
+        outputs.grad_mode = self._grad_mode
         return CompiledProgram(
-            *(program, signature, self._recorded(), call_outs),
-            sources=outputs.sources,
-            order=outputs.order,
-            result_count=len(outputs.stored),
-            written=written,
-            grad_mode=self._grad_mode,
+            *(program, signature, self._recorded(), self._recorder.call_outs.finish(), outputs),
             strategies=strategies,
             graph=graph if options.is_observed else None,
         )
@@ -175,11 +165,8 @@ class GraphRecording:
         inputs = recorder.values.inputs
         if any(root.fake.grad_fn is not history for root, history in zip(inputs, histories, strict=False)):
             raise NeedsGradients
-        self._written = [index for index in range(len(inputs)) if recorder.recording.is_written(index)]
-        for index in self._written:
-            if not recorder.recording.has_distinct_elements(index):
-                raise NeedsExample(inputs[index].position)
-        self._outputs = OutputPlan(recorder, outputs, fakes)
+        self._written = _native.written_inputs(recorder.values)
+        self._outputs = _native.OutputPlan(recorder.values, list(outputs), fakes)
 
         writes_host = any(inputs[index].fake.device.type == "cpu" for index in self._written)
         self.device = common_device(
@@ -210,7 +197,7 @@ class GraphRecording:
         """A fake in storage of its own: how arguments overlap is a matter for each call."""
         if type(real) not in _PLAIN_TENSORS or real.is_nested or real.is_neg():
             raise _native.Unsupported(f"an input is a {type(real).__name__}, not a plain tensor")
-        checked_dtype(real)
+        _native.checked_dtype(real)
         meta = torch.empty_strided(example.shape, example.stride(), dtype=real.dtype, device="meta")
         fake = FakeTensor(self._mode, meta.conj() if real.is_conj() else meta, real.device).requires_grad_(
             real.requires_grad
@@ -272,7 +259,7 @@ class GraphRecording:
             result = call()
             recorder.check_assumptions()
             return result
-        except NeedsExample:
+        except _native.NeedsExample:
             raise
         except _native.Unsupported as error:
             raise _native.Unsupported(f"{recorder.origin}: {error}") from None
@@ -284,33 +271,9 @@ class GraphRecording:
             kind = IndexError if isinstance(error, IndexError) else RuntimeError
             raise kind(f"fusee: could not record {recorder.origin}: {error}") from error
 
-    def _signature(self) -> dict[str, Any]:
-        values, symbols = self._recorder.values, self._recorder.symbols
-        signature: dict[str, Any] = {}
-        signature["sizes"] = symbols.size_positions
-        signature["inputs"] = positions = [root.position for root in values.inputs]
-        signature["written"] = self._written
-        signature["integers"] = self._outputs.integers
-        fixed = symbols.fixed_floats(self._guards[self._earlier_guards :])
-        signature["fixed_floats"] = [(positions.index(position), value) for position, value in fixed]
-        if self._written:
-            signature["extents"] = [self._extent(root.fake) for root in values.inputs]
-        if self.device.type != "cpu":
-            signature["host_inputs"] = _on_host(root.fake.device for root in values.inputs)
-            signature["host_outputs"] = _on_host(self._outputs.stored_devices)
-        return signature
-
-    def _extent(self, fake: torch.Tensor) -> _native.Sym:
-        """The number of bytes from a tensor's first element to the end of its last."""
-        sizes, strides = self._recorder.values.sizes(fake), self._recorder.values.strides(fake)
-        if 0 in sizes:
-            return _native.Sym(0)
-        reaches = ((_native.Sym(-1) + size) * stride for size, stride in zip(sizes, strides, strict=True))
-        return sum(reaches, _native.Sym(1)) * fake.element_size()
-
-
-def _on_host(devices: Iterable[torch.device]) -> list[int]:
-    return [index for index, device in enumerate(devices) if device.type == "cpu"]
+    def _signature(self) -> _native.Signature:
+        guards, runs_on_host = self._guards[self._earlier_guards :], self.device.type == "cpu"
+        return _native.signature_of(self._recorder.values, self._outputs, self._written, guards, runs_on_host)
 
 
 def _autocast_state() -> list[tuple[str, bool, torch.dtype]]:

@@ -16,7 +16,6 @@ import torch
 from fusee import _native
 from fusee._core.internals import fake_tensor_log, tree_leaves
 from fusee._record.recorder import Recorder
-from fusee._record.values import example_sizes
 
 # Each input may stand for any view or cast along a chain, so the guesses multiply.
 _MOST_GUESSES = 32
@@ -105,7 +104,7 @@ class PatternRewriter:
 
 def check_replacement(name: str, found: torch.Tensor, replacement: Any) -> None:
     def spelled(x: Any) -> str:
-        return f"a {x.dtype} tensor of shape {example_sizes(x)}" if isinstance(x, torch.Tensor) else repr(x)
+        return f"a {x.dtype} tensor of shape {_native.example_sizes(x)}" if isinstance(x, torch.Tensor) else repr(x)
 
     if spelled(found) != spelled(replacement):
         raise ValueError(f"fusee: the pattern {name!r} replaces {spelled(found)} by {spelled(replacement)}.")

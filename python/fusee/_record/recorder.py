@@ -19,15 +19,12 @@ from fusee._aten.operators import Description, describe
 from fusee._aten.torchao import is_for_torchao
 from fusee._core import internals
 from fusee._core.dtensors import is_for_dtensor
-from fusee._core.dtypes import checked_dtype, native_dtype
 from fusee._core.internals import FakeTensor, FakeTensorMode, OpOverload, tree_leaves
 from fusee._core.options import Options
 from fusee._core.patching import patched
-from fusee._record.call_outs import CallOuts
 from fusee._record.collectives import WAITS, record_collective, refuse_unless_functional
 from fusee._record.data_dependent import DataNumbers, RecordAgain
-from fusee._record.symbols import NeedsExample, Symbols
-from fusee._record.values import Values, has_sizes_of, is_expanded
+from fusee._record.folded_floats import folded_floats
 
 aten = torch.ops.aten
 
@@ -52,11 +49,13 @@ class Recorder(internals.DispatchMode):
         super().__init__()
         self._mode, self._guesser, self._plans_collectives = fake_mode, guesser or _native.Guesser(), plans_collectives
         self._fake_results = vars(fake_mode).get("_fusee_results") or FakeResults(fake_mode)
-        self.recording = _native.Recording(native_dtype(torch.get_default_dtype()), self._guesser)
-        self.symbols = Symbols(self.recording)
-        self.values = Values(self.recording, self.symbols)
-        self.numbers = DataNumbers(fake_mode, self.recording, self.symbols, self.values)
-        self.call_outs = CallOuts(self.recording, self.symbols, self.values, self.numbers)
+        self.recording = _native.Recording(_native.native_dtype(torch.get_default_dtype()), self._guesser)
+        self.symbols = _native.Symbols(self.recording, folded_floats)
+        self.values = _native.Values(self.symbols)
+        self.numbers = DataNumbers(fake_mode, self.recording, self.values)
+        self.call_outs = _native.CallOuts(self.values)
+        # Whether the call that is being recorded is that of a splitting operator.
+        self._cuts = False
         self.line = "the graph's inputs"
         self.origin = self.line
         # For each operator that had to be left to PyTorch: where that first happened, and why.
@@ -113,11 +112,11 @@ class Recorder(internals.DispatchMode):
         if (kwargs.get("device") or (args and getattr(args[0], "fake_device", None))) == _META:
             return func(*args, **kwargs)
         if about.changes_view:
-            self._prepare_change_of_view(args[0])
+            _native.prepare_change_of_view(self.values, args[0])
         if func in LAYOUT_DEPENDENT:
             about = for_layout(about, *args)
         if func in _AS_STRIDED:
-            return self._as_strided(func, about, args, kwargs)
+            return _native.record_as_strided(self.values, about, args[0], lambda: func(*args, **kwargs))
 
         if func is aten.copy_.default and internals.has_symbolic_sizes(args[0]):
             result = args[0]  # The fake kernel would only ask whether sizes are 0 or 1.
@@ -128,7 +127,8 @@ class Recorder(internals.DispatchMode):
         else:
             result = self._fake_results.call(func, args, kwargs, about.gives_view)
         self.check_assumptions()
-        written = self._written(about, args, kwargs) if about.written and not about.changes_view else []
+        written = about.written_tensors(args, kwargs) if about.written and not about.changes_view else []
+        _native.check_writes(self.values, about, args, written)
         self._note_device(func, about, args, result)
         if (
             about.is_custom
@@ -149,7 +149,7 @@ class Recorder(internals.DispatchMode):
         except _native.Unsupported as reason:
             if about.gives_view or about.changes_view or not self.may_call_out:
                 raise
-            self.call_outs.add(func, about, args, kwargs, result, written)
+            self.call_outs.add(func, about, args, kwargs, result, written, self._cuts)
             if not about.belongs_in_pytorch:
                 self.missing.setdefault(about.name, f"{self.origin} ({reason})")
         return result
@@ -168,20 +168,17 @@ class Recorder(internals.DispatchMode):
         self.origin = origin
         self.recording.set_origin(origin)
 
-    def bind(self, fake: torch.Tensor, value: _native.Tensor) -> None:
-        self.values.bind(fake, value)
-        if self.recording.reads_numbers and internals.has_symbolic_sizes(fake):
-            self.numbers.bind_geometry(fake)
-
     def check_assumptions(self) -> None:
         self._revising(self.numbers.check_assumptions)
 
     @contextlib.contextmanager
     def in_body(self) -> Iterator[None]:
         """For a branch or a loop. What that reads and checks does not hold after it."""
-        with self.symbols.forgetting(), patched(self, "_fake_results", FakeResults(self._mode)):
+        known = self.symbols.known()
+        with patched(self, "_fake_results", FakeResults(self._mode)):
             yield
             self.check_assumptions()
+        self.symbols.forget_all_but(known)
 
     def revise_guesses(self) -> None:
         """After a failure. Raises RecordAgain if the guesses at numbers from data may be to blame."""
@@ -214,7 +211,7 @@ class Recorder(internals.DispatchMode):
         return result
 
     def _add_constant(self, func: OpOverload, real: torch.Tensor) -> torch.Tensor:
-        dtype = checked_dtype(real)
+        dtype = _native.checked_dtype(real)
         if not real.is_contiguous():
             raise _native.Unsupported("a constant is not contiguous")
         fake = func(real)
@@ -225,92 +222,10 @@ class Recorder(internals.DispatchMode):
         )
         return fake
 
-    def _prepare_change_of_view(self, fake: torch.Tensor) -> None:
-        root = self.values.root(fake)
-        if root.position is not None and (fake is root.fake or root.is_whole_storage):
-            raise _native.Unsupported("the sizes or strides of an input are changed in place")
-        if fake is root.fake:
-            root.fake = aten.alias.default(fake)
-
-    def _as_strided(self, func: OpOverload, about: Description, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        root = self.values.root(args[0])
-        if args[0].dtype != root.fake.dtype:
-            raise _native.Unsupported("it has no kernel for as_strided of a view as another dtype")
-        if not root.is_whole_storage:
-            raise NeedsExample(root.position)
-        result = func(*args, **kwargs)
-        root.value.set_storage_strides(self.values.strides(root.fake))
-        arguments = [
-            root.value,
-            self.values.sizes(result),
-            self.values.strides(result),
-            self.values.offset(result, root),
-        ]
-        self.values.bind(result, self.recording.call(about.native, arguments, {})[0])
-        return result
-
-    def _written(self, about: Description, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-        targets = about.written_tensors(args, kwargs)
-        for target in targets:
-            if not has_sizes_of(self.values[target], target):
-                raise _native.Unsupported("an output argument is resized")
-            if is_expanded(target) and about.name not in ("aten::fill_", "aten::zero_"):
-                raise _native.Unsupported("several elements of a tensor that is written share one address")
-            for other in args if about.is_pointwise else ():
-                if isinstance(other, torch.Tensor) and self.values.overlap_in_part(target, other):
-                    raise _native.Unsupported("it writes to a tensor that overlaps one of its operands in part")
-        return targets
-
     def _record(
         self, about: Description, args: Sequence[Any], kwargs: dict[str, Any], result: Any, written: list[torch.Tensor]
     ) -> None:
-        if about.native is None:
-            raise _native.Unsupported("it has no kernel")
         if written:
-            outputs = dict(about.written)
-            kwargs = {name: value for name, value in kwargs.items() if name not in outputs}
-        try:
-            values = self._call(about.native, args, kwargs, fixes_floats=False)
-        except _native.NeedsNumber:
-            values = self._call(about.native, args, kwargs, fixes_floats=True)
-
-        if written:
-            if not about.native_writes:
-                # An output argument's dtype may also be the one to compute in.
-                differs = [checked_dtype(target) for target in written] != [value.dtype for value in values]
-                if differs and not about.is_pointwise and about.written[0][1] > 0:
-                    raise _native.Unsupported("it has no kernel for an output argument of another dtype")
-                for target, value in zip(written, values, strict=True):
-                    self.recording.write(self.values[target], value)
-            return
-        # A kernel may leave out the last results, if they serve only gradients.
-        for fake, value in zip([result] if isinstance(result, torch.Tensor) else result, values, strict=False):
-            if checked_dtype(fake) is not value.dtype:
-                raise _native.Unsupported(f"it has no kernel that gives {fake.dtype}")
-            self.bind(fake, value)
-
-    def _call(
-        self, op: _native.Operator, args: Sequence[Any], kwargs: dict[str, Any], fixes_floats: bool
-    ) -> list[_native.Tensor]:
-        positional = [self._convert(value, fixes_floats) for value in args]
-        return self.recording.call(
-            op, positional, {name: self._convert(value, fixes_floats) for name, value in kwargs.items()}
-        )
-
-    def _convert(self, value: Any, fixes_floats: bool) -> Any:
-        if isinstance(value, torch.Tensor):
-            return self.values[value]
-        if isinstance(value, int | float | str | None):
-            return value
-        if isinstance(value, list | tuple):
-            return [self._convert(item, fixes_floats) for item in value]
-        if isinstance(value, torch.SymInt):
-            return self.symbols.integer(value)
-        is_read_flag = isinstance(value, torch.SymBool) and value.node.hint is None
-        if (isinstance(value, torch.SymFloat) or is_read_flag) and not fixes_floats:
-            return self.symbols.real(value)
-        if isinstance(value, py_sym_types):
-            return self.symbols.fix(value)
-        if isinstance(value, torch.dtype):
-            return native_dtype(value)
-        return str(value) if isinstance(value, torch.device | torch.layout | torch.memory_format) else value
+            _native.record_write(self.values, about, args, kwargs, written)
+        else:
+            _native.record_call(self.values, about, args, kwargs, result)

@@ -43,7 +43,7 @@ class SplittingRecorder(Recorder):
             return super().record(func, about, args, kwargs)
         self.pieces_in_pytorch.add(self.piece_count - 1)
         is_view = about.gives_view or about.changes_view
-        with patched(self, "_leaves_to_pytorch", not is_view), patched(self.call_outs, "cuts", splits):
+        with patched(self, "_leaves_to_pytorch", not is_view), patched(self, "_cuts", splits):
             return super().record(func, replace(about, belongs_in_pytorch=True), args, kwargs)
 
     @contextlib.contextmanager
