@@ -219,9 +219,9 @@ def test_a_call_out_lies_between_two_graphs():
     model.call_out = lambda arguments, index, operands, results, *_: seen.extend([*operands, *results])
     events = model.load(model.chain(value))(rows())[1]
     assert events.kinds.count("replay") == 2 and events.early == [False, True, True, True] * 2
-    (operand, *_), (result, *description) = seen
-    assert 3 in events.users(operand) and 4 in events.users(result)
-    assert (result.nbytes(), *description) == (4 * WIDTH * 4, torch.float32, [4, WIDTH], [WIDTH, 1])
+    (operand, *_), (result, _, *description) = seen
+    assert operand in events.arguments[3] and result in events.arguments[4]
+    assert description == [4 * WIDTH * 4, ((4, WIDTH), (WIDTH, 1), torch.float32)]
 
 
 def test_a_misaligned_input_is_staged_and_written_back():
