@@ -326,3 +326,19 @@ def test_a_longer_sequence_takes_no_more_code(tmp_path):
 def test_a_size_from_data_is_shown_as_unknown(tmp_path):
     shipped(tmp_path, lambda x: x[x[:, 0] > 0], (torch.randn(4, 3),))
     assert "f32[?, 3]" in command("inspect", tmp_path / "model.fusee")
+
+
+def adds_its_counter(x):
+    return torch.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, y + i.item()), (torch.tensor(0), x))
+
+
+def scales_by_a_chosen_constant(x):
+    a, b = torch.tensor(1), torch.tensor(2)
+    return x * torch.cond(x.sum() > 0, lambda: a + 1, lambda: b + 5, ()).item()
+
+
+@pytest.mark.parametrize("fn", [adds_its_counter, scales_by_a_chosen_constant])
+def test_a_constant_that_passes_through_a_body_is_read_at_run_time(fn):
+    run = torch.no_grad()(traced(fn))
+    for x in (torch.rand(3), -torch.rand(5)):
+        agree(fn, run, x)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from fusee import _native
-from fusee._core.internals import READ_ITEM
+from fusee._core.internals import READ_ITEM, FakeTensor
 from fusee._core.internals.symbolic import int_oo
 from fusee._core.patching import patched
 
@@ -19,12 +19,19 @@ class DataNumbers:
         self._mode, self._recording, self._symbols, self._values = mode, recording, values.symbols, values
         self._asserted = {id(check) for check in self._assertions()}
 
-    def item(self, fake: torch.Tensor) -> Any:
+    def item(self, fake: FakeTensor) -> Any:
         with patched(self._mode, "allow_scalar_outputs", True):
             number = READ_ITEM(fake)
         if fake.constant is None:
             self._symbols.bind_number(number, _native.number_in(self._recording, self._values[fake]))
         return number
+
+    def forget_constants(self) -> None:
+        """Fake mode computes with the values of tensors such as `torch.tensor(0)`, as if all code ran just once."""
+        for references in self._mode.fake_tensor_converter.constant_storage_mapping.values():
+            for reference in references:
+                if (fake := reference()) is not None:
+                    fake.constant = None
 
     def new_number(self, like: Any, value: _native.Number) -> Any:
         kind = "symfloat" if isinstance(like, float | torch.SymFloat) else "symint"

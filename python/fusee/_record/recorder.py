@@ -175,9 +175,11 @@ class Recorder(internals.DispatchMode):
     def in_body(self) -> Iterator[None]:
         """For a branch or a loop. What that reads and checks does not hold after it."""
         known = self.symbols.known()
+        self.numbers.forget_constants()
         with patched(self, "_fake_results", FakeResults(self._mode)):
             yield
             self.check_assumptions()
+        self.numbers.forget_constants()
         self.symbols.forget_all_but(known)
 
     def revise_guesses(self) -> None:
