@@ -34,7 +34,17 @@ def nested(x):
     return torch.cond(x.sum() > 0, lambda y: {"y": shrink(y + 0)}, lambda y: {"y": LAYER(y)}, (x,))
 
 
+def a_counter_that_starts_as_a_constant(x):
+    return torch.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, y + i.item()), (torch.tensor(0), x))
+
+
+def a_matrix_times_a_vector_in_a_body(x):
+    return torch.cond(x.sum() > 0, lambda: x @ x[0], lambda: x[:, 0] + 1)
+
+
 TAKEN = {
+    "a constant counter": a_counter_that_starts_as_a_constant,
+    "a vector in a body": a_matrix_times_a_vector_in_a_body,
     "a float": lambda x: (x / x.abs().max().item(), x.sum().item() * 2),
     "an offset": at_an_offset,
     "a slice": lambda x: x[: (x[:, 0] > 0).sum().item()] * 2,
@@ -79,6 +89,17 @@ def test_what_the_other_branch_reads_is_watched():
     run(torch.ones(3))
     settings["gain"] = 3
     assert run(-torch.ones(3)).tolist() == [-3] * 3
+
+
+def test_a_write_reaches_the_base_where_a_size_of_one_makes_a_view():
+    def fn(x):
+        y = x * 1
+        y.t().reshape(-1).add_(1)
+        return y
+
+    run = traced(fn)
+    for rows in (4, 1, 3):
+        agree(fn, torch.randn(rows, 3), run=run, within=MODEL_BOUND)
 
 
 def test_a_stored_vmap_is_watched():

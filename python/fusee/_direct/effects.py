@@ -78,7 +78,7 @@ class Effects(internals.DispatchMode):
             return func(*args, **kwargs)
         if any(kind.__torch_dispatch__ not in _WITHOUT_DISPATCH for kind in types):
             return NotImplemented
-        if self.is_surveying and not about.gives_view:
+        if self.is_surveying and not about.gives_view and not about.changes_view:
             with self._unfollowed():
                 return _surveyed(func, args, kwargs)
         self.has_drawn |= torch.Tag.nondeterministic_seeded in func.tags

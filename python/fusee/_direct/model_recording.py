@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,17 +19,20 @@ from fusee._aten.dropout import dropout
 from fusee._aten.equivalents import KEPT_WHOLE, call_whole
 from fusee._aten.fake_results import unbounded_meta
 from fusee._aten.oblivious_fakes import as_rows, equate_attention_sizes
+from fusee._aten.operators import describe
 from fusee._aten.torchao import is_torchao_tensor
 from fusee._core import internals
 from fusee._core.dtensors import is_dtensor, is_for_dtensor
 from fusee._core.frozen import ReleasedWeight
 from fusee._core.internals import FakeTensor, FakeTensorMode
 from fusee._core.options import Options
+from fusee._core.patching import patched
 from fusee._core.weight_names import WeightLabel
 from fusee._direct.bodies import with_flat_results
 from fusee._direct.effects import Abandon
 from fusee._direct.following import tracing_calls
 from fusee._direct.formula import Formula
+from fusee._direct.possible_views import PossibleViews
 from fusee._direct.rehearsal import Rehearsal, about_data
 from fusee._direct.trees import Tree
 from fusee._direct.witness import TRACING, Followed, as_compiling
@@ -95,6 +98,24 @@ class _ModelRecorder(SplittingRecorder):
     # Gives a real tensor's fake. A tensor subclass reveals the real tensors in it only below the function mode.
     faked: Any = None
     _reads = 0
+    _is_in_body = False
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.possible_views = PossibleViews(self.values)
+
+    @contextlib.contextmanager
+    def in_body(self) -> Iterator[None]:
+        with super().in_body(), patched(self, "_is_in_body", True):
+            yield
+
+    def variable(self, value: Any) -> Any:
+        """Its fake. Fake mode computes with a small constant's value, which a branch or a loop may change."""
+        fake = self.faked(value)
+        if getattr(fake, "constant", None) is not None:
+            self._mode.fake_tensor_converter.invalidate_constant_aliases(fake.constant)
+            fake.constant = None
+        return fake
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         # A fake's `tolist` calls operators from above the function mode, which must not see the recorder's own calls.
@@ -104,6 +125,11 @@ class _ModelRecorder(SplittingRecorder):
         return self._dispatch(func, types, args, kwargs)
 
     def _dispatch(self, func: Any, types: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        if func not in _WITHOUT_WEIGHTS:
+            args, kwargs = map_operands(self.variable if self._is_in_body else self.faked, (tuple(args), kwargs or {}))
+            self.possible_views.note_reads([args, *kwargs.values()])
+            if (about := describe(func)).written and not about.changes_view:
+                self.possible_views.note_writes(about.written_tensors(args, kwargs))
         if func is internals.READ_ITEM and getattr(args[0], "constant", None) is None:
             # `flag is True` would be answered without asking the symbol.
             if args[0].dtype is torch.bool:
@@ -111,8 +137,6 @@ class _ModelRecorder(SplittingRecorder):
             self._reads += 1
             if self._reads > _MOST_READS:
                 raise _native.Unsupported(f"it reads more than {_MOST_READS} numbers from tensors")
-        if func not in _WITHOUT_WEIGHTS:
-            args, kwargs = map_operands(self.faked, (tuple(args), kwargs or {}))
         # No code of the model's runs below here, and all code runs at half its speed while it is traced.
         with tracing_calls(None) if _SWITCHES_TRACING_QUICKLY else contextlib.nullcontext():
             return super().__torch_dispatch__(func, types, args, kwargs)
@@ -170,6 +194,7 @@ class ModelRecording(GraphRecording):
             with as_compiling(), _Functions(self._recorder, rehearsal, self.transcript), rehearsal.running():
                 result = model.followed.roots["model"](*call[0], **call[1])
             outcome.finish(result, model.snapshot.paths)
+            self._recorder.possible_views.note_reads([outcome.leaves, self._fakes])
         except Abandon as stop:
             raise rehearsal.stop or stop from stop.__cause__
         except ABOUT_DATA as error:
@@ -231,13 +256,13 @@ class _Functions(TorchFunctionMode):
         return result
 
     def _call(self, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        faked = self._recorder.faked
+        faked, variable = self._recorder.faked, self._recorder.variable
         # `x.new(size)` tells a `Size` from the tuple that this would make of it.
         fakes: Any = tuple(x if type(x) is torch.Size else map_operands(faked, x) for x in args)
         kwargs = map_operands(faked, kwargs)
         if isinstance(func, internals.HigherOrderOperator):
             record = functools.partial(record_with_bodies, self._recorder, func.name(), kwargs=kwargs)
-            return with_flat_results(record, fakes, self, faked)
+            return with_flat_results(record, map_operands(variable, fakes), self, variable)
         if getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
             functional_form(func, fakes, kwargs)()
             return None
@@ -251,6 +276,7 @@ class _Functions(TorchFunctionMode):
             equate_attention_sizes(*fakes, **kwargs)
             return whole_attention(*fakes, **kwargs)
         result = (dropout if func is F.dropout or func is torch.dropout else func)(*fakes, **kwargs)
+        self._recorder.possible_views.note_call(func, fakes, result)
         # `self.total += x` assigns what the operator returns.
         return args[0] if args and result is fakes[0] else result
 
