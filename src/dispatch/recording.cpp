@@ -27,7 +27,10 @@ bool Recording::assume_at_most(const Sym& a, const Sym& b) {
 
 Tensor Recording::add_input(const StridedType& input) {
   Node* node = graph_.input(pair_type(input.type), pair_strides(input.type.dtype, input.strides));
-  return inputs_.emplace_back(Input{node, from_pairs(with_new_storage(node), input.type.dtype)}).tensor;
+  const Tensor tensor = with_new_storage(node);
+  // It exists outside all bodies, even if one of them is the first to use it.
+  tensor.alias->storage->region = 0;
+  return inputs_.emplace_back(Input{node, from_pairs(tensor, input.type.dtype)}).tensor;
 }
 
 Tensor Recording::add_constant(const Tensor& host) {
