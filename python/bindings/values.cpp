@@ -44,6 +44,7 @@ void Values::bind(const TorchTensor& fake, const Tensor& value) {
 void Values::bind_result(const TorchTensor& fake, const Tensor& value) {
   bind(fake, value);
   if (!recording().control_flow().reads_numbers()) return;
+  require<Unsupported>(std::cmp_equal(nb::len(fake.sizes()), value.rank()), "the data change its result's rank");
   for (int dim = 0; const nb::handle size : fake.sizes()) {
     if (is_symbolic(size)) symbols_.bind_number(size, value.size(dim));
     ++dim;

@@ -94,10 +94,11 @@ Tensor index_reduce(const Tensor& x, int dim, const Tensor& index, const Tensor&
 Tensor masked_scatter(const Tensor& x, const Tensor& mask, const Tensor& source) {
   const Shape sizes = broadcast_shapes(x.sizes(), mask.sizes());
   if (product(sizes) == 0) return full({x.dtype(), sizes}, 0);
-  require<Unsupported>(source.numel() != 0, "an empty source cannot fill a mask");
   const Tensor chosen = flat(broadcast_to(mask, sizes));
-  const Tensor places = where(chosen, operators().at("aten::cumsum").call(chosen, 0) - 1, 0);
-  return where(mask, reshape(take(flat(source), 0, checked(places, source.numel())), sizes), x);
+  // The source may be empty, so places outside the mask read an element that is put before it.
+  const Tensor values = concat({full({source.dtype(), {1}}, 0), flat(source)}, 0);
+  const Tensor places = where(chosen, operators().at("aten::cumsum").call(chosen, 0), 0);
+  return where(mask, reshape(take(values, 0, checked(places, values.numel())), sizes), x);
 }
 
 Tensor take_flat(const Tensor& x, const Tensor& index) {

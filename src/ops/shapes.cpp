@@ -201,8 +201,9 @@ Range range_of(const Sym& length, const std::optional<Sym>& start, const std::op
   const Sym first = start ? clamped(*start) : 0;
   const Sym last = end ? clamped(*end) : length;
   if (!depends_on_data(last - first)) return {first, is_at_most(first, last) ? (last - first - 1) / step + 1 : 0};
-  // An empty example would lead later operators to their special cases.
-  if (start && end) prefer({last - first - 2, length - *end});
+  // An empty example would lead later operators to their special cases. An end further out stands for an open one.
+  constexpr int64_t largest_example = 1 << 16;
+  if (start && end && end->hint() <= largest_example) prefer({last - first - 2, length - *end});
   prefer({last - first - 2});
   return {first, (not_negative(last - first) - 1) / step + 1};
 }

@@ -3,7 +3,19 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import EXACT, OPERATOR_BOUND, agree, compiled, counting, device_options, needs_fusee, refuses, together
+from agreement import (
+    EXACT,
+    OPERATOR_BOUND,
+    Net,
+    agree,
+    compiled,
+    counting,
+    device_options,
+    needs_fusee,
+    refuses,
+    together,
+    traced,
+)
 
 pytestmark = needs_fusee
 NAN = float("nan")
@@ -37,6 +49,18 @@ def test_one_compile_serves_every_count(first):
         return (x > 0).nonzero(), chosen * 2, chosen.sum(), chosen.shape[0]
 
     agree_once_compiled(fn, at_counts(first))
+
+
+def test_open_slices_of_a_selection():
+    def fn(x):
+        chosen = x[x > 0]
+        return chosen[1:] * 2, chosen[-2:] * 2, chosen[1 : 10**12] * 2
+
+    agree_once_compiled(fn, at_counts())
+
+
+def test_a_selection_is_scattered_back():
+    agree_once_compiled(lambda x: x.masked_scatter(x > 0, x[x > 0] * 2), at_counts())
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int64], ids=str)
@@ -307,3 +331,18 @@ def test_dynamos_switches_instead_of_fullgraph():
         for (x,) in at_counts():
             agree(fn, x, run=run)
     assert grown["graphs"] == 1
+
+
+def test_a_branch_is_the_first_to_write_a_buffer():
+    def forward(self, x):
+        def count(x):
+            self.total.add_(x)
+            return x * 2
+
+        return torch.cond(x.sum() > 0, count, lambda x: x + self.total, (x,))
+
+    model = Net(forward, total=torch.zeros(3))
+    run = traced(model)
+    with torch.no_grad():
+        results = [run(torch.full((3,), value))[0].item() for value in (1.0, 2.0, -1.0, -1.0)]
+    assert results == [2, 4, 2, 2]
