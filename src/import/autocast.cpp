@@ -29,7 +29,8 @@ void cast_as_autocast_did(const Node& node, const Scope& scope, const Schema& sc
       schema.aliasing != Schema::Aliasing::none || std::ranges::any_of(node.inputs, names_dtype))
     return;
   const std::string_view name = std::string_view(node.target).substr(space.size());
-  const DType dtype = scope.meta(*results[0]).dtype.value_or(DType::boolean);
+  const DType declared = scope.meta(*results[0]).dtype.value_or(DType::boolean);
+  const DType dtype = declared == DType::c64 ? DType::f32 : declared;
   const bool is_product = std::ranges::count(products, name.substr(0, name.find('.'))) > 0;
   if (dtype != DType::f32 && !(is_half(dtype) && is_product)) return;
   for_each_tensor(argument, [&](Tensor& x) {

@@ -8,6 +8,8 @@ from shipping import agree, shipped
 from torch import nn, randn, vmap
 from torch.export import Dim
 
+import fusee
+
 pytestmark = [cpu_only, whole_build]
 HALF_BOUND = 1e-2
 
@@ -87,7 +89,50 @@ def test_nested_regions_of_autocast(tmp_path, dtype):
     agree(model, shipped(tmp_path, model, arguments), *arguments, within=3 * HALF_BOUND)
 
 
+def test_autocast_widens_the_operand_of_a_fourier_transform(tmp_path):
+    def fn(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return torch.fft.rfft(x).abs()
+
+    x = randn(3, 8).bfloat16()
+    agree(fn, shipped(tmp_path, fn, (x,)), x)
+
+
 def test_an_export_under_autocast(tmp_path):
     model, x = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 3)), randn(5, 8)
     with torch.autocast("cpu", torch.bfloat16):
         agree(model, shipped(tmp_path, model, (x,)), x, within=HALF_BOUND)
+
+
+def test_constants_inside_a_loop(tmp_path):
+    def step(i, y):
+        y = y + 1
+        y[0] = 0.0
+        return i + torch.tensor(1), y
+
+    def fn(x):
+        return torch.while_loop(lambda i, y: i < 3, step, (torch.tensor(0), x))
+
+    x = randn(4)
+    agree(fn, shipped(tmp_path, fn, (x,)), x)
+
+
+def test_sequences_of_any_lengths_are_padded(tmp_path):
+    def fn(x, y):
+        pad = nn.utils.rnn.pad_sequence
+        return (
+            pad([x, y], padding_value=-1),
+            pad([x, y], True, padding_side="left"),
+            x * round(abs(len(y[0]) - x.size(0)) / 2),
+        )
+
+    loaded = shipped(tmp_path, fn, (randn(5, 2), randn(3, 2)), None, ({0: Dim.DYNAMIC}, None))
+    for count in (4, 5, 9):
+        agree(fn, loaded, randn(count, 2), randn(3, 2))
+
+
+def test_batch_norm_of_rows_that_the_data_choose(tmp_path):
+    model = Net(lambda self, x: self.norm(x[x[:, 0] > 0]), norm=nn.BatchNorm1d(3)).eval()
+    fusee.export(model, (randn(6, 3),), {}, tmp_path / "model.fusee", target="native")
+    for x in (randn(6, 3), -torch.ones(6, 3)):
+        agree(model, fusee.load(tmp_path / "model.fusee"), x)

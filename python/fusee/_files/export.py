@@ -20,15 +20,32 @@ from fusee._core.calibration import Example, name_of_example, refusal_of
 from fusee._core.dtypes import TORCH_DTYPES
 from fusee._core.gpu_switches import gpu_switches
 from fusee._core.internals import OpOverload, schema_of
-from fusee._core.internals.exporting import saving_sums, traced_by
+from fusee._core.internals.exporting import saving_arithmetic, traced_by
 from fusee._core.options import parse_options
 from fusee._direct.compiled_module import CompiledModule
 from fusee._execute.tuning import tuning_settings
 
 
-def _operators_of(program: torch.export.ExportedProgram) -> set[Any]:
+def _nodes_of(program: torch.export.ExportedProgram) -> list[torch.fx.Node]:
     graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
-    return {node.target for graph in graphs for node in graph.nodes}
+    return [node for graph in graphs for node in graph.nodes]
+
+
+def _operators_of(program: torch.export.ExportedProgram) -> set[Any]:
+    return {node.target for node in _nodes_of(program)}
+
+
+def _respell(node: torch.fx.Node) -> None:
+    """An archive cannot hold a constant inside a branch or a loop, which is what `x[i] = 0` makes there."""
+    if node.target is round and node.args[1:] == (None,):
+        node.args = node.args[:1]
+    elif node.target is torch.ops.aten.lift_fresh_copy.default and (source := node.all_input_nodes[0]).op == "get_attr":
+        constant = getattr(node.graph.owning_module, str(source.target))
+        if constant.numel() == 1:
+            node.target, node.args = torch.ops.aten.full.default, (list(constant.shape), constant.item())
+            node.kwargs = {"dtype": constant.dtype, "device": constant.device}
+            if not source.users:
+                node.graph.erase_node(source)
 
 
 def _portable(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
@@ -39,6 +56,8 @@ def _portable(program: torch.export.ExportedProgram) -> torch.export.ExportedPro
             if isinstance(tensor, torch.Tensor) and (tensor.is_conj() or tensor.is_neg()):
                 resolved = tensor.detach().resolve_conj().resolve_neg()
                 tensors[name] = torch.nn.Parameter(resolved) if isinstance(tensor, torch.nn.Parameter) else resolved
+    for node in _nodes_of(program):
+        _respell(node)
     packed = torch.ops.aten._weight_int4pack_mm_for_cpu.default
     weights = [*program.state_dict.values(), *program.constants.values()]
     if any(map(is_torchao_tensor, weights)) or packed in _operators_of(program):
@@ -94,12 +113,14 @@ def export(model: Any, args: Any, kwargs: Any, path: Any, dynamic_shapes: Any, g
             # PyTorch's own way goes through the time steps, and so fixes their number.
             for layer in (torch.ops.aten.lstm, torch.ops.aten.gru, torch.ops.aten.rnn_tanh, torch.ops.aten.rnn_relu):
                 stack.enter_context(traced_by(layer.input, OBLIVIOUS_FAKES[layer.input]))
+            # PyTorch's own way asks whether the batch is empty, which it cannot know of one that depends on data.
+            stack.enter_context(traced_by(torch.ops.aten.batch_norm.default, lambda x, *_: torch.empty_like(x)))
             model = torch.export.export(model, tuple(args), kwargs, dynamic_shapes=dynamic_shapes)
     model = _portable(model)
     # The folder that takes the result has room for the weights, which that for temporary files may not.
     with tempfile.TemporaryDirectory(prefix=".fusee-", dir=folder) as scratch:
         archive = pathlib.Path(scratch, "model.pt2")
-        with archive.open("wb") as file, saving_sums():
+        with archive.open("wb") as file, saving_arithmetic():
             torch.export.save(model, file)
         notes = _native.build_model(
             os.fsencode(archive),

@@ -166,6 +166,18 @@ Tensor sum_to_size(const Tensor& x, const Shape& sizes) {
   return dims.empty() ? x : aten("view", aten("sum.dim_IntList", x, dims, true), sizes);
 }
 
+Tensor pad_sequence(Tensors sequences, bool is_batch_first, double filler, const std::string& side) {
+  require(!sequences.empty() && sequences[0].rank() > 0, "pad_sequence needs sequences");
+  Sym longest = sequences[0].size(0);
+  for (const Tensor& sequence : sequences) longest = max(longest, sequence.size(0));
+  for (Tensor& sequence : sequences) {
+    Shape widths(2 * static_cast<size_t>(sequence.rank()), 0);
+    widths.at(widths.size() - (side == "left" ? 2 : 1)) = longest - sequence.size(0);
+    sequence = aten("constant_pad_nd", cast(sequence, sequences[0].dtype()), widths, filler);
+  }
+  return aten("stack", sequences, is_batch_first ? 0 : 1);
+}
+
 Tensor cartesian_product(const Tensors& vectors) {
   if (vectors.size() == 1) return vectors[0];
   Tensors columns = meshgrid(vectors, "ij");
@@ -298,6 +310,10 @@ void define_shape_composites(Registry& ops) {
       repeat_each_by);
   ops.composite(R"(aten::pad(Tensor self, SymInt[] pad, str mode="constant", float? value=None) -> Tensor)",
                 pad_in_mode);
+  ops.composite(
+      R"(aten::pad_sequence(Tensor[] sequences, bool batch_first=False, float padding_value=0., str padding_side="right"))"
+      " -> Tensor",
+      pad_sequence);
   ops.composite("aten::take_along_dim(Tensor self, Tensor indices, int? dim=None) -> Tensor", take_along);
   ops.composite("aten::fliplr(Tensor self) -> Tensor", [](const Tensor& x) { return aten("flip", x, Dims{1}); });
   ops.composite("aten::flipud(Tensor self) -> Tensor", [](const Tensor& x) { return aten("flip", x, Dims{0}); });

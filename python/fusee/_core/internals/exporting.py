@@ -1,6 +1,8 @@
 """Works around two limits of `torch.export`, for as long as `fusee.export` uses it."""
 
 import contextlib
+import math
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,6 +31,7 @@ def traced_by(op: Any, fake_kernel: Callable[..., Any]) -> Iterator[None]:
         yield
 
 
-def saving_sums() -> Any:
-    """PyTorch's own passes add `sym_sum` to a graph, but `torch.export.save` does not know it."""
-    return patched(_serialize, "_SYM_OPS", _serialize._SYM_OPS | {torch.sym_sum})
+def saving_arithmetic() -> Any:
+    """A graph may apply these functions to sizes, but `torch.export.save` does not know them."""
+    functions = {torch.sym_sum, operator.abs, operator.xor, round, math.floor, math.ceil}
+    return patched(_serialize, "_SYM_OPS", _serialize._SYM_OPS | functions)
