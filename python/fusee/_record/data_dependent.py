@@ -1,5 +1,6 @@
 """Pairs the numbers that a graph reads from data with PyTorch's unbacked symbols, which stand for them in fakes."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -19,8 +20,12 @@ class DataNumbers:
         self._mode, self._recording, self._symbols, self._values = mode, recording, values.symbols, values
         self._asserted = {id(check) for check in self._assertions()}
 
+    def making_symbols(self) -> AbstractContextManager[None]:
+        """Lets fake kernels make up a symbol for a number that they cannot work out, instead of raising."""
+        return patched(self._mode, "allow_scalar_outputs", True)
+
     def item(self, fake: FakeTensor) -> Any:
-        with patched(self._mode, "allow_scalar_outputs", True):
+        with self.making_symbols():
             number = READ_ITEM(fake)
         if fake.constant is None:
             self._symbols.bind_number(number, _native.number_in(self._recording, self._values[fake]))

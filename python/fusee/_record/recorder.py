@@ -124,6 +124,9 @@ class Recorder(internals.DispatchMode):
             result = func(*args, **kwargs)
         elif torch.Tag.dynamic_output_shape in func.tags:
             result = with_slices_outermost(func, args, kwargs, func(*args, **kwargs))
+        elif about.gives_view and self.recording.reads_numbers:
+            with self.numbers.making_symbols():  # The sign of an index from data decides a view's offset.
+                result = self._fake_results.call(func, args, kwargs, gives_view=True)
         else:
             result = self._fake_results.call(func, args, kwargs, about.gives_view)
         self.check_assumptions()
