@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,7 +26,6 @@ from fusee._core.dtensors import is_dtensor, is_for_dtensor
 from fusee._core.frozen import ReleasedWeight
 from fusee._core.internals import FakeTensor, FakeTensorMode
 from fusee._core.options import Options
-from fusee._core.patching import patched
 from fusee._core.weight_names import WeightLabel
 from fusee._direct.bodies import with_flat_results
 from fusee._direct.effects import Abandon
@@ -98,24 +97,10 @@ class _ModelRecorder(SplittingRecorder):
     # Gives a real tensor's fake. A tensor subclass reveals the real tensors in it only below the function mode.
     faked: Any = None
     _reads = 0
-    _is_in_body = False
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.possible_views = PossibleViews(self.values)
-
-    @contextlib.contextmanager
-    def in_body(self) -> Iterator[None]:
-        with super().in_body(), patched(self, "_is_in_body", True):
-            yield
-
-    def variable(self, value: Any) -> Any:
-        """Its fake. Fake mode computes with a small constant's value, which a branch or a loop may change."""
-        fake = self.faked(value)
-        if getattr(fake, "constant", None) is not None:
-            self._mode.fake_tensor_converter.invalidate_constant_aliases(fake.constant)
-            fake.constant = None
-        return fake
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         # A fake's `tolist` calls operators from above the function mode, which must not see the recorder's own calls.
@@ -126,7 +111,7 @@ class _ModelRecorder(SplittingRecorder):
 
     def _dispatch(self, func: Any, types: Any, args: Sequence[Any], kwargs: Any) -> Any:
         if func not in _WITHOUT_WEIGHTS:
-            args, kwargs = map_operands(self.variable if self._is_in_body else self.faked, (tuple(args), kwargs or {}))
+            args, kwargs = map_operands(self.faked, (tuple(args), kwargs or {}))
             self.possible_views.note_reads([args, *kwargs.values()])
             if (about := describe(func)).written and not about.changes_view:
                 self.possible_views.note_writes(about.written_tensors(args, kwargs))
@@ -256,13 +241,13 @@ class _Functions(TorchFunctionMode):
         return result
 
     def _call(self, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        faked, variable = self._recorder.faked, self._recorder.variable
+        faked = self._recorder.faked
         # `x.new(size)` tells a `Size` from the tuple that this would make of it.
         fakes: Any = tuple(x if type(x) is torch.Size else map_operands(faked, x) for x in args)
         kwargs = map_operands(faked, kwargs)
         if isinstance(func, internals.HigherOrderOperator):
             record = functools.partial(record_with_bodies, self._recorder, func.name(), kwargs=kwargs)
-            return with_flat_results(record, map_operands(variable, fakes), self, variable)
+            return with_flat_results(record, fakes, self, faked)
         if getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
             functional_form(func, fakes, kwargs)()
             return None

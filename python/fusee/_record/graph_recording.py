@@ -49,7 +49,7 @@ class GraphRecording:
     own arguments. `numbers` are those that a call has read from its data, as `CheckFailed` has them.
     """
 
-    _recorder_type = SplittingRecorder
+    _recorder_type: type[SplittingRecorder] = SplittingRecorder
 
     def __init__(
         self,
