@@ -128,7 +128,7 @@ class Splitter {
       } else if (is_effect(node)) {
         effects_.push_back(&node);
       }
-      has_written_inputs_ |= node.op == Prim::update;
+      has_written_inputs_ |= is_written_by_host(node);
       if (node.op == Prim::read || node.op == Prim::check) by_level[levels_.at(&node)].push_back(&node);
       if (node.op != Prim::exit_unless && node.op != Prim::cut && !regions_.contains(position)) continue;
       add_reads_and_checks(std::exchange(by_level, {}));
@@ -324,6 +324,7 @@ class Splitter {
       step.outputs.push_back(buffer);
     }
     for (const Node* node : nodes) {
+      has_written_inputs_ |= node->op == Prim::update;
       if (node->op == Prim::update && !stored_.contains(node)) store(node, stored_.at(node->operands[0]));
       if (is_last || stored_.contains(node) || is_repeated(*node) || !is_needed_later(node)) continue;
       has_own_strides(*node) ? part.add_output(*node) : part.add_copy(*node);
