@@ -103,6 +103,11 @@ void bind_values(nb::module_& module) {
       .def("bind", &Values::bind)
       .def("bind_result", &Values::bind_result)
       .def("__getitem__", &Values::operator[], nb::rv_policy::copy)
+      .def("assume_size_is_one",
+           [](Values& values, const TorchTensor& fake, int dim) {
+             const Sym size = values[fake].size(dim);
+             return values.recording().assume_at_most(size, 1) && values.recording().assume_at_most(1, size);
+           })
       .def("peek", &Values::peek, nb::arg().none())
       .def("root", &Values::root, nb::rv_policy::copy)
       .def_prop_ro("inputs", &Values::inputs, nb::rv_policy::copy)

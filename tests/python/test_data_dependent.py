@@ -12,6 +12,7 @@ from agreement import (
     counting,
     device_options,
     needs_fusee,
+    not_as_file,
     refuses,
     together,
     traced,
@@ -49,6 +50,18 @@ def test_one_compile_serves_every_count(first):
         return (x > 0).nonzero(), chosen * 2, chosen.sum(), chosen.shape[0]
 
     agree_once_compiled(fn, at_counts(first))
+
+
+@not_as_file
+@pytest.mark.parametrize("compiler", [compiled, traced])
+def test_a_count_of_one_is_squeezed_by_a_call_that_writes(compiler):
+    def fn(x):
+        x.mul_(2)
+        return (x > 0).nonzero()[:, :1].squeeze(), x[x > 0].squeeze(-1) * 2
+
+    run = compiler(fn)
+    for (x,) in at_counts():
+        agree(fn, x, run=torch.no_grad()(run), **EXACT)
 
 
 def test_open_slices_of_a_selection():

@@ -32,6 +32,7 @@ _DEVICE = torch.ops.prim.device.default
 _META = torch.device("meta")
 _AS_STRIDED = (aten.as_strided.default, aten.as_strided_.default)
 _TAKING_CONSTANTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+_SQUEEZES = (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 _MOVING = (aten._to_copy.default, aten.copy_.default)
 
 
@@ -120,6 +121,8 @@ class Recorder(internals.DispatchMode):
 
         if func is aten.copy_.default and internals.has_symbolic_sizes(args[0]):
             result = args[0]  # The fake kernel would only ask whether sizes are 0 or 1.
+        elif func in _SQUEEZES and self.recording.reads_numbers and args[0].dim():
+            result = self._squeezed(*args, **kwargs)
         elif about.native is None or about.written:
             result = func(*args, **kwargs)
         elif torch.Tag.dynamic_output_shape in func.tags:
@@ -208,6 +211,12 @@ class Recorder(internals.DispatchMode):
         for operand in tree_leaves(args):
             if isinstance(operand, torch.Tensor) and operand.dim() and self.values.root(operand).position is not None:
                 self.host_work = self.origin
+
+    def _squeezed(self, x: torch.Tensor, dim: int | Sequence[int] | None = None) -> torch.Tensor:
+        """PyTorch's fake kernel takes it that no count from data is 1."""
+        dims = {d % x.dim() for d in (range(x.dim()) if dim is None else [dim] if isinstance(dim, int) else dim)}
+        index = tuple(0 if d in dims and self.values.assume_size_is_one(x, d) else slice(None) for d in range(x.dim()))
+        return x[index]
 
     def _answer(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
