@@ -43,7 +43,8 @@ Tensor within(const Tensor& x, const Sym& size) { return call_primitive(Prim::ch
 /// Position `i` occurs `repeats[i]` times. So an element of the result is the number of runs that end at or before it.
 Tensor repeated_positions(const Tensor& repeats, std::optional<Sym> total) {
   require(repeats.rank() == 1, "repeats must be a vector");
-  if (!total && repeats.numel() == 0) total = 0;
+  // PyTorch takes the total for a number from data even so, and such a number has to be read.
+  if (!total && repeats.numel() == 0) return full({repeats.dtype(), {read_number(full({DType::i64}, 0), {0, 0})}}, 0);
   if (!total)
     total = read_number(repeats, "total",
                         {2 * std::max<int64_t>(repeats.numel().hint(), 1), 0, "repeats can not be negative"}, [&] {

@@ -117,6 +117,7 @@ Tensor bincount(const Tensor& x, const std::optional<Tensor>& weights, const Sym
   require(assume_at_most(0, least_bins), "bincount needs a minlength that is not negative");
   require(!weights || (weights->rank() == 1 && assume_equal(weights->size(0), x.size(0))),
           "bincount needs one weight for each element");
+  if (!weights && x.numel() == 0) return full({DType::i64, {least_bins}}, 0);
   const Tensor places = cast(x, DType::i64);
   // One pass finds both the largest element and a negative one.
   const Sym invalid = INT64_MAX;

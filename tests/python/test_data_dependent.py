@@ -64,6 +64,12 @@ def test_a_count_of_one_is_squeezed_by_a_call_that_writes(compiler):
         agree(fn, x, run=torch.no_grad()(run), **EXACT)
 
 
+def test_counts_of_an_empty_input():
+    nothing = torch.zeros(0, dtype=torch.long)
+    agree(lambda x: (x.bincount(), x.bincount(minlength=3)), nothing, **EXACT)
+    agree(lambda x: x.repeat_interleave(x), nothing, **EXACT)
+
+
 def test_open_slices_of_a_selection():
     def fn(x):
         chosen = x[x > 0]
