@@ -50,6 +50,7 @@ TAKEN = {
     "a slice": lambda x: x[: (x[:, 0] > 0).sum().item()] * 2,
     "a list": lambda x: x * sum((x[0, :2] > 0).long().tolist()),
     "a mask": lambda x: (x[x > 0] * 2, LAYER(x[x[:, 0] > 0]).softmax(1), x[x > 0].shape[0]),
+    "batch norm of a selection": lambda x: nn.functional.batch_norm(x[x[:, 0] > 0], x[0], x[1].abs() + 1),
     "an assignment by a mask": assigned_by_mask,
     "nonzero": lambda x: ((x > 0).nonzero(), torch.where(x > 0)),
     "unique": lambda x: torch.unique(x.round(), return_inverse=True, return_counts=True),

@@ -61,6 +61,13 @@ def as_rows(x: torch.Tensor) -> torch.Tensor:
     return x.clone(memory_format=torch.contiguous_format) if may_be_one else x
 
 
+def batch_norm_of_selection(x: torch.Tensor, mean: Any, variance: Any, *, training: bool, **rest: Any) -> Any:
+    """None unless a size depends on data. PyTorch's own asks whether the batch is empty, which it cannot know then."""
+    if training or mean is None or all(type(size) is int or size.node.hint is not None for size in x.shape):
+        return None
+    return aten.native_batch_norm(x, rest["weight"], rest["bias"], mean, variance, False, 0.0, rest["eps"])[0]
+
+
 def equate_attention_sizes(query: Any, key: Any, value: Any, attn_mask: Any = None, *_: Any, **__: Any) -> None:
     """Guards the sizes that are equal in the example. Otherwise PyTorch would not pick the kernel that eager does."""
     scores = [*query.shape[:-1], key.shape[-2]]

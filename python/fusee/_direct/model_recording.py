@@ -18,7 +18,7 @@ from fusee._aten.attention import whole_attention
 from fusee._aten.dropout import dropout
 from fusee._aten.equivalents import KEPT_WHOLE, call_whole
 from fusee._aten.fake_results import unbounded_meta
-from fusee._aten.oblivious_fakes import as_rows, equate_attention_sizes
+from fusee._aten.oblivious_fakes import as_rows, batch_norm_of_selection, equate_attention_sizes
 from fusee._aten.operators import describe
 from fusee._aten.torchao import is_torchao_tensor
 from fusee._core import internals
@@ -257,6 +257,8 @@ class _Functions(TorchFunctionMode):
             return call_whole(func, *fakes, **kwargs)
         if func is F.linear and fakes:
             return func(as_rows(fakes[0]), *fakes[1:], **kwargs)
+        if func is F.batch_norm and (result := batch_norm_of_selection(*fakes, **kwargs)) is not None:
+            return result
         if func is F.scaled_dot_product_attention:
             equate_attention_sizes(*fakes, **kwargs)
             return whole_attention(*fakes, **kwargs)
