@@ -63,7 +63,7 @@ def as_rows(x: torch.Tensor) -> torch.Tensor:
 
 def batch_norm_of_selection(x: torch.Tensor, mean: Any, variance: Any, *, training: bool, **rest: Any) -> Any:
     """None unless a size depends on data. PyTorch's own asks whether the batch is empty, which it cannot know then."""
-    if training or mean is None or all(type(size) is int or size.node.hint is not None for size in x.shape):
+    if training or mean is None or not any(isinstance(n, torch.SymInt) and n.node.hint is None for n in x.shape):
         return None
     return aten.native_batch_norm(x, rest["weight"], rest["bias"], mean, variance, False, 0.0, rest["eps"])[0]
 
