@@ -85,6 +85,7 @@ class Importer {
     result_.guard_origins.resize(recording_.graph().guards.size());
     record_nodes(scope.graph().nodes, scope);
     refuse_missing();
+    sharing_.guard();
     recording_.set_origin("the graph's outputs");
     const std::vector<StridedTensor> outputs = take_outputs(scope);
     for (size_t i = 0; i < inputs_.size(); ++i) result_.is_written.push_back(recording_.is_written(i));
@@ -217,12 +218,14 @@ class Importer {
     if (name == "aten::lift_fresh_copy") return {constant_copy(scope.tensor(node.inputs.at(0).second))};
     if (is_conversion(name)) {
       const Tensor x = scope.tensor(node.inputs.at(0).second);
-      if (!conversion_copies(node, scope)) return {x};
-      return {in_new_storage(cast(as_value(x), scope.declared_dtype(node.outputs.at(0))))};
+      if (!conversion_copies(node, scope)) return {sharing_.note(x, x)};
+      return {sharing_.note(x, in_new_storage(cast(as_value(x), scope.declared_dtype(node.outputs.at(0)))))};
     }
     if (const Operator* op = operator_for(node, scope)) {
-      const Tensors results = call(*op, node, scope);
-      return reshape_copies(node, scope) ? Tensors{in_new_storage(results.at(0))} : results;
+      Tensors results = call(*op, node, scope);
+      if (!is_reshape(name)) return results;
+      return {sharing_.note(scope.tensor(node.inputs.at(0).second),
+                            reshape_copies(node, scope) ? in_new_storage(results.at(0)) : results.at(0))};
     }
     if (const Operator* op = functional_form(name)) {
       const Tensor value = call(*op, node, scope).at(0);
@@ -355,6 +358,7 @@ class Importer {
   std::optional<DType> other_default_;
   Guesser& guesser_;
   Recording recording_;
+  SharingChoices sharing_;
   Shape sizes_;
   Tensors inputs_;
   std::string origin_;

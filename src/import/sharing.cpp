@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "dispatch/control_flow.h"
+#include "dispatch/trace.h"
 #include "ops/composite/composites.h"
 #include "ops/interpolation.h"
 #include "ops/operators.h"
@@ -41,9 +43,12 @@ bool conversion_copies(const Node& node, Scope& scope) {
   return node.target.starts_with("aten::to.") && asks_for_copy(node);
 }
 
+bool is_reshape(std::string_view name) {
+  return name == "aten::reshape" || name == "aten::reshape_as" || name == "aten::flatten.using_ints" ||
+         name == "aten::ravel";
+}
+
 bool reshape_copies(const Node& node, Scope& scope) {
-  constexpr std::string_view names[] = {"aten::reshape", "aten::reshape_as", "aten::flatten.using_ints", "aten::ravel"};
-  if (std::ranges::count(names, node.target) == 0) return false;
   const TensorMeta& from = scope.meta(node.inputs.at(0).second);
   const Shape sizes = scope.example(from.sizes);
   const Shape strides = scope.example(from.strides);
@@ -52,6 +57,21 @@ bool reshape_copies(const Node& node, Scope& scope) {
     return !is_dense(group.from, sizes, strides) || (node.target == "aten::ravel" && strides[group.from.back()] != 1);
   };
   return std::ranges::any_of(reshape_groups(sizes, scope.example(scope.meta(node.outputs.at(0)).sizes)), needs_copy);
+}
+
+Tensor SharingChoices::note(const Tensor& operand, Tensor result) {
+  if (operand.alias && result.alias && operand.dtype() == result.dtype())
+    choices_.push_back({operand, result, operand.alias->storage->writes + result.alias->storage->writes});
+  return result;
+}
+
+void SharingChoices::guard() const {
+  for (const auto& [operand, result, writes] : choices_) {
+    if (operand.alias->storage->writes + result.alias->storage->writes == writes) continue;
+    const bool is_copy = operand.alias->storage != result.alias->storage;
+    for (const Sym& size : operand.sizes())
+      if (!depends_on_data(size) && (is_copy || size.hint() < 2)) is_at_most(2, size);
+  }
 }
 
 const Operator* operator_for(const Node& node, Scope& scope) {

@@ -308,3 +308,15 @@ def test_packed_weights_give_what_fusee_compile_does(tmp_path, options):
     bits = {None: 32, "bf16": 16, "int8": 8, "int4": 4.5, "fp8": 8}[options.get("quantize")]
     weights = inspected(tmp_path / "model.fusee")["targets"][0]["weight_bytes"]
     assert 0 <= weights - (128 + 64) * 256 * bits / 8 <= 2 * (256 + 64) * 4
+
+
+def test_a_reshape_is_a_view_at_the_sizes_at_which_it_is_in_eager(tmp_path):
+    def written(x):
+        y = x * 1
+        y.t().reshape(-1).add_(1)
+        y[:, 1:].contiguous().mul_(2)
+        return y
+
+    loaded = shipped(tmp_path, written, (torch.randn(5, 3),), None, [{0: torch.export.Dim.DYNAMIC}])
+    for rows in (4, 1, 2):
+        agree(written, loaded, torch.randn(rows, 3))
