@@ -83,7 +83,10 @@ void define_norms(Registry& ops) {
       Key::functionalize, batch_norm);
   ops.implement_typed(
       ops.define(fmt::format("aten::batch_norm({}, {}, bool cudnn_enabled) -> Tensor", tensors, settings)),
-      Key::functionalize, [](Any x, Any weight, Any bias, Any mean, Any variance, Any trains, Any momentum, Any eps) {
+      Key::functionalize,
+      [](const Tensor& x, Any weight, Any bias, Any mean, Any variance, Any trains, Any momentum, Any eps) {
+        // Eager takes an empty tensor of any rank, and leaves the statistics alone.
+        if (x.numel() == 0) return aten("clone", x);
         return aten("native_batch_norm", x, weight, bias, mean, variance, trains, momentum, eps);
       });
   ops.implement_typed(
