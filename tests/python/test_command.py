@@ -242,7 +242,7 @@ def test_a_failed_build_leaves_the_output_whole(built):
         out.write("before")
     full = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
     assert "cannot write out.fusee" in command("build", archive, "-o", "out.fusee", status=FAILED, preexec_fn=full)
-    saved("inverse.pt2", lambda x: x.inverse(), (torch.eye(2),))
+    saved("inverse.pt2", lambda x: x.pinverse(), (torch.eye(2),))
     assert "would need PyTorch" in command("build", "inverse.pt2", "-o", "out.fusee", status=UNSUPPORTED)
     assert "the archive itself" in command("build", "inverse.pt2", "-o", "./inverse.pt2", status=BAD_INPUT)
     assert (sorted(os.listdir()), open("out.fusee").read()) == (["inverse.pt2", "out.fusee"], "before")

@@ -36,7 +36,8 @@ def packed(model, x, options=DIRECT):
 )
 def test_any_geometry(make, sizes, instruction_set):
     layer = make()
-    assert packed(layer, torch.randn(sizes[0], layer.in_channels, *sizes[1:])) == 1
+    # An empty batch reads no weight.
+    assert packed(layer, torch.randn(sizes[0], layer.in_channels, *sizes[1:])) == min(sizes[0], 1)
 
 
 @pytest.mark.parametrize("form", ["bf16", "int8"])
