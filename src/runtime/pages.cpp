@@ -22,7 +22,8 @@ Pages::Pages(size_t bytes) : size_(bytes) {
 }
 
 void Pages::make_executable() {
-  if (mprotect(data_, size_, PROT_READ | PROT_EXEC) != 0)
+  // A program for empty inputs has no code, and QEMU refuses to protect nothing.
+  if (size_ > 0 && mprotect(data_, size_, PROT_READ | PROT_EXEC) != 0)
     fail("cannot make generated code executable: {}", std::strerror(errno));
   __builtin___clear_cache(reinterpret_cast<char*>(data_), reinterpret_cast<char*>(data_ + size_));
 }
