@@ -365,3 +365,7 @@ def test_a_branch_is_the_first_to_write_a_buffer():
     with torch.no_grad():
         results = [run(torch.full((3,), value))[0].item() for value in (1.0, 2.0, -1.0, -1.0)]
     assert results == [2, 4, 2, 2]
+
+
+def test_unique_slices_along_a_dimension_counted_from_the_last():
+    agree(lambda x: x.unique_consecutive(dim=-1), torch.randint(2, (2, 9)), **EXACT)

@@ -75,11 +75,18 @@ def _laid_out(result: torch.Tensor, operand: torch.Tensor, keeps_format: bool) -
     return torch.empty_like(result, memory_format=layout)
 
 
-def with_slices_outermost(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
-    """Eager stacks the slices that `unique` keeps, whichever dimension they are of."""
+def with_slices_outermost(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Calls the fake kernel. Eager stacks the slices that `unique` keeps, whichever dimension they are of."""
     place = {aten.unique_dim.default: 1, aten.unique_consecutive.default: 3}.get(op)
     dim = None if place is None else args[place] if place < len(args) else kwargs.get("dim")
-    if dim is None or not args[0].dim():
-        return result
+    if place is None or dim is None or not args[0].dim():
+        return op(*args, **kwargs)
+    # That kernel gives too many dimensions if it is told to count from the last.
+    dim %= args[0].dim()
+    result = (
+        op(*args[:place], dim, *args[place + 1 :], **kwargs)
+        if place < len(args)
+        else op(*args, **kwargs | {"dim": dim})
+    )
     stacked = result[0].new_empty(result[0].movedim(dim, 0).shape).movedim(0, dim)
     return stacked, *result[1:]

@@ -126,7 +126,7 @@ class Recorder(internals.DispatchMode):
         elif about.native is None or about.written:
             result = func(*args, **kwargs)
         elif torch.Tag.dynamic_output_shape in func.tags:
-            result = with_slices_outermost(func, args, kwargs, func(*args, **kwargs))
+            result = with_slices_outermost(func, args, kwargs)
         elif about.gives_view and self.recording.reads_numbers:
             with self.numbers.making_symbols():  # The sign of an index from data decides a view's offset.
                 result = self._fake_results.call(func, args, kwargs, gives_view=True)
