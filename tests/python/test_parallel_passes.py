@@ -1,6 +1,9 @@
 """`sequence_parallel` and `collective_fusion`, against the unsharded model in eager."""
 
 import itertools
+import pathlib
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -185,12 +188,22 @@ def test_ranks_whose_norms_differ_are_not_mixed():
         {"splitting_ops": ["aten::silu"], "compile_sizes": [8], "capture_sizes": [8], "capture": True},
         pytest.param({"freeze": True}, marks=pytest.mark.slow),
         pytest.param({"mode": "max-autotune", "tuning_seconds": 2}, marks=pytest.mark.slow),
-        pytest.param({"device": "opencl"}, marks=pytest.mark.slow),
     ],
-    ids=["pieces", "freeze", "tuning", "opencl"],
+    ids=["pieces", "freeze", "tuning"],
 )
 def test_other_options_work_on_each_rank(options, tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEE_TUNING_DIR", str(tmp_path))
+    check_on_each_rank(options)
+
+
+@pytest.mark.slow
+def test_opencl_works_on_each_rank():
+    """The ranks are forks, so their parent must not have used OpenCL."""
+    code = "import conftest, test_parallel_passes as tests; tests.check_on_each_rank({'device': 'opencl'})"
+    subprocess.run([sys.executable, "-c", code], cwd=pathlib.Path(__file__).parent, check=True)
+
+
+def check_on_each_rank(options):
     fired = {"splitting_ops": "replays", "freeze": "packed_bytes", "mode": "tuning_trials", "device": "kernel_launches"}
 
     def check():
