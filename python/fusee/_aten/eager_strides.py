@@ -33,6 +33,8 @@ _BATCH_NORMS = {
     aten._native_batch_norm_legit_no_training.default,
     aten._native_batch_norm_legit.no_stats,
 }
+# With the place of `dim` among their arguments.
+_UNIQUE = {aten._unique2.default: None, aten.unique_dim.default: 1, aten.unique_consecutive.default: 3}
 _NORMS = {aten.native_layer_norm.default, aten.native_group_norm.default, *_BATCH_NORMS}
 
 
@@ -75,18 +77,28 @@ def _laid_out(result: torch.Tensor, operand: torch.Tensor, keeps_format: bool) -
     return torch.empty_like(result, memory_format=layout)
 
 
-def with_slices_outermost(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Calls the fake kernel. Eager stacks the slices that `unique` keeps, whichever dimension they are of."""
-    place = {aten.unique_dim.default: 1, aten.unique_consecutive.default: 3}.get(op)
+def with_sizes_from_data(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Calls the fake kernel of such an operator. In PyTorch 2.11, some give their results other dtypes than eager's."""
+    if op is aten.bincount.default and len(args) > 1 and args[1] is not None:
+        return _retyped(op(*args, **kwargs), torch.float32 if args[1].dtype == torch.float32 else torch.float64)
+    if op not in _UNIQUE:
+        return op(*args, **kwargs)
+    place = _UNIQUE[op]
     dim = None if place is None else args[place] if place < len(args) else kwargs.get("dim")
     if place is None or dim is None or not args[0].dim():
-        return op(*args, **kwargs)
-    # That kernel gives too many dimensions if it is told to count from the last.
-    dim %= args[0].dim()
-    result = (
-        op(*args[:place], dim, *args[place + 1 :], **kwargs)
-        if place < len(args)
-        else op(*args, **kwargs | {"dim": dim})
-    )
-    stacked = result[0].new_empty(result[0].movedim(dim, 0).shape).movedim(0, dim)
-    return stacked, *result[1:]
+        values, *positions = op(*args, **kwargs)
+    else:
+        # The kernel gives too many dimensions if it is told to count from the last.
+        dim %= args[0].dim()
+        values, *positions = (
+            op(*args[:place], dim, *args[place + 1 :], **kwargs)
+            if place < len(args)
+            else op(*args, **kwargs | {"dim": dim})
+        )
+        # Eager stacks the slices that it keeps, whichever dimension they are of.
+        values = values.new_empty(values.movedim(dim, 0).shape).movedim(0, dim)
+    return values, *(_retyped(x, torch.int64) for x in positions)
+
+
+def _retyped(result: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return result if result.dtype == dtype else result.new_empty(result.shape, dtype=dtype)

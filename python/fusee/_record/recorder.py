@@ -10,7 +10,7 @@ from torch.types import py_sym_types
 
 from fusee import _native
 from fusee._aten.attention import CUDA_ATTENTION, WHOLE_ATTENTION
-from fusee._aten.eager_strides import with_slices_outermost
+from fusee._aten.eager_strides import with_sizes_from_data
 from fusee._aten.equivalents import EQUIVALENTS
 from fusee._aten.factorizations import MOST_ROWS, is_faster_in_pytorch
 from fusee._aten.fake_results import FakeResults
@@ -126,7 +126,7 @@ class Recorder(internals.DispatchMode):
         elif about.native is None or about.written:
             result = func(*args, **kwargs)
         elif torch.Tag.dynamic_output_shape in func.tags:
-            result = with_slices_outermost(func, args, kwargs)
+            result = with_sizes_from_data(func, args, kwargs)
         elif about.gives_view and self.recording.reads_numbers:
             with self.numbers.making_symbols():  # The sign of an index from data decides a view's offset.
                 result = self._fake_results.call(func, args, kwargs, gives_view=True)
