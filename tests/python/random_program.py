@@ -72,7 +72,7 @@ WHOLE_ARITHMETIC = [
     "{a} - {b}",
     "-{a}",
     "{a}.abs()",
-    "{a}.clamp({small}, 5)",
+    "{a}.clamp({bound}, 5)",
     "{a} < {b}",
     "{a} == {b}",
     "{a} // {count}",
@@ -170,6 +170,8 @@ class Statement(dict):
         rng, shape, d, size = self.rng, self.shape, self["d"], self["size"]
         return {
             "small": lambda: rng.randint(-2, 2),
+            # PyTorch 2.11 wraps a negative one around for uint8.
+            "bound": lambda: max(rng.randint(-2, 2), 0 if torch.__version__ < "2.12" else -2),
             "count": lambda: rng.randint(1, 3),
             "step": lambda: rng.randint(1, 2),
             "flag": lambda: rng.random() < 0.5,

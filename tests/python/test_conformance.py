@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from agreement import cpu_only, needs_fusee, whole_build
+from agreement import cpu_only, needs_fusee, not_in_2_11, whole_build
 
 from conformance.comparison import difference
 from conformance.samples import Case, Sample
@@ -44,6 +44,7 @@ def test_a_slice_from_files():
 
 
 @pytest.mark.slow
+@not_in_2_11("some results have other strides than eager's: see the limits in docs/usage.md")
 def test_every_entry_with_other_samples():
     totals = totals_of("--seed", "1")
     assert totals["wrong"] == [0, 0, 0] and totals["native"][0] >= 560

@@ -87,6 +87,8 @@ MODELS = {
 @ways
 @pytest.mark.parametrize("name", ["mlp", *(pytest.param(x, marks=pytest.mark.slow) for x in ("cnn", "encoder"))])
 def test_an_empty_batch_needs_no_weights(way, name, tmp_path):
+    if (way, name) == ("torch.compile", "encoder") and torch.__version__ < "2.12":
+        pytest.skip("in PyTorch 2.11, Dynamo cannot trace the layer's fused operator")
     model, sizes = MODELS[name]()
     x = torch.randn(3, *sizes)
     want = model.eval()(x).detach()
