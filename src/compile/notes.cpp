@@ -1,6 +1,7 @@
 #include "compile/notes.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "graph/cells.h"
 

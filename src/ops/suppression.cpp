@@ -44,7 +44,7 @@ Tensor suppress(const Tensor& boxes, const Tensor& scores, double threshold) {
   require(boxes.rank() == 2 && assume_equal(boxes.size(1), 4), "nms needs boxes of the shape [n, 4]");
   require(scores.rank() == 1 && assume_equal(scores.size(0), boxes.size(0)), "nms needs one score for each box");
   require<Unsupported>(is_float(boxes.dtype()), "nms has a kernel only for floats");
-  const Sym count = boxes.size(0);
+  const Sym& count = boxes.size(0);
   if (count == 0) return with_any_length(full({DType::i64, {read_number(full({DType::i64}, 0), {2, 0})}}, 0));
   const Tensor order = operators().at("aten::argsort").call(reshape(scores, {count}), 0, true);
   const Tensor corners = take(transpose(widen(reshape(boxes, {count, 4})), 0, 1), 1, order);

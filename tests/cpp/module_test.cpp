@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+
 #include "compile/split_module.h"
 #include "dispatch/guesses.h"
 #include "format/encoding.h"
