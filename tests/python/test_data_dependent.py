@@ -13,6 +13,7 @@ from agreement import (
     device_options,
     needs_fusee,
     not_as_file,
+    not_in_2_11,
     refuses,
     together,
     traced,
@@ -64,6 +65,7 @@ def test_a_count_of_one_is_squeezed_by_a_call_that_writes(compiler):
         agree(fn, x, run=torch.no_grad()(run), **EXACT)
 
 
+@not_in_2_11("such a graph falls back")
 def test_counts_of_an_empty_input():
     nothing = torch.zeros(0, dtype=torch.long)
     agree(lambda x: (x.bincount(), x.bincount(minlength=3)), nothing, **EXACT)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Net, counting, cpu_only, whole_build
+from agreement import Net, counting, cpu_only, not_in_2_11, whole_build
 from shipping import agree, shipped
 from torch import nn, randn, vmap
 from torch.export import Dim
@@ -30,6 +30,7 @@ MAPPED = {
 
 
 @pytest.mark.parametrize("name", MAPPED)
+@not_in_2_11("an archive cannot hold vmap")
 def test_vmap_becomes_operations_on_the_batch(tmp_path, name):
     def fn(rows, table, ids):
         return vmap(MAPPED[name], in_dims=(1, None, 0))(rows, table, ids)
@@ -43,6 +44,7 @@ def test_vmap_becomes_operations_on_the_batch(tmp_path, name):
     assert grown["kernel_launches"] < 100
 
 
+@not_in_2_11("an archive cannot hold vmap")
 def test_vmap_of_any_number_of_rows(tmp_path):
     model = Net(lambda self, x: vmap(vmap(lambda row: self.layer(row).softmax(0)))(x), layer=nn.Linear(8, 4))
     loaded = shipped(tmp_path, lambda x: model(x), (randn(5, 3, 8),), None, ({0: Dim.DYNAMIC},))
@@ -50,6 +52,7 @@ def test_vmap_of_any_number_of_rows(tmp_path):
         agree(model, loaded, randn(count, 3, 8))
 
 
+@not_in_2_11("an archive cannot hold vmap")
 def test_nested_vmaps_and_writes(tmp_path):
     def fn(a, b):
         a = a * 2
@@ -59,6 +62,7 @@ def test_nested_vmaps_and_writes(tmp_path):
     agree(fn, shipped(tmp_path, fn, (randn(5, 3), randn(4, 3))), randn(5, 3), randn(4, 3))
 
 
+@not_in_2_11("an archive cannot hold vmap")
 def test_vmap_of_an_operator_with_loops_and_checks(tmp_path):
     def fn(x):
         return vmap(vmap(lambda matrix: torch.linalg.inv(matrix).sum(0)))(x)
@@ -117,6 +121,7 @@ def test_constants_inside_a_loop(tmp_path):
     agree(fn, shipped(tmp_path, fn, (x,)), x)
 
 
+@not_in_2_11("pad_sequence cannot be exported")
 def test_sequences_of_any_lengths_are_padded(tmp_path):
     def fn(x, y):
         pad = nn.utils.rnn.pad_sequence

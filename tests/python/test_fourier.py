@@ -16,6 +16,7 @@ from agreement import (
     cpu_only,
     launches,
     needs_fusee,
+    not_in_2_11,
     together,
     traced,
     whole_build,
@@ -74,6 +75,7 @@ def test_double_precision():
     agree(lambda *zs: [three_kinds(z) for z in zs], *zs, within=1e-14)
 
 
+@not_in_2_11("fake transforms have other strides and checks than eager's")
 def test_any_dimension_and_layout(instruction_set):
     def fn(z, long):
         return three_kinds(z, 1), three_kinds(z.mT), three_kinds(long, 0), fft.fft(z, dim=0).abs()
@@ -148,6 +150,7 @@ SHORT_TIME = {
 @pytest.mark.filterwarnings("ignore:A window was not provided", "ignore:The length of signal")
 @pytest.mark.parametrize("in_file", [False, pytest.param(True, marks=whole_build)], ids=["compiled", "file"])
 @pytest.mark.parametrize(("table", "sizes"), [(FUNCTIONS, (3, 5, 6)), (SHORT_TIME, (2, 90))], ids=["fft", "stft"])
+@not_in_2_11("fake transforms have other strides and checks than eager's")
 def test_functions(tmp_path, table, sizes, in_file):
     def fn(z):
         return together(table)(z)

@@ -158,10 +158,18 @@ PROGRAMS = {
 }
 
 
+UNTRACED_IN_2_11 = {
+    *("fusee.compile-a row", "fusee.compile-rows by a counter"),
+    *("file-a returned count", "file-distinct", "file-a scan of what was selected"),
+}
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_one_compile_serves_all_data(build, name, request):
     if name in ("a returned count", "numbers in arithmetic") and "fusee.compile" in request.node.name:
         pytest.skip("its Python code compares numbers from data, which fusee.compile leaves to Dynamo")
+    if torch.__version__ < "2.12" and request.node.callspec.id in UNTRACED_IN_2_11:
+        pytest.skip("PyTorch 2.11 cannot trace it this way")
     counts = [(7, 20), (7, 0), (2, 1), (9, 54), (40, 100), (3, 2)]
     check(build, PROGRAMS[name], *[(with_positives(rows, count),) for rows, count in counts])
 

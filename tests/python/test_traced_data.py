@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from agreement import MODEL_BOUND, agree, counting, needs_fusee, traced
+from agreement import MODEL_BOUND, agree, counting, needs_fusee, not_in_2_11, traced
 from torch import nn
 from torch._higher_order_ops import scan
 
@@ -118,6 +118,7 @@ def test_a_warm_up_ends_a_loop_without_its_data():
     agree(fn, torch.rand(4, 6) * 9, run=run, within=MODEL_BOUND)
 
 
+@not_in_2_11("a number from data cannot be an index")
 def test_a_cache_at_a_position_in_a_tensor():
     class Cache(nn.Module):
         def __init__(self):
