@@ -1,8 +1,10 @@
 #include "values.h"
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "dispatch/possible_view.h"
 #include "ops/operators.h"
 
 namespace fusee::python {
@@ -18,6 +20,17 @@ Sym offset_in_storage(const Tensor& view, const Shape& strides) {
   }
   require<Unsupported>(index.size() == strides.size(), "a view's offset depends on data");
   return offset_of(index, strides);
+}
+
+/// `ravel` and `contiguous` need certain strides, where `reshape` takes any that allow a view.
+void note_choice(Values& values, const TorchTensor& operand, const TorchTensor& result, const std::string& function) {
+  const Shape sizes = values[operand].sizes(), strides = values.strides(operand), new_sizes = values[result].sizes();
+  const Shape wanted = function == "contiguous" ? values.strides(result) : contiguous_strides(sizes);
+  const bool reshapes = function != "contiguous" && function != "ravel";
+  const TraceScope scope = values.recording().trace();
+  note_possible_view(values[operand], values[result], [=] {
+    return reshapes ? answers_for_reshape(sizes, strides, new_sizes) : answers_for_layout(sizes, strides, wanted);
+  });
 }
 
 }  // namespace
@@ -108,6 +121,12 @@ void bind_values(nb::module_& module) {
              const Sym size = values[fake].size(dim);
              return values.recording().assume_at_most(size, 1) && values.recording().assume_at_most(1, size);
            })
+      .def("rely_on_strides",
+           [](Values& values, const TorchTensor& fake) {
+             const TraceScope scope = values.recording().trace();
+             rely_on_strides(values[fake]);
+           })
+      .def("note_possible_view", note_choice)
       .def("peek", &Values::peek, nb::arg().none())
       .def("root", &Values::root, nb::rv_policy::copy)
       .def_prop_ro("inputs", &Values::inputs, nb::rv_policy::copy)

@@ -122,7 +122,8 @@ ControlFlow::Body::Body(ControlFlow& flow)
       number_(++flow.body_count_),
       depth_(outer_ != nullptr ? outer_->depth_ + 1 : 1),
       checks_before_(flow.passed_.size()),
-      numbers_before_(flow.numbers_.size()) {
+      numbers_before_(flow.numbers_.size()),
+      views_before_(flow.possible_views_.size()) {
   require<Unsupported>(depth_ <= most_nesting, "branches and loops nest more than {} deep", most_nesting);
   flow.body_ = this;
 }
@@ -131,6 +132,7 @@ ControlFlow::Body::~Body() {
   flow_.body_ = outer_;
   flow_.passed_.resize(checks_before_);
   flow_.numbers_.resize(numbers_before_);
+  flow_.possible_views_.resize(views_before_);
 }
 
 bool Guesser::revise(const ControlFlow& failed) {

@@ -4,6 +4,7 @@
 
 #include "dispatch/alias.h"
 #include "dispatch/guesses.h"
+#include "dispatch/possible_view.h"
 
 namespace fusee {
 
@@ -61,12 +62,15 @@ class ControlFlow {
     const int depth_;
     const size_t checks_before_;
     const size_t numbers_before_;
+    const size_t views_before_;
   };
 
   /// The number of the innermost body, or 0.
   int region() const { return body_ != nullptr ? body_->number_ : 0; }
   /// Call it before the storage gets its new contents.
   void note_write(const std::shared_ptr<Storage>& storage);
+  /// Those that were made in a body end with it.
+  std::vector<PossibleView>& possible_views() { return possible_views_; }
   /// Takes back the nodes from this position on. Aliases may point to them, so they stay, but have no effect.
   void discard_from(size_t first);
 
@@ -101,6 +105,7 @@ class ControlFlow {
   Shape waived_;
   std::vector<Number> numbers_;
   std::vector<Refusal> refusals_;
+  std::vector<PossibleView> possible_views_;
   Body* body_ = nullptr;
   int body_count_ = 0;
 };

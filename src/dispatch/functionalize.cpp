@@ -4,6 +4,7 @@
 
 #include "dispatch/alias.h"
 #include "dispatch/complex_tensors.h"
+#include "dispatch/possible_view.h"
 #include "dispatch/trace.h"
 
 namespace fusee {
@@ -54,6 +55,7 @@ void write(const Tensor& target, const Tensor& value) {
   if (value.dtype() != target.dtype())
     contents = traced_graph().add(Prim::cast, {contents}, {part_type(target.dtype())});
   target.alias->write(contents);
+  spread_write(target.alias->storage);
 }
 
 Value functionalize(const Operator& op, KeySet keys, Stack& arguments) {

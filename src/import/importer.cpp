@@ -104,7 +104,12 @@ class Importer {
       const DType declared = scope.meta(name).dtype.value_or(default_float_);
       if (!other_default_ && tensor->dtype() == default_float_ && declared != default_float_ && is_float(declared))
         other_default_ = declared;
+      if (const std::vector<Size>& sizes = scope.meta(name).sizes; std::ssize(sizes) == tensor->rank())
+        for (int dim = 0; dim < tensor->rank(); ++dim) sharing_.note_size(sizes[dim], tensor->size(dim));
     }
+    if (const auto* number = std::get_if<Number>(&value);
+        number != nullptr && number->dtype == DType::i64 && scope.graph().integers.contains(name.name))
+      sharing_.note_size(scope.graph().integers.at(name.name), integer_of(*number));
     scope.bind(name, value);
   }
 
@@ -216,16 +221,10 @@ class Importer {
     const std::string& name = node.target;
     if (name.starts_with("aten::as_strided")) return {as_strided(node, scope)};
     if (name == "aten::lift_fresh_copy") return {constant_copy(scope.tensor(node.inputs.at(0).second))};
-    if (is_conversion(name)) {
-      const Tensor x = scope.tensor(node.inputs.at(0).second);
-      if (!conversion_copies(node, scope)) return {sharing_.note(x, x)};
-      return {sharing_.note(x, in_new_storage(cast(as_value(x), scope.declared_dtype(node.outputs.at(0)))))};
-    }
+    if (is_conversion(name)) return {sharing_.choose(node, scope, scope.tensor(node.inputs.at(0).second))};
     if (const Operator* op = operator_for(node, scope)) {
-      Tensors results = call(*op, node, scope);
-      if (!is_reshape(name)) return results;
-      return {sharing_.note(scope.tensor(node.inputs.at(0).second),
-                            reshape_copies(node, scope) ? in_new_storage(results.at(0)) : results.at(0))};
+      const Tensors results = call(*op, node, scope);
+      return is_reshape(name) ? Tensors{sharing_.choose(node, scope, results.at(0))} : results;
     }
     if (const Operator* op = functional_form(name)) {
       const Tensor value = call(*op, node, scope).at(0);
@@ -358,8 +357,8 @@ class Importer {
   std::optional<DType> other_default_;
   Guesser& guesser_;
   Recording recording_;
-  SharingChoices sharing_;
   Shape sizes_;
+  SharingChoices sharing_{signature_, sizes_};
   Tensors inputs_;
   std::string origin_;
   std::map<const fusee::Node*, const StoredTensor*> stored_;

@@ -31,7 +31,8 @@ int64_t Scope::example(const Size& size) {
   if (!examples_.contains(size.expression)) {
     Shape hints;
     for (const Sym& symbol : sizes_) hints.emplace_back(symbol.hint());
-    examples_.emplace(size.expression, evaluate_size(size, signature_, hints, Expectation().guess).constant());
+    const auto guess = [](const std::string&) { return Sym(Expectation().guess); };
+    examples_.emplace(size.expression, evaluate_size(size, signature_, hints, guess).constant());
   }
   return examples_.at(size.expression);
 }

@@ -200,10 +200,11 @@ const TensorMeta& meta_of(const Graph& graph, const Argument& tensor) {
   return graph.tensors.at(tensor.name);
 }
 
-Sym evaluate_size(const Size& size, const Signature& signature, const Shape& values, std::optional<int64_t> from_data) {
+Sym evaluate_size(const Size& size, const Signature& signature, const Shape& values,
+                  const std::function<Sym(const std::string&)>& from_data) {
   if (size.expression.empty()) return *size.example;
   const auto symbol = [&](const std::string& name) {
-    if (from_data && !signature.symbols.contains(name)) return Number(Sym(*from_data));
+    if (from_data && !signature.symbols.contains(name)) return Number(from_data(name));
     require<Unsupported>(signature.symbols.contains(name), "it has a size that depends on data");
     const int id = signature.symbols.at(name);
     return Number(signature.interface.sizes[id].highest == 0 ? specialize(values[id]) : values[id]);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "import/exported.h"
 
 namespace fusee::pt2 {
@@ -16,10 +18,10 @@ struct Signature {
 
 Signature signature_of(const Program& program);
 
-/// In terms of `values`, one for each of the signature's sizes. A symbol for a number from data has the value
-/// `from_data`, and without that it throws Unsupported.
+/// In terms of `values`, one for each of the signature's sizes. `from_data` gives a symbol for a number from
+/// data its value, by its name. Without that it throws Unsupported.
 Sym evaluate_size(const Size& size, const Signature& signature, const Shape& values,
-                  std::optional<int64_t> from_data = {});
+                  const std::function<Sym(const std::string&)>& from_data = {});
 
 /// Throws BadFile if the graph has none for it.
 const TensorMeta& meta_of(const Graph& graph, const Argument& tensor);

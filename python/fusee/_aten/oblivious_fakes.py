@@ -16,6 +16,10 @@ aten = torch.ops.aten
 _CLAMPS_BOUNDS = torch.__version__ >= "2.16"
 
 
+def is_from_data(number: Any) -> bool:
+    return isinstance(number, torch.SymInt) and number.node.hint is None
+
+
 def _slice(x: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> torch.Tensor:
     """Each comparison that cannot be proved leaves a guard. Without it, the size would seem to depend on data."""
     size = x.shape[dim]
@@ -23,7 +27,7 @@ def _slice(x: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, st
     def place(bound: Any) -> Any:
         return max(bound + size, 0) if bound < 0 else min(bound, size)
 
-    if any(isinstance(n, torch.SymInt) and n.node.hint is None for n in (size, start, end)):
+    if any(map(is_from_data, (size, start, end))):
         return aten.slice.Tensor(x, dim, start, end, step)
     if _CLAMPS_BOUNDS:
         for bound in (start, end):
@@ -63,7 +67,7 @@ def as_rows(x: torch.Tensor) -> torch.Tensor:
 
 def batch_norm_of_selection(x: torch.Tensor, mean: Any, variance: Any, *, training: bool, **rest: Any) -> Any:
     """None unless a size depends on data. PyTorch's own asks whether the batch is empty, which it cannot know then."""
-    if training or mean is None or not any(isinstance(n, torch.SymInt) and n.node.hint is None for n in x.shape):
+    if training or mean is None or not any(map(is_from_data, x.shape)):
         return None
     return aten.native_batch_norm(x, rest["weight"], rest["bias"], mean, variance, False, 0.0, rest["eps"])[0]
 

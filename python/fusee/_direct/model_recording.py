@@ -263,7 +263,8 @@ class _Functions(TorchFunctionMode):
             equate_attention_sizes(*fakes, **kwargs)
             return whole_attention(*fakes, **kwargs)
         result = (dropout if func is F.dropout or func is torch.dropout else func)(*fakes, **kwargs)
-        self._recorder.possible_views.note_call(func, fakes, result)
+        if not self._recorder.note_possible_view(func, fakes, kwargs, result):
+            self._recorder.possible_views.note_call(func, fakes, result)
         # `self.total += x` assigns what the operator returns.
         return args[0] if args and result is fakes[0] else result
 

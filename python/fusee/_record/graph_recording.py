@@ -250,7 +250,11 @@ class GraphRecording:
             # One program serves both settings, so it is the stricter one.
             self._switches = True, self._switches[1]
             return self._recorder.call_outs.add_effect(node.target, node.args, node.kwargs)
-        return _call_node(node, known)
+        result = _call_node(node, known)
+        if self._recorder.recording.reads_numbers:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
+            self._recorder.note_possible_view(node.target, args, kwargs, result)
+        return result
 
     def _record_at(self, line: str, call: Callable[[], Any]) -> Any:
         recorder = self._recorder

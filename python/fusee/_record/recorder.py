@@ -15,6 +15,7 @@ from fusee._aten.equivalents import EQUIVALENTS
 from fusee._aten.factorizations import MOST_ROWS, is_faster_in_pytorch
 from fusee._aten.fake_results import FakeResults
 from fusee._aten.interpolation import LAYOUT_DEPENDENT, for_layout
+from fusee._aten.oblivious_fakes import is_from_data
 from fusee._aten.operators import Description, describe
 from fusee._aten.torchao import is_for_torchao
 from fusee._core import internals
@@ -33,6 +34,7 @@ _META = torch.device("meta")
 _AS_STRIDED = (aten.as_strided.default, aten.as_strided_.default)
 _TAKING_CONSTANTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 _SQUEEZES = (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+_VIEWING_IF_POSSIBLE = frozenset({"reshape", "reshape_as", "flatten", "ravel", "contiguous"})
 _MOVING = (aten._to_copy.default, aten.copy_.default)
 
 
@@ -159,6 +161,21 @@ class Recorder(internals.DispatchMode):
             if not about.belongs_in_pytorch:
                 self.missing.setdefault(about.name, f"{self.origin} ({reason})")
         return result
+
+    def note_possible_view(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> bool:
+        """After any function of PyTorch's, or a method by its name. Returns whether data decide if it has copied."""
+        name = getattr(function, "__name__", function)
+        if not self.recording.reads_numbers or name not in _VIEWING_IF_POSSIBLE:
+            return False
+        x = args[0] if args else kwargs.get("input")
+        if x is None or self.values.peek(x) is None or self.values.peek(result) is None:
+            return False
+        self.values.rely_on_strides(x)
+        is_copy = self.values.root(x).fake is not self.values.root(result).fake
+        is_up_to_data = is_copy and any(map(is_from_data, (*x.shape, *x.stride())))
+        if is_up_to_data:
+            self.values.note_possible_view(x, result, name)
+        return is_up_to_data
 
     @contextlib.contextmanager
     def without_call_outs(self) -> Iterator[None]:
