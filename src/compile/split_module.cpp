@@ -24,7 +24,7 @@ bool is_repeated(const Node& node) {
 }
 bool is_effect(const Node& node) { return node.is(Family::storage) && node.op != Prim::copy; }
 bool is_written_by_host(const Node& node) { return node.op == Prim::update && node.operands[2] == node.operands[0]; }
-int size_read_by(const Node& read) { return *size_ids(read.size()).begin(); }
+int size_read_by(const Node& read) { return read.size().symbol().id; }
 
 /// A branch or a loop, by positions among the graph's nodes.
 struct Region {
@@ -52,7 +52,7 @@ class Splitter {
       if (node->op == Prim::read) split_.module.guesses.push_back(node->size().hint());
     }
     split_.given_sizes = static_cast<int>(graph.sizes.size() - split_.module.guesses.size());
-    for (const Sym& size : graph.sizes) lowest_.push_back(size.terms()[0].factors[0]->lowest);
+    for (const Sym& size : graph.sizes) lowest_.push_back(size.symbol().lowest);
     find_live();
     find_regions();
     find_levels();

@@ -175,7 +175,7 @@ int64_t floor_divide(int64_t a, int64_t b) {
 }
 
 bool mentions(const Sym& expression, const Sym& symbol) {
-  const uint64_t wanted = symbol.terms()[0].factors[0]->hash;
+  const uint64_t wanted = symbol.symbol().hash;
   for (const Term& term : expression.terms())
     for (const AtomPtr& factor : term.factors) {
       if (factor->hash == wanted) return true;
@@ -185,7 +185,7 @@ bool mentions(const Sym& expression, const Sym& symbol) {
 }
 
 std::optional<Sym> slope(const Sym& expression, const Sym& symbol) {
-  const uint64_t wanted = symbol.terms()[0].factors[0]->hash;
+  const uint64_t wanted = symbol.symbol().hash;
   std::vector<Term> linear;
   std::vector<Term> others;
   for (Term term : expression.terms()) {

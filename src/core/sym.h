@@ -37,6 +37,8 @@ class Sym {
   /// The constant term, which is the whole value if `is_constant()`.
   int64_t constant() const { return constant_; }
   std::span<const Term> terms() const;
+  /// Only for a lone size or index.
+  const Atom& symbol() const { return *terms()[0].factors[0]; }
 
   /// The value, given that of each size by its id.
   int64_t evaluate(std::span<const int64_t> sizes) const;

@@ -50,8 +50,7 @@ class Search {
   std::set<int> free;
 
  private:
-  bool allows(int id, int64_t value) const { return value >= std::max(least_, lowest_of(id)); }
-  int64_t lowest_of(int id) const { return sizes_[id].terms()[0].factors[0]->lowest; }
+  bool allows(int id, int64_t value) const { return value >= std::max(least_, sizes_[id].symbol().lowest); }
 
   bool is_solved() const {
     return std::ranges::all_of(margins_, [&](const Sym& margin) { return margin.evaluate(values) >= 0; });

@@ -171,7 +171,7 @@ std::string text_of(const Attribute& attribute) {
 std::string to_text(const Graph& graph) {
   std::string text;
   for (const Sym& size : graph.sizes)
-    text += fmt::format("size {} >= {} hint {}\n", size.str(), size.terms()[0].factors[0]->lowest, size.hint());
+    text += fmt::format("size {} >= {} hint {}\n", size.str(), size.symbol().lowest, size.hint());
   for (const Guard& guard : graph.guards)
     text += fmt::format("guard {} {} 0\n", guard.value.str(), guard.is_equality ? "==" : ">=");
 

@@ -10,7 +10,7 @@ namespace fusee::kernel {
 namespace {
 
 Sym replace(const Sym& expression, const Sym& symbol, const Sym& replacement) {
-  const uint64_t hash = symbol.terms()[0].factors[0]->hash;
+  const uint64_t hash = symbol.symbol().hash;
   return recombine(substitute(
       expression, [&](const Atom& atom) { return atom.hash == hash ? std::optional(replacement) : std::nullopt; }));
 }
