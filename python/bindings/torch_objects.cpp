@@ -14,6 +14,7 @@ TorchNames look_up_names() {
   TorchNames names{.module = module,
                    .internals = torch_internals().release(),
                    .tensor = named("Tensor"),
+                   .size = named("Size"),
                    .sym_int = named("SymInt"),
                    .sym_float = named("SymFloat"),
                    .sym_bool = named("SymBool"),

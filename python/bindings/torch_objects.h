@@ -17,7 +17,7 @@ namespace nb = nanobind;
 /// Looked up once, and never freed.
 struct TorchNames {
   nb::handle module, internals;
-  nb::handle tensor, sym_int, sym_float, sym_bool, dtype, device, layout, memory_format;
+  nb::handle tensor, size, sym_int, sym_float, sym_bool, dtype, device, layout, memory_format;
   /// PyTorch's dtype for each of ours.
   std::vector<nb::handle> dtypes;
 };

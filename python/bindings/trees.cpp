@@ -5,12 +5,14 @@
 
 #include "core/error.h"
 #include "core/function_ref.h"
+#include "torch_objects.h"
 
 namespace nb = nanobind;
 
 namespace fusee {
 namespace {
 
+using python::is_tensor;
 using Kind = Tree::Kind;
 
 /// Far beyond real use; an object that holds itself gets there at once.
@@ -18,17 +20,6 @@ constexpr size_t deepest = 100;
 /// Where the model's objects follow a call's three parts, for the paths of a result.
 constexpr int held_objects = 3;
 
-/// These two are used at each call, and are never freed.
-nb::handle tensor_class() {
-  static const nb::handle tensor = imported("torch", "Tensor").release();
-  return tensor;
-}
-nb::handle size_class() {
-  static const nb::handle size = imported("torch", "Size").release();
-  return size;
-}
-
-bool is_tensor(nb::handle value) { return derives_from(value.type(), tensor_class()); }
 const char* name_of_class(nb::handle value) { return Py_TYPE(value.ptr())->tp_name; }
 nb::object joined(nb::handle path, nb::handle key) { return path + nb::make_tuple(key); }
 nb::object items_of(nb::handle container) {
@@ -236,7 +227,7 @@ nb::object map_operands(nb::handle function, nb::handle value) {
     return mapped;
   }
   const bool is_list = PyList_CheckExact(value.ptr());
-  if (!is_list && !PyTuple_CheckExact(value.ptr()) && !value.type().is(size_class())) return function(value);
+  if (!is_list && !PyTuple_CheckExact(value.ptr()) && !value.type().is(python::torch().size)) return function(value);
   nb::list mapped;
   for (const nb::handle item : value) mapped.append(map_operands(function, item));
   return is_list ? nb::object(mapped) : nb::tuple(mapped);
