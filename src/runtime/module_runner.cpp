@@ -79,9 +79,8 @@ class ModuleRunner::Run {
         call_(call),
         part_call_(call),
         run_part_(run_part),
-        owned_(runner.idle_.take()) {
-    if (!owned_) owned_ = std::make_unique<Frame>();
-    frame_ = owned_.get();
+        frame_(runner.idle_.take()) {
+    if (!frame_) frame_ = std::make_unique<Frame>();
     frame_->sizes.assign(call.sizes.begin(), call.sizes.end());
     frame_->sizes.resize(call.sizes.size() + module_.guesses.size());
     frame_->is_read.assign(frame_->sizes.size(), false);
@@ -91,7 +90,7 @@ class ModuleRunner::Run {
 
   ~Run() {
     for (Buffer& buffer : frame_->temporaries) buffer = {.small = std::move(buffer.small)};
-    runner_.idle_.give_back(std::move(owned_));
+    runner_.idle_.give_back(std::move(frame_));
   }
 
   /// Returns false if a step has left the loop whose body these are.
@@ -256,8 +255,7 @@ class ModuleRunner::Run {
   const Call& call_;
   Call part_call_;
   RunPart run_part_;
-  std::unique_ptr<Frame> owned_;
-  Frame* frame_;
+  std::unique_ptr<Frame> frame_;
 };
 
 ModuleRunner::ModuleRunner(const Program& program, const LoadOptions& options, bool batches_iterations)
