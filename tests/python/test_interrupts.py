@@ -46,6 +46,11 @@ def assert_interrupted(work, after=0.2):
     assert time.thread_time() - start < after + LONGEST_ANSWER_SECONDS
 
 
+def already_compiled():
+    """Keeps the signal out of Dynamo, whose guards swallow what a handler raises."""
+    return torch.compiler.set_stance("fail_on_recompile")
+
+
 def square(row, side):
     """One matmul, whose operands take no memory."""
     return row.expand(side.shape[0], -1) @ row[:, None].expand(-1, side.shape[0])
@@ -66,7 +71,8 @@ def squaring(request, tmp_path):
 def test_ctrl_c_ends_a_long_kernel_and_the_next_call_works(squaring, threads, set_threads):
     set_threads(threads)
     agree(square, *SMALL_SQUARE, run=squaring)
-    assert_interrupted(lambda: squaring(SMALL_SQUARE[0], torch.ones(8000)))
+    with already_compiled():
+        assert_interrupted(lambda: squaring(SMALL_SQUARE[0], torch.ones(8000)))
     agree(square, *SMALL_SQUARE, run=squaring)
 
 
@@ -77,9 +83,10 @@ def test_ctrl_c_ends_the_sort_of_one_long_row(threads, set_threads):
 
     set_threads(threads)
     run, largest = compiled(mark_largest, dynamic=True), torch.tensor([-1])
-    agree(mark_largest, torch.randperm(300_000), largest, run=run)
+    agree(mark_largest, torch.randperm(300_000).float(), largest, run=run)
     x = torch.rand(20_000_000)
-    assert_interrupted(lambda: run(x, largest), after=0.1)
+    with already_compiled():
+        assert_interrupted(lambda: run(x, largest), after=0.02)
     assert largest.item() == -1
 
 
@@ -96,7 +103,7 @@ def test_a_handler_that_returns_runs_during_the_call_and_may_call_the_model(set_
         run(inner, row)
         seen.append((out.min().item(), inner.min().item()))
 
-    with handling(signal.SIGUSR1, handler), sending(signal.SIGUSR1, 0.02):
+    with already_compiled(), handling(signal.SIGUSR1, handler), sending(signal.SIGUSR1, 0.02):
         run(out, row)
     assert seen == [(0, len(row))]
     assert out.min() == out.max() == len(row)
@@ -121,7 +128,7 @@ def test_a_handlers_own_exception_ends_the_call():
 
     run = compiled(square, dynamic=True)
     run(*SMALL_SQUARE)
-    with handling(signal.SIGUSR1, handler), pytest.raises(TimeoutError, match="too slow"):
+    with already_compiled(), handling(signal.SIGUSR1, handler), pytest.raises(TimeoutError, match="too slow"):
         with sending(signal.SIGUSR1, 0.1):
             run(SMALL_SQUARE[0], torch.ones(8000))
 
