@@ -77,15 +77,20 @@ def test_views_with_several_results():
     agree(fn, torch.randn(3, 6, 5), **EXACT)
 
 
+def strided_parts(x):
+    y = x * 2
+    return x.as_strided((3, 4), (2, 5)) + 1, x.as_strided((4, 4), (1, 1), 3) + 1, y.as_strided((5,), (7,), 1) + 1
+
+
 @pytest.mark.only_by("torch.compile", "file")  # fusee.compile leaves as_strided to Dynamo.
 def test_as_strided_addresses_the_storage():
-    def fn(x):
-        y = x * 2
-        return x.as_strided((3, 4), (2, 5)) + 1, x.as_strided((4, 4), (1, 1), 3) + 1, y.as_strided((5,), (7,), 1) + 1
+    agree(strided_parts, torch.randn(6, 8), **EXACT)
+    agree(strided_parts, torch.randn(8, 6).t(), **EXACT)
 
-    agree(fn, torch.randn(6, 8), **EXACT)
-    agree(fn, torch.randn(8, 6).t(), **EXACT)
-    agree(fn, torch.randn(7, 8)[1:], **EXACT)
+
+@pytest.mark.only_by("torch.compile")  # A file is given a tensor, not the storage around it.
+def test_as_strided_addresses_the_storage_before_a_slice():
+    agree(strided_parts, torch.randn(7, 8)[1:], **EXACT)
 
 
 @pytest.mark.parametrize("x", INPUTS)

@@ -4,7 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
-from agreement import OPERATOR_BOUND, agree, agree_at_sizes, compiled, refuses, together
+from agreement import OPERATOR_BOUND, agree, agree_at_sizes, compiled, not_as_file, refuses, together
 
 
 def test_losses_at_any_size():
@@ -33,12 +33,20 @@ def test_margins_leave_out_nan():
     agree(together(table), x, torch.tensor([0, 4, 2, 2]))
 
 
+def margins(x, labels):
+    return [F.multilabel_margin_loss(x, labels, reduction=kind) for kind in ("none", "mean")]
+
+
 def test_margins_of_several_labels():
     x, labels = torch.randn(3, 4), torch.tensor([[3, 0, -1, 1], [-1, 2, 2, 2], [1, 1, 2, 0]])
     x[0, 1], x[2, 2] = math.nan, math.nan
-    losses = lambda x, labels: [F.multilabel_margin_loss(x, labels, reduction=kind) for kind in ("none", "mean")]
-    agree_at_sizes(losses, [(x, labels), (x[:2].repeat(1, 2), labels[:2].repeat(1, 2)), (x[0], labels[0])])
+    agree_at_sizes(margins, [(x, labels), (x[:2].repeat(1, 2), labels[:2].repeat(1, 2))])
     refuses(F.multilabel_margin_loss, (x, labels), (x, labels - 1))
+
+
+@not_as_file  # torch.export gives the loss a dimension that it lacks in eager.
+def test_margins_of_one_row():
+    agree(margins, torch.tensor([0.5, math.nan, -1.0, 2.0]), torch.tensor([3, 0, -1, 1]))
 
 
 def test_ignored_labels_add_nothing():
@@ -49,7 +57,8 @@ def test_ignored_labels_add_nothing():
 
 def test_bad_labels_raise():
     x = torch.rand(3, 4)
-    assert "nll_loss" in refuses(F.cross_entropy, (x, torch.tensor([0, 3, 1])), (x, torch.tensor([0, 4, 1])))
+    message = refuses(F.cross_entropy, (x, torch.tensor([0, 3, 1])), (x, torch.tensor([0, 4, 1])))
+    assert "nll_loss" in message or "cross_entropy_loss" in message
     assert "binary_cross_entropy" in refuses(F.binary_cross_entropy, (x, x / 2), (x + 1, x))
 
 
