@@ -150,7 +150,13 @@ TEST(Knobs, OfAMatmulKeepItsResult) {
     EXPECT_NE(names.find(knob), std::string::npos) << names;
 }
 
-TEST(Knobs, OfAPackedMatmulKeepItsResult) { EXPECT_EQ(try_knobs(linear, frozen), "stream_weights rows prefetch"); }
+TEST(Knobs, OfAPackedMatmulKeepItsResult) {
+  // Streaming is a choice only for weights that fit a quarter of the host's level-2 cache, which may be 256 KiB.
+  const std::string narrow =
+      "%x = input(f32, [101, 260], [260, 1]) %w = input(f32, [260, 60], [1, 260]) %p = matmul(%x, %w) "
+      "%y = copy(%p; [60, 1]) return %y";
+  EXPECT_EQ(try_knobs(narrow, frozen), "stream_weights rows prefetch");
+}
 
 TEST(Knobs, OfAGpusMatmulKeepItsResult) { EXPECT_EQ(try_knobs(linear, options_for(DeviceKind::opencl), 3), "tile"); }
 
