@@ -22,7 +22,7 @@ from agreement import (
     whole_build,
 )
 from shipping import WAYS, assert_same, by_way, command, exported, saved, shipped
-from test_frozen_weights import SETS
+from test_frozen_weights import ERRORS, SETS, error
 from torch import nn, randn
 from torchao import quantization as ao
 from torchao.prototype.quantization.int4.inference_workflow import PrototypeInt4WeightOnlyConfig
@@ -255,7 +255,11 @@ def test_quantize_brings_such_weights_to_the_integer_kernels(way):
     with counting() as grown:
         result = way(model, x, quantize="int8", keep_exact=["2.weight"])(x)
     assert grown["rewrites.freeze_weights"] == 1
-    assert_same(result, model(x), within=0.02)
+    plain = mlp()
+    plain.load_state_dict({name: value.dequantize() for name, value in model.state_dict().items()})
+    # The rounding is that of the same weights as floats, but for a few that lie halfway between two levels.
+    assert_same(result, traced(plain, quantize="int8", keep_exact=["2.weight"])(x), within=0.002)
+    assert error(result, model(x)) < ERRORS["int8"]
 
 
 @pytest.mark.parametrize(
