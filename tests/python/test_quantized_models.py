@@ -1,6 +1,7 @@
 """Models that PyTorch's own tools have quantised: `_int_mm`, PT2E and torchao. Each gives eager's answer."""
 
 import functools
+import os
 import subprocess
 import sys
 
@@ -257,9 +258,11 @@ def test_quantize_brings_such_weights_to_the_integer_kernels(way):
     assert grown["rewrites.freeze_weights"] == 1
     plain = mlp()
     plain.load_state_dict({name: value.dequantize() for name, value in model.state_dict().items()})
-    # The rounding is that of the same weights as floats, but for a few that lie halfway between two levels.
     assert_same(result, traced(plain, quantize="int8", keep_exact=["2.weight"])(x), within=0.002)
     assert error(result, model(x)) < ERRORS["int8"]
+    # AVX2 rounds activations twice as coarsely.
+    if os.environ.get("FUSEE_CPU", SETS[0]) != "avx2":
+        assert_same(result, model(x), within=0.02)
 
 
 @pytest.mark.parametrize(
