@@ -306,7 +306,20 @@ class Planner {
   bool is_free_to_repeat(const Node& node) const {
     if (index_math_cost_.contains(&node) || dequantizing_.contains(&node)) return true;
     return widens(node) || node.op == Prim::dequantize || node.op == Prim::from_cells || is_padding(node) ||
-           scales_rows(node);
+           scales_rows(node) || joins_masks(node);
+  }
+
+  /// Whether a node joins a bias and a mask that are both broadcast, for attentions alone. Stored, it would have an
+  /// entry for every sequence, head, query and key.
+  bool joins_masks(const Node& node) const {
+    const auto is_broadcast = [](const Node* operand) {
+      return operand->op == Prim::expand || operand->op == Prim::full;
+    };
+    return !for_gpu_ && (node.op == Prim::add || node.op == Prim::where) &&
+           std::ranges::all_of(node.operands, is_broadcast) &&
+           std::ranges::all_of(users_.at(&node), [&](const Node* user) {
+             return user->op == Prim::attention && user->operands.size() > 3 && user->operands[3] == &node;
+           });
   }
 
   /// Whether a node is a product by factors that repeat, as in squeeze-excite, and only a convolution of 1 x 1 or a

@@ -71,6 +71,9 @@ class LayoutChooser {
         read_by_few_tokens_.insert(node->operands.begin(), node->operands.end());
       if (node->op != Prim::copy && (!passes_on || read_later_.contains(node.get())))
         read_later_.insert(node->operands.begin(), node->operands.end());
+      if (node->op == Prim::attention && node->operands.size() >= 4 && !for_gpu) masks_.insert(node->operands[3]);
+      if (masks_.contains(node.get()) && (node->is(Family::elementwise) || node->op == Prim::reshape))
+        masks_.insert(node->operands.begin(), node->operands.end());
     }
   }
 
@@ -98,7 +101,7 @@ class LayoutChooser {
     const bool yields = wish != wishes_.end() && !holds_cells(node) &&
                         (node.is(Family::view) || node.is(Family::elementwise) || node.is(Family::assembly));
     if (yields) node.layout = {wish->second};
-    if (node.op == Prim::attention && node.operands.size() == 4 && !for_gpu_)
+    if (node.op == Prim::attention && node.operands.size() >= 4 && !for_gpu_)
       wishes_.try_emplace(node.operands[3], with_last_two_swapped(node.rank()));
     for (const Node* operand : node.operands) {
       if (!yields && !(node.is(Family::elementwise) && viewed_through_expand(operand))) continue;
@@ -274,9 +277,13 @@ class LayoutChooser {
       return {channels_last(node.rank())};
     }
 
+    // Attention reads a mask along its queries. Of two biases that lie differently, the other one is turned.
+    const auto claim = [&](const Node* operand) {
+      return std::pair(weights_[operand], masks_.contains(&node) && operand->innermost_dim() == node.rank() - 2);
+    };
     const Node* leader = node.operands[0];
     if (node.is(Family::elementwise) || node.is(Family::assembly))
-      leader = *std::ranges::max_element(node.operands, {}, [&](const Node* operand) { return weights_[operand]; });
+      leader = *std::ranges::max_element(node.operands, {}, claim);
     weights_[&node] = weights_[leader];
     Layout layout = leader->layout;
     // A reduction that shortens the rows leaves nothing worth padding.
@@ -297,6 +304,8 @@ class LayoutChooser {
   std::unordered_set<const Node*> read_by_few_tokens_;
   /// Of matmuls whose readers take another.
   std::unordered_map<const Node*, Layout> own_layouts_;
+  /// The masks of attentions on a CPU, and the values that are added up to them.
+  std::unordered_set<const Node*> masks_;
   /// Nodes that lead to something other than a copy.
   std::unordered_set<const Node*> read_later_;
 };

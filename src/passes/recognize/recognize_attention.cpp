@@ -12,6 +12,8 @@ namespace fusee {
 namespace {
 
 constexpr double minus_infinity = -std::numeric_limits<double>::infinity();
+/// Adding any score that occurs in practice leaves such a number as it is, even in f64.
+constexpr double swallows_scores = -1e30;
 
 /// Looks at `source` through the views that lead from `end` up to `node`.
 Node* replay_views(Graph& graph, const Node* node, const Node* end, Node* source) {
@@ -85,7 +87,7 @@ int recognize_spelled_out(Graph& graph) {
   };
 
   const Pattern q = Pattern().when([](const Node& node) { return !is_fp8(node.type.dtype); });
-  const Pattern keys_transposed, v, bias, shown, hidden;
+  const Pattern keys_transposed, v, bias, shown, hidden, inner_bias;
   // A constant that is 0 or not finite would give NaN in other places once it had moved to the queries.
   const Pattern factor =
       Pattern().when([](const Node& node) { return is_uniform(node, 4) && std::isnormal(node.number().value_or(1)); });
@@ -93,8 +95,15 @@ int recognize_spelled_out(Graph& graph) {
   const Pattern products = rebatched(Pattern(Prim::matmul, {q, keys_transposed}).when(is_private));
   const Pattern scaled = either({products * factor, products / factor});
   const Pattern scores = either({products, rebatched(scaled.when(is_private))});
-  const Pattern masked =
-      either({scores + bias, {Prim::where, {shown, scores, fill}}, {Prim::where, {hidden, fill, scores}}});
+  // A bias may also lie under a mask, as relative positions' does. Only a fill that swallows any score can join it.
+  const Pattern biased = rebatched((scores + inner_bias).when(is_private));
+  const Pattern lowest = any_number().when([](const Node& node) { return node.number() <= swallows_scores; });
+  const Pattern masked = either({scores + bias,
+                                 {Prim::where, {shown, scores, fill}},
+                                 {Prim::where, {hidden, fill, scores}},
+                                 biased + bias,
+                                 {Prim::where, {shown, biased, lowest}},
+                                 {Prim::where, {hidden, lowest, biased}}});
   const Pattern softmax =
       Pattern(Prim::softmax, {either({scores, rebatched(masked.when(is_private))})}).when(is_along_keys);
   const Pattern attention(Prim::matmul, {rebatched(softmax.when(is_private)), v});
@@ -107,6 +116,11 @@ int recognize_spelled_out(Graph& graph) {
     if (m[bias] != nullptr) operands.push_back(m[bias]);
     if (m[shown] != nullptr) operands.push_back(m[shown]);
     if (m[hidden] != nullptr) operands.push_back(negated(graph, m[hidden]));
+    if (m[inner_bias] != nullptr) {
+      Node* inner = graph.reshape(m[inner_bias], like.sizes());
+      operands[3] = m[bias] != nullptr ? graph.add(Prim::add, {inner, m[bias]})
+                                       : graph.add(Prim::where, {operands[3], inner, m[lowest]});
+    }
     const double scale = m[scaled] != nullptr ? take_scale(graph, m[scaled]->op, m[factor], operands[0]) : 1;
     const Attributes attributes{scale, false, m[softmax]->zeroes_masked_rows(),
                                 m[fill] != nullptr ? *m[fill]->number() : minus_infinity};
