@@ -5,6 +5,7 @@
 #include "core/join.h"
 #include "graph/cells.h"
 #include "graph/graph.h"
+#include "graph/spans.h"
 #include "graph/weight_format.h"
 
 namespace fusee {
@@ -223,6 +224,16 @@ class Inference {
       expect(type.rank() >= 2 && agree(batch_of(type), batch_of(in_[0])), "needs matrices of one batch shape");
   }
 
+  void expect_spans() const {
+    const Type& mask = in_[3];
+    expect(mask.rank() >= 3 && in_[4] == Type{DType::i64, {mask.sizes[0], int{span_columns}}} && !get<bool>(1),
+           "needs a span for each sequence, and its causal rule in the mask");
+    for (const Type& type : std::span(in_).first(3))
+      expect(type.rank() == mask.rank() && agree(batch_of(type).subspan(1), batch_of(mask).subspan(1)) &&
+                 (type.sizes[0] == 1 || (&type == in_.data() && agree(type.sizes[0], mask.sizes[0]))),
+             "needs packed matrices with the mask's heads");
+  }
+
   Type fft() const {
     const int dim = checked_dim(get<Sym>(0));
     const Sym& length = get<Sym>(1);
@@ -314,8 +325,8 @@ class Inference {
         type.sizes[last] = in_[1].sizes[last];
         return {compute_type(type.dtype), type.sizes};
       case Prim::attention:
-        expect(in_.size() == 3 || in_.size() == 4, "needs queries, keys, values and at most a mask");
-        expect_matrices();
+        expect(in_.size() >= 3 && in_.size() <= 5, "needs queries, keys, values, and at most a mask and spans");
+        in_.size() == 5 ? expect_spans() : expect_matrices();
         expect(agree(type.sizes[last], in_[1].sizes[last]) && agree(in_[1].sizes[last - 1], in_[2].sizes[last - 1]),
                "has sizes that differ");
         type.sizes[last] = in_[2].sizes[last];

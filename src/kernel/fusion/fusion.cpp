@@ -9,6 +9,7 @@
 #include "graph/cells.h"
 #include "graph/index_values.h"
 #include "graph/pairs.h"
+#include "graph/spans.h"
 #include "graph/weight_format.h"
 #include "graph/windows.h"
 #include "kernel/fusion/placement.h"
@@ -339,7 +340,8 @@ class Planner {
   }
 
   static bool rereads(const Node& node, size_t operand) {
-    if (node.op == Prim::attention) return operand != 0;
+    // Of a packed batch's mask, only the spans are read.
+    if (node.op == Prim::attention) return operand != 0 && !(has_spans(node) && operand == 3);
     // Each thread lays out the activations by itself. For one row, that is quicker than a kernel of their own.
     if (node.op == Prim::packed_matmul) return node.sizes()[0] != 1;
     if (node.op == Prim::expand) return node.sizes() != node.operands[0]->sizes();

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "graph/spans.h"
 #include "kernel/cpu/gemm/matrix_tiles.h"
 #include "kernel/cpu/gemm/panel_operand.h"
 #include "kernel/cpu/gemm/row_operand.h"
@@ -55,25 +56,82 @@ class Attention {
         tile_(tile),
         width_(tile_.vectors * lanes_),
         key_block_(key_block_for(out, tile)),
-        mask_(anchor_.operands.size() == 4 ? anchor_.operands[3] : nullptr) {}
+        mask_(anchor_.operands.size() >= 4 ? anchor_.operands[3] : nullptr) {}
 
   void emit() {
-    Shape grid(anchor_.sizes().begin(), anchor_.sizes().end() - 1);
-    const Sym query_count = std::exchange(grid.back(), ceil_div(grid.back(), width_));
-    Index batch = out_.task_in(grid);
-    queries_ = piece(batch.back(), width_, query_count);
-    const Sym next_task = offset_of(batch, contiguous_strides(grid)) + 1;
-    batch.pop_back();
-    const Slab query{anchor_.operands[0], batch, true};
-    key_ = {anchor_.operands[1], batch, false};
-    value_ = {anchor_.operands[2], batch, true};
+    const Shape& padded = has_spans(anchor_) ? mask_->sizes() : anchor_.sizes();
+    Shape grid(padded.begin(), padded.end() - 1);
+    grid.back() = ceil_div(grid.back(), width_);
+    Index place = out_.task_in(grid);
+    const Sym task = offset_of(place, contiguous_strides(grid));
+    const Sym panel = place.back();
+    place.pop_back();
+    head_ = head_at(place);
+    queries_ = head_.panel(panel, width_);
+    if (!has_packed_queries(anchor_)) return attend(grid, task + 1);
+    // The panels beyond a sequence's span are tasks with nothing to do.
+    const Sym next_task =
+        task + 1 + (grid.back() - panel - 1) * min(max(queries_.begin + width_ + 1 - head_.query_count, 0), 1);
+    out_.branch(out_.is_less(queries_.begin, queries_.end), [&] { attend(grid, next_task); });
+  }
 
-    const Tiling for_scores(tile_, out_.target, key_.rows(), query_count);
-    const Tiling for_results(tile_, out_.target, value_.rows(), query_count);
+ private:
+  /// One head of one sequence.
+  struct Head {
+    Slab query;
+    Slab key;
+    Slab value;
+    Slab result;
+    /// Null `node` without a mask.
+    Slab mask;
+    /// The mask's column for the first key.
+    Sym first_key;
+    Sym query_count;
+    Sym key_count;
+
+    Range panel(const Sym& number, int width) const {
+      if (query_count == query.columns()) return piece(number, width, query_count);
+      return {number * width, min((number + 1) * width, query_count), query.columns()};
+    }
+  };
+
+  Head head_at(const Index& batch) {
+    const std::vector<Node*>& operands = anchor_.operands;
+    Head head{{operands[0], batch, true},
+              {operands[1], batch},
+              {operands[2], batch, true},
+              {&anchor_, batch, true},
+              {mask_, batch}};
+    head.query_count = head.query.columns();
+    head.key_count = head.key.rows();
+    if (!has_spans(anchor_)) return head;
+    const auto entry = [&](int column, const Sym& extent) {
+      return out_.bind(out_.evaluate(operands[4], {batch[0], column}), extent);
+    };
+    const Sym row = entry(span_row, head.key.rows());
+    head.first_key = entry(span_position, mask_->sizes().back());
+    head.key_count = entry(span_length, head.key.rows() + 1);
+    std::vector packed{&head.key, &head.value};
+    if (has_packed_queries(anchor_)) {
+      packed.insert(packed.end(), {&head.query, &head.result});
+      head.mask.first = head.first_key;
+      head.query_count = head.key_count;
+    }
+    for (Slab* slab : packed) {
+      slab->batch[0] = 0;
+      slab->first = row;
+    }
+    return head;
+  }
+
+  void attend(const Shape& grid, const Sym& next_task) {
+    const Slab& query = head_.query;
+    const Tiling for_scores(tile_, out_.target, head_.key.rows(), query.columns());
+    const Tiling for_results(tile_, out_.target, head_.value.rows(), query.columns());
     PackedPanels query_panel(out_, for_scores, width_, query.rows());
     scores_ = out_.scratch(dtype_, key_block_ * width_);
     weights_ = tile_.format != nullptr ? out_.scratch(DType::i32, key_block_ / 2 * width_) : scores_;
-    weighted_ = out_.scratch(dtype_, for_results.rows_written(value_.rows()) * width_);
+    weighted_ = out_.scratch(dtype_, for_results.rows_written(head_.value.rows()) * width_);
     pairs_per_step_ = for_results.largest.depth_per_step() / 2;
     highest_ = out_.scratch(dtype_, width_);
     total_ = out_.scratch(dtype_, width_);
@@ -86,20 +144,21 @@ class Attention {
     const Prefetcher prefetcher = look_ahead(grid, next_task);
     const Sym key_count = keys_in_reach();
     out_.loop(whole(max(ceil_div(key_count, key_block_), 1)), [&](const Sym& block) {
-      const Range keys{block * key_block_, min((block + 1) * key_block_, key_count), key_.rows()};
-      multiply(for_scores, key_, keys, whole(key_.columns()), query_panel.from(0, 0, width_), scores_, 0, prefetcher);
+      const Range keys{block * key_block_, min((block + 1) * key_block_, key_count), head_.key.rows()};
+      multiply(for_scores, head_.key, keys, whole(head_.key.columns()), query_panel.from(0, 0, width_), scores_, 0,
+               prefetcher);
       for_each_query([&](const Sym& position, const Sym& column) { weigh(keys, block, position, column); });
-      multiply(for_results, value_, whole(value_.rows()), keys, {{weights_, 0, width_}}, weighted_, block, prefetcher);
+      multiply(for_results, head_.value, whole(head_.value.rows()), keys, {{weights_, 0, width_}}, weighted_, block,
+               prefetcher);
     });
     for_each_query([&](const Sym&, const Sym& column) {
       const Value total = out_.read(total_, column);
       const Value inverse = number(1) / total;
       rescale(column, anchor_.zeroes_masked_rows() ? select(equal(total, number(0)), number(0), inverse) : inverse);
     });
-    store_block(out_, {&anchor_, batch, true}, whole(value_.rows()), queries_, {weighted_, 0, width_}, value_.rows());
+    store_block(out_, head_.result, whole(head_.value.rows()), queries_, {weighted_, 0, width_}, head_.value.rows());
   }
 
- private:
   Value number(double value) const { return out_.number(value, dtype_); }
 
   /// Gives each vector of queries as positions in the sequence and as columns of the panel.
@@ -109,39 +168,40 @@ class Attention {
 
   /// Fetches this task's result, and what the next task begins with.
   Prefetcher look_ahead(const Shape& grid, const Sym& next_task) {
-    const int64_t features = key_.columns().hint();
-    const int64_t keys = std::min<int64_t>(key_.rows().hint(), 2 * key_block_);
+    const int64_t features = head_.key.columns().hint();
+    const int64_t keys = std::min<int64_t>(head_.key.rows().hint(), 2 * key_block_);
     Prefetcher prefetcher(out_, (2 * width_ + 2 * keys) * features * byte_size(dtype_) / segment_bytes,
                           2 * keys * features / tile_.rows / depth_per_turn);
-    prefetch_for_store(out_, prefetcher, {&anchor_, key_.batch, true}, whole(value_.rows()), queries_);
+    prefetch_for_store(out_, prefetcher, head_.result, whole(head_.value.rows()), queries_);
     if (out_.task_count() == 1) return prefetcher;
     out_.branch(out_.is_less(next_task, out_.task_count()), [&] {
       Index batch = out_.place_in(grid, out_.value_of(next_task));
       const Sym panel = batch.back();
       batch.pop_back();
-      prefetch_columns(out_, prefetcher, {anchor_.operands[0], batch, true}, piece(panel, width_, queries_.extent));
+      const Head next = head_at(batch);
+      prefetch_columns(out_, prefetcher, next.query, next.panel(panel, width_));
       out_.branch(out_.is_less(panel, 1), [&] {
-        for (const Node* operand : {key_.node, value_.node})
-          prefetch_columns(out_, prefetcher, {operand, batch, true},
-                           {0, min(key_.rows(), 2 * key_block_), key_.rows()});
+        for (const Slab& slab : {next.key, next.value})
+          prefetch_columns(out_, prefetcher, {slab.node, slab.batch, true, slab.first},
+                           {0, min(next.key_count, 2 * key_block_), next.key.rows()});
       });
     });
     return prefetcher;
   }
 
   Value mask_at(const Sym& query, const Sym& key) {
-    return out_.evaluate(mask_, Slab{mask_, key_.batch}.index(query, key));
+    return out_.evaluate(mask_, head_.mask.index(query, head_.first_key + key));
   }
 
   /// Keys after the last that any of these queries may see are skipped.
   Sym keys_in_reach() {
-    Sym limit = anchor_.is_causal() ? min(queries_.end, key_.rows()) : key_.rows();
+    Sym limit = anchor_.is_causal() ? min(queries_.end, head_.key_count) : head_.key_count;
     const bool is_boolean = mask_ != nullptr && mask_->type.dtype == DType::boolean;
     if (mask_ == nullptr || (is_boolean && anchor_.fill() != -INFINITY)) return limit;
     const Variable reach(out_.integer(0));
     out_.loop(whole(limit), [&](const Sym& from_end) {
       out_.branch(equal(reach.get(), out_.integer(0)), [&] {
-        const Sym key = out_.bind(out_.value_of(limit - 1 - from_end), key_.rows());
+        const Sym key = out_.bind(out_.value_of(limit - 1 - from_end), head_.key.rows());
         for_each_query([&](const Sym& query, const Sym&) {
           const Value entry = mask_at(query, key);
           const Value visible = is_boolean ? entry : !equal(cast(entry, dtype_), number(-INFINITY));
@@ -149,7 +209,7 @@ class Attention {
         });
       });
     });
-    return out_.bind(reach.get(), key_.rows() + 1);
+    return out_.bind(reach.get(), head_.key.rows() + 1);
   }
 
   void multiply(const Tiling& tiling, const Slab& slab, const Range& rows, const Range& depth, const Panel& panel,
@@ -220,7 +280,7 @@ class Attention {
   }
 
   void rescale(const Sym& column, Value factor) {
-    out_.loop(whole(value_.rows()), [&](const Sym& feature) {
+    out_.loop(whole(head_.value.rows()), [&](const Sym& feature) {
       out_.write_padded(weighted_, feature * width_ + column, out_.read(weighted_, feature * width_ + column) * factor);
     });
   }
@@ -233,8 +293,7 @@ class Attention {
   const int width_;
   const int64_t key_block_;
   const Node* mask_;
-  Slab key_;
-  Slab value_;
+  Head head_;
   Range queries_;
   int pairs_per_step_ = 0;
   // In scratch, each with a column per query.
@@ -249,7 +308,9 @@ class Attention {
 }  // namespace
 
 void emit_attention(Emitter& out) {
-  const Microkernel tile = tile_for(out);
+  Microkernel tile = tile_for(out);
+  // The padded length decides the tiles' heights, and must change no bit.
+  tile.sums_in_order = is_self_attention(*out.group.anchor);
   const auto run = [&] { Attention(out, tile).emit(); };
   tile.kind == Microkernel::Kind::matrix_unit ? with_matrix_unit(out, run) : run();
 }

@@ -2,6 +2,7 @@
 // and values are read once, where they lie. Blocks of keys that the mask rules out are not read at all.
 #include <cmath>
 
+#include "graph/spans.h"
 #include "kernel/cpu/gemm/slab.h"
 #include "kernel/cpu/templates.h"
 #include "kernel/ir/math.h"
@@ -157,7 +158,7 @@ class AttentionStep {
 
 bool emit_attention_step(Emitter& out) {
   const Node& anchor = *out.group.anchor;
-  if (anchor.sizes()[anchor.rank() - 2] != 1 || anchor.is_causal()) return false;
+  if (anchor.sizes()[anchor.rank() - 2] != 1 || anchor.is_causal() || has_spans(anchor)) return false;
   for (const Node* operand : {anchor.operands[1], anchor.operands[2]}) {
     const Slab slab{operand, Index(anchor.rank() - 2)};
     const auto memory = in_memory(out, slab, 0, 0);

@@ -7,7 +7,7 @@ namespace fusee::kernel {
 
 Index Slab::index(const Sym& row, const Sym& column) const {
   Index index = batch;
-  index.push_back(transposed ? column : row);
+  index.push_back(first + (transposed ? column : row));
   index.push_back(transposed ? row : column);
   return index;
 }

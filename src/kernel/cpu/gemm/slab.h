@@ -11,6 +11,8 @@ struct Slab {
   const Node* node = nullptr;
   Index batch;
   bool transposed = false;
+  /// The node's row, before any transposition, from which the slab counts.
+  Sym first = 0;
 
   Index index(const Sym& row, const Sym& column) const;
   Sym rows() const { return node->sizes()[node->rank() - (transposed ? 1 : 2)]; }
