@@ -69,6 +69,7 @@ MASKS = {
     "padding": padding,
     "expanded": lambda queries, keys: padding(queries, keys).expand(2, 1, queries, keys),
     "window": lambda queries, keys: torch.ones(queries, keys, dtype=torch.bool).triu(100).tril(110),
+    "late_window": lambda queries, keys: torch.ones(queries, keys, dtype=torch.bool).triu(250),
     "dead_rows": with_dead_rows,
     "bias": lambda queries, keys: torch.randn(1, 3, keys, queries).mT,
     "minus_infinity": lambda queries, keys: additive(padding(queries, keys), -math.inf),

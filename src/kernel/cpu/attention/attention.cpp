@@ -143,8 +143,11 @@ class Attention {
     });
     const Prefetcher prefetcher = look_ahead(grid, next_task);
     const Sym key_count = keys_in_reach();
-    out_.loop(whole(max(ceil_div(key_count, key_block_), 1)), [&](const Sym& block) {
-      const Range keys{block * key_block_, min((block + 1) * key_block_, key_count), head_.key.rows()};
+    const Sym blocks = max(ceil_div(key_count, key_block_), 1);
+    const Sym hidden = hidden_blocks(blocks);
+    out_.loop(whole(blocks - hidden), [&](const Sym& block) {
+      const Sym first = (hidden + block) * key_block_;
+      const Range keys{first, min(first + key_block_, key_count), head_.key.rows()};
       multiply(for_scores, head_.key, keys, whole(head_.key.columns()), query_panel.from(0, 0, width_), scores_, 0,
                prefetcher);
       for_each_query([&](const Sym& position, const Sym& column) { weigh(keys, block, position, column); });
@@ -193,23 +196,43 @@ class Attention {
     return out_.evaluate(mask_, head_.mask.index(query, head_.first_key + key));
   }
 
+  bool mask_removes_keys() const {
+    return mask_ != nullptr && (mask_->type.dtype != DType::boolean || anchor_.fill() == -INFINITY);
+  }
+
+  /// If `found` is 0, and any of these queries may see a key, sets it to the key's position plus 1.
+  void look_at(const Sym& position, const Variable& found) {
+    out_.branch(equal(found.get(), out_.integer(0)), [&] {
+      const Sym key = out_.bind(out_.value_of(position), head_.key.rows());
+      for_each_query([&](const Sym& query, const Sym&) {
+        const Value entry = mask_at(query, key);
+        const Value visible = entry.dtype() == DType::boolean ? entry : !equal(cast(entry, dtype_), number(-INFINITY));
+        found.set(select(any(out_.if_active(visible, visible.like(0))), out_.value_of(key + 1), found.get()));
+      });
+    });
+  }
+
   /// Keys after the last that any of these queries may see are skipped.
   Sym keys_in_reach() {
     Sym limit = anchor_.is_causal() ? min(queries_.end, head_.key_count) : head_.key_count;
-    const bool is_boolean = mask_ != nullptr && mask_->type.dtype == DType::boolean;
-    if (mask_ == nullptr || (is_boolean && anchor_.fill() != -INFINITY)) return limit;
+    if (!mask_removes_keys()) return limit;
     const Variable reach(out_.integer(0));
-    out_.loop(whole(limit), [&](const Sym& from_end) {
-      out_.branch(equal(reach.get(), out_.integer(0)), [&] {
-        const Sym key = out_.bind(out_.value_of(limit - 1 - from_end), head_.key.rows());
-        for_each_query([&](const Sym& query, const Sym&) {
-          const Value entry = mask_at(query, key);
-          const Value visible = is_boolean ? entry : !equal(cast(entry, dtype_), number(-INFINITY));
-          reach.set(select(any(out_.if_active(visible, visible.like(0))), out_.value_of(key + 1), reach.get()));
-        });
+    out_.loop(whole(limit), [&](const Sym& from_end) { look_at(limit - 1 - from_end, reach); });
+    return out_.bind(reach.get(), head_.key.rows() + 1);
+  }
+
+  /// So are whole blocks before the first, as under a sliding window. The last block is always computed.
+  Sym hidden_blocks(const Sym& blocks) {
+    if (!mask_removes_keys() || proves_at_most(head_.key.rows(), key_block_)) return 0;
+    const Variable found(out_.integer(0));
+    const Variable hidden(out_.integer(0));
+    out_.loop(whole(blocks - 1), [&](const Sym& block) {
+      out_.branch(equal(found.get(), out_.integer(0)), [&] {
+        out_.loop(whole(key_block_), [&](const Sym& key) { look_at(block * key_block_ + key, found); });
+        hidden.set(select(equal(found.get(), out_.integer(0)), out_.value_of(block + 1), hidden.get()));
       });
     });
-    return out_.bind(reach.get(), head_.key.rows() + 1);
+    return out_.bind(hidden.get(), ceil_div(head_.key.rows(), key_block_) + 1);
   }
 
   void multiply(const Tiling& tiling, const Slab& slab, const Range& rows, const Range& depth, const Panel& panel,
