@@ -9,6 +9,7 @@
 #include "compile/steps.h"
 #include "core/counters.h"
 #include "core/log.h"
+#include "graph/spans.h"
 #include "kernel/cpu/generate.h"
 #include "kernel/fusion/fusion.h"
 
@@ -40,6 +41,12 @@ std::unordered_set<const Node*> cached_inputs(const Graph& graph, const Target& 
   return cached;
 }
 
+/// A sequence is promised the same bits in any batch if its weights are frozen. Products of activations count too.
+bool promises_same_bits(const Graph& graph) {
+  const auto is_in_order = [](const auto& node) { return node->op == Prim::packed_matmul && node->sums_in_order(); };
+  return encodes_sequences(graph) && std::ranges::any_of(graph.nodes, is_in_order);
+}
+
 }  // namespace
 
 Program cpu_program(const Graph& graph, const cpu::InstructionSet& set, const Planning& planning) {
@@ -49,10 +56,12 @@ Program cpu_program(const Graph& graph, const cpu::InstructionSet& set, const Pl
   kernel::Subroutines subroutines;
   std::unordered_map<std::string, KernelStep> steps_by_text;
   const std::unordered_set<const Node*> cached = cached_inputs(graph, set.target);
+  const bool sums_in_order = promises_same_bits(graph);
   planner.plan([&](StepPlanner::Work work) {
     kernel::Group& group = work.group;
     const auto largest = std::ranges::max_element(group.sources, {}, bytes_of);
     group.has_cached_weights = largest != group.sources.end() && cached.contains(*largest);
+    group.sums_in_order = sums_in_order;
     const auto [entry, is_new] = steps_by_text.try_emplace(work.text);
     if (is_new) {
       kernel::Kernel generated = kernel::generate(group, functions.size(), set.target, subroutines);

@@ -21,6 +21,8 @@ struct Group {
   bool is_fused = false;
   /// Whether its largest input, such as a matmul's weights, is likely to stay in level 2 from one use to the next.
   bool has_cached_weights = false;
+  /// Whether a `matmul` must add its terms in an order that no size but the depth changes.
+  bool sums_in_order = false;
   Knobs knobs;
 
   const Node& root() const { return *graph.nodes.back(); }

@@ -8,6 +8,7 @@
 #include "graph/index_values.h"
 #include "graph/resemblance.h"
 #include "graph/rewrite.h"
+#include "graph/spans.h"
 #include "ops/arithmetic.h"
 #include "ops/shapes.h"
 #include "passes/analysis/signs.h"
@@ -40,6 +41,14 @@ struct Bundle {
   Tensors bias;
 };
 
+/// Whether the number of rows must change no bit of a product. A sequence is promised the same bits in any batch. And
+/// before a quantised layer, a last bit that depended on the batch would become a whole step.
+bool needs_sums_in_order(const Graph& graph, const Freezing& freezing, const Target& target) {
+  // AMX has an order of its own, and is too fast to give up.
+  if (freezing.format == "bf16" && target.has_matrix_unit) return false;
+  return freezing.format.starts_with("int") || encodes_sequences(graph);
+}
+
 class Freezer {
  public:
   Freezer(Graph& graph, const Freezing& freezing, const Target& target, std::vector<WeightNote>& notes)
@@ -48,7 +57,8 @@ class Freezer {
         target_(target),
         notes_(notes),
         users_(users_of(graph)),
-        frozen_(graph, freezing.inputs) {}
+        frozen_(graph, freezing.inputs),
+        sums_in_order_(needs_sums_in_order(graph, freezing, target)) {}
 
   int run(const FreezingSwitches& switches) {
     find_bundles(switches);
@@ -213,9 +223,8 @@ class Freezer {
     const bool scales_later = bundle.cells && !bundle.format->has_cell_scales();
     for (const Tensor& part : std::span(bundle.packed).first(scales_later ? 1 : bundle.packed.size()))
       operands.push_back(part.node);
-    // Before a quantised layer, a last bit that depended on the batch would become a whole step.
     const Attributes attributes{std::string(bundle.format->name), columns, Sym(bundle.cells ? bundle.cells->cell : 0),
-                                freezing_.format.starts_with("int")};
+                                sums_in_order_};
     const Tensor sums = traced_tensor(graph_.add(Prim::packed_matmul, operands, attributes));
     return scales_later ? sums * slice(reshape(bundle.packed[1], {product(bundle.packed[1].sizes())}), 0, 0, columns)
                         : sums;
@@ -245,6 +254,7 @@ class Freezer {
   std::vector<WeightNote>& notes_;
   const Users users_;
   FrozenInputs frozen_;
+  const bool sums_in_order_;
   std::vector<Bundle> bundles_;
   std::unordered_map<const Node*, const Bundle*> by_first_member_;
   std::unordered_map<const Node*, const Bundle*> by_table_;

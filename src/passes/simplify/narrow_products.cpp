@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "graph/rewrite.h"
+#include "graph/spans.h"
 
 namespace fusee {
 namespace {
@@ -48,9 +49,19 @@ bool has_many_queries(const Node& attention) {
   return attention.sizes()[attention.rank() - 2].hint() >= fewest_queries;
 }
 
+/// Whether an attention is what `skip_dead_rows` leaves of a last layer: one query, over values that no cache holds.
+bool pools_sequence(const Node& node) {
+  if (node.op != Prim::attention || node.sizes()[node.rank() - 2] != 1) return false;
+  const Node* values = node.operands[2];
+  while (values->is(Family::view) || values->is(Family::elementwise)) values = values->operands[0];
+  return values->op == Prim::packed_matmul;
+}
+
 }  // namespace
 
 bool attends_in_bulk(const Node& node) {
+  // The example must not decide here, since a sequence gets the same bits in any batch.
+  if (has_spans(node) || is_self_attention(node)) return is_self_attention(node);
   return node.op == Prim::attention && has_many_queries(node) &&
          node.operands[1]->sizes()[node.rank() - 2].hint() <= 2 * node.sizes()[node.rank() - 2].hint();
 }
@@ -91,8 +102,9 @@ int narrow_activations(Graph& graph) {
       return factor->type.dtype == DType::f32 && !viewed(factor)->is(Family::source) &&
              !viewed(factor)->is(Family::storage);
     };
-    const bool is_attention =
-        attends_in_bulk(node) && std::ranges::all_of(std::span(node.operands).first(3), is_computed);
+    // A sentence of one token has no dead rows, and must be rounded as it is among longer ones.
+    const bool is_attention = (attends_in_bulk(node) || pools_sequence(node)) &&
+                              std::ranges::all_of(std::span(node.operands).first(3), is_computed);
     // From a cache in half precision, the kernel converts keys and values as it packs them, if the queries are bf16.
     const bool reads_cache = node.op == Prim::attention && has_many_queries(node) && is_computed(node.operands[0]) &&
                              is_half(node.operands[1]->type.dtype) && is_half(node.operands[2]->type.dtype);

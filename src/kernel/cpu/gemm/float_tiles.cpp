@@ -66,6 +66,7 @@ class OuterProducts {
   }
 
   void emit() {
+    if (kernel_.resumes_sums) out_.branch(!equal(in_.continues, out_.integer(0)), [&] { load_sums(); });
     const int per_step = kernel_.depth_per_step();
     const PrefetchTurns prefetching(in_.prefetcher, kernel_.rows * kernel_.vectors, kernel_.bursts,
                                     kernel_.rows >= fewest_rows_for_queue);
@@ -131,12 +132,19 @@ class OuterProducts {
     return {(totals[0] + totals[1]) + (totals[2] + totals[3])};
   }
 
+  void load_sums() {
+    for (int row = 0; row < kernel_.rows; ++row)
+      for (int vector = 0; vector < vectors_; ++vector)
+        sum(row, vector, 0).set(load(in_.sums_at(row, int64_t{target_.vector_bytes} * vector), vector_));
+  }
+
   void store_sums() {
     std::vector<std::pair<Value, Value>> results;
     for (int row = 0; row < kernel_.rows; ++row)
       for (int64_t offset = 0; const Value total : totals_of(row))
         results.emplace_back(in_.sums_at(row, std::exchange(offset, offset + target_.vector_bytes)), total);
-    store_or_add(out_, in_, results);
+    if (!kernel_.resumes_sums) return store_or_add(out_, in_, results);
+    for (const auto& [place, total] : results) store(place, total);
   }
 
   Builder& out_;

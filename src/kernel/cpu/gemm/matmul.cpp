@@ -63,6 +63,7 @@ MatmulProblem problem_of(Emitter& out, const Operands& operands) {
     return problem;
   }
   const auto memory = in_memory(out, columns);
+  problem.sums_in_order = out.group.sums_in_order;
   problem.column_dtype = columns.dtype();
   problem.columns_are_side_by_side = memory && memory->column_stride == 1;
   problem.is_plain_bf16 = memory && problem.row_stride && rows.dtype() == DType::bf16 && columns.dtype() == DType::bf16;

@@ -39,8 +39,9 @@ void call_microkernel(Emitter& out, const Microkernel& kernel, const TileArgumen
       kernel.format != nullptr ? fmt::format("{}_{}", kernel.is_widened ? "widened" : "packed", kernel.format->name)
                                : std::string(name_of(kernel.panel_dtype)),
       kernel.rows, kernel.vectors, kernel.vectors_per_pass(),
-      std::string(kernel.rows_are_contiguous ? "c" : "s") + (kernel.sums_in_order ? "o" : ""), kernel.interleaved_rows,
-      kernel.bursts);
+      std::string(kernel.rows_are_contiguous ? "c" : "s") + (kernel.sums_in_order ? "o" : "") +
+          (kernel.resumes_sums ? "r" : ""),
+      kernel.interleaved_rows, kernel.bursts);
   const auto& [rows, row_stride, depth_stride, row_count, panel, panel_stride, scales, depth, cell, sums, sums_stride,
                continues, prefetcher] = arguments;
   out.call_subroutine(name,

@@ -45,6 +45,8 @@ struct Microkernel {
   bool is_widened = false;
   /// Whether floats are added one after the other, so that a tile's height changes no bit.
   bool sums_in_order = false;
+  /// A call that continues starts from the stored sums, instead of adding its own to them at the end.
+  bool resumes_sums = false;
   /// How many bursts of the prefetcher's stream it fetches in a turn.
   int bursts = 0;
   /// If not 0, outer products pass over the depth once for each part of so many vectors, unless all fit the registers.

@@ -58,7 +58,9 @@ class Scheduler {
       problem_.format != nullptr ? keep_weights_resident() : keep_panels_resident();
       choose_streamed_rows();
     }
-    schedule_.tiling.largest.sums_in_order = problem_.sums_in_order && !problem_.format->is_integer();
+    Microkernel& tile = schedule_.tiling.largest;
+    tile.sums_in_order = problem_.sums_in_order && (problem_.format == nullptr || !problem_.format->is_integer());
+    tile.resumes_sums = can_resume_sums();
     schedule_.row_unit = row_unit();
     schedule_.row_blocks = row_blocks();
     // A shallow product has too few turns to fetch much.
@@ -70,6 +72,11 @@ class Scheduler {
   }
 
  private:
+  /// Then cutting the depth changes no bit. Sums that a tile scales as it stores them cannot be taken up again.
+  bool can_resume_sums() const {
+    return problem_.sums_in_order && (problem_.format == nullptr || !problem_.format->has_scales());
+  }
+
   /// Where rows stream by, each thread keeps its own from layer to layer. But nothing overlaps the first read of
   /// resident weights, so they must be few.
   bool streams_weights() const {
@@ -119,7 +126,7 @@ class Scheduler {
     // one.
     const int64_t deepest = target_.level2_bytes / 8 * depth_ / (column_bytes * tiling.width);
     if (tile.kind == Kind::outer_products && deepest < depth_ && rows_ > 2 * tiling.height() &&
-        problem_.column_unit == 1 && !problem_.sums_in_order) {
+        problem_.column_unit == 1 && (!problem_.sums_in_order || can_resume_sums())) {
       schedule_.depth_block = even_piece(depth_, deepest, WeightFormat::group);
       schedule_.column_block = tiling.width;
     } else {
@@ -157,7 +164,7 @@ class Scheduler {
 
   void keep_panels_resident() {
     Microkernel tile = wide_tile(target_, problem_.dtype);
-    choose_dots(tile);
+    if (!problem_.sums_in_order) choose_dots(tile);
     // Rows that are packed anyway can fill the registers that few columns leave.
     if (!problem_.row_stride && problem_.dtype == DType::f32 && schedule_.most_dots == 0 &&
         proves_at_most(problem_.columns, 2 * lanes_))
@@ -195,13 +202,14 @@ class Scheduler {
   void choose_tiling(Microkernel tile, const Sym& in_panels) {
     const bool packs = schedule_.packs_panels;
     const bool has_pairs = target_.bf16_pairs != Target::Bf16Pairs::none && problem_.is_plain_bf16 && packs &&
-                           problem_.rows_are_contiguous && proves_multiple(problem_.depth, 2) && in_panels != 0;
+                           !problem_.sums_in_order && problem_.rows_are_contiguous &&
+                           proves_multiple(problem_.depth, 2) && in_panels != 0;
     if (has_pairs) tile = in_pairs(tile);
     if (!packs) tile.panel_dtype = problem_.column_dtype;
     Tiling& tiling = schedule_.tiling = Tiling(tile, target_, problem_.rows, in_panels);
     // Narrower vectors load fast enough as they are.
     const Sym last_vectors = ceil_div(in_panels % tiling.width, lanes_);
-    tiling.folds = lanes_ == 16 && tile.vectors == fold && packs && !has_pairs &&
+    tiling.folds = lanes_ == 16 && tile.vectors == fold && packs && !has_pairs && !problem_.sums_in_order &&
                    (problem_.rows_are_contiguous || !problem_.row_stride) && proves_multiple(problem_.depth, fold) &&
                    last_vectors != 0 && !proves_at_most(most_folded_vectors + 1, last_vectors) &&
                    knobs_.pick_switch("folds", true);
