@@ -9,6 +9,7 @@
 #include "dispatch/complex_tensors.h"
 #include "dispatch/control_flow.h"
 #include "dispatch/trace.h"
+#include "graph/along_dims.h"
 #include "ops/arithmetic.h"
 #include "ops/primitives.h"
 #include "ops/shapes.h"
@@ -66,6 +67,7 @@ Tensor Batching::batched(const Node& node) const {
   Tensors operands;
   for (Node* operand : node.operands) operands.push_back(batch_of(operand));
   Attributes attributes = node.attributes;
+  if (works_along_dims(node)) attributes[0] = shifted(as_shape(node.dims()));
   switch (node.op) {
     case Prim::reshape:
     case Prim::expand:
@@ -80,15 +82,6 @@ Tensor Batching::batched(const Node& node) const {
     case Prim::slice_scatter:
     case Prim::fft:
       attributes[0] = Sym(node.dim() + 1);
-      break;
-    case Prim::reduce:
-    case Prim::scan:
-    case Prim::argsort:
-    case Prim::top_k:
-    case Prim::layer_norm:
-    case Prim::rms_norm:
-    case Prim::softmax:
-      attributes[0] = shifted(as_shape(node.dims()));
       break;
     case Prim::gather:
       if (is_shared(0))

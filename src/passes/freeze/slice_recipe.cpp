@@ -7,6 +7,7 @@
 #include <map>
 
 #include "dispatch/trace.h"
+#include "graph/along_dims.h"
 #include "graph/windows.h"
 #include "ops/shapes.h"
 
@@ -64,6 +65,7 @@ class Slicer {
 
   /// Null if the slice cannot pass this node.
   Node* from_parts(const Node& node, int dim) {
+    if (works_along_dims(node)) return contains(node.dims(), dim) ? nullptr : on_parts(node, dim);
     switch (node.op) {
       case Prim::full:
         return graph_.add(Prim::full, {}, {node.type.dtype, sizes_of_part(node, dim), node.value()});
@@ -84,14 +86,6 @@ class Slicer {
       case Prim::slice_scatter:
       case Prim::concat:
         return node.dim() == dim ? nullptr : on_parts(node, dim);
-      case Prim::reduce:
-      case Prim::scan:
-      case Prim::argsort:
-      case Prim::top_k:
-      case Prim::layer_norm:
-      case Prim::rms_norm:
-      case Prim::softmax:
-        return contains(node.dims(), dim) ? nullptr : on_parts(node, dim);
       case Prim::repack:
         return dim == node.rank() - 1 ? nullptr : on_parts(node, dim);
       case Prim::matmul:
