@@ -69,6 +69,7 @@ class OutputPlan {
     if (outputs_in_[&root] == 1 && value.alias->covers_storage()) return result(value, fake);
     require<Unsupported>(!root.fake.is_conj(),
                          "several outputs share a result that PyTorch gives with its conjugate bit");
+    if (outputs_in_[&root] == 1) values_.recording().clear_around(value, root.value);
     if (!stored_roots_.contains(&root)) stored_roots_[&root] = result(root.value, root.fake);
     return fake.is(root.fake) ? stored_roots_[&root] : view_of(stored_roots_[&root], fake, root);
   }

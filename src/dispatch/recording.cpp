@@ -61,6 +61,16 @@ void Recording::write(const Tensor& target, const Tensor& value) {
   fusee::write(target, value);
 }
 
+void Recording::clear_around(const Tensor& view, const Tensor& root) {
+  const TraceScope scope = trace();
+  const auto is_product = [](const auto& node) { return node->op == Prim::matmul || node->op == Prim::attention; };
+  if (!view.alias->is_invertible() || is_complex(root.dtype()) || std::ranges::none_of(graph_.nodes, is_product))
+    return;
+  Node* kept = read(view);
+  root.alias->write(graph_.full(read(root)->type, 0));
+  view.alias->write(kept);
+}
+
 Tensors Recording::call_out(int id, const std::string& name, const std::vector<StridedTensor>& operands,
                             const Shape& integers, const std::vector<StridedType>& results) {
   const TraceScope scope = trace();

@@ -47,6 +47,9 @@ class Recording {
 
   Value call(const Operator& op, Stack positional, Keywords keywords = {});
   void write(const Tensor& target, const Tensor& value);
+  /// For a view such as `x[:, 0]`, if no other output shows its storage: puts zeros in the rest of that, so that the
+  /// products behind those rows are dead.
+  void clear_around(const Tensor& view, const Tensor& root);
   /// Has the host run the operator that it knows by `id`, and returns the results.
   Tensors call_out(int id, const std::string& name, const std::vector<StridedTensor>& operands, const Shape& integers,
                    const std::vector<StridedType>& results);
