@@ -11,7 +11,7 @@ ReadCounts live_nodes(const Graph& graph) {
   for (const Node* output : graph.outputs) ++live[output];
   for (size_t position = graph.nodes.size(); position-- > 0;) {
     const Node& node = *graph.nodes[position];
-    if (node.op == Prim::call_out || node.op == Prim::result || node.op == Prim::wait || node.op == Prim::cut)
+    if (node.op == Prim::call_out || node.op == Prim::result || node.op == Prim::wait || node.is(Family::control))
       live.try_emplace(&node);
     if (!live.contains(&node)) continue;
     for (const Node* operand : node.operands) ++live[operand];
