@@ -70,7 +70,7 @@ ModuleStep read_step(TableReader& from, const stored::ModuleStep& step) {
 }  // namespace
 
 flatbuffers::Offset<stored::Module> write_module(TableWriter& to, const Module& module) {
-  const auto& [guesses, temporary_count, parts, steps] = module;
+  const auto& [guesses, temporary_count, parts, steps, packed_batches] = module;
   const auto part = [&](const Program& it) {
     const std::string bytes = encode(it);
     return stored::CreateBytes(to.out,
@@ -80,8 +80,11 @@ flatbuffers::Offset<stored::Module> write_module(TableWriter& to, const Module& 
     const flatbuffers::Offset<void> table = std::visit([&](const auto& own) { return write_step(to, own); }, it);
     return stored::CreateModuleStep(to.out, static_cast<stored::AnyModuleStep>(it.index() + 1), table);
   };
+  const auto batch = [&](const PackedBatch& it) {
+    return stored::CreatePackedBatch(to.out, to.size(it.padded), to.size(it.packed));
+  };
   return stored::CreateModule(to.out, to.out.CreateVector(guesses), temporary_count, to.tables(parts, part),
-                              to.tables(steps, step));
+                              to.tables(steps, step), to.tables(packed_batches, batch));
 }
 
 Module read_module(TableReader& from, const stored::Module& module) {
@@ -93,7 +96,10 @@ Module read_module(TableReader& from, const stored::Module& module) {
   };
   return {from.list(module.guesses(), [](int64_t guess) { return guess; }), module.temporary_count(),
           from.list(module.parts(), part),
-          from.list(module.steps(), [&](const stored::ModuleStep* it) { return read_step(from, *it); })};
+          from.list(module.steps(), [&](const stored::ModuleStep* it) { return read_step(from, *it); }),
+          from.list(module.packed_batches(), [&](const stored::PackedBatch* it) {
+            return PackedBatch{from.size(it->padded()), from.size(it->packed())};
+          })};
 }
 
 }  // namespace fusee

@@ -16,7 +16,7 @@ class ProgramWriter : TableWriter {
  public:
   std::string program(const Program& program) {
     const auto& [device, code, device_functions, faults, size_count, inputs, guards, outputs, constants, temporaries,
-                 slot_count, steps, linked_kernels, notes, packings, weight_notes, module] = program;
+                 slot_count, steps, linked_kernels, notes, packings, weight_notes, module, padding_obstacle] = program;
     const auto stored_inputs = each(inputs);
     const auto stored_guards =
         structs(guards, [&](const Guard& guard) { return stored::Guard(size(guard.value), guard.is_equality); });
@@ -27,10 +27,11 @@ class ProgramWriter : TableWriter {
     });
     const auto stored_steps = each(steps);
     const auto stored_module = module ? write_module(*this, *module) : 0;
-    return finish(stored::CreateProgram(
-        out, expressions(), number_of(device), bytes(code.bytes), each(code.functions), each(code.imports),
-        each(device_functions), each(faults), size_count, stored_inputs, stored_guards, stored_outputs, each(constants),
-        stored_temporaries, slot_count, stored_steps, each(notes), each(packings), each(weight_notes), stored_module));
+    return finish(stored::CreateProgram(out, expressions(), number_of(device), bytes(code.bytes), each(code.functions),
+                                        each(code.imports), each(device_functions), each(faults), size_count,
+                                        stored_inputs, stored_guards, stored_outputs, each(constants),
+                                        stored_temporaries, slot_count, stored_steps, each(notes), each(packings),
+                                        each(weight_notes), stored_module, text(padding_obstacle)));
   }
 
  private:
@@ -150,7 +151,8 @@ class ProgramReader : TableReader {
             each(it.notes()),
             each(it.packings()),
             each(it.weight_notes()),
-            it.module_() != nullptr ? std::make_shared<const Module>(read_module(*this, *it.module_())) : nullptr};
+            it.module_() != nullptr ? std::make_shared<const Module>(read_module(*this, *it.module_())) : nullptr,
+            text(it.padding_obstacle())};
   }
 
  private:

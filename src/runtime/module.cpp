@@ -34,6 +34,7 @@ class Verifier {
     const std::span steps(module_.steps);
     check_steps(steps.first(steps.size() - 1), 0, false);
     for (const BufferView& output : program_.outputs) use(output.type.sizes), use(output.strides);
+    for (const PackedBatch& batch : module_.packed_batches) use(batch.padded), use(batch.packed);
     check_call(std::get<CallStep>(steps.back()), true);
     require(called_.size() == module_.parts.size(), "a module has a part that no step calls");
   }

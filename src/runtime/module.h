@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "core/error.h"
+#include "core/packed_batch.h"
 #include "runtime/program.h"
 
 namespace fusee {
@@ -83,6 +84,8 @@ struct Module {
   std::vector<Program> parts;
   /// The last is a call, which gives all outputs. Only it and the pieces before a splitting operator write to inputs.
   std::vector<ModuleStep> steps;
+  /// Only for the counters `tokens` and `tokens_skipped`.
+  std::vector<PackedBatch> packed_batches;
 };
 
 /// A call met a CheckStep without a `problem`, or a part's own guards refused it.

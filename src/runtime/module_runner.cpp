@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/counters.h"
 #include "core/interrupts.h"
 #include "core/join.h"
 #include "runtime/places.h"
@@ -17,6 +18,9 @@ constexpr int64_t most_elements = int64_t{1} << 40;
 
 /// So many iterations of a loop make the cost of waking a team negligible.
 constexpr int64_t most_runs_per_call = 32;
+
+std::atomic<double>& tokens = counter("tokens");
+std::atomic<double>& tokens_skipped = counter("tokens_skipped");
 
 /// A tensor between two parts.
 struct Buffer {
@@ -113,6 +117,13 @@ class ModuleRunner::Run {
       }
     }
     return true;
+  }
+
+  void count_tokens() const {
+    for (const auto& [padded, packed] : module_.packed_batches) {
+      tokens += static_cast<double>(padded.evaluate(frame_->sizes));
+      tokens_skipped += static_cast<double>(padded.evaluate(frame_->sizes) - packed.evaluate(frame_->sizes));
+    }
   }
 
  private:
@@ -262,6 +273,10 @@ ModuleRunner::ModuleRunner(const Program& program, const LoadOptions& options, b
     : program_(program), options_(options), batches_iterations_(batches_iterations) {}
 ModuleRunner::~ModuleRunner() = default;
 
-void ModuleRunner::run(const Call& call, RunPart run_part) { Run(*this, call, run_part).run(program_.module->steps); }
+void ModuleRunner::run(const Call& call, RunPart run_part) {
+  Run run(*this, call, run_part);
+  run.run(program_.module->steps);
+  run.count_tokens();
+}
 
 }  // namespace fusee

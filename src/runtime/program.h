@@ -197,6 +197,8 @@ struct Program {
   std::vector<WeightNote> weight_notes;
   /// If set, the module's steps and programs do the work, and this program has no code or steps of its own.
   std::shared_ptr<const Module> module;
+  /// Why a batch's padding is computed although attention masks it. Empty if there is no such batch.
+  std::string padding_obstacle;
 };
 
 /// Every buffer that a step reads or writes.
