@@ -18,6 +18,8 @@
 #include "core/join.h"
 #include "core/log.h"
 #include "format/encoding.h"
+#include "graph/spans.h"
+#include "graph/specialize.h"
 #include "graph/text.h"
 #include "passes/user_passes.h"
 #include "runtime/cpu/processor.h"
@@ -28,6 +30,10 @@ namespace {
 cpu::InstructionSet instruction_set_for(const CompileOptions& options) {
   return options.instruction_set.empty() ? cpu::default_instruction_set()
                                          : cpu::instruction_set_named(options.instruction_set);
+}
+
+Target target_of(const CompileOptions& options) {
+  return options.gpu ? options.gpu->target : instruction_set_for(options).target;
 }
 
 CacheKey key_for(const Graph& graph, const CompileOptions& options) {
@@ -42,6 +48,7 @@ CacheKey key_for(const Graph& graph, const CompileOptions& options) {
   std::string settings =
       fmt::format("{} {} [{}] [{}] [{}]\n", passes.e4m3_saturates, freezing.format, listed(freezing.inputs),
                   listed(freezing.non_parameters), listed(freezing.kept_exact));
+  settings += fmt::format("{} {}\n", passes.skips_padding, passes.may_read_numbers);
   if (!freezing.spends_spare_bits) settings += "no spare bits\n";
   for (const auto& [input, weight] : freezing.calibrated)
     settings += fmt::format(
@@ -57,12 +64,58 @@ CacheKey key_for(const Graph& graph, const CompileOptions& options) {
           {"the device", describe_target(options)}};
 }
 
+/// No pass sees such a graph whole, so its padding is computed.
+Program compile_padded_module(const Graph& graph, const CompileOptions& options) {
+  const Node& split = **std::ranges::find_if(graph.nodes, [](const auto& node) { return node->is(Family::control); });
+  const std::string cause = split.op == Prim::cut ? "the graph is cut into pieces"
+                                                  : fmt::format("a size or a branch depends on data in {}",
+                                                                split.origin ? *split.origin : "this graph");
+  require(!options.passes.skips_padding, "fusee: skip_padding cannot find the padding, since {}. Compile without it.",
+          cause);
+  Program program = compile_module(graph, options);
+  const auto has_mask = [](const auto& node) {
+    return (is_self_attention(*node) && node->operands.size() == 4) || weighs_all_pairs(*node);
+  };
+  if (std::ranges::any_of(graph.nodes, has_mask)) program.padding_obstacle = cause;
+  return program;
+}
+
+/// For a graph that has had the early passes.
+Program finish(Graph& graph, Pipeline& pipeline, const PaddingReport& padding, CompileOptions options, Sites* sites) {
+  Program program;
+  if (padding.batches.empty()) {
+    std::vector<WeightNote> weight_notes = pipeline.run_late_passes();
+    program = generate(graph, options, {.sites = sites});
+    program.weight_notes = std::move(weight_notes);
+  } else {
+    // The cache takes the whole module.
+    options.host_version.reset();
+    options.passes.is_packed = true;
+    program = compile_module(graph, options, padding.batches);
+  }
+  program.padding_obstacle = padding.obstacle;
+  return program;
+}
+
 }  // namespace
 
 std::vector<WeightNote> optimize(Graph& graph, const CompileOptions& options, Sites* sites) {
   register_cpu_key();
-  return run_passes(graph, options.gpu ? options.gpu->target : instruction_set_for(options).target, options.passes,
-                    sites);
+  return run_passes(graph, target_of(options), options.passes, sites);
+}
+
+void for_each_part(const Graph& graph, CompileOptions options,
+                   FunctionRef<void(const Graph&, const CompileOptions&)> visit) {
+  register_cpu_key();
+  Graph whole = specialize(graph, {});
+  if (!has_control_flow(graph)) {
+    const Target target = target_of(options);
+    if (Pipeline(whole, target, options.passes).run_early_passes().batches.empty()) return visit(graph, options);
+    options.passes.is_packed = true;
+  }
+  const SplitModule split = split_module(whole);
+  for (const ModuleStep& step : split.module.steps)
+    if (const auto* call = std::get_if<CallStep>(&step)) visit(split.graphs[call->part], options_for(*call, options));
 }
 
 Program generate(const Graph& graph, const CompileOptions& options, Planning planning) {
@@ -106,13 +159,16 @@ std::string describe_target(const CompileOptions& options) {
 
 Program compile(Graph graph, const CompileOptions& options) {
   validate(options.passes);
-  if (has_control_flow(graph)) return compile_module(graph, options);
+  if (has_control_flow(graph)) return compile_padded_module(graph, options);
+  register_cpu_key();
   Sites tuned{options.schedules.look_up};
   Sites* const sites = tuned.look_up ? &tuned : nullptr;
+  const Target target = target_of(options);
+  Pipeline pipeline(graph, target, options.passes, sites);
   // Nothing identifies the code of a user's pass, so what it does to this graph stands for it.
   const bool is_keyed_late = options.passes.runs_user_passes && !user_passes().empty();
-  std::vector<WeightNote> weight_notes;
-  if (is_keyed_late) weight_notes = optimize(graph, options, sites);
+  PaddingReport padding;
+  if (is_keyed_late) padding = pipeline.run_early_passes();
 
   const bool caches = options.host_version && has_cache();
   const CacheKey key = caches ? key_for(graph, options) : CacheKey();
@@ -120,9 +176,8 @@ Program compile(Graph graph, const CompileOptions& options) {
   // A dump is of the work, so the work has to be done.
   if (caches && read_environment().dump_dir.empty()) cached = load_from_cache(key);
   if (caches) counter(cached ? "cache_hits" : "cache_misses") += 1;
-  if (!cached && !is_keyed_late) weight_notes = optimize(graph, options, sites);
-  Program program = cached ? decode_program(*cached) : generate(graph, options, {.sites = sites});
-  if (!cached) program.weight_notes = std::move(weight_notes);
+  if (!cached && !is_keyed_late) padding = pipeline.run_early_passes();
+  Program program = cached ? decode_program(*cached) : finish(graph, pipeline, padding, options, sites);
   if (caches && !cached) store_in_cache(key, encode(program));
 
   require<Unsupported>(graph.linked_kernels.empty() || program.device != DeviceKind::cuda,

@@ -113,6 +113,7 @@ class Linker {
 }  // namespace
 
 CompileOptions options_for(const CallStep& step, CompileOptions options) {
+  options.passes.may_read_numbers = options.passes.skips_padding = false;
   const Freezing whole = options.passes.freezing;
   Freezing& own = options.passes.freezing = {.format = whole.format, .spends_spare_bits = whole.spends_spare_bits};
   for (size_t i = 0; i < step.inputs.size(); ++i) {
@@ -125,16 +126,9 @@ CompileOptions options_for(const CallStep& step, CompileOptions options) {
   return options;
 }
 
-void for_each_part(const Graph& graph, const CompileOptions& options,
-                   FunctionRef<void(const Graph&, const CompileOptions&)> visit) {
-  if (!has_control_flow(graph)) return visit(graph, options);
-  const SplitModule split = split_module(graph);
-  for (const ModuleStep& step : split.module.steps)
-    if (const auto* call = std::get_if<CallStep>(&step)) visit(split.graphs[call->part], options_for(*call, options));
-}
-
-Program compile_module(const Graph& graph, const CompileOptions& options) {
+Program compile_module(const Graph& graph, const CompileOptions& options, std::vector<PackedBatch> batches) {
   auto [module, graphs, given_sizes] = split_module(graph);
+  module.packed_batches = std::move(batches);
   share_temporaries(module);
   Linker linker(graph, given_sizes);
   std::unordered_map<std::string, int> numbers;

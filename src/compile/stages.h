@@ -11,6 +11,10 @@ std::vector<WeightNote> optimize(Graph& graph, const CompileOptions& options, Si
 
 Program generate(const Graph& graph, const CompileOptions& options, Planning planning);
 
+/// Visits the graphs that `optimize` would get: the parts of a module, or else the graph itself.
+void for_each_part(const Graph& graph, CompileOptions options,
+                   FunctionRef<void(const Graph&, const CompileOptions&)> visit);
+
 /// What a measurement holds for. The instruction sets of one vector width get the same schedules, and so share a name.
 std::string describe_hardware(const CompileOptions& options);
 

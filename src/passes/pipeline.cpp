@@ -32,6 +32,8 @@
 #include "passes/recognize/recognize_gelu.h"
 #include "passes/recognize/recognize_layer_norm.h"
 #include "passes/recognize/recognize_rms_norm.h"
+#include "passes/rows/skip_dead_rows.h"
+#include "passes/rows/zero_padding.h"
 #include "passes/simplify/fold_constants.h"
 #include "passes/simplify/merge_duplicates.h"
 #include "passes/simplify/narrow_products.h"
@@ -41,17 +43,8 @@
 #include "passes/user_passes.h"
 
 namespace fusee {
-namespace {
 
-/// What a pass may depend on, beside its graph.
-struct Context {
-  const Target& target;
-  const PassOptions& options;
-  Sites* sites = nullptr;
-  std::vector<WeightNote> notes;
-};
-
-struct Pass {
+struct Pipeline::Pass {
   const char* name;
   /// Returns the number of rewrites. Null marks the place of the users' passes.
   int (*run)(Graph&, Context&);
@@ -61,6 +54,11 @@ struct Pass {
   /// A primitive without a kernel that the pass replaces.
   std::optional<Prim> lowers;
 };
+
+namespace {
+
+using Context = Pipeline::Context;
+using Pass = Pipeline::Pass;
 
 template <int (*on_cpu)(Graph&), int (*on_gpu)(Graph&) = on_cpu>
 int plain(Graph& graph, Context& context) {
@@ -75,6 +73,8 @@ bool quantizes_to_integers(const Context& context) {
 }
 bool is_calibrated(const Context& context) { return !context.options.freezing.calibrated.empty(); }
 bool lacks_saturation(const Context& context) { return !context.options.e4m3_saturates; }
+bool skips_padding(const Context& context) { return context.options.skips_padding; }
+bool may_pack(const Context& context) { return on_cpu(context) && context.options.may_read_numbers; }
 bool orders_gpu_sums(const Context& context) { return context.target.is_gpu() && context.options.is_deterministic; }
 
 /// Whether the CPU multiplies in bf16 what is not quantised further: activations by such weights, and in attention.
@@ -88,7 +88,7 @@ constexpr const char* using_winograd = "use_winograd";
 constexpr const char* packing_convolutions = "pack_convolutions";
 constexpr const char* merging_projections = "merge_projections";
 
-constexpr Pass pipeline[] = {
+constexpr Pass early_passes[] = {
     {"overflow_to_nan", plain<overflow_to_nan>, lacks_saturation, true},
     // No other pass has to know it then.
     {"lower_repack", plain<lower_repack>, nullptr, true, Prim::repack},
@@ -103,6 +103,21 @@ constexpr Pass pipeline[] = {
 
     // Users' passes see a tidy graph, and what they write is recognised like the rest.
     {"", nullptr, nullptr, true},
+    // A layer norm is an RMS norm of the centred value, so the larger pattern goes first.
+    {"recognize_layer_norm", plain<recognize_layer_norm>},
+    {"recognize_rms_norm", plain<recognize_rms_norm>},
+    {"recognize_gelu", plain<recognize_gelu>},
+    {"recognize_attention", plain<recognize_attention>},
+
+    // These follow rows through attention, and count each value's users.
+    {"remove_dead_code", plain<remove_dead_code>},
+    {"zero_padding", plain<zero_padding>, skips_padding, true},
+    {"remove_dead_code", plain<remove_dead_code>, skips_padding},
+    {"skip_dead_rows", plain<skip_dead_rows>},
+    {"pack_tokens", [](Graph& graph, Context& in) { return pack_tokens(graph, in.padding); }, may_pack},
+};
+
+constexpr Pass late_passes[] = {
     {"lower_fft", [](Graph& graph, Context& in) { return lower_fft(graph, in.target); }, nullptr, true},
     {"lower_top_k", plain<lower_top_k>, on_gpu, true},
     // It makes scatters for the next two.
@@ -110,11 +125,6 @@ constexpr Pass pipeline[] = {
     {"lower_scatter_reduce", plain<lower_scatter_reduce>, on_gpu, true},
     {"order_additions", plain<order_additions>, orders_gpu_sums, true},
 
-    // A layer norm is an RMS norm of the centred value, so the larger pattern goes first.
-    {"recognize_layer_norm", plain<recognize_layer_norm>},
-    {"recognize_rms_norm", plain<recognize_rms_norm>},
-    {"recognize_gelu", plain<recognize_gelu>},
-    {"recognize_attention", plain<recognize_attention>},
     // A dead reader of an input's old contents would keep a write from moving up.
     {"remove_dead_code", plain<remove_dead_code>},
     {"reinplace", plain<reinplace>},
@@ -186,6 +196,11 @@ bool is_enabled(const std::string& name, const PassOptions& options) {
 
 namespace {
 
+std::string next_graph_name() {
+  static std::atomic<int> graphs{0};
+  return fmt::format("graph{:03}", graphs++);
+}
+
 void verify_stage(const Graph& graph, std::string_view stage) {
   try {
     verify(graph);
@@ -208,58 +223,79 @@ int run_user_pass(const UserPass& pass, Graph& graph) {
 }  // namespace
 
 bool is_built_in_pass(std::string_view name) {
-  return std::ranges::count(other_switches, name) > 0 || std::ranges::count(pipeline, name, &Pass::name) > 0;
+  return std::ranges::count(other_switches, name) > 0 || std::ranges::count(early_passes, name, &Pass::name) > 0 ||
+         std::ranges::count(late_passes, name, &Pass::name) > 0;
 }
 
 void validate(const PassOptions& options) {
   if (options.enabled.empty()) return;
   std::set<std::string> valid = user_pass_names();
   for (std::string_view name : other_switches) valid.emplace(name);
-  for (const Pass& pass : pipeline)
-    if (!pass.is_required) valid.insert(pass.name);
+  for (const std::span<const Pass> passes : {std::span<const Pass>(early_passes), std::span<const Pass>(late_passes)})
+    for (const Pass& pass : passes)
+      if (!pass.is_required) valid.insert(pass.name);
   for (const auto& [name, enabled] : options.enabled)
     require(valid.contains(name), "fusee: unknown pass '{}'. The valid ones are: {}", name, join(valid));
 }
 
-std::vector<WeightNote> run_passes(Graph& graph, const Target& target, const PassOptions& options, Sites* sites) {
+Pipeline::Pipeline(Graph& graph, const Target& target, const PassOptions& options, Sites* sites)
+    : graph_(graph), context_{target, options, sites}, dump_(next_graph_name()) {
   validate(options);
-  static std::atomic<int> graphs{0};
-  Dump dump(fmt::format("graph{:03}", graphs++));
-  const auto dump_stage = [&](const std::string& stage) {
-    if (dump.is_on()) dump.write(stage + ".txt", to_text(graph));
-  };
   if (options.verify) verify_stage(graph, "recording");
-  dump_stage("recorded");
-  const auto run = [&](const std::string& name, FunctionRef<int()> pass) {
-    std::atomic<double>& total = counter("rewrites." + name);
-    if (!is_enabled(name, options)) return;
-    Stopwatch stopwatch;
-    const int rewrites = pass();
-    total += rewrites;
-    log_line(
-        fmt::format("{}: {} rewrites, {} nodes, {:.2f} ms", name, rewrites, graph.nodes.size(), stopwatch.lap() * 1e3));
-    if (options.verify && rewrites > 0) verify_stage(graph, name);
-    dump_stage(name);
-  };
-  Context context{target, options, sites};
-  for (const Pass& pass : pipeline) {
-    if (pass.applies != nullptr && !pass.applies(context)) continue;
+  dump("recorded");
+}
+
+PaddingReport Pipeline::run_early_passes() {
+  if (!context_.options.is_packed) run(early_passes);
+  return context_.padding;
+}
+
+std::vector<WeightNote> Pipeline::run_late_passes() {
+  run(late_passes);
+  return std::move(context_.notes);
+}
+
+void Pipeline::run(std::span<const Pass> passes) {
+  for (const Pass& pass : passes) {
+    if (pass.applies != nullptr && !pass.applies(context_)) continue;
     if (pass.run != nullptr) {
       run(pass.name, [&] {
-        const int rewrites = pass.run(graph, context);
+        const int rewrites = pass.run(graph_, context_);
         // Dead as they are, the replaced nodes would reach the kernels if remove_dead_code were off.
-        if (pass.lowers) std::erase_if(graph.nodes, [&](const auto& node) { return node->op == pass.lowers; });
+        if (pass.lowers) std::erase_if(graph_.nodes, [&](const auto& node) { return node->op == pass.lowers; });
         return rewrites;
       });
       continue;
     }
     for (const auto& users : user_passes()) {
-      if (!users->run || !options.runs_user_passes) continue;
-      run(users->name, [&] { return run_user_pass(*users, graph); });
-      run("remove_dead_code", [&] { return remove_dead_code(graph); });
+      if (!users->run || !context_.options.runs_user_passes) continue;
+      run(users->name, [&] { return run_user_pass(*users, graph_); });
+      run("remove_dead_code", [&] { return remove_dead_code(graph_); });
     }
   }
-  return std::move(context.notes);
+}
+
+void Pipeline::run(const std::string& name, FunctionRef<int()> pass) {
+  std::atomic<double>& total = counter("rewrites." + name);
+  if (!is_enabled(name, context_.options)) return;
+  Stopwatch stopwatch;
+  const int rewrites = pass();
+  total += rewrites;
+  log_line(
+      fmt::format("{}: {} rewrites, {} nodes, {:.2f} ms", name, rewrites, graph_.nodes.size(), stopwatch.lap() * 1e3));
+  if (context_.options.verify && rewrites > 0) verify_stage(graph_, name);
+  dump(name);
+}
+
+void Pipeline::dump(const std::string& stage) {
+  if (dump_.is_on()) dump_.write(stage + ".txt", to_text(graph_));
+}
+
+std::vector<WeightNote> run_passes(Graph& graph, const Target& target, PassOptions options, Sites* sites) {
+  options.may_read_numbers = false;
+  Pipeline pipeline(graph, target, options, sites);
+  pipeline.run_early_passes();
+  return pipeline.run_late_passes();
 }
 
 }  // namespace fusee
