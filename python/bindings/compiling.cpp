@@ -31,11 +31,12 @@ std::string as_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.siz
 void make_options(CompileOptions* place, std::map<std::string, bool> passes, std::optional<gpu::DeviceTarget> target,
                   bool e4m3_saturates, std::optional<std::string> host_version, std::vector<size_t> frozen,
                   std::string format, std::vector<size_t> non_parameters, std::vector<size_t> kept_exact,
-                  bool is_deterministic, bool allows_tf32) {
+                  bool is_deterministic, bool allows_tf32, bool skips_padding) {
   new (place) CompileOptions{
       .passes = {.enabled = std::move(passes),
                  .e4m3_saturates = e4m3_saturates,
                  .is_deterministic = is_deterministic,
+                 .skips_padding = skips_padding,
                  .freezing = {std::move(frozen), std::move(format), std::move(non_parameters), std::move(kept_exact)}},
       .gpu = std::move(target),
       .host_version = std::move(host_version),
@@ -71,7 +72,7 @@ void bind_compiling(nb::module_& module) {
            nb::arg("host_version").none() = nb::none(), nb::arg("frozen") = std::vector<size_t>(),
            nb::arg("format") = "", nb::arg("non_parameters") = std::vector<size_t>(),
            nb::arg("kept_exact") = std::vector<size_t>(), nb::arg("is_deterministic") = false,
-           nb::arg("allows_tf32") = false)
+           nb::arg("allows_tf32") = false, nb::arg("skips_padding") = false)
       .def("describe_target", describe_target);
   nb::class_<Packing>(module, "Packing").def_ro("sources", &Packing::sources).def_ro("recipe", &Packing::recipe);
   nb::class_<WeightNote>(module, "WeightNote")

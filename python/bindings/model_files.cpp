@@ -44,7 +44,7 @@ std::vector<std::string> build(const nb::bytes& archive, const nb::bytes& output
                                bool freeze, std::string format, std::map<std::string, bool> passes,
                                std::vector<std::string> schemas, const tune::Settings* tuning,
                                std::vector<std::string> keep_exact, bool is_deterministic, bool allows_tf32,
-                               const nb::dict& calibration) {
+                               const nb::dict& calibration, bool skip_padding) {
   std::vector<Example> examples;
   for (const auto& [name, read] : calibration) examples.push_back(example_from(nb::cast<std::string>(name), read));
   const auto hear = [&](const std::string& step) {
@@ -57,7 +57,7 @@ std::vector<std::string> build(const nb::bytes& archive, const nb::bytes& output
   return build_model(from, to,
                      {std::move(targets), freeze, std::move(format), std::move(passes), std::move(schemas), "the model",
                       hear, tuning != nullptr ? std::optional(*tuning) : std::nullopt, std::move(keep_exact),
-                      is_deterministic, allows_tf32, std::move(examples)})
+                      is_deterministic, allows_tf32, std::move(examples), skip_padding})
       .notes;
 }
 
@@ -65,7 +65,7 @@ std::vector<std::string> build(const nb::bytes& archive, const nb::bytes& output
 
 void bind_model_files(nb::module_& module) {
   module.def("build_model", build, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-             nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
+             nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
   module.def("composite_schemas", [] { return composites().schemas(); });
 }
 

@@ -95,7 +95,8 @@ void check_value(std::string_view name, nb::handle value) {
                           nb::try_cast(value, seconds) && seconds > 0 && seconds <= most_tuning_seconds,
                       "fusee: the option 'tuning_seconds' must be above 0 and at most {}, not {}.", most_tuning_seconds,
                       repr_of(value));
-  if (name == "cache" || name == "fallback" || name == "freeze" || (name == "capture" && !value.is_none()))
+  if (name == "cache" || name == "fallback" || name == "freeze" || name == "skip_padding" ||
+      (name == "capture" && !value.is_none()))
     require_type(nb::isinstance<nb::bool_>(value), name, "be True or False", value);
   if (name == "device" && !value.is_none())
     require<BadInput>(is_device_name(text_in(value)),

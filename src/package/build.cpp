@@ -132,7 +132,9 @@ class Builder {
   }
 
   TargetCode code_for(const std::string& target) {
-    CompileOptions options{.passes = {.enabled = options_.passes, .is_deterministic = options_.is_deterministic},
+    CompileOptions options{.passes = {.enabled = options_.passes,
+                                      .is_deterministic = options_.is_deterministic,
+                                      .skips_padding = options_.skip_padding},
                            .allows_tf32 = options_.allows_tf32};
     if (options_.freeze || !options_.weight_format.empty()) options.passes.freezing = freezing_;
     options.passes.freezing.calibrated.clear();

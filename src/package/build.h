@@ -34,6 +34,8 @@ struct BuildOptions {
   bool allows_tf32 = false;
   /// Calls to calibrate an integer format with.
   std::vector<Example> calibration;
+  /// Results are zeros at the positions that attention's masks hide.
+  bool skip_padding = false;
 };
 
 struct BuildReport {

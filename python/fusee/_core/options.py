@@ -30,6 +30,7 @@ class Options:
     mode: str = "default"
     passes: dict[str, bool] = field(default_factory=dict)
     quantize: str | None = None
+    skip_padding: bool = False
     splitting_ops: tuple[str, ...] = ()
     tuning_seconds: float = 10
     # These two are what the programs of one compiled model share. The second is set once that is warmed up.

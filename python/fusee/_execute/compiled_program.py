@@ -128,6 +128,7 @@ def compile_options(
         kept_exact=[position for position, label in weights.items() if label.matches(options.keep_exact)],
         is_deterministic=recorded.is_deterministic,
         allows_tf32=recorded.allows_tf32,
+        skips_padding=options.skip_padding,
     )
     if options.quantize and options.calibration and target is None:
         options.calibration.result.apply_to(compiling, recorded.names)

@@ -134,6 +134,7 @@ def export(model: Any, args: Any, kwargs: Any, path: Any, dynamic_shapes: Any, g
             options.keep_exact,
             *gpu_switches(),
             {name_of_example(number): partial(_inputs_of, call, number) for number, call in enumerate(examples)},
+            options.skip_padding,
         )
     for note in notes:
         warnings.warn(f"fusee: {note}.", UserWarning, stacklevel=3)

@@ -47,6 +47,8 @@ void add_build_options(CLI::App& command, cli::BuildArguments& build) {
       ->allow_extra_args(false);
   command.add_option("--calibration", build.calibration,
                      "For int8 and int4: files with the inputs of one typical call each");
+  command.add_flag("--skip-padding", build.options.skip_padding,
+                   "Give zeros at masked positions, and do not compute them");
   command.add_flag("--freeze", build.options.freeze, "Pack linear layers' weights, which is faster for a few tokens");
   command
       .add_option("--schema", build.options.schemas, "A custom operator's, as in 'my::f(Tensor x, int k=2) -> Tensor'")
