@@ -53,7 +53,14 @@ void bind_measurements(nb::module_& module) {
   nb::class_<Measurement>(module, "Measurement")
       .def(nb::init<std::vector<Note>, Footprint, decltype(Measurement::call_outs), decltype(Measurement::repeats),
                     std::string>())
-      .def_rw("calls", &Measurement::calls);
+      .def_rw("calls", &Measurement::calls)
+      .def_rw("padding", &Measurement::padding);
+  nb::class_<Padding>(module, "Padding")
+      .def(nb::init<double, double, std::string>())
+      .def_ro("tokens", &Padding::tokens)
+      .def_ro("skipped", &Padding::skipped)
+      .def_ro("obstacle", &Padding::obstacle)
+      .def("__repr__", nb::overload_cast<const Padding&>(summary));
 }
 
 }  // namespace
@@ -85,6 +92,7 @@ void bind_explaining(nb::module_& module) {
       .def_ro("seconds", &CompiledGraph::seconds)
       .def_ro("kernels", &CompiledGraph::kernels)
       .def_ro("memory", &CompiledGraph::memory)
+      .def_ro("padding", &CompiledGraph::padding)
       .def_prop_ro("alive", [](const CompiledGraph& graph) { return graph.memory.alive; })
       .def("totals", &CompiledGraph::totals)
       .def("__repr__", nb::overload_cast<const CompiledGraph&>(summary));

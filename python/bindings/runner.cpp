@@ -1,6 +1,7 @@
 // The per-call path from Python's arguments to a running Program.
 
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -169,6 +170,7 @@ class Runner {
     return positions;
   }
 
+  const std::string& padding_obstacle() const { return executable_->program().padding_obstacle; }
   std::vector<Note> notes() const { return notes_of(executable_->program()); }
   /// The id and the phase of each step that calls the host.
   std::vector<std::pair<int, int>> call_out_steps() const {
@@ -412,6 +414,7 @@ void bind_runner(nb::module_& module) {
       .def("run_timed", &Runner::run_timed)
       .def("written", &Runner::written)
       .def("notes", &Runner::notes)
+      .def("padding_obstacle", &Runner::padding_obstacle)
       .def("call_out_steps", &Runner::call_out_steps)
       .def("footprint", &Runner::footprint)
       .def("fits", &Runner::fits);

@@ -75,7 +75,7 @@ double median_of(const Measurement& measurement, Seconds seconds_of) {
 
 CompiledGraph graph_of(const Measurement& measured, Ceilings& ceilings, SourceReader source) {
   const bool is_on_cpu = measured.device.empty();
-  CompiledGraph graph{is_on_cpu ? "cpu" : measured.device, measured.calls, 0, {}, measured.memory};
+  CompiledGraph graph{is_on_cpu ? "cpu" : measured.device, measured.calls, 0, {}, measured.memory, measured.padding};
   if (!is_on_cpu) graph.seconds = median_of(measured, [](const auto& repeat) { return repeat.first; });
   size_t call_outs = 0;
   for (const Note& note : measured.notes) {
@@ -99,7 +99,8 @@ CompiledGraph graph_of(const Measurement& measured, Ceilings& ceilings, SourceRe
     kernel.name += fmt::format(" {}[{}]", name_of(note.dtype), join(note.sizes, spell));
     kernel.flops = note.flops;
     kernel.bytes = note.input_bytes + note.other_bytes;
-    if (is_on_cpu) ceilings.bound(kernel, note);
+    // The amounts are those of the whole padded batch.
+    if (is_on_cpu && measured.padding.skipped == 0) ceilings.bound(kernel, note);
   }
   return graph;
 }

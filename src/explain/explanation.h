@@ -41,6 +41,15 @@ struct Kernel {
   bool is_like(const Kernel& other) const { return name == other.name && origins == other.origins; }
 };
 
+/// What a program did about the padding of its batch.
+struct Padding {
+  /// In the call that was measured: the positions of the padded batch, and those that were not computed.
+  double tokens = 0;
+  double skipped = 0;
+  /// As in `Program`.
+  std::string obstacle;
+};
+
 struct CompiledGraph {
   std::string device;
   /// How often the model called it, and how long one call takes.
@@ -49,6 +58,7 @@ struct CompiledGraph {
   /// In the order in which they run.
   std::vector<Kernel> kernels;
   Footprint memory;
+  Padding padding;
 
   /// Kernels that are alike, counted and added up, the slowest first.
   std::vector<std::pair<int, Kernel>> totals() const;
@@ -90,6 +100,7 @@ struct Measurement {
   /// Empty for the CPU.
   std::string device;
   int calls = 0;
+  Padding padding;
 };
 
 /// Gives the text of a line in a file.

@@ -208,6 +208,9 @@ std::string as_html(const Explanation& explanation) {
   if (explanation.fallbacks.empty()) page += "<p>Nothing fell back.</p>\n";
   for (const std::string& reason : explanation.breaks)
     page += fmt::format("<p class=\"problem kernel\"><b>Graph break:</b> {}</p>\n", escaped(reason));
+  for (const CompiledGraph& graph : explanation.graphs)
+    if (const std::string padding = summary(graph.padding); !padding.empty())
+      page += fmt::format("<p>{}</p>\n", escaped(padding));
   for (int number = 0; const CompiledGraph& graph : explanation.graphs) page += Section(++number, graph).html();
   return page + weight_table(explanation) + "</body></html>\n";
 }

@@ -47,6 +47,13 @@ std::string summary(const Footprint& memory) {
       of(memory.inputs), of(memory.outputs), of(memory.constants), of(memory.arena), of(memory.temporaries));
 }
 
+std::string summary(const Padding& padding) {
+  if (!padding.obstacle.empty()) return "No padding was skipped, since " + padding.obstacle + ".";
+  if (padding.tokens == 0) return "";
+  return fmt::format("Skipped {:.0f}% of the tokens as padding: {} of {}.", 100 * padding.skipped / padding.tokens,
+                     padding.skipped, padding.tokens);
+}
+
 std::string weights_summary(const Explanation& explanation) {
   const std::optional<double>& error = explanation.calibrated_error;
   return fmt::format("Quantised {} of {}{}",

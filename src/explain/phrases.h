@@ -8,6 +8,8 @@ namespace fusee::explain {
 std::string summary(const Explanation& explanation);
 std::string summary(const CompiledGraph& graph);
 std::string summary(const Footprint& memory);
+/// Empty if the graph has no padded batch.
+std::string summary(const Padding& padding);
 std::string weights_summary(const Explanation& explanation);
 std::string outcome(const Weight& weight);
 std::string title(const Kernel& kernel);

@@ -30,6 +30,8 @@ std::string as_text(const Explanation& explanation) {
   for (const std::string& problem : explanation.fallbacks) lines.push_back("Fell back: " + problem);
   if (explanation.fallbacks.empty()) lines.emplace_back("Nothing fell back.");
   for (const std::string& reason : explanation.breaks) lines.push_back("Graph break: " + reason);
+  for (const CompiledGraph& graph : explanation.graphs)
+    if (std::string padding = summary(graph.padding); !padding.empty()) lines.push_back(std::move(padding));
   for (int number = 0; const CompiledGraph& graph : explanation.graphs) add_graph(lines, ++number, graph);
   if (!explanation.weights.empty()) lines.insert(lines.end(), {"", weights_summary(explanation) + ":"});
   for (const Weight& weight : explanation.weights)

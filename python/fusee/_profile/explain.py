@@ -122,9 +122,11 @@ class _MeasuredProgram:
                 tensor_in(result).untyped_storage().copy_(saved)
             given.rotate(-1)
 
+        earlier = _native.counters()
         results = runner.run(arguments, record)
         if results is None:
             return None
+        tokens = [_native.counters()[name] - earlier[name] for name in ("tokens", "tokens_skipped")]
         repeats: list[tuple[float, list[float]]] = []
         while len(repeats) < 3 or (len(repeats) < _REPEATS and sum(x for x, _ in repeats) < _SECONDS_PER_GRAPH):
             copies = tuple(_copy(before[i]) if i in before else value for i, value in enumerate(arguments))
@@ -136,6 +138,7 @@ class _MeasuredProgram:
         called = [(seconds[step], step in self._fallbacks) for step in runner.call_out_steps()]
         device = self._device.name if self._device else ""
         self.measurement = _native.Measurement(runner.notes(), runner.footprint(arguments), called, repeats, device)
+        self.measurement.padding = _native.Padding(*tokens, runner.padding_obstacle())
         return results
 
     def _wait(self) -> None:
