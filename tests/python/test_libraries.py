@@ -99,6 +99,24 @@ def test_five_batches_and_lengths_from_two_traces(load):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("load", [sentence_transformer, cross_encoder])
+def test_encode_and_predict_skip_the_padding(load):
+    model, use = load()
+    with counting() as grown:
+        assert_matches(use(traced(model), SENTENCES), use(model, SENTENCES), within=MODEL_BOUND)
+    assert grown["tokens_skipped"] > 0
+
+
+@pytest.mark.slow
+def test_encode_still_gives_token_embeddings():
+    model, _ = sentence_transformer()
+    run = traced(model)
+    run.encode(SENTENCES)
+    for got, want in zip(*(it.encode(SENTENCES, output_value="token_embeddings") for it in (run, model)), strict=True):
+        assert_matches(got, want, within=MODEL_BOUND)
+
+
+@pytest.mark.slow
 def test_a_transformers_pipeline_without_dynamo():
     pipe = hf.pipeline("text-classification", SENTIMENT, device="cpu")
     want = [answer["score"] for answer in pipe(SENTENCES)]

@@ -12,6 +12,7 @@ from fusee._core.internals import SUBMODULES, has_hooks
 from fusee._core.options import Options
 from fusee._direct.arguments import DynamicDims
 from fusee._direct.compiled_function import CompiledFunction
+from fusee._direct.pooled_results import key_read_by
 from fusee._direct.routing import Router
 from fusee._direct.snapshot import OWN_ATTRIBUTE
 
@@ -72,7 +73,7 @@ class CompiledModule(torch.nn.Module):
             routed = module.get_base_model() if is_delegated else module
             if id(routed) not in kept or not kept[id(routed)].serves(routed):
                 kept[id(routed)] = Router(routed, self.__dict__["_traced"].for_function)
-            with kept[id(routed)].installed():
+            with kept[id(routed)].installed(key_read_by(method, args, kwargs)):
                 result = method(*args, **kwargs)
             return self if result is module else result
 

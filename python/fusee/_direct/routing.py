@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fusee._core.locks import new_lock
+from fusee._direct.pooled_results import giving_only
 
 _INSTALLING = new_lock()
 
@@ -19,14 +20,16 @@ class Router:
     def __init__(self, module: torch.nn.Module, compile: Callable[[Any], Callable[..., Any]]) -> None:
         self._module, self._own, self.function = module, vars(module).get("forward"), module.forward
         self.stands_for_class = self._own is None
-        self._compiled = compile(self.function)
-        # A thread for each method that is running.
-        self._threads: list[int] = []
+        self._compile = compile
+        # By the one result that they give, or None for all.
+        self._compiled: dict[str | None, Callable[..., Any]] = {}
+        # For each method that is running, its thread and what it calls.
+        self._routes: list[tuple[int, Callable[..., Any]]] = []
         # Libraries read the signature of `forward` to learn what to pass.
         functools.update_wrapper(self, self.function, updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return (self._compiled if threading.get_ident() in self._threads else self.function)(*args, **kwargs)
+        return dict(self._routes).get(threading.get_ident(), self.function)(*args, **kwargs)
 
     def __reduce__(self) -> Any:
         """A copy that a method makes of its module gets the original."""
@@ -36,17 +39,20 @@ class Router:
         return module.forward is self or module.forward == self.function
 
     @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
+    def installed(self, key: str | None) -> Iterator[None]:
+        """With a `key`, `forward` gives only that one of its results."""
         attributes = vars(self._module)
         with _INSTALLING:
-            self._threads.append(threading.get_ident())
+            if key not in self._compiled:
+                self._compiled[key] = self._compile(giving_only(key, self.function) if key else self.function)
+            self._routes.append(route := (threading.get_ident(), self._compiled[key]))
             attributes["forward"] = self
         try:
             yield
         finally:
             with _INSTALLING:
-                self._threads.remove(threading.get_ident())
-                if not self._threads and attributes.get("forward") is self:
+                self._routes.remove(route)
+                if not self._routes and attributes.get("forward") is self:
                     if self._own is None:
                         del attributes["forward"]
                     else:
