@@ -5,13 +5,13 @@ import shutil
 import subprocess
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 
-from bench.architectures import Workload
+from bench.architectures import Inputs, Workload
 from bench.files import CHECKOUT, WorkloadFiles
 from bench.prepare import Preparer
 from bench.process import ProcessError, Worker, in_child
@@ -37,7 +37,13 @@ def built(workload: str) -> Workload:
 
 def make(files: WorkloadFiles, products: list[str]) -> dict[str, str]:
     """Makes the products that the cache lacks, and returns why some could not be made. The model stays in memory."""
-    model, inputs = built(files.name)
+    return make_from(files, products, *built(files.name), Preparer)
+
+
+def make_from(
+    files: WorkloadFiles, products: list[str], model: torch.nn.Module, inputs: Inputs, preparer: Callable[..., Preparer]
+) -> dict[str, str]:
+    """Like `make`, for a model that is not one of the workloads."""
     _drop_if_stale(files, _fingerprint(model, inputs))
     with ExitStack() as cleanup:
         worker = None
@@ -45,7 +51,7 @@ def make(files: WorkloadFiles, products: list[str]) -> dict[str, str]:
             print(f"{files.name}: preparing {product} (once)", file=sys.stderr, flush=True)
             if worker is None:
                 log = files.log(f"prepare-{product}")
-                worker = Worker(lambda: Preparer(files, model, inputs), [], {}, log, EXPORT_SECONDS)
+                worker = Worker(lambda: preparer(files, model, inputs), [], {}, log, EXPORT_SECONDS)
                 cleanup.callback(worker.close)
             try:
                 worker.ask("write", product=product)
