@@ -5,6 +5,7 @@ import inspect
 import pydoc_data.topics
 import re
 import sysconfig
+from collections.abc import Callable
 from importlib.resources import files
 from pathlib import Path
 
@@ -53,6 +54,20 @@ def passages() -> list[str]:
 def queries() -> list[str]:
     """Questions that `passages` should answer."""
     return Path(__file__).with_name("queries.txt").read_text("utf-8").splitlines()
+
+
+def searcher(texts: list[str]) -> Callable[[str, int], list[str]]:
+    """The function takes a query and a count, and gives that many of the texts, the best by TF-IDF first."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    index = TfidfVectorizer(stop_words="english", sublinear_tf=True)
+    vectors = index.fit_transform(texts)
+
+    def search(query: str, count: int) -> list[str]:
+        ranks = (-(index.transform([query]) @ vectors.T).toarray()[0]).argsort(kind="stable")
+        return [texts[rank] for rank in ranks[:count]]
+
+    return search
 
 
 def sentences() -> list[str]:

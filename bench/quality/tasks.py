@@ -65,16 +65,13 @@ def embedding(checkpoint: str) -> Task:
 
 
 def reranking(checkpoint: str) -> Task:
-    """As in a search engine, a query's passages are the best by TF-IDF, so that several are plausible."""
-    from sklearn.feature_extraction.text import TfidfVectorizer
-
+    """As in a search engine, a query's passages come from a first search, so that several are plausible."""
     tokenize = partial(_tokenized, hf.AutoTokenizer.from_pretrained(checkpoint))
-    passages, index = corpus.passages(), TfidfVectorizer(stop_words="english", sublinear_tf=True)
-    vectors = index.fit_transform(passages)
+    passages = corpus.passages()
+    best_passages = corpus.searcher(passages)
 
     def search(query: str) -> Call:
-        ranks = (-(index.transform([query]) @ vectors.T).toarray()[0]).argsort(kind="stable")
-        return tokenize([query] * PASSAGES_PER_QUERY, [passages[rank] for rank in ranks[:PASSAGES_PER_QUERY]])
+        return tokenize([query] * PASSAGES_PER_QUERY, best_passages(query, PASSAGES_PER_QUERY))
 
     calls = [search(query) for query in corpus.queries()]
     others = [search(" ".join(passage.split()[:8])) for passage in passages[:: len(passages) // 8]]
