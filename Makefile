@@ -16,7 +16,7 @@ CPP_FILES = $(shell find src include python tests/cpp tests/deploy tests/fuzz be
 # It lives in the environment, so that a new environment gets a new install.
 INSTALLED := .venv/fusee-installed
 
-.PHONY: help build demo test test-slow test-ways conformance sanitize fuzz install bench bench-operators bench-scaling bench-language bench-quality bench-deploy bench-serving bench-distributed gpu-check gpu-bundle lint format wheel install-check clean
+.PHONY: help build demo test test-slow test-ways conformance sanitize fuzz install bench bench-text bench-operators bench-scaling bench-language bench-quality bench-deploy bench-serving bench-distributed gpu-check gpu-bundle lint format wheel install-check clean
 .PHONY: setup setup-demo setup-test setup-bench setup-bench-language setup-lint setup-wheel
 # Set-up must come before the build; the builds are parallel within themselves.
 .NOTPARALLEL:
@@ -54,8 +54,12 @@ fuzz: setup-test build ## Run libFuzzer under ASan on each parser, for SECONDS e
 	@scripts/setup.sh --system-only fuzz
 	@scripts/fuzz.sh $(or $(SECONDS),600)
 
-bench: setup-bench build ## Time the fixed set of models, or any from timm or transformers, beside ONNX Runtime and OpenVINO (ARGS=--help)
+bench: setup-bench build ## Time the fixed set of models and the text jobs, or any model from timm or transformers, beside ONNX Runtime and OpenVINO (ARGS=--help)
 	@$(PY) -m bench $(ARGS)
+	@$(if $(ARGS),,$(PY) -m bench.text)
+
+bench-text: setup-bench build ## Time embedding, reranking, classifying and tagging on real checkpoints and text (ARGS=--help)
+	@$(PY) -m bench.text $(ARGS)
 
 bench-operators: setup build ## Time over 250 operators and fusions beside eager, worst first (ARGS=--help)
 	@$(PY) -m bench.operators $(ARGS)

@@ -1,0 +1,1 @@
+"""Jobs on real checkpoints and real text, in padded batches."""
