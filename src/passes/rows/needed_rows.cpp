@@ -69,14 +69,13 @@ class Analysis {
 
   bool is_only_needed_in_part(Node& node, const Axes& axes) {
     std::vector<Reader> readers;
-    std::vector<const Node*> bias_gathers;
     for (Node* user : users_.at(&node))
       for (size_t i = 0; i < user->operands.size(); ++i) {
         if (user->operands[i] != &node || takes_packed(*user, i, axes)) continue;
-        if (const auto gathered = user->op == Prim::gather && i == 0 ? gathered_axes(*user, axes) : std::nullopt;
-            gathered && only_biases_scores(*user, *gathered)) {
-          bias_gathers.push_back(user);
-        } else if (reads_some_rows({user, i}, axes)) {
+        // Relative positions' scores are gathered so, and attention reads them only within the spans.
+        const auto gathered = user->op == Prim::gather && i == 0 ? gathered_axes(*user, axes) : std::nullopt;
+        if (gathered && only_biases_scores(*user, *gathered)) continue;
+        if (reads_some_rows({user, i}, axes)) {
           readers.push_back({user, i});
         } else {
           if (rows.obstacle == nullptr && batch_.contextual.contains(&node) && !masks_rows(node, axes))
@@ -85,7 +84,6 @@ class Analysis {
         }
       }
     rows.readers.insert(rows.readers.end(), readers.begin(), readers.end());
-    rows.bias_gathers.insert(bias_gathers.begin(), bias_gathers.end());
     return true;
   }
 

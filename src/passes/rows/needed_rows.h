@@ -18,8 +18,6 @@ struct NeededRows {
   std::vector<Node*> attentions;
   /// Of packed values, by nodes that are not.
   std::vector<Reader> readers;
-  /// Gathers from packed values that only end in the masks of those attentions, as relative positions' scores do.
-  std::unordered_set<const Node*> bias_gathers;
   /// The last use that needs every row of a value from an attention, or null.
   const Node* obstacle = nullptr;
 };
