@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from bench import machine, products, race
+from bench.arguments import parse_checked
 from bench.files import CACHE, CHECKOUT, WorkloadFiles
 from bench.process import ProcessError
 from bench.workloads import BASIC
@@ -88,11 +89,7 @@ def main() -> None:
     add("--threads", type=int, help="default: one per core")
     add("--rounds", type=int, default=5, help="of starts; three times as many of calls (default: %(default)s)")
     add("--json", type=Path, metavar="FILE", help="also write the report here")
-    arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    if arguments.json and not arguments.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {arguments.json.parent}")
+    arguments = parse_checked(parser)
     try:
         threads = machine.pin(arguments.threads)
     except ValueError as error:

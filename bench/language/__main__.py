@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bench import machine
+from bench.arguments import parse_checked
 from bench.files import CACHE
 from bench.language import fusions, generation, start
 from bench.process import ProcessError
@@ -24,11 +25,7 @@ def main() -> None:
     add("--threads", type=int, help="default: one per core")
     add("--rounds", type=int, default=5, help="per engine and case (default: %(default)s)")
     add("--json", type=Path, metavar="FILE", help="also write the report here")
-    arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    if arguments.json and not arguments.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {arguments.json.parent}")
+    arguments = parse_checked(parser)
     try:
         threads = machine.pin(arguments.threads)
     except ValueError as error:

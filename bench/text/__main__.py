@@ -23,6 +23,7 @@ import transformers as hf
 
 from bench import machine, products
 from bench.answers import LEAST_COSINE, TOLERANCE, USABLE_COSINE
+from bench.arguments import parse_checked
 from bench.engines import ENGINES, OWN, PEERS, is_fusee
 from bench.files import WorkloadFiles, completed
 from bench.process import ProcessError, Worker
@@ -89,12 +90,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=7, help="default: %(default)s")
     add("--prepare", action="store_true", help="only export the models")
     add("--json", type=Path, metavar="FILE", help="also write the report here")
-    arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    if arguments.json and not arguments.json.parent.is_dir():
-        parser.error(f"there is no folder {arguments.json.parent}")
-    return arguments
+    return parse_checked(parser)
 
 
 def prepare(name: str, precisions: list[str]) -> LoadedJob:
