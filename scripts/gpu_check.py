@@ -37,6 +37,7 @@ def run(title: str, arguments: list[str], deadline: float, **variables: str) -> 
     say(title)
     path = os.pathsep.join(filter(None, [str(gpu_site.SITE), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"} | variables
+    environment["PATH"] = os.pathsep.join([str(gpu_site.SITE / "bin"), os.environ["PATH"]])
     process = subprocess.Popen(
         [sys.executable, *arguments], cwd=gpu_site.CHECKOUT, env=environment, start_new_session=True
     )

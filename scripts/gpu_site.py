@@ -32,8 +32,8 @@ def sources_digest() -> str:
     return digest.hexdigest()
 
 
-def build(python: str, folder: Path, definitions: dict[str, object]) -> None:
-    """Leaves the native module in an otherwise empty SITE."""
+def build(python: str, folder: Path, definitions: dict[str, object], targets: dict[str, str]) -> None:
+    """Leaves the targets in an otherwise empty SITE. Each is given with the component that installs it."""
     definitions = definitions | {
         "CMAKE_BUILD_TYPE": "Release",
         "Python_EXECUTABLE": python,
@@ -45,8 +45,8 @@ def build(python: str, folder: Path, definitions: dict[str, object]) -> None:
     shutil.rmtree(SITE, ignore_errors=True)
     for arguments in (
         ["-S", CHECKOUT, "-B", folder, "--log-level=WARNING", *generator, *options],
-        ["--build", folder, "--target", "_native", "--parallel", jobs],
-        ["--install", folder, "--component", "python", "--prefix", SITE],
+        ["--build", folder, "--target", *targets, "--parallel", jobs],
+        *(["--install", folder, "--strip", "--component", part, "--prefix", SITE] for part in targets.values()),
     ):
         if subprocess.call(["cmake", *map(str, arguments)]) != 0:
             sys.exit("Fusee could not be built.")
@@ -55,7 +55,7 @@ def build(python: str, folder: Path, definitions: dict[str, object]) -> None:
 def build_for_gpus_only() -> None:
     """Needs only a C++ compiler, CMake, nanobind and PyTorch, which has fmt's headers."""
     definitions = {"FUSEE_LLVM": "OFF", "FUSEE_CACHE": "OFF", "FUSEE_FMT_HEADERS": package_folder("torch") / "include"}
-    build(sys.executable, CHECKOUT / "build" / "gpu-source", definitions)
+    build(sys.executable, CHECKOUT / "build" / "gpu-source", definitions, {"_native": "python"})
 
 
 def add_python_files() -> None:
@@ -104,7 +104,8 @@ def main(python: str) -> None:
     digest = sources_digest()
     # With the same compiler as `make build`, ccache has nearly everything.
     os.environ.setdefault("CXX", sysconfig.get_config_var("CXX"))
-    build(path, CHECKOUT / "build" / "gpu-bundle", {"CMAKE_INSTALL_RPATH": "$ORIGIN"})
+    targets = {"_native": "python", "fusee_command": "command"}
+    build(path, CHECKOUT / "build" / "gpu-bundle", {"CMAKE_INSTALL_RPATH": "$ORIGIN/../fusee"}, targets)
     pack(digest)
 
 

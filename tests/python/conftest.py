@@ -25,6 +25,8 @@ if DEVICE == "cuda":
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    # Its tests are for the CPU, and import torchao, which `make gpu-check` does not ask for.
+    collect_ignore = ["test_quantized_models.py"]
 
 
 # Tests count what is compiled. Those about the cache give it a folder of their own.

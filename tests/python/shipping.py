@@ -3,6 +3,7 @@
 import copy
 import json
 import pathlib
+import shutil
 import subprocess
 import sys
 
@@ -15,7 +16,8 @@ from torch.utils._pytree import tree_leaves
 import fusee
 
 CHECKOUT = pathlib.Path(__file__).parents[2]
-COMMAND = pathlib.Path(sys.executable).with_name("fusee")
+# `make gpu-check` installs nothing beside Python, and puts the command on the path instead.
+COMMAND = shutil.which(pathlib.Path(sys.executable).with_name("fusee")) or shutil.which("fusee")
 # Compiling for both of the default targets would take twice as long.
 QUICK = {"target": "native"}
 
