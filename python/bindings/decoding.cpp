@@ -7,7 +7,7 @@
 #include "bindings.h"
 #include "bound_call.h"
 #include "core/error.h"
-#include "runtime/generation_settings.h"
+#include "generate/generation_settings.h"
 
 namespace nb = nanobind;
 

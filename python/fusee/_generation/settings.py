@@ -1,4 +1,4 @@
-"""A call's generation settings, merged as transformers merges them, for `src/runtime/generation_settings.h`."""
+"""A call's generation settings, merged as transformers merges them, for `src/generate/generation_settings.h`."""
 
 from dataclasses import dataclass
 from typing import Any

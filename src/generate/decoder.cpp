@@ -1,4 +1,4 @@
-#include "runtime/decoder.h"
+#include "generate/decoder.h"
 
 #include <algorithm>
 #include <cmath>

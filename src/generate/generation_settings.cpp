@@ -1,4 +1,4 @@
-#include "runtime/generation_settings.h"
+#include "generate/generation_settings.h"
 
 #include <algorithm>
 

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "runtime/sampling.h"
+#include "generate/sampling.h"
 
 namespace fusee {
 

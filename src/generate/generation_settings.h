@@ -1,7 +1,7 @@
 // transformers' settings for generation, by their names there, and the Decoder that honours them.
 #pragma once
 
-#include "runtime/decoder.h"
+#include "generate/decoder.h"
 
 namespace fusee {
 
