@@ -38,7 +38,9 @@ def main() -> None:
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
 
     start = time.perf_counter()
-    fusee.generate(model, prompt, 2, quantize="int8")
+    # Two rows also compile the step that checks guessed tokens.
+    for rows in (1, 2):
+        fusee.generate(model, prompt.repeat(rows, 1), 2, quantize="int8", share_prefixes=False)
     print(f"\nReady in {time.perf_counter() - start:.1f} s; later starts use the cache.\n> {question}")
     streamer = hf.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     start = time.perf_counter()

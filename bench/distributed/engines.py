@@ -51,6 +51,8 @@ class Fusee:
     def __init__(self, model: Any, **options: Any) -> None:
         self._model = model
         self._options: dict[str, Any] = options | {"fallback": False, "eos_token_id": None}
+        # The peers read each prompt whole, and take a step for each token.
+        self._options |= {"share_prefixes": False, "prompt_lookup_num_tokens": 0}
 
     def __call__(self, prompt: torch.Tensor, count: int) -> Outcome:
         clock, start = Clock(), time.perf_counter()

@@ -13,7 +13,10 @@ from fusee import _native
 from fusee._core.options import parse_options
 from fusee._direct.arguments import DynamicDims
 from fusee._direct.compiled_function import CompiledFunction, as_call
-from fusee._generation.decoding_step import Step, cache_shapes
+from fusee._generation.architecture import Architecture
+from fusee._generation.decoding_step import Step
+from fusee._generation.layout import POOLS, Layout
+from fusee._generation.steps import Steps
 
 # From the data sheet of the H100 SXM: dense bf16, and its memory.
 FLOPS, MEMORY_BYTES = 989e12, 3.35e12
@@ -51,14 +54,15 @@ def shard_of_70b(ranks: int) -> Any:
 def predictions(ranks: int) -> Iterator[tuple[str, str, float, float]]:
     """For each case and strategy: the bytes that a rank sends and the seconds, both for one token."""
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    step = Step(shard_of_70b(ranks))
-    fixed = DynamicDims(step.forward, dict.fromkeys(range(6)))
+    model, options = shard_of_70b(ranks), parse_options(None, {"fallback": False})
+    architecture = Architecture(model)
+    layout = Layout.guess(model, architecture, is_quantized=False)
+    steps, step = Steps(model, architecture, layout, options), Step(model, architecture, layout)
+    fixed = DynamicDims(step.forward, dict.fromkeys(("numbers", "tokens", "tables", "full")))
     for case, (batch, length) in CASES.items():
-        table = torch.empty(batch, CONTEXT, dtype=torch.int64)
-        shapes = [(batch, heads, CONTEXT, size) for heads, size in cache_shapes(step.model)]
-        caches = [[torch.empty(shape, dtype=torch.bfloat16) for shape in shapes] for _ in range(2)]
-        call = as_call((table[:, :length].clone(), torch.tensor(0), table.bool(), table, *caches), {})
-        loaded: Any = CompiledFunction(step, fixed, parse_options(None, {"fallback": False})).prepare(call)[0]
+        pools = {name: layout.tensors(name, batch * CONTEXT, "cpu") for name in POOLS}
+        call = as_call(steps.arguments(batch, length, CONTEXT, 0, pools), {})
+        loaded: Any = CompiledFunction(step, fixed, options).prepare(call)[0]
         for name, strategy in loaded.variant.strategies.items():
             seconds = strategy.predict_seconds([], link_of(ranks))
             yield case, name, strategy.bytes_sent([]) / (batch * length), seconds / (batch * length)

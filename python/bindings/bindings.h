@@ -19,14 +19,17 @@ inline void heed_signals() {
   if (PyErr_CheckSignals() != 0) throw nanobind::python_error();
 }
 
+/// Sends the Python error that is being handled past the code that catches `std::exception`.
+[[noreturn]] void rethrow_as_interrupt();
+
 void bind_assumptions(nanobind::module_& module);
 void bind_watching(nanobind::module_& module);
 void bind_calibrating(nanobind::module_& module);
 void bind_control_flow(nanobind::module_& module);
 void bind_compiling(nanobind::module_& module);
-void bind_decoding(nanobind::module_& module);
 void bind_devices(nanobind::module_& module);
 void bind_explaining(nanobind::module_& module);
+void bind_generating(nanobind::module_& module);
 void bind_library(nanobind::module_& module);
 void bind_loaded_model(nanobind::module_& module);
 void bind_measuring(nanobind::module_& module);

@@ -64,7 +64,7 @@ NB_MODULE(_native, module) {
   bind_snapshot(module);
   bind_trees(module);
   bind_transcript(module);
-  bind_decoding(module);
+  bind_generating(module);
   bind_library(module);
   bind_rewrites(module);
   bind_runner(module);

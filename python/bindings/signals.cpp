@@ -20,11 +20,15 @@ void run_signal_handlers() {
   try {
     heed_signals();
   } catch (const nb::python_error&) {
-    throw RaisedByHandler{std::current_exception()};  // NOLINT(bugprone-std-exception-baseclass)
+    rethrow_as_interrupt();
   }
 }
 
 }  // namespace
+
+void rethrow_as_interrupt() {
+  throw RaisedByHandler{std::current_exception()};  // NOLINT(bugprone-std-exception-baseclass)
+}
 
 void bind_signals() {
   set_interrupt_check(run_signal_handlers);

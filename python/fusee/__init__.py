@@ -11,9 +11,11 @@ from fusee._native import Explanation, Node, counters, synchronize
 from fusee._profile.benchmark import benchmark
 
 if TYPE_CHECKING:
+    from fusee._generation.engine import Engine
     from fusee._library.library import Library
 
 __all__ = [
+    "Engine",
     "Library",
     "Node",
     "benchmark",
@@ -30,7 +32,11 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """`Library` needs PyTorch, which `import fusee` does not load."""
+    """These need PyTorch, which `import fusee` does not load."""
+    if name == "Engine":
+        from fusee._generation.engine import Engine
+
+        return Engine
     if name == "Library":
         from fusee._library.library import Library
 
@@ -79,8 +85,9 @@ def generate(
     # As in transformers, None unsets what the config says.
     if max_new_tokens is not ...:
         settings_and_options["max_new_tokens"] = max_new_tokens
+    named = {"generation_config": generation_config, "seed": seed, "streamer": streamer}
     return generate(
-        model, input_ids, attention_mask, generation_config, seed, streamer, stopping_criteria, settings_and_options
+        model, input_ids, attention_mask, settings_and_options | named | {"stopping_criteria": stopping_criteria}
     )
 
 

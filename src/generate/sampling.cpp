@@ -7,7 +7,7 @@
 
 #include "core/error.h"
 
-namespace fusee {
+namespace fusee::generate {
 namespace {
 
 /// A whole vocabulary of tokens that lie this far below the best is less likely than one draw in 10^7.
@@ -51,15 +51,6 @@ int64_t likeliest(std::span<const float> logits) {
   return best;
 }
 
-void penalize(std::span<float> logits, std::span<const int64_t> earlier, float penalty) {
-  std::vector<bool> is_done(logits.size());
-  for (int64_t token : earlier) {
-    if (token >= std::ssize(logits) || is_done[token]) continue;
-    is_done[token] = true;
-    logits[token] = logits[token] < 0 ? logits[token] * penalty : logits[token] / penalty;
-  }
-}
-
 /// Those that `top_k` leaves, with their logits.
 std::vector<Candidate> candidates_in(std::span<const float> logits, float floor, int64_t top_k) {
   std::vector<Candidate> candidates;
@@ -99,9 +90,25 @@ void keep_nucleus(std::vector<Candidate>& candidates, float top_p) {
 
 }  // namespace
 
-int64_t choose_token(std::span<float> logits, std::span<const int64_t> earlier, const Sampling& sampling,
-                     std::mt19937_64& random) {
-  if (sampling.repetition_penalty != 1) penalize(logits, earlier, sampling.repetition_penalty);
+Tokens likeliest_tokens(std::span<const float> scores, size_t count) {
+  if (scores.empty()) return {};
+  require(!std::isnan(scores[likeliest(scores)]), "fusee: cannot rank the tokens, since a score is NaN");
+  std::vector<Candidate> candidates = candidates_in(scores, -INFINITY, static_cast<int64_t>(count));
+  std::sort(candidates.begin(), candidates.end());
+  Tokens tokens;
+  for (size_t i = 0; i < std::min(count, candidates.size()); ++i) tokens.push_back(candidates[i].token);
+  return tokens;
+}
+
+void log_softmax(Scores logits) {
+  const float highest = logits[likeliest(logits)];
+  double total = 0;
+  for_each_above(logits, highest - negligible_gap, [&](int64_t token) { total += std::exp(logits[token] - highest); });
+  const auto log_total = static_cast<float>(std::log(total));
+  for (float& logit : logits) logit = logit - highest - log_total;
+}
+
+int64_t choose_token(std::span<const float> logits, const Sampling& sampling, std::mt19937_64& random) {
   const int64_t best = likeliest(logits);
   if (sampling.temperature == 0) return best;
   const float highest = logits[best];
@@ -121,4 +128,4 @@ int64_t choose_token(std::span<float> logits, std::span<const int64_t> earlier, 
   return best;
 }
 
-}  // namespace fusee
+}  // namespace fusee::generate

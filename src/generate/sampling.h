@@ -1,16 +1,13 @@
 #pragma once
 
-#include <cstdint>
 #include <random>
-#include <span>
-#include <vector>
 
-namespace fusee {
+#include "generate/tokens.h"
+
+namespace fusee::generate {
 
 /// How a token is chosen from logits. The steps come in the order of these members, as they do in transformers.
 struct Sampling {
-  /// Divides the positive logits of tokens that have occurred, and multiplies the negative ones.
-  float repetition_penalty = 1;
   /// At 0 the likeliest token is taken.
   float temperature = 0;
   /// 0 keeps all. Tokens that tie with the last one stay.
@@ -21,8 +18,12 @@ struct Sampling {
   float min_p = 0;
 };
 
-/// `earlier` are the sequence's tokens so far. It changes `logits`. Throws if it is to draw from NaN or infinity.
-int64_t choose_token(std::span<float> logits, std::span<const int64_t> earlier, const Sampling& sampling,
-                     std::mt19937_64& random);
+/// Throws if it is to draw from NaN or infinity.
+int64_t choose_token(std::span<const float> logits, const Sampling& sampling, std::mt19937_64& random);
 
-}  // namespace fusee
+/// At most `count` of those whose scores are above minus infinity, the best first. Throws at a NaN.
+Tokens likeliest_tokens(std::span<const float> scores, size_t count);
+
+void log_softmax(Scores logits);
+
+}  // namespace fusee::generate

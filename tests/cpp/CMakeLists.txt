@@ -11,7 +11,7 @@ add_executable(fusee_tests ${sources})
 # Test code is mostly assertion macros, which take far longer to optimise than to run.
 target_compile_options(fusee_tests PRIVATE -O0)
 target_precompile_headers(fusee_tests PRIVATE ${common_headers} <gtest/gtest.h>)
-target_link_libraries(fusee_tests PRIVATE fusee_compile fusee_simulator GTest::gtest_main rapidcheck)
+target_link_libraries(fusee_tests PRIVATE fusee_compile fusee_generate fusee_simulator GTest::gtest_main rapidcheck)
 
 if(FUSEE_FILES)
   target_link_libraries(fusee_tests PRIVATE fusee_tune)

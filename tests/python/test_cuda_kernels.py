@@ -14,7 +14,9 @@ from test_generate import load
 from bench.workloads import BASIC, construct
 from fusee import _native
 from fusee._core.options import Options
-from fusee._generation.generate import Generator
+from fusee._generation.architecture import Architecture
+from fusee._generation.layout import Layout
+from fusee._generation.steps import Steps
 
 pytestmark = [needs_fusee, cpu_only]
 
@@ -73,14 +75,12 @@ def test_workloads(name, dtype, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("length, quantize", [(1, "int4"), pytest.param(9, None, marks=pytest.mark.slow)])
 def test_a_step_of_generation(length, quantize, tmp_path, no_grad):
-    generator = Generator(load("llama").to("meta", torch.bfloat16), Options(quantize=quantize))
-    tokens = torch.zeros(1, length, dtype=torch.int64)
-    with torch.device("meta"):
-        mask = torch.ones(1, 64, dtype=torch.bool)
-        caches = [[torch.zeros(1, heads, 64, size).bfloat16() for heads, size in generator._shapes] for _ in range(2)]
-        state = torch.zeros((), dtype=torch.int64), mask, mask.long(), *caches
-    step = planned_for_cuda(generator._traced_for(1, length), tokens, *state).build
+    model = load("llama").to("meta", torch.bfloat16)
+    architecture = Architecture(model)
+    steps = Steps(model, architecture, Layout.guess(model, architecture, bool(quantize)), Options(quantize=quantize))
+    arguments = steps.arguments(1, length, 64, 0, steps.new_pools(100))
+    step = planned_for_cuda(steps.for_sizes(1, length), *arguments).build
     assert step.place.type == "cuda" and not step.call_outs
-    # The native loop reads the logits, and writes the tokens, in the host's memory.
-    assert step.signature.host_inputs == step.signature.host_outputs == [0]
+    # The native loop reads the logits, and writes the tokens and tables, in the host's memory.
+    assert step.signature.host_inputs == [0, 1, 2] and step.signature.host_outputs == [0]
     assert not [each.name for each in step.program.device_functions if spills(each, tmp_path / "kernel.cubin")]

@@ -265,8 +265,7 @@ def with_unmasked_attention():
         (lambda: tiny("llama", is_causal=False), "bidirectional"),
         (lambda: tiny("gemma", use_bidirectional_attention=True), "bidirectional"),
         (lambda: tiny("bert"), "bidirectional"),
-        (lambda: tiny("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "dynamic RoPE"),
-        (lambda: tiny("lfm2", layer_types=["conv", "full_attention"]), "layers all keep keys and values"),
+        (lambda: tiny("qwen3", layer_types=["indexed_attention", "full_attention"]), "type 'indexed_attention'"),
         (lambda: tiny("openai-gpt"), "not known to work with a cache of a fixed size"),
         (lambda: OwnInputs(CONFIGS["llama"]).eval(), "its own prepare_inputs_for_generation"),
         (lambda: WithoutCache(CONFIGS["llama"]).eval(), "leaves the cache that it is given unused"),
@@ -328,7 +327,7 @@ def test_streaming_and_two_ways_to_cancel():
 def test_what_it_refuses(monkeypatch):
     model, tokens = llama(), prompts(2, 4)
     refusals = {
-        "cannot honour num_beams=4": lambda: generate(model, tokens, num_beams=4),
+        "cannot honour num_beams=4 with do_sample": lambda: generate(model, tokens, num_beams=4, do_sample=True),
         "cannot honour max_time=0": lambda: generate(model, tokens, max_time=0),
         "cannot honour cache_implementation": lambda: generate(model, tokens, cache_implementation="quantized"),
         "cannot honour typical_p": lambda: generate(model, tokens, do_sample=True, typical_p=0.5),
@@ -345,8 +344,8 @@ def test_what_it_refuses(monkeypatch):
     for message, call in refusals.items():
         with pytest.raises((ValueError, TypeError, IndexError), match=message):
             call()
-    monkeypatch.setattr(model.generation_config, "no_repeat_ngram_size", 2)
-    with pytest.raises(ValueError, match="pass no_repeat_ngram_size=None"):
+    monkeypatch.setattr(model.generation_config, "guidance_scale", 2)
+    with pytest.raises(ValueError, match="pass guidance_scale=None"):
         generate(model, tokens)
 
 

@@ -66,7 +66,8 @@ def test_transformers_own_plan(ranks, passes, tmp_path):
         assert isinstance(model.model.layers[0].mlp.up_proj.weight, DTensor)
         with counting() as grown:
             greedy = fusee.generate(model, prompt, fallback=False, passes=passes, **settings)
-        assert grown["graphs"] == 2 and (grown["rewrites.sequence_parallel"] >= 4 or not passes)
+        assert grown["graphs"] == 2 + (grown["generation.guessed_tokens"] > 0)
+        assert grown["rewrites.sequence_parallel"] >= 4 or not passes
         torch.manual_seed(dist.get_rank())
         drawn = fusee.generate(model, prompt, fallback=False, passes=passes, do_sample=True, temperature=5, **settings)
         return greedy.tolist(), drawn.tolist()

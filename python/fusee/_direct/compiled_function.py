@@ -91,7 +91,7 @@ class CompiledFunction:
                 return self._let_model_catch(error, binding.loaded, call)
             if values is False:
                 break
-        if found := self._find(call):
+        if found := self.find(call):
             try:
                 return found[0].run(found[1], call)
             except (IndexError, RuntimeError) as error:
@@ -105,18 +105,18 @@ class CompiledFunction:
         try:
             # A trace makes enough objects to start a full collection, which takes as long as the trace itself.
             with collector_paused():
-                answer = None if self._find(call) or self._other_for(call) else self._witness_call(call)
+                answer = None if self.find(call) or self._other_for(call) else self._witness_call(call)
         finally:
             TRACING.release()
         return answer[0] if answer else self(*args, **kwargs)
 
     def prepare(self, call: Call) -> Found:
         """Makes no call: its witness is a dry run. Raises Unsupported if no plan can serve."""
-        if found := self._find(call):
+        if found := self.find(call):
             return found
         self._calibrate()
         with TRACING, collector_paused():
-            while not (found := self._find(call)):
+            while not (found := self.find(call)):
                 arguments = self._admit(call)
                 self._add_plan(self._witness(call, arguments, is_dry=True), arguments)
             return found
@@ -157,7 +157,7 @@ class CompiledFunction:
             leaves[number] = size if rows is None else old.index_select(dim, rows).contiguous()
         return arguments.tree.build(iter(leaves))
 
-    def _find(self, call: Call) -> Found | None:
+    def find(self, call: Call) -> Found | None:
         for old in self._bindings:
             if old.loaded.match(call, (), {}) is None:
                 continue

@@ -17,7 +17,12 @@ _TRUSTED = (
 )
 _EXCEPTED = (
     *("numpy.random", "numpy.lib._npyio_impl", "numpy.lib.npyio", "importlib.resources"),
-    *("torch.nn.attention.flex_attention", "fusee._generation.decoding_step", "fusee._aten.padded_encoder"),
+    *(
+        "torch.nn.attention.flex_attention",
+        "fusee._generation.decoding_step",
+        "fusee._generation.rope",
+        "fusee._aten.padded_encoder",
+    ),
     *(f"torch.distributed.{name}" for name in ("algorithms", "checkpoint", "fsdp", "pipelining", "rpc")),
     *names.UNTRUSTED_MODULES,
 )

@@ -1,18 +1,20 @@
-"""Where a transformers model gives other tokens over Fusee's KV cache than in `model.generate`.
+"""What the engine has to know of a transformers model, and where that would give other tokens than `model.generate`.
 
-`model.generate` reads a prompt at once, into a cache that grows. Fusee reads it in parts, into a cache of a fixed size.
+`model.generate` reads a prompt at once, into a cache that grows. Fusee reads it in parts, into a cache with spare keys.
 Most models cannot tell the difference. The others are either made up for, or refused here.
 """
 
 import functools
+import inspect
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import GenerationMixin
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from fusee import _native
+from fusee._generation.rope import kinds_of_rope
 
 # transformers marks the models that work with a cache of a fixed size. These lack the mark, but have been compared.
 _ENCODERS = {
@@ -23,7 +25,18 @@ _UNMARKED = _ENCODERS | {
     *("aria_text", "ctrl", "dbrx", "doge", "ergo", "fuyu", "gpt_neo", "jetmoe", "moshi", "moss_transcribe_diarize"),
     *("mvp", "plbart", "trocr"),
 }
-_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
+# For each type of layer: whether it has keys, whether it has a state, and the name of its window in the config.
+_LAYER_TYPES: dict[str, tuple[bool, bool, str | None]] = {
+    "full_attention": (True, False, None),
+    "sliding_attention": (True, False, "sliding_window"),
+    "chunked_attention": (True, False, "attention_chunk_size"),
+    **dict.fromkeys(("conv", "linear_attention", "mamba"), (False, True, None)),
+    "hybrid": (True, True, None),
+    "hybrid_sliding": (True, True, "sliding_window"),
+    **dict.fromkeys(("moe", "mlp"), (False, False, None)),
+}
+# These ask their cache for its length, but use it only if they get no positions, or only for distances.
+_HARMLESS_LENGTH = {"t5", "mt5", "umt5", "opt"}
 _WINDOW_MASKS = {
     "sliding_window": "create_sliding_window_causal_mask",
     "attention_chunk_size": "create_chunked_causal_mask",
@@ -32,12 +45,16 @@ _WINDOW_MASKS = {
 _GENERATION_METHODS = [name for name in vars(GenerationMixin) if callable(getattr(GenerationMixin, name))]
 # These throw the cache away when the sequence outgrows the original context, and read it all again.
 _REREADING = {f"{name}ForCausalLM.prepare_inputs_for_generation" for name in ("Phi3", "Phi4Multimodal", "Phimoe")}
-# These only deal with inputs other than tokens.
+# These only deal with inputs other than tokens, ask for fewer logits, or drop a mask that shows all.
 _HARMLESS = {
     f"{name}.prepare_inputs_for_generation"
     for name in (
         *("CTRLLMHeadModel", "RoCBertForCausalLM", "Gemma3ForConditionalGeneration"),
         *("Gemma4ForConditionalGeneration", "Gemma4UnifiedForConditionalGeneration"),
+        *(
+            f"{kind}ForCausalLM"
+            for kind in ("Mamba", "Mamba2", "FalconMamba", "Bamba", "FalconH1", "NemotronH", "Zamba2")
+        ),
     )
 }
 
@@ -53,49 +70,83 @@ def layer_configs(model: Any) -> list[Any]:
     return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
 
 
+def cache_argument(model: Any) -> str:
+    parameters = inspect.signature(type(base_model(model)).forward).parameters
+    return next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
+
+
+class LayerKind(NamedTuple):
+    config: Any
+    has_keys: bool
+    has_state: bool
+    # How many keys its masks show a query, or 0 for all.
+    window: int
+
+
 class Architecture:
     """It is made anew for each call, since a config may change. Raises `Unsupported` for a model that is refused."""
 
     def __init__(self, model: Any) -> None:
         self._model, self._configs = base_model(model), layer_configs(model)
+        config, kind = self._configs[0], self._model.config.model_type
         self._overrides = _overridden_methods(self._model)
+        self._types = self._layer_types()
+        self.has_encoder: bool = getattr(self._model.config, "is_encoder_decoder", False)
+        self.has_states = any(_LAYER_TYPES.get(name, (False, False))[1] for name in self._types)
         if problem := self._problem() or _adapter_problem(model):
             raise _native.Unsupported(problem)
-        limits = [rope["original_max_position_embeddings"] for rope in self._ropes() if _is_long(rope)]
-        # Past this length, long RoPE takes other frequencies for all the tokens of a call of `forward`.
-        self.rope_limit: int | None = min(limits, default=None)
-        # The length of a sequence at which all of it is read again.
-        self.rereads_at: int | None = None
-        if limits and self._overrides & _REREADING:
-            self.rereads_at = getattr(self._model.config, "original_max_position_embeddings", min(limits)) + 1
-        # GPT-Neo slices its table of masks by the cache's size.
-        config = self._model.config
-        self.most_slots: int | None = config.max_position_embeddings if config.model_type == "gpt_neo" else None
+        self.layers = self._layers()
+        self.logit_count: int = config.vocab_size
+        embedding = (self._model.get_decoder() if self.has_encoder else self._model).get_input_embeddings()
+        self.vocabulary: int = getattr(embedding, "num_embeddings", config.vocab_size)
+        self.context: int = max(getattr(config, "max_position_embeddings", None) or 0, 0)
+        self._set_rope_limits()
+        # GPT-Neo cuts its window out of a table by the numbers of queries and keys. States take the mask's end.
+        self.most_keys: int | None = config.max_position_embeddings if kind == "gpt_neo" else None
+        self.ends_with_queries = kind == "gpt_neo" or self.has_states
+        self.longest_chunk = _scan_chunk(config) if self.has_states else None
+        self.has_harmless_length = kind in _HARMLESS_LENGTH or self.ends_with_queries
+        takes_positions = "position_ids" in inspect.signature(type(self._model).forward).parameters
+        self.may_ignore_padding = self.has_harmless_length or (takes_positions and not self.has_encoder)
 
-    def check_call(self, mask: torch.Tensor, longest: int, settings: dict[str, Any]) -> None:
+    @property
+    def facts(self) -> Any:
+        """All that compiled steps and their pools are made for, besides what their traces watch."""
+        layers = [layer[1:] for layer in self.layers]
+        rope = self.rope_limit, self.has_dynamic_rope, self.rereads_at
+        return layers, rope, self.vocabulary, self.context, self._model.dtype, self._model.device
+
+    def check_length(self, longest: int, settings: dict[str, Any]) -> None:
         """Refuses what only some calls run into. `longest` is the length that the sequences may reach."""
         # The last token is never read.
-        slots, windows = longest - 1, self._windows()
-        for name, size in windows.items():
+        slots = longest - 1
+        for name, size in self._windows().items():
             if slots > size and not self._masks_window(name):
                 raise _native.Unsupported(
                     f"its config has {name}={size}, which its masks leave out, and the sequences may grow longer"
                 )
-        if self.most_slots is not None and slots > self.most_slots:
-            raise ValueError(f"fusee.generate: this model reads at most {self.most_slots} tokens, not {slots}.")
+        if self.most_keys is not None and slots > self.most_keys:
+            raise ValueError(f"fusee.generate: this model reads at most {self.most_keys} tokens, not {slots}.")
         if self.rope_limit is not None and slots > self.rope_limit:
             for name, neutral in (("use_cache", True), ("prefill_chunk_size", None)):
                 if settings[name] != neutral:
                     raise ValueError(
-                        f"fusee.generate cannot honour {name}={settings[name]!r} with long RoPE past "
-                        f"{self.rope_limit} tokens. Use model.generate, or pass {name}={neutral}."
+                        f"fusee.generate cannot honour {name}={settings[name]!r} with "
+                        f"{'dynamic' if self.has_dynamic_rope else 'long'} RoPE past {self.rope_limit} tokens. "
+                        f"Use model.generate, or pass {name}={neutral}."
                     )
+
+    def check_prompts(self, mask: torch.Tensor) -> None:
         # What attention gives for a token that sees no other depends on the size of the cache.
+        windows = self._windows()
         reach = 1 if "attention_chunk_size" in windows else min(windows.values(), default=mask.shape[1])
         if self._model.config.model_type == "gpt_neo":
             reach = self._model.config.window_size
         if not mask[:, -reach:].any(1).all():
             raise ValueError("fusee.generate: a prompt ends in padding that sees no token. Pad on the left.")
+        # transformers hides padding from a state only in steps of several tokens.
+        if self.has_states and (mask[:, :-1] & ~mask[:, 1:]).any():
+            raise ValueError("fusee.generate: a model with recurrent layers takes padding only on the left.")
 
     def prepare_rope(self) -> None:
         """Long RoPE stores its second frequencies in the module on its first run, which a compiled step may not do."""
@@ -103,22 +154,59 @@ class Architecture:
             return
         position = torch.zeros(1, 1, dtype=torch.int64, device=self._model.device)
         for module in self._model.modules():
-            kinds = getattr(module, "rope_type", None)
-            for layer_type, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
+            for layer_type, kind in kinds_of_rope(module).items():
                 stored = f"{layer_type}_long_inv_freq" if layer_type else "long_inv_freq"
                 if kind == "longrope" and not hasattr(module, stored):
                     module(position.float(), position, *([layer_type] if layer_type else []))
 
+    def _set_rope_limits(self) -> None:
+        limits = [rope["original_max_position_embeddings"] for rope in self._ropes() if _is_long(rope)]
+        dynamic = [rope for rope in self._ropes() if rope.get("rope_type") == "dynamic"]
+        # Past this length, RoPE takes other frequencies for all the tokens of a call of `forward`.
+        self.rope_limit: int | None = min([*limits, *[self.context] * len(dynamic)], default=None)
+        self.has_dynamic_rope = bool(dynamic) or len(set(limits)) > 1
+        self.context = int(self.context * min((rope["factor"] for rope in dynamic), default=1))
+        # The length of a sequence at which all of it is read again.
+        self.rereads_at = 0
+        if limits and self._overrides & _REREADING:
+            self.rereads_at = getattr(self._model.config, "original_max_position_embeddings", min(limits)) + 1
+
+    def _layer_types(self) -> list[str]:
+        config = self._configs[0]
+        if types := getattr(config, "layer_types", None):
+            return list(types)
+        count = getattr(config, "num_decoder_layers", None) or getattr(config, "num_hidden_layers", 0)
+        configs = self._configs if len(self._configs) > 1 else self._configs * count
+        windows = [(name, window) for name, (_, _, window) in _LAYER_TYPES.items() if window]
+        return [
+            next((name for name, size in windows if getattr(each, size, None)), "full_attention") for each in configs
+        ]
+
+    def _layers(self) -> list[LayerKind]:
+        configs = self._configs if len(self._configs) > 1 else self._configs * len(self._types)
+        named = {window for name in self._types if (window := _LAYER_TYPES[name][2])}
+        masked = {name for name in named if self._masks_window(name)}
+        layers = []
+        for config, name in zip(configs, self._types, strict=True):
+            has_keys, has_state, window = _LAYER_TYPES[name]
+            size = getattr(config, window, None) if window in masked else None
+            layers.append(LayerKind(config, has_keys, has_state, size or 0))
+        return layers
+
     def _problem(self) -> str | None:
         model, config = self._model, self._configs[0]
         name, kind = type(model).__name__, model.config.model_type
+        if unknown := set(self._types) - _LAYER_TYPES.keys():
+            return f"{name} has layers of the type {min(unknown)!r}, whose cache the engine lacks"
+        has_keys = any(_LAYER_TYPES[each][0] for each in self._types)
         if (
-            set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES
-            or getattr(model.config, "is_encoder_decoder", False)
+            not self._types
             or getattr(config, "cross_attention_layers", None)
-            or not hasattr(config, "num_attention_heads")
+            or (has_keys and not hasattr(config, "num_attention_heads"))
         ):
-            return f"{name} is not a decoder whose layers all keep keys and values"
+            return f"{name} is not a decoder whose layers keep keys and values, or a state, in transformers' cache"
+        if self.has_encoder and model.main_input_name != "input_ids":
+            return f"its encoder takes {model.main_input_name}, and not tokens"
         if (
             not getattr(config, "is_causal", True)
             or getattr(config, "use_bidirectional_attention", None) in (True, "all")
@@ -126,17 +214,19 @@ class Architecture:
         ):
             return "its config makes attention bidirectional"
         if (
-            not (getattr(model, "_can_compile_fullgraph", False) or kind in _UNMARKED)
+            not (getattr(model, "_can_compile_fullgraph", False) or kind in _UNMARKED or self.has_states)
             or (kind == "trocr" and not config.use_learned_position_embeddings)
             or (kind == "doge" and config.is_moe)
         ):
             return f"this {name} is not known to work with a cache of a fixed size"
-        if config._attn_implementation not in ALL_MASK_ATTENTION_FUNCTIONS:
+        if has_keys and config._attn_implementation not in ALL_MASK_ATTENTION_FUNCTIONS:
             return f"its attention, {config._attn_implementation!r}, gets no mask to hide the cache's empty slots"
         if unknown := self._overrides - _REREADING - _HARMLESS:
             return f"it generates in a way of its own, through {min(unknown)}"
-        if any("dynamic" in rope.get("rope_type", "") for rope in self._ropes()):
-            return "dynamic RoPE changes its frequencies as the sequence grows"
+        if unknown := {kind for rope in self._ropes() if "dynamic" in (kind := rope.get("rope_type", ""))} - {
+            "dynamic"
+        }:
+            return f"its RoPE of the type {min(unknown)!r} changes its frequencies in a way of its own"
         return None
 
     def _ropes(self) -> list[dict[str, Any]]:
@@ -160,6 +250,14 @@ class Architecture:
         classes = {base for kind in set(map(type, self._model.modules())) for base in kind.__mro__}
         sources = {sys.modules.get(kind.__module__) for kind in classes}
         return name in _WINDOW_MASKS and any(_WINDOW_MASKS[name] in vars(source) for source in sources if source)
+
+
+def _scan_chunk(config: Any) -> int:
+    """A recurrent model reads a prompt one chunk of its scan at a time, so that no trace loops over the chunks."""
+    # Under a trace, these take a scan that takes a function. Their step for one token has none.
+    if hasattr(config, "use_associative_scan"):
+        return 1
+    return min(getattr(config, name, None) or 64 for name in ("chunk_size", "mamba_chunk_size"))
 
 
 def _is_long(rope: dict[str, Any]) -> bool:

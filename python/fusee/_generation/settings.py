@@ -1,4 +1,4 @@
-"""A call's generation settings, merged as transformers merges them, for `src/generate/generation_settings.h`."""
+"""A call's generation settings, merged as transformers merges them, for `src/generate/settings.h`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +9,7 @@ from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria, 
 from fusee import _native
 
 # Each of these is a token or several.
-_TOKENS = [f"{kind}_token_id" for kind in ("eos", "pad", "forced_bos", "forced_eos")]
+_TOKENS = [f"{kind}_token_id" for kind in ("eos", "pad", "bos", "decoder_start", "forced_bos", "forced_eos")]
 _TOKENS += ["suppress_tokens", "begin_suppress_tokens"]
 # With the values at which they do nothing. None stands for those.
 _HONOURED: dict[str, Any] = {
@@ -21,27 +21,33 @@ _HONOURED: dict[str, Any] = {
     "top_p": 1.0,
     "min_p": 0.0,
     "repetition_penalty": 1.0,
-    # These two change tokens only under long RoPE, which `Architecture.check_call` sees to.
+    "no_repeat_ngram_size": 0,
+    **dict.fromkeys(("bad_words_ids", "sequence_bias", "stop_strings"), ()),
+    **dict.fromkeys(("num_beams", "num_return_sequences", "length_penalty"), 1),
+    **dict.fromkeys(("early_stopping", "renormalize_logits", "return_dict_in_generate"), False),
+    **dict.fromkeys(("output_scores", "output_logits"), False),
+    "prompt_lookup_num_tokens": None,
+    # These two change tokens only under long RoPE, which `Architecture.check_length` sees to.
     "use_cache": False,
     "prefill_chunk_size": None,
 }
 # transformers' defaults, where they do something.
 _DEFAULTS = {"top_k": 50, "use_cache": True}
-# These change no token, or only along with a refused setting: beams, an assistant, a quantised cache, a result dict.
+# These change no token, or only along with a refused setting: groups of beams, or a quantised cache.
 _WITHOUT_EFFECT = {
-    *("bos_token_id", "decoder_start_token_id", "cache_config", "max_cache_len", "continuous_batching_config"),
-    *("compile_config", "disable_compile", "transformers_version", "low_memory", "renormalize_logits"),
-    *("early_stopping", "length_penalty", "diversity_penalty", "num_assistant_tokens", "num_assistant_tokens_schedule"),
-    *("assistant_confidence_threshold", "assistant_lookbehind", "target_lookbehind", "assistant_ensemble_weight"),
-    *("max_matching_ngram_size", "output_scores", "output_logits", "output_attentions", "output_hidden_states"),
+    *("cache_config", "max_cache_len", "continuous_batching_config", "compile_config", "disable_compile"),
+    *("transformers_version", "low_memory", "diversity_penalty", "num_assistant_tokens"),
+    *("num_assistant_tokens_schedule", "assistant_confidence_threshold", "assistant_lookbehind", "target_lookbehind"),
+    *("max_matching_ngram_size",),
 }
+_ONLY_FOR_RESULT_DICTS = {"output_attentions", "output_hidden_states"}
 _ONLY_FOR_SAMPLING = {"typical_p", "top_h", "epsilon_cutoff", "eta_cutoff"}
 # Any other setting is refused, unless it is None or has one of these values. So is one that transformers adds later.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "typical_p", "guidance_scale"), (1,)),
-    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "penalty_alpha"), (0,)),
+    **dict.fromkeys(("num_beam_groups", "typical_p", "guidance_scale"), (1,)),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "penalty_alpha"), (0,)),
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff"), (0,)),
-    **dict.fromkeys(("remove_invalid_values", "token_healing", "return_dict_in_generate"), (False,)),
+    **dict.fromkeys(("remove_invalid_values", "token_healing", *_ONLY_FOR_RESULT_DICTS), (False,)),
     **dict.fromkeys(("is_assistant", "use_mtp"), (False,)),
     "encoder_repetition_penalty": (1,),
     "cache_implementation": (
@@ -75,6 +81,7 @@ class Settings:
         # A checkpoint may have entries of its own, which transformers does not read.
         merged = {name: value for name, value in (merged | keywords).items() if value is not None and name in _NAMES}
         ignored = _WITHOUT_EFFECT if merged.get("do_sample") else _WITHOUT_EFFECT | _ONLY_FOR_SAMPLING
+        ignored = ignored if merged.get("return_dict_in_generate") else ignored | _ONLY_FOR_RESULT_DICTS
         for name, value in merged.items():
             if name not in _HONOURED and name not in ignored and value not in _NEUTRAL.get(name, ()):
                 way_out = "leave it out" if name in keywords else f"pass {name}=None to do without it"
@@ -84,7 +91,19 @@ class Settings:
             raise ValueError(f"fusee.generate: use_cache cannot be {merged['use_cache']!r}.")
         for name in _TOKENS:
             merged[name] = torch.as_tensor(merged.get(name, []), dtype=torch.int64, device="cpu").flatten().tolist()
+        if isinstance(biases := merged.get("sequence_bias"), dict):
+            merged["sequence_bias"] = list(biases.items())
         return Settings({name: merged.get(name, off) for name, off in _HONOURED.items()})
+
+    @property
+    def has_beams(self) -> bool:
+        return self.values["num_beams"] != 1
+
+    def is_set(self, name: str) -> bool:
+        return bool(self.values[name]) and self.values[name] != _HONOURED[name]
+
+    def returns(self, name: str) -> bool:
+        return bool(self.values["return_dict_in_generate"] and self.values[name])
 
     def inferred_mask(self, prompts: torch.Tensor) -> torch.Tensor:
         """As in transformers, padding is inferred only if it cannot be taken for the end of a sequence."""
@@ -99,16 +118,16 @@ class Settings:
             return None
         return int(torch.randint(2**62, (), device="cpu")) if given is None else given % 2**64
 
-    def decoder(self, prompts: torch.Tensor, mask: torch.Tensor, most_positions: Any, criteria: Any) -> _native.Decoder:
+    def job(self, prompts: torch.Tensor, mask: torch.Tensor, most_positions: Any, criteria: Any) -> _native.Job:
         stopping = _native.StoppingCriteria(
             max_length=min((each.max_length for each in criteria if type(each) is MaxLengthCriteria), default=None),
             replace_eos=any(type(each) is EosTokenCriteria for each in criteria),
             have_eos=any(hasattr(each, "eos_token_id") for each in criteria),
         )
-        decoder = _native.decoder_for(self.values, stopping, prompts.tolist(), most_positions or 0)
+        job = _native.Job(self.values, stopping, prompts.tolist(), mask.tolist(), most_positions or 0)
         if _penalty_skips_padding():
-            decoder.starts = mask.int().argmax(1).tolist()
-        return decoder
+            job.skip_padding_in_penalty()
+        return job
 
 
 def _penalty_skips_padding() -> bool:

@@ -114,7 +114,7 @@ class Planner {
     if (node.op == Prim::matmul && !for_gpu_ && !claim_dequantization(node))
       if (const Node* rows = node.operands[broadcast_operand(node)]; !has_windows(rows) && !scales_rows(*viewed(rows)))
         store_as_matrix(rows);
-    if (node.op == Prim::attention && !for_gpu_)
+    if (node.op == Prim::attention && !claim_pages(node) && !for_gpu_)
       for (int keys_or_values : {1, 2}) store_as_matrix(node.operands[keys_or_values]);
     if (node.op == Prim::from_cells) stored_.insert(node.operands[0]);
     if (node.op == Prim::update) store_readers(*node.operands[0], node);
@@ -143,8 +143,24 @@ class Planner {
          link = link->operands[0])
       steps.push_back(link);
     if (link->op != Prim::input || (link->type.dtype != DType::i8 && link->type.dtype != DType::u8)) return false;
-    dequantizing_.insert(steps.begin(), steps.end());
+    read_in_place_.insert(steps.begin(), steps.end());
     counter("rewrites.dequantize_in_matmul") += 1;
+    return true;
+  }
+
+  /// Has an attention read gathered keys and values from their tables. A CPU does so for one query. For several, it
+  /// reads each key many times, and a copy hardly counts.
+  bool claim_pages(const Node& attention) {
+    const auto paged = std::span(attention.operands).subspan(1, 2);
+    if (!std::ranges::all_of(paged, has_gathered_rows) || !(for_gpu_ || attends_by_steps(attention, target_)))
+      return false;
+    for (const Node* link : paged) {
+      // A view that is stored for another reader need not have its rows together.
+      for (; link->op != Prim::gather; link = link->operands[0])
+        if (stored_.contains(link)) return false;
+      read_in_place_.insert(link);
+    }
+    counter("rewrites.read_pages_in_place") += 1;
     return true;
   }
 
@@ -305,7 +321,7 @@ class Planner {
   }
 
   bool is_free_to_repeat(const Node& node) const {
-    if (index_math_cost_.contains(&node) || dequantizing_.contains(&node)) return true;
+    if (index_math_cost_.contains(&node) || read_in_place_.contains(&node)) return true;
     return widens(node) || node.op == Prim::dequantize || node.op == Prim::from_cells || is_padding(node) ||
            scales_rows(node) || joins_masks(node);
   }
@@ -408,7 +424,8 @@ class Planner {
   std::unordered_map<const Node*, size_t> positions_;
   std::set<size_t> waits_;
   std::unordered_set<const Node*> stored_;
-  std::unordered_set<const Node*> dequantizing_;
+  /// What a matmul or an attention works out from an input as it reads that, however often.
+  std::unordered_set<const Node*> read_in_place_;
   /// Anchors and their epilogues.
   std::unordered_set<const Node*> anchored_;
   /// For each node of an epilogue, the one before it.

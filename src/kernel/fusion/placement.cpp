@@ -1,5 +1,10 @@
 #include "kernel/fusion/placement.h"
 
+#include <algorithm>
+
+#include "graph/index_values.h"
+#include "graph/spans.h"
+
 namespace fusee::kernel {
 namespace {
 
@@ -51,6 +56,33 @@ std::optional<MatrixStrides> matrix_strides(const Node* node) {
   const std::optional<Sym> column = slope(offset, index.back());
   if (!row || !column) return std::nullopt;
   return MatrixStrides{*row, *column};
+}
+
+bool has_gathered_rows(const Node* node) {
+  const Node& gather = *viewed(node);
+  if (gather.op != Prim::gather || gather.rank() == 0) return false;
+  const Node& table = *gather.operands[0];
+  if ((table.op != Prim::input && table.op != Prim::update) || strides_of(table).back() != 1) return false;
+  Index index = every_position(node->sizes());
+  const Sym column = index.back();
+  for (; node != &gather; node = node->operands[0]) index = source_index(*node, index);
+  const auto ignores_column = [&](const Sym& position) { return !mentions(position, column); };
+  const auto is_same_along_row = [&](const Node* positions) { return is_constant_along(positions, gather.rank() - 1); };
+  return index_value(*gather.operands.back(), index) == column &&
+         std::all_of(index.begin(), index.end() - 1, ignores_column) &&
+         std::all_of(gather.operands.begin() + 1, gather.operands.end() - 1, is_same_along_row);
+}
+
+bool attends_by_steps(const Node& attention, const Target& target) {
+  // The query and the sums of values each stay in registers, or close to them.
+  constexpr int64_t most_vectors = 64;
+  const auto fits = [&](const Node* operand) {
+    const Sym& features = operand->sizes().back();
+    return features.is_constant() && features.constant() >= 2 &&
+           features.constant() <= most_vectors * target.lanes(attention.type.dtype);
+  };
+  return attention.sizes()[attention.rank() - 2] == 1 && !attention.is_causal() && !has_spans(attention) &&
+         fits(attention.operands[1]) && fits(attention.operands[2]);
 }
 
 int broadcast_operand(const Node& matmul) { return matmul.memory_order().back() == matmul.rank() - 2 ? 1 : 0; }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "graph/graph.h"
+#include "graph/target.h"
 
 namespace fusee::kernel {
 
@@ -29,6 +30,13 @@ struct MatrixStrides {
 
 /// Empty if those distances are not the same everywhere.
 std::optional<MatrixStrides> matrix_strides(const Node* node);
+
+/// Whether a node is a view of a gather that takes whole rows of a stored table, as from a paged KV cache. Each of the
+/// node's rows then lies together in memory.
+bool has_gathered_rows(const Node* node);
+
+/// Whether a CPU computes an attention one query at a time, and so can read gathered rows where they lie.
+bool attends_by_steps(const Node& attention, const Target& target);
 
 /// A matmul's vector lanes run along the dimension that its layout puts innermost. The operand that has this dimension
 /// is packed into panels; the other is read where it lies, one broadcast element at a time.

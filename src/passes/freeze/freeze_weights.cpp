@@ -41,12 +41,19 @@ struct Bundle {
   Tensors bias;
 };
 
+/// Whether a graph writes to slots of an input that a table names, as a step of generation does.
+bool fills_cache(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes, [](const auto& node) {
+    return node->op == Prim::update && node->operands[0]->op == Prim::input && node->operands[1]->op == Prim::gather;
+  });
+}
+
 /// Whether the number of rows must change no bit of a product. A sequence is promised the same bits in any batch. And
 /// before a quantised layer, a last bit that depended on the batch would become a whole step.
 bool needs_sums_in_order(const Graph& graph, const Freezing& freezing, const Target& target) {
   // AMX has an order of its own, and is too fast to give up.
   if (freezing.format == "bf16" && target.has_matrix_unit) return false;
-  return freezing.format.starts_with("int") || encodes_sequences(graph);
+  return freezing.format.starts_with("int") || encodes_sequences(graph) || fills_cache(graph);
 }
 
 class Freezer {

@@ -1,17 +1,17 @@
 // Attention for one query, as in a step of decoding. A task is one head, and the lanes run along its features, so keys
-// and values are read once, where they lie. Blocks of keys that the mask rules out are not read at all.
+// and values are read once, where they lie, also in the pages of a cache. Blocks of keys that the mask rules out are
+// not read at all. Hidden keys before the first only rotate the lanes' totals, which changes no bit of their sum.
 #include <cmath>
 
-#include "graph/spans.h"
+#include "graph/index_values.h"
 #include "kernel/cpu/gemm/slab.h"
 #include "kernel/cpu/templates.h"
+#include "kernel/fusion/placement.h"
 #include "kernel/ir/math.h"
 
 namespace fusee::kernel {
 namespace {
 
-/// The query and the sums of values each stay in registers, or close to them.
-constexpr int64_t most_vectors = 64;
 /// Memory delivers about this much to one core while it answers one request.
 constexpr int64_t streaming_distance = 4096;
 constexpr int64_t cache_line = 64;
@@ -63,21 +63,38 @@ class AttentionStep {
   Value number(double value) const { return out_.number(value, dtype_); }
   int64_t vectors_of(const Slab& slab) const { return ceil_div(slab.columns(), lanes_).constant(); }
 
+  /// The memory from the first feature of a key or a value on.
+  Buffer start_of(const Slab& slab, const Sym& key) {
+    const Node* node = slab.node;
+    Index index = slab.index(key, 0);
+    for (; node->is(Family::view); node = node->operands[0]) index = source_index(*node, index);
+    if (node->op == Prim::gather) {
+      Index picked;
+      for (const Sym& size : node->operands[0]->sizes()) {
+        const Node* positions = node->operands[picked.size() + 1];
+        const std::optional<Sym> known = index_value(*positions, index);
+        picked.push_back(known ? *known : out_.bind(out_.evaluate(positions, index), size));
+      }
+      std::tie(node, index) = std::pair(node->operands[0], picked);
+    }
+    const Location first = locate(node, index);
+    return {out_.address(out_.buffer_of(first.base), first.offset), first.base->type.dtype};
+  }
+
   /// A key or a value, padded with zeros.
   std::vector<Value> row_of(const Slab& slab, const Sym& key) {
-    const Matrix matrix = in_memory(out_, slab, key, 0)->matrix;
-    const Value start = out_.address(matrix.buffer, matrix.offset);
-    const int64_t size = byte_size(matrix.buffer.dtype);
+    const auto [start, stored_type, never_changes] = start_of(slab, key);
+    const int64_t size = byte_size(stored_type);
     const int64_t features = slab.columns().constant();
-    const Value ahead =
-        out_.address(matrix.buffer, matrix.offset + matrix.stride * ceil_div(streaming_distance, features * size));
+    const Sym later = min(key + ceil_div(streaming_distance, features * size), keys_.end - 1);
+    const Value ahead = start_of(slab, out_.bind(out_.value_of(later), keys_.extent)).base;
     for (int64_t line = 0; line < features * size; line += cache_line) prefetch(advance(ahead, line), 2);
     std::vector<Value> row;
     for (int64_t first = 0; first < features; first += lanes_) {
       Mask mask;
       if (first + lanes_ > features)
         mask = out_.lane_numbers(lanes_, DType::i32) < out_.integer(features - first, DType::i32);
-      row.push_back(cast(load(advance(start, first * size), {matrix.buffer.dtype, lanes_}, mask), dtype_));
+      row.push_back(cast(load(advance(start, first * size), {stored_type, lanes_}, mask), dtype_));
     }
     return row;
   }
@@ -158,14 +175,10 @@ class AttentionStep {
 
 bool emit_attention_step(Emitter& out) {
   const Node& anchor = *out.group.anchor;
-  if (anchor.sizes()[anchor.rank() - 2] != 1 || anchor.is_causal() || has_spans(anchor)) return false;
+  if (!attends_by_steps(anchor, out.target)) return false;
   for (const Node* operand : {anchor.operands[1], anchor.operands[2]}) {
-    const Slab slab{operand, Index(anchor.rank() - 2)};
-    const auto memory = in_memory(out, slab, 0, 0);
-    const int64_t features = slab.columns().is_constant() ? slab.columns().constant() : 0;
-    if (!memory || memory->column_stride != 1 || features < 2 ||
-        features > most_vectors * out.target.lanes(anchor.type.dtype))
-      return false;
+    const auto memory = in_memory(out, {operand, Index(anchor.rank() - 2)});
+    if (!(memory && memory->column_stride == 1) && !has_gathered_rows(operand)) return false;
   }
   AttentionStep(out).emit();
   return true;

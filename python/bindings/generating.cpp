@@ -1,0 +1,237 @@
+// The generation engine, over a model whose steps Python compiles. It goes from token to token without Python.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "bound_call.h"
+#include "core/error.h"
+#include "generate/drafting.h"
+#include "generate/settings.h"
+#include "held_object.h"
+#include "pytorch.h"
+
+namespace nb = nanobind;
+
+namespace fusee::generate {
+namespace {
+
+/// A Python function that native code may copy, call and drop without the GIL.
+template <class Result, class... Arguments>
+std::function<Result(Arguments...)> calling(nb::handle function) {
+  if (function.is_none()) return nullptr;
+  return [owner = hold(nb::borrow(function))](Arguments... arguments) {
+    const nb::gil_scoped_acquire locked;
+    const nb::object result = held(owner)(arguments...);
+    if constexpr (!std::is_void_v<Result>) return nb::cast<Result>(result);
+  };
+}
+
+/// Python gets the sequences as the bytes of a matrix, and the scores as a view that is valid during the call.
+nb::bytearray as_matrix(Hooks::Sequences sequences) {
+  Tokens all;
+  for (const Tokens& sequence : sequences) all.insert(all.end(), sequence.begin(), sequence.end());
+  return nb::bytearray(all.data(), std::span(all).size_bytes());
+}
+
+std::function<void(Hooks::Sequences, Scores)> hook_on_scores(nb::handle function) {
+  if (function.is_none()) return nullptr;
+  return [owner = hold(nb::borrow(function))](Hooks::Sequences sequences, Scores scores) {
+    const nb::gil_scoped_acquire locked;
+    const nb::object view = nb::steal(PyMemoryView_FromMemory(
+        reinterpret_cast<char*>(scores.data()), static_cast<Py_ssize_t>(scores.size_bytes()), PyBUF_WRITE));
+    held(owner)(sequences.size(), as_matrix(sequences), view);
+  };
+}
+
+void set_hooks(Job& job, nb::handle given) {
+  Hooks& hooks = job.rules.hooks;
+  hooks.see_logits = hook_on_scores(given.attr("see_logits"));
+  hooks.process_scores = hook_on_scores(given.attr("process_scores"));
+  hooks.allowed_tokens = calling<Tokens, size_t, const Tokens&>(given.attr("allowed_tokens"));
+  if (const auto see = calling<void, const Tokens&>(given.attr("see_tokens")))
+    hooks.see_tokens = [see](Hooks::Sequences sequences) {
+      Tokens column;
+      for (const Tokens& sequence : sequences) column.push_back(sequence.back());
+      see(column);
+    };
+  if (const nb::object ends = given.attr("ends"); !ends.is_none())
+    hooks.ends = [owner = hold(ends)](Hooks::Sequences sequences) {
+      const nb::gil_scoped_acquire locked;
+      return nb::cast<std::vector<bool>>(held(owner)(sequences.size(), as_matrix(sequences)));
+    };
+}
+
+class PythonModel final : public Model {
+ public:
+  explicit PythonModel(nb::object model) : model_(hold(std::move(model))) {}
+
+  void resize(size_t pool, int64_t slots) override {
+    call("resize", [](nb::handle) {}, pool, slots);
+  }
+
+  BoundStep bind(const StepSizes& sizes) override {
+    BoundStep step;
+    call(
+        "bind", [&](nb::handle bound) { step = step_from(bound); }, sizes.rows, sizes.length, sizes.keys,
+        sizes.sources);
+    return step;
+  }
+
+ private:
+  /// From what runs it, its four arguments, its logits, and what else has to stay alive.
+  static BoundStep step_from(nb::handle bound) {
+    const auto integers = [&](int i) { return static_cast<int64_t*>(PyTorch::address(bound[i])); };
+    const nb::object logits = bound[5];
+    BoundStep step{.numbers = integers(1),
+                   .tokens = integers(2),
+                   .tables = integers(3),
+                   .sources = integers(4),
+                   .logits = {static_cast<float*>(PyTorch::address(logits)), nb::cast<size_t>(logits.attr("numel")())}};
+    const BoundCall* native = nullptr;
+    step.run = [owner = hold(nb::borrow(bound)), run = nb::try_cast(bound[0], native)
+                                                           ? std::function<void()>([native] { native->run(); })
+                                                           : calling<void>(bound[0])] { run(); };
+    return step;
+  }
+
+  /// Ctrl-C during a compile is no fault of the requests in the step.
+  template <class... Arguments>
+  void call(const char* method, FunctionRef<void(nb::handle)> take, Arguments... arguments) {
+    const nb::gil_scoped_acquire locked;
+    try {
+      take(held(model_).attr(method)(arguments...));
+    } catch (const nb::python_error& error) {
+      if (error.matches(PyExc_Exception)) throw;
+      rethrow_as_interrupt();
+    }
+  }
+
+  std::shared_ptr<void> model_;
+};
+
+Settings settings_from(const nb::dict& values) {
+  const auto read = [&](const char* name, auto& setting) {
+    require<BadInput>(nb::try_cast(values[name], setting), "fusee.generate: {} cannot be {}.", name,
+                      nb::repr(values[name]).c_str());
+  };
+  Settings settings{.do_sample = static_cast<bool>(nb::bool_(nb::object(values["do_sample"])))};
+  read("max_new_tokens", settings.max_new_tokens);
+  if (!settings.max_new_tokens) read("max_length", settings.max_length);
+  read("min_new_tokens", settings.min_new_tokens);
+  read("min_length", settings.min_length);
+  read("eos_token_id", settings.eos_token_id);
+  read("pad_token_id", settings.pad_token_id);
+  read("forced_bos_token_id", settings.forced_bos_token_id);
+  read("forced_eos_token_id", settings.forced_eos_token_id);
+  read("suppress_tokens", settings.suppress_tokens);
+  read("begin_suppress_tokens", settings.begin_suppress_tokens);
+  read("bad_words_ids", settings.bad_words_ids);
+  read("sequence_bias", settings.sequence_bias);
+  read("repetition_penalty", settings.repetition_penalty);
+  read("no_repeat_ngram_size", settings.no_repeat_ngram_size);
+  read("num_return_sequences", settings.num_return_sequences);
+  read("num_beams", settings.num_beams);
+  if (!values["prompt_lookup_num_tokens"].is_none())
+    read("prompt_lookup_num_tokens", settings.prompt_lookup_num_tokens);
+  if (settings.num_beams > 1) {
+    using enum BeamRules::Stopping;
+    read("length_penalty", settings.length_penalty);
+    bool stops = false;
+    const bool never = nb::str("never").equal(values["early_stopping"]);
+    if (!never) read("early_stopping", stops);
+    settings.early_stopping = never ? never_early : stops ? when_full : by_estimate;
+  }
+  if (!settings.do_sample) return settings;
+  read("temperature", settings.temperature);
+  read("top_k", settings.top_k);
+  read("top_p", settings.top_p);
+  read("min_p", settings.min_p);
+  return settings;
+}
+
+void bind_traits(nb::module_& module) {
+  nb::enum_<PoolTraits::Kind>(module, "PoolKind")
+      .value("KEYS", PoolTraits::Kind::keys)
+      .value("STATE", PoolTraits::Kind::state)
+      .value("SOURCE", PoolTraits::Kind::source);
+  nb::class_<PoolTraits>(module, "PoolTraits").def(nb::init<PoolTraits::Kind, int64_t, int64_t>());
+  nb::class_<RopeTraits>(module, "RopeTraits").def(nb::init<int64_t, bool, int64_t>());
+  nb::class_<ModelTraits>(module, "ModelTraits")
+      .def(nb::init<int64_t, int64_t, std::vector<PoolTraits>, RopeTraits, bool, bool, int64_t>(),
+           nb::arg("vocabulary"), nb::arg("context"), nb::arg("pools"), nb::arg("rope"), nb::arg("ignores_padding"),
+           nb::arg("ends_with_queries"), nb::arg("most_keys"))
+      .def_rw("chunk", &ModelTraits::chunk);
+  nb::class_<EngineLimits>(module, "EngineLimits")
+      .def(nb::init<>())
+      .def_rw("cache_bytes", &EngineLimits::cache_bytes)
+      .def_rw("may_exceed_cache", &EngineLimits::may_exceed_cache)
+      .def_rw("most_kept", &EngineLimits::most_kept)
+      .def_rw("most_rows", &EngineLimits::most_rows);
+}
+
+void bind_jobs(nb::module_& module) {
+  nb::class_<StoppingCriteria>(module, "StoppingCriteria")
+      .def(nb::init<std::optional<int64_t>, bool, bool>(), nb::arg("max_length").none(), nb::arg("replace_eos"),
+           nb::arg("have_eos"));
+  nb::class_<Job>(module, "Job")
+      .def("__init__",
+           [](Job* self, const nb::dict& values, const StoppingCriteria& criteria, std::vector<Tokens> tokens,
+              std::vector<std::vector<bool>> masks, int64_t most_positions) {
+             std::vector<Prompt> prompts;
+             for (size_t i = 0; i < tokens.size(); ++i)
+               prompts.push_back({std::move(tokens[i]), std::move(masks.at(i))});
+             new (self) Job(job_for(settings_from(values), criteria, std::move(prompts), most_positions));
+           })
+      .def_prop_ro("longest", [](const Job& job) { return job.rules.longest; })
+      .def_rw("shares_prefixes", &Job::shares_prefixes)
+      .def("set_seed", [](Job& job, uint64_t seed) { job.rules.seed = seed; })
+      .def("keep_log_probabilities", [](Job& job) { job.rules.keeps_log_probabilities = true; })
+      .def("skip_padding_in_penalty", skip_padding_in_penalty)
+      .def("set_hooks", set_hooks)
+      .def("set_source",
+           [](Job& job, size_t prompt, std::vector<bool> mask, nb::handle encode) {
+             const auto run = calling<void, const Tokens&>(encode);
+             job.prompts.at(prompt).source = {std::move(mask),
+                                              [run](auto slots) { run({slots.begin(), slots.end()}); }};
+           })
+      .def("draft_with",
+           [](Job& job, std::shared_ptr<Engine> assistant) { job.draft = drafts_of(std::move(assistant)); })
+      .def("fit_to_context", [](Job& job, const Engine& engine) { fit_to_context(job, engine.traits()); });
+  nb::class_<SearchResult>(module, "SearchResult")
+      .def_ro("tokens", &SearchResult::tokens)
+      .def_ro("length", &SearchResult::length)
+      .def_ro("log_probabilities", &SearchResult::log_probabilities)
+      .def_ro("score", &SearchResult::score)
+      .def_ro("rows", &SearchResult::rows);
+}
+
+void bind_engine(nb::module_& module) {
+  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+  const nb::class_<Engine::Request> request_class(module, "EngineRequest");
+  nb::class_<Engine>(module, "Engine")
+      .def("__init__",
+           [](Engine* self, nb::object model, ModelTraits traits, const EngineLimits& limits) {
+             new (self) Engine(std::make_unique<PythonModel>(std::move(model)), std::move(traits), limits);
+           })
+      .def("submit", &Engine::submit)
+      .def("cancel", &Engine::cancel)
+      .def("token", &Engine::token, Unlocked())
+      .def("results", &Engine::results, Unlocked())
+      .def("pages_in_use", &Engine::pages_in_use, Unlocked())
+      .def("refresh", [](Engine& engine, nb::handle change) {
+        const auto has_changed = calling<bool, bool>(change);
+        const nb::gil_scoped_release unlocked;
+        engine.refresh(has_changed);
+      });
+}
+
+}  // namespace
+}  // namespace fusee::generate
+
+void fusee::bind_generating(nb::module_& module) {
+  generate::bind_traits(module);
+  generate::bind_engine(module);
+  generate::bind_jobs(module);
+}

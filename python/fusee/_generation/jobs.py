@@ -1,0 +1,98 @@
+"""From a call's prompts and keywords to a job for the engine."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers as hf
+
+from fusee import _native
+from fusee._generation.architecture import Architecture
+from fusee._generation.hooks import Hooks
+from fusee._generation.session import Session
+from fusee._generation.settings import Settings
+
+# The keywords that are no part of a GenerationConfig.
+_EXTRAS = ("logits_processor", "prefix_allowed_tokens_fn", "stopping_criteria", "streamer", "tokenizer", "seed")
+_EXTRAS_OF_ENCODERS = ("decoder_input_ids", "decoder_attention_mask")
+
+
+@dataclass
+class Job:
+    native: _native.Job
+    settings: Settings
+    hooks: Hooks
+    # On the CPU. With an encoder, the prompts are the decoder's, and the sources are the encoder's tokens and mask.
+    prompts: torch.Tensor
+    sources: tuple[torch.Tensor, torch.Tensor] | None
+    seed: int | None
+
+    @staticmethod
+    def of(model: Any, architecture: Architecture, input_ids: Any, mask: Any, keywords: dict[str, Any]) -> "Job":
+        keywords = dict(keywords)
+        names = (*_EXTRAS, *(_EXTRAS_OF_ENCODERS if architecture.has_encoder else ()))
+        extras = {name: keywords.pop(name, None) for name in names}
+        shares_prefixes, config = keywords.pop("share_prefixes", True), keywords.pop("generation_config", None)
+        settings = Settings.of(model.generation_config, config, keywords)
+        prompts, mask = _checked(input_ids, mask, settings)
+        sources = None
+        if architecture.has_encoder:
+            if not mask.any(1).all():
+                raise ValueError("fusee.generate: a prompt is all padding.")
+            sources, (prompts, mask) = (prompts, mask), _decoder_prompts(len(prompts), settings, extras)
+        criteria = [*(extras["stopping_criteria"] or ()), *_stop_strings(settings, extras["tokenizer"])]
+        native = settings.job(prompts, mask, getattr(model.config, "max_position_embeddings", None), criteria)
+        native.shares_prefixes = bool(shares_prefixes)
+        processors, allowed = extras["logits_processor"] or (), extras["prefix_allowed_tokens_fn"]
+        hooks = Hooks(settings, input_ids.device, extras["streamer"], criteria, processors, allowed)
+        native.set_hooks(hooks)
+        architecture.check_prompts(mask)
+        return Job(native, settings, hooks, prompts, sources, settings.seed(extras["seed"]))
+
+    def submit_to(self, session: Session) -> _native.EngineRequest:
+        if self.seed is not None:
+            self.native.set_seed(session.steps.first_ranks(self.seed))
+        if self.sources:
+            session.add_sources(self.native, *self.sources)
+        return session.engine.submit(self.native)
+
+
+def _checked(ids: Any, mask: Any, settings: Settings | None, name: str = "input_ids") -> tuple[Any, Any]:
+    """Without a mask, the settings may say which tokens are padding."""
+    is_tensor = isinstance(ids, torch.Tensor)
+    if not is_tensor or ids.dim() != 2 or ids.is_floating_point() or 0 in ids.shape:
+        found = f"{ids.dtype}{list(ids.shape)}" if is_tensor else f"a {type(ids).__name__}"
+        raise ValueError(f"fusee.generate: {name} must be integers [batch, tokens] with a token or more, not {found}.")
+    prompts = ids.to("cpu", torch.int64)
+    if mask is None:
+        return prompts, settings.inferred_mask(prompts) if settings else torch.ones_like(prompts, dtype=torch.bool)
+    if mask.shape != prompts.shape:
+        raise ValueError(f"fusee.generate: attention_mask is {list(mask.shape)}, but {name} is {list(prompts.shape)}.")
+    if ((mask != 0) & (mask != 1)).any():
+        raise ValueError("fusee.generate: attention_mask must hold only zeros and ones.")
+    return prompts, mask.to("cpu", torch.bool)
+
+
+def _decoder_prompts(batch: int, settings: Settings, extras: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    """As in transformers, the start token is put in front, unless some prompt has it."""
+    first = settings.values["decoder_start_token_id"] or settings.values["bos_token_id"]
+    if len(first) not in (1, batch):
+        raise ValueError("fusee.generate: decoder_start_token_id must be one token, or one for each prompt.")
+    start = torch.tensor(first, device="cpu").expand(batch)[:, None]
+    shown = torch.ones_like(start, dtype=torch.bool)
+    if extras["decoder_input_ids"] is None:
+        return start, shown
+    prompts, mask = _checked(extras["decoder_input_ids"], extras["decoder_attention_mask"], None, "decoder_input_ids")
+    if len(prompts) != batch:
+        raise ValueError(f"fusee.generate: there are {len(prompts)} decoder_input_ids for {batch} input_ids.")
+    if (prompts[:, :1] == start).any():
+        return prompts, mask
+    return torch.cat([start, prompts], 1), torch.cat([shown, mask], 1)
+
+
+def _stop_strings(settings: Settings, tokenizer: Any) -> list[Any]:
+    if not settings.values["stop_strings"]:
+        return []
+    if tokenizer is None or not isinstance(settings.values["stop_strings"], str | list | tuple):
+        raise ValueError("fusee.generate: stop_strings must be strings, and need the tokenizer. Pass tokenizer=.")
+    return [hf.StopStringCriteria(tokenizer, settings.values["stop_strings"])]

@@ -1,0 +1,133 @@
+"""A native engine, with the pools that it indexes and the steps that it runs."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from fusee import _native
+from fusee._core.dtensors import is_dtensor
+from fusee._direct.compiled_function import CompiledFunction, Found, as_call
+from fusee._generation.layout import OtherShape, ReadsLength, slot_dim
+from fusee._generation.steps import Steps
+
+
+@contextlib.contextmanager
+def refusing() -> Iterator[None]:
+    try:
+        yield
+    except _native.Unsupported as reason:
+        raise RuntimeError(f"fusee.generate cannot compile this model: {reason}. Use model.generate.") from reason
+
+
+class Session:
+    def __init__(self, steps: Steps, limits: _native.EngineLimits) -> None:
+        self.steps = steps
+        self._pools = steps.new_pools(0)
+        # For each step that has written to the pools: its last arguments, and its plan and weights then.
+        self._used: dict[CompiledFunction, tuple[tuple[Any, ...], Any]] = {}
+        self._contents: list[Any] | None = None
+        # The collector cannot see through the native engine, so nothing there may keep the model alive.
+        self.engine = _native.Engine(weakref.proxy(self), steps.traits(), limits)
+        steps.options.packed_weights.users.add(self)
+
+    @property
+    def pool_bytes(self) -> int:
+        return sum(tensor.nbytes for pool in self._pools.values() for tensor in pool)
+
+    def check_weights(self, reads_contents: bool) -> None:
+        """Drops the keys that are kept if the model has changed since they were made.
+
+        A write through `.data` leaves no trace but the contents, which are read if no request is under way.
+        """
+
+        def has_changed(is_busy: bool) -> bool:
+            with torch.no_grad():
+                found = {step: step.find(as_call(arguments, {})) for step, (arguments, _) in self._used.items()}
+            differs = any(not found[step] or _identity(found[step]) != was for step, (_, was) in self._used.items())
+            if reads_contents and not is_busy and not self.steps.options.freezes:
+                before, self._contents = self._contents, _digests(self.steps.model)
+                differs |= self._contents is None or self._contents != before
+            if differs:
+                self._used.clear()
+            return differs
+
+        self.engine.refresh(has_changed)
+
+    def forget_weights(self) -> None:
+        self.engine.refresh(lambda _: False)
+
+    def add_sources(self, job: _native.Job, tokens: torch.Tensor, mask: torch.Tensor) -> None:
+        """Padding at the end changes nothing, and is left out."""
+        for number, (own, shown) in enumerate(zip(tokens, mask, strict=True)):
+            length = int(shown.nonzero().max()) + 1
+            # A length of 1 would need a program of its own.
+            own, shown = (torch.nn.functional.pad(x[None, :length], (0, max(2 - length, 0))) for x in (own, shown))
+            job.set_source(
+                number, shown[0].tolist(), functools.partial(Session._encode, weakref.proxy(self), own, shown)
+            )
+
+    # The engine calls these.
+
+    def resize(self, pool: int, slots: int) -> None:
+        name = self.steps.pool_names[pool]
+        tensors, dim = self._pools[name], slot_dim(name)
+        with torch.inference_mode(False):
+            # One at a time, so that the old and the new pool are never both there.
+            for number, old in enumerate(tensors):
+                new = old.new_empty(*old.shape[:dim], slots, *old.shape[dim + 1 :])
+                # Memory that is not touched costs nothing, but calibration looks at all of it.
+                new.narrow(dim, 0, slots if self.steps.options.is_observed else 1).zero_()
+                new.narrow(dim, 0, min(old.shape[dim], slots)).copy_(old.narrow(dim, 0, min(old.shape[dim], slots)))
+                tensors[number] = new
+
+    def bind(self, rows: int, length: int, keys: int, sources: int) -> tuple[Any, ...]:
+        arguments = self.steps.arguments(rows, length, keys, sources, self._pools)
+        loaded, flat = self._prepare(self.steps.for_sizes(rows, length), arguments)
+        bound = None if self.steps.options.is_observed else loaded.variant.bind(flat)
+        if bound is not None:
+            run, (logits, *_) = bound
+        else:
+            # Python has to run a step that is observed, or whose sizes depend on data.
+            step = torch.no_grad()(functools.partial(loaded.run, flat, as_call(arguments, {})))
+            logits = torch.empty(rows, self.steps.architecture.logit_count, dtype=torch.float32, device="cpu")
+
+            def run() -> None:
+                found = step()
+                if found.shape != logits.shape:
+                    raise _native.Unsupported(f"it gives {found.shape[1]} logits, not {logits.shape[1]}")
+                logits.copy_(found)
+
+        return run, *arguments[:3], arguments[0] if arguments[3] is None else arguments[3], logits, loaded.variant
+
+    def _encode(self, tokens: torch.Tensor, mask: torch.Tensor, slots: list[int]) -> None:
+        arguments = tokens, mask, torch.tensor([slots], device="cpu"), self._pools["encoded"]
+        loaded, flat = self._prepare(self.steps.encoder, arguments)
+        with torch.no_grad():
+            loaded.run(flat, as_call(arguments, {}))
+
+    def _prepare(self, step: CompiledFunction, arguments: tuple[Any, ...]) -> Found:
+        try:
+            with torch.no_grad():
+                found = step.prepare(as_call(arguments, {}))
+        except (OtherShape, ReadsLength) as finding:
+            raise _native.Unsupported("its steps differ in how they use the cache") from finding
+        self._used[step] = arguments, self._used[step][1] if step in self._used else _identity(found)
+        return found
+
+
+def _identity(found: Any) -> Any:
+    loaded, flat = found
+    weights = [x for x in flat[len(flat) - len(loaded.plan.weights) :] if isinstance(x, torch.Tensor)]
+    return weakref.ref(loaded), _native.stamp(weights, range(len(weights)))
+
+
+def _digests(model: Any) -> list[Any] | None:
+    """None where reading them would take longer than a prompt."""
+    tensors = [*model.parameters(), *model.buffers()]
+    if not all(x.is_cpu and not is_dtensor(x) and type(x.data) is torch.Tensor for x in tensors):
+        return None
+    return [_native.digest_of(x.detach().contiguous(), x.nbytes) for x in tensors]

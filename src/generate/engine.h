@@ -1,0 +1,70 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "generate/scheduler.h"
+
+namespace fusee::generate {
+
+/// Serves requests from any number of threads. It has no thread of its own: one of those that wait makes the steps, for
+/// all requests, and so also calls their hooks.
+class Engine {
+ public:
+  /// The engine's lock guards it.
+  class Request {
+    friend Engine;
+
+    std::optional<Job> waiting_;
+    RunningJob* running_ = nullptr;
+    bool is_cancelled_ = false;
+    bool has_ended_ = false;
+    /// The new tokens of the first result, as far as they are certain.
+    Tokens reply_;
+    std::vector<SearchResult> results_;
+    std::exception_ptr error_;
+  };
+
+  Engine(std::unique_ptr<Model> model, ModelTraits traits, const EngineLimits& limits);
+
+  const ModelTraits& traits() const { return scheduler_.traits; }
+
+  /// Throws if the model cannot read the prompts.
+  std::shared_ptr<Request> submit(Job job);
+  /// It ends after the turn that is being made, with the tokens that it has by then.
+  void cancel(Request& request);
+
+  /// Waits for the new token with this index. Empty if the reply has ended before it. Throws the request's error.
+  std::optional<int64_t> token(const Request& request, size_t index);
+  /// Waits for the request's end.
+  std::vector<SearchResult> results(const Request& request);
+
+  /// Runs `change` between two turns, and has later steps look up the model's weights again. If it returns true, they
+  /// have changed, and all keys and values are dropped. It is told whether any request is under way.
+  void refresh(FunctionRef<bool(bool is_busy)> change);
+  int64_t pages_in_use();
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  /// Makes turns, or lets another thread make them, until `is_done`. Returns with the lock held.
+  Lock wait_until(FunctionRef<bool()> is_done);
+  /// Has the scheduler to itself while `work` runs, without the lock.
+  void drive(Lock& lock, FunctionRef<void()> work);
+  void await_change(Lock& lock);
+  void take_turn();
+  void publish(Request& request);
+
+  const std::unique_ptr<Model> model_;
+  Scheduler scheduler_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  /// The thread that has the scheduler, and how many others want it for something other than a turn.
+  std::optional<std::thread::id> driver_;
+  int urgent_ = 0;
+  /// Those that have not ended.
+  std::vector<std::shared_ptr<Request>> requests_;
+};
+
+}  // namespace fusee::generate
