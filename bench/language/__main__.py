@@ -20,7 +20,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.language", description=__doc__)
     add = parser.add_argument
     add("--part", action="append", choices=PARTS, help="repeatable (default: all)")
-    add("--model", action="append", choices=list(generation.CASES), help="repeatable (default: both)")
+    add("--model", action="append", choices=list(generation.CASES), help="repeatable (default: all)")
     add("--format", action="append", choices=FORMATS, help="repeatable (default: all)")
     add("--threads", type=int, help="default: one per core")
     add("--rounds", type=int, default=5, help="per engine and case (default: %(default)s)")

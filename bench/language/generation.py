@@ -6,17 +6,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from bench.files import CACHE
+from bench.language.models import CHECKPOINTS, TASKS
 from bench.process import Worker
 
 # llama.cpp is run with and without flash attention, and the faster counts.
 PEERS = ("llama.cpp", "llama.cpp-flash")
+_CASES_OF_CHECKPOINTS = {
+    "decode": ("decode", {"batch": 1, "context": 16, "steps": 64}),
+    "prompt of 128": ("prompt", {"length": 128}),
+    "decode at 2048": ("decode", {"batch": 1, "context": 2048, "steps": 32}),
+    "decode, batch 8": ("decode", {"batch": 8, "context": 16, "steps": 32}),
+    "20 more after 2000": ("later_turn", {"context": 2000, "added": 20}),
+    "16 requests that arrive": ("serve", {"count": 16}),
+}
 CASES: dict[str, dict[str, tuple[str, dict[str, int]]]] = {
-    "smollm2": {
-        "decode": ("decode", {"batch": 1, "context": 16, "steps": 64}),
-        "prompt of 128": ("prompt", {"length": 128}),
-        "decode at 2048": ("decode", {"batch": 1, "context": 2048, "steps": 32}),
-        "decode, batch 8": ("decode", {"batch": 8, "context": 16, "steps": 32}),
-    },
+    **dict.fromkeys(CHECKPOINTS, _CASES_OF_CHECKPOINTS),
     "llama-1b": {"decode": ("decode", {"batch": 1, "context": 16, "steps": 8})},
 }
 
@@ -29,6 +33,11 @@ def started(engine: str, model: str, form: str, threads: int) -> Iterator[Worker
         yield worker
     finally:
         worker.close()
+
+
+def speculation_gain(worker: Worker, task: str, rounds: int) -> float:
+    runs = [[worker.ask("reply", task=task, speculates=on) for on in (True, False)] for _ in range(rounds + 1)][1:]
+    return statistics.median(guessing / plain for guessing, plain in runs)
 
 
 def race(model: str, form: str, threads: int, rounds: int) -> dict[str, Any]:
@@ -49,7 +58,8 @@ def race(model: str, form: str, threads: int, rounds: int) -> dict[str, Any]:
                 "llama.cpp": statistics.median(run[peer] for run in runs),
                 "ratio": statistics.median(run["fusee"] / run[peer] for run in runs),
             }
-    return {"speeds": speeds, "fusee": report["fusee"], "llama.cpp": report[PEERS[0]]}
+        gains = {task: speculation_gain(workers["fusee"], task, rounds) for task in TASKS if model in CHECKPOINTS}
+    return {"speeds": speeds, "speculation": gains, "fusee": report["fusee"], "llama.cpp": report[PEERS[0]]}
 
 
 def run(names: list[str], forms: list[str], threads: int, rounds: int) -> dict[str, Any]:
@@ -60,6 +70,8 @@ def run(names: list[str], forms: list[str], threads: int, rounds: int) -> dict[s
             print(f"\n{model} {form}, tokens/s{'Fusee':>14}{'llama.cpp':>11}{'ratio':>8}")
             for case, speed in result["speeds"].items():
                 print(f"  {case:<26}{speed['fusee']:>9.1f}{speed['llama.cpp']:>11.1f}{speed['ratio']:>8.2f}")
+            for task, gain in result["speculation"].items():
+                print(f"  {task + ', speculation on / off':<46}{gain:>8.2f}")
             ours, theirs = result["fusee"], result["llama.cpp"]
             print(f"  {'bits per weight':<26}{ours['bits']:>9.3f}{theirs['bits']:>11.3f}")
             print(f"  resident: {ours['before']:.0f} MB, and {ours['after']:.0f} MB after release_weights", flush=True)

@@ -1,4 +1,4 @@
-"""The two models, as transformers and as llama.cpp load them."""
+"""The models, as transformers and as llama.cpp load them."""
 
 import ctypes
 import json
@@ -12,6 +12,7 @@ from transformers.initialization import no_init_weights
 from bench.files import CACHE, completed
 
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHECKPOINTS = {"smollm2": CHECKPOINT, "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 FOLDER = CACHE / "language"
 # llama.cpp's names for what Fusee's formats are compared with.
 PEER_FORMATS = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
@@ -26,11 +27,26 @@ LLAMA_1B = {
     "tie_word_embeddings": True,
 }
 
+_PASSAGE = (
+    "The ferry to the island leaves the north pier at seven each morning, and returns before dark. In winter the "
+    "crossing takes almost two hours, becuase the captain has to steer around the sandbanks that storms have moved. "
+    "Most passengers are farmers who bring cheese and wool to the market, though a few visitors come to watch the "
+    "seals. Tickets are sold on board, and children under six travel for free. Bicycles must be left on the lower "
+    "deck, where the crew ties them to the rail. If the wind is too strong, a red flag hangs from the harbour office, "
+    "and all crossings are put off untill the next day. The timetable for the summer is printed in April, and can be "
+    "picked up at the bakery or at the post office."
+)
+TASKS = {
+    "quoting": f"Repeat this text word for word.\n\n{_PASSAGE}",
+    "editing": f"Correct the spelling in this text, and change nothing else.\n\n{_PASSAGE}",
+    "chat": "Why is the sky blue, and why are sunsets red? Explain it in detail.",
+}
+
 
 def load(name: str) -> Any:
-    """In fp32. The larger has the sizes of Llama 3.2 1B, and seeded weights."""
-    if name == "smollm2":
-        return hf.AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.float32).eval()
+    """In fp32. The largest has the sizes of Llama 3.2 1B, and seeded weights."""
+    if name in CHECKPOINTS:
+        return hf.AutoModelForCausalLM.from_pretrained(CHECKPOINTS[name], dtype=torch.float32).eval()
     return seeded_llama(LLAMA_1B)
 
 
@@ -49,6 +65,12 @@ def seeded_llama(sizes: dict[str, Any]) -> Any:
 
 def prompts(batch: int, length: int) -> torch.Tensor:
     return torch.randint(10, 30000, (batch, length), generator=torch.Generator().manual_seed(length))
+
+
+def chat_prompt(name: str, task: str) -> torch.Tensor:
+    messages = [{"role": "user", "content": TASKS[task]}]
+    tokenizer = hf.AutoTokenizer.from_pretrained(CHECKPOINTS[name])
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
 
 
 def gguf_file(name: str, form: str) -> Path:
