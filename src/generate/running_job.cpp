@@ -71,7 +71,7 @@ bool RunningJob::can_share(size_t row) const {
 
 Tokens RunningJob::guess() {
   const Tokens& sequence = search->sequences()[0];
-  int64_t most = std::min(job.most_guesses, job.rules.longest - 1 - std::ssize(sequence));
+  int64_t most = std::min(most_guesses_, job.rules.longest - 1 - std::ssize(sequence));
   // A guess is checked with the frequencies of its step, and must have a position that the model knows.
   for (const int64_t limit : {traits_.rope.limit, traits_.context})
     if (limit > 0 && (traits_.rope.is_dynamic || std::ssize(sequence) <= limit))

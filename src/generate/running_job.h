@@ -46,6 +46,7 @@ class RunningJob {
 
   /// The tokens that may follow those of its only row.
   Tokens guess();
+  void stop_guessing() { most_guesses_ = 0; }
   /// If every row has its logits, extends the search by a token, and by one more for each guess that was right.
   void advance();
 
@@ -76,6 +77,7 @@ class RunningJob {
   /// Over all prompts: the highest position, and the highest of their last tokens.
   int64_t highest_position_ = 0;
   int64_t highest_last_position_ = 0;
+  int64_t most_guesses_ = job.most_guesses;
   PromptLookup lookup_;
   /// Each token of a draft costs a step of the assistant, so drafts are little longer than what was right of the last.
   size_t draft_length_ = 4;

@@ -167,7 +167,11 @@ void Scheduler::run_shared(std::span<const StepRow> rows) {
   try {
     stepper_.run(rows);
   } catch (const std::exception&) {
-    if (rows.front().job == rows.back().job) return rows[0].job->end(std::current_exception());
+    if (RunningJob& job = *rows.front().job; &job == rows.back().job) {
+      // Nobody asked for guesses, so they must not be what a job fails at. Its row is read again in the next turn.
+      const bool has_guesses = rows.back().end() > job.tokens_of(rows.back().row).size();
+      return has_guesses ? job.stop_guessing() : job.end(std::current_exception());
+    }
     // Only the job that is to blame may fail.
     for (auto first = rows.begin(); first != rows.end();) {
       const auto end = std::find_if(first, rows.end(), [&](const StepRow& row) { return row.job != first->job; });

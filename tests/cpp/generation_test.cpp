@@ -249,6 +249,13 @@ TEST(Generation, GuessesLittleWhereGuessesFail) {
   EXPECT_LT(guessed, 30);
 }
 
+TEST(Generation, AGuessThatFailsIsDropped) {
+  Job job = job_of(random_tokens(9, 3), 30);
+  job.most_guesses = 3;
+  job.draft = [](const Tokens&, size_t) { return Tokens{poison}; };
+  EXPECT_EQ(tokens_of(*engine_for(attending), job), alone(attending, job));
+}
+
 TEST(Generation, AFailingRequestFailsAlone) {
   const auto engine = engine_for(attending);
   const Job good = job_of(random_tokens(9, 3), 30);
