@@ -69,7 +69,7 @@ def warm_up(compiled: Any, /, *args: Any, **kwargs: Any) -> None:
 
 def generate(
     model: Any,
-    input_ids: Any,
+    input_ids: Any = None,
     max_new_tokens: int | EllipsisType | None = ...,
     *,
     attention_mask: Any = None,
@@ -79,7 +79,7 @@ def generate(
     stopping_criteria: Sequence[Callable[..., Any]] | None = None,
     **settings_and_options: Any,
 ) -> Any:
-    """The prompts with the tokens that one of transformers' causal models adds, as `model.generate` returns them."""
+    """The prompts with the tokens that one of transformers' models adds, as `model.generate` returns them."""
     from fusee._generation.generate import generate
 
     # As in transformers, None unsets what the config says.

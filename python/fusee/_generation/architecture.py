@@ -45,11 +45,11 @@ _WINDOW_MASKS = {
 _GENERATION_METHODS = [name for name in vars(GenerationMixin) if callable(getattr(GenerationMixin, name))]
 # These throw the cache away when the sequence outgrows the original context, and read it all again.
 _REREADING = {f"{name}ForCausalLM.prepare_inputs_for_generation" for name in ("Phi3", "Phi4Multimodal", "Phimoe")}
-# These only deal with inputs other than tokens, ask for fewer logits, or drop a mask that shows all.
+# These only deal with other inputs, give the usual positions, ask for fewer logits, or drop a mask that shows all.
 _HARMLESS = {
     f"{name}.prepare_inputs_for_generation"
     for name in (
-        *("CTRLLMHeadModel", "RoCBertForCausalLM", "Gemma3ForConditionalGeneration"),
+        *("CTRLLMHeadModel", "RoCBertForCausalLM", "WhisperForConditionalGeneration", "Gemma3ForConditionalGeneration"),
         *("Gemma4ForConditionalGeneration", "Gemma4UnifiedForConditionalGeneration"),
         *(
             f"{kind}ForCausalLM"
@@ -100,6 +100,8 @@ class Architecture:
         embedding = (self._model.get_decoder() if self.has_encoder else self._model).get_input_embeddings()
         self.vocabulary: int = getattr(embedding, "num_embeddings", config.vocab_size)
         self.context: int = max(getattr(config, "max_position_embeddings", None) or 0, 0)
+        # Whisper's encoder takes features, and always gives so many positions.
+        self.audio_positions = self._model.config.max_source_positions if kind == "whisper" and self.has_encoder else 0
         self._set_rope_limits()
         # GPT-Neo cuts its window out of a table by the numbers of queries and keys. States take the mask's end.
         self.most_keys: int | None = config.max_position_embeddings if kind == "gpt_neo" else None
@@ -205,7 +207,7 @@ class Architecture:
             or (has_keys and not hasattr(config, "num_attention_heads"))
         ):
             return f"{name} is not a decoder whose layers keep keys and values, or a state, in transformers' cache"
-        if self.has_encoder and model.main_input_name != "input_ids":
+        if self.has_encoder and model.main_input_name != "input_ids" and kind != "whisper":
             return f"its encoder takes {model.main_input_name}, and not tokens"
         if (
             not getattr(config, "is_causal", True)
@@ -221,7 +223,7 @@ class Architecture:
             return f"this {name} is not known to work with a cache of a fixed size"
         if has_keys and config._attn_implementation not in ALL_MASK_ATTENTION_FUNCTIONS:
             return f"its attention, {config._attn_implementation!r}, gets no mask to hide the cache's empty slots"
-        if unknown := self._overrides - _REREADING - _HARMLESS:
+        if unknown := self._overrides - _REREADING - _HARMLESS - {"WhisperGenerationMixin.generate"}:
             return f"it generates in a way of its own, through {min(unknown)}"
         if unknown := {kind for rope in self._ropes() if "dynamic" in (kind := rope.get("rope_type", ""))} - {
             "dynamic"

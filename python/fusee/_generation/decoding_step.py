@@ -206,11 +206,11 @@ class EncoderStep(torch.nn.Module):
         super().__init__()
         self.model, self._cache_name = model, cache_argument(model)
 
-    def forward(self, tokens: torch.Tensor, mask: torch.Tensor, slots: torch.Tensor, encoded: list[Any]) -> None:
+    def forward(self, source: torch.Tensor, mask: torch.Tensor, slots: torch.Tensor, encoded: list[Any]) -> None:
         device, cache = encoded[0].device, EncoderDecoderCache(DynamicCache(), DynamicCache())
-        tokens, mask, slots = tokens.to(device), mask.to(device), slots.to(device)
+        source, mask, slots = source.to(device), mask.to(device), slots.to(device)
         start = torch.zeros(1, 1, dtype=torch.int64, device=device)
-        self.model(tokens, attention_mask=mask, decoder_input_ids=start, use_cache=True, **{self._cache_name: cache})
+        self.model(source, attention_mask=mask, decoder_input_ids=start, use_cache=True, **{self._cache_name: cache})
         if 2 * len(cache.cross_attention_cache.layers) != len(encoded):
             raise _native.Unsupported("not all layers of its decoder cache the encoder's keys")
         for number, layer in enumerate(cache.cross_attention_cache.layers):

@@ -12,6 +12,7 @@ from fusee._generation.generator import Generator, unwrapped
 from fusee._generation.jobs import Job
 from fusee._generation.session import Session, refusing
 from fusee._generation.steps import BATCH, PREFILL, SINGLE
+from fusee._generation.whisper import is_whisper
 
 # A request gives tokens, and has no result in transformers' form.
 _ONLY_FOR_GENERATE = ("return_dict_in_generate", "assistant_model", "attention_mask")
@@ -67,6 +68,8 @@ class Engine:
         if cache_bytes is not None:
             limits.cache_bytes, limits.may_exceed_cache = _positive("cache_bytes", cache_bytes), False
         self._model, parsed = unwrapped(model, options)
+        if is_whisper(self._model):
+            raise TypeError("fusee.Engine takes requests of tokens. For Whisper, use fusee.generate.")
         with refusing(), torch.no_grad():
             steps = Generator.of(self._model, parsed).steps(Architecture(self._model), PREFILL)
             for sizes in (PREFILL, SINGLE, BATCH):

@@ -8,10 +8,11 @@ from transformers import generation
 
 from fusee import _native
 from fusee._core.options import OPTION_NAMES, Options
-from fusee._generation.architecture import Architecture
+from fusee._generation.architecture import Architecture, base_model
 from fusee._generation.generator import Generator, unwrapped
 from fusee._generation.jobs import Job
 from fusee._generation.session import Session, refusing
+from fusee._generation.whisper import is_whisper, transcribe
 
 # Reading live weights to see that they have not changed takes as long as a few steps. Shorter jobs do without.
 _SHORTEST_TO_KEEP = 64
@@ -19,8 +20,17 @@ _SHORTEST_TO_KEEP = 64
 
 def generate(model: Any, input_ids: Any, attention_mask: torch.Tensor | None, keywords: dict[str, Any]) -> Any:
     model, options = unwrapped(model, keywords)
-    streamer, assistant = keywords.get("streamer"), keywords.get("assistant_model")
-    keywords = {name: value for name, value in keywords.items() if name not in (*OPTION_NAMES, "assistant_model")}
+    keywords = {name: value for name, value in keywords.items() if name not in OPTION_NAMES}
+    if not is_whisper(model):
+        return _generate(model, options, input_ids, attention_mask, keywords)
+    features = keywords.pop("input_features", input_ids)
+    return transcribe(
+        base_model(model), features, attention_mask, keywords, lambda x, own: _generate(model, options, x, None, own)
+    )
+
+
+def _generate(model: Any, options: Options, input_ids: Any, attention_mask: Any, keywords: dict[str, Any]) -> Any:
+    streamer, assistant = keywords.get("streamer"), keywords.pop("assistant_model", None)
     with contextlib.ExitStack() as stack:
         if streamer is not None:
             stack.callback(streamer.end)

@@ -22,7 +22,7 @@ class Job:
     native: _native.Job
     settings: Settings
     hooks: Hooks
-    # On the CPU. With an encoder, the prompts are the decoder's, and the sources are the encoder's tokens and mask.
+    # With an encoder, the prompts are the decoder's, and the sources are the encoder's input and mask.
     prompts: torch.Tensor
     sources: tuple[torch.Tensor, torch.Tensor] | None
     seed: int | None
@@ -34,15 +34,19 @@ class Job:
         extras = {name: keywords.pop(name, None) for name in names}
         shares_prefixes, config = keywords.pop("share_prefixes", True), keywords.pop("generation_config", None)
         settings = Settings.of(model.generation_config, config, keywords)
-        prompts, mask = _checked(input_ids, mask, settings)
+        if architecture.audio_positions:
+            prompts = input_ids
+            mask = torch.ones(len(prompts), architecture.audio_positions, dtype=torch.bool, device="cpu")
+        else:
+            prompts, mask = _checked(input_ids, mask, settings)
         sources = None
         if architecture.has_encoder:
             if not mask.any(1).all():
                 raise ValueError("fusee.generate: a prompt is all padding.")
-            sources, (prompts, mask) = (prompts, mask), _decoder_prompts(len(prompts), settings, extras)
+            sources, (prompts, mask) = (prompts, mask), _decoder_prompts(len(prompts), architecture, settings, extras)
         criteria = [*(extras["stopping_criteria"] or ()), *_stop_strings(settings, extras["tokenizer"])]
         native = settings.job(prompts, mask, getattr(model.config, "max_position_embeddings", None), criteria)
-        native.shares_prefixes = bool(shares_prefixes)
+        native.shares_prefixes = bool(shares_prefixes) and not architecture.has_encoder
         processors, allowed = extras["logits_processor"] or (), extras["prefix_allowed_tokens_fn"]
         hooks = Hooks(settings, input_ids.device, extras["streamer"], criteria, processors, allowed)
         native.set_hooks(hooks)
@@ -73,8 +77,10 @@ def _checked(ids: Any, mask: Any, settings: Settings | None, name: str = "input_
     return prompts, mask.to("cpu", torch.bool)
 
 
-def _decoder_prompts(batch: int, settings: Settings, extras: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
-    """As in transformers, the start token is put in front, unless some prompt has it."""
+def _decoder_prompts(
+    batch: int, architecture: Architecture, settings: Settings, extras: dict[str, Any]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """As in transformers, the start token is put in front, unless some prompt has it, or Whisper made the prompts."""
     first = settings.values["decoder_start_token_id"] or settings.values["bos_token_id"]
     if len(first) not in (1, batch):
         raise ValueError("fusee.generate: decoder_start_token_id must be one token, or one for each prompt.")
@@ -85,7 +91,7 @@ def _decoder_prompts(batch: int, settings: Settings, extras: dict[str, Any]) -> 
     prompts, mask = _checked(extras["decoder_input_ids"], extras["decoder_attention_mask"], None, "decoder_input_ids")
     if len(prompts) != batch:
         raise ValueError(f"fusee.generate: there are {len(prompts)} decoder_input_ids for {batch} input_ids.")
-    if (prompts[:, :1] == start).any():
+    if architecture.audio_positions or (prompts[:, :1] == start).any():
         return prompts, mask
     return torch.cat([start, prompts], 1), torch.cat([shown, mask], 1)
 

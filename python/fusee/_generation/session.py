@@ -60,15 +60,14 @@ class Session:
     def forget_weights(self) -> None:
         self.engine.refresh(lambda _: False)
 
-    def add_sources(self, job: _native.Job, tokens: torch.Tensor, mask: torch.Tensor) -> None:
-        """Padding at the end changes nothing, and is left out."""
-        for number, (own, shown) in enumerate(zip(tokens, mask, strict=True)):
-            length = int(shown.nonzero().max()) + 1
-            # A length of 1 would need a program of its own.
-            own, shown = (torch.nn.functional.pad(x[None, :length], (0, max(2 - length, 0))) for x in (own, shown))
-            job.set_source(
-                number, shown[0].tolist(), functools.partial(Session._encode, weakref.proxy(self), own, shown)
-            )
+    def add_sources(self, job: _native.Job, inputs: torch.Tensor, masks: torch.Tensor) -> None:
+        for number, (source, mask) in enumerate(zip(inputs.split(1), masks.split(1), strict=True)):
+            if not source.is_floating_point():
+                # Padding at the end changes nothing. But a length of 1 would need a program of its own.
+                length = max(int(mask.nonzero()[-1, 1]) + 1, 2)
+                source, mask = (torch.nn.functional.pad(x, (0, length - x.shape[1])) for x in (source, mask))
+            encode = functools.partial(Session._encode, weakref.proxy(self), source.contiguous(), mask.contiguous())
+            job.set_source(number, mask[0].tolist(), encode)
 
     # The engine calls these.
 
@@ -103,8 +102,8 @@ class Session:
 
         return run, *arguments[:3], arguments[0] if arguments[3] is None else arguments[3], logits, loaded.variant
 
-    def _encode(self, tokens: torch.Tensor, mask: torch.Tensor, slots: list[int]) -> None:
-        arguments = tokens, mask, torch.tensor([slots], device="cpu"), self._pools["encoded"]
+    def _encode(self, source: torch.Tensor, mask: torch.Tensor, slots: list[int]) -> None:
+        arguments = source, mask, torch.tensor([slots], device="cpu"), self._pools["encoded"]
         loaded, flat = self._prepare(self.steps.encoder, arguments)
         with torch.no_grad():
             loaded.run(flat, as_call(arguments, {}))

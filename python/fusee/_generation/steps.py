@@ -28,8 +28,8 @@ class Steps:
         step = Step(model, architecture, layout)
         self._traced = {kind: self._trace(step, kind) for kind in ((False, True), (False, False), (True, False))}
         if layout.has_encoder:
-            encoder, length = EncoderStep(model), {1: "length"}
-            dims = {"tokens": length, "mask": length, "slots": length, "encoded": {1: "slots"}}
+            encoder, length = EncoderStep(model), {} if architecture.audio_positions else {1: "length"}
+            dims = {"source": length, "mask": length, "slots": length, "encoded": {1: "slots"}}
             self.encoder = CompiledFunction(encoder, DynamicDims(encoder.forward, dims), options, serves_one=False)
 
     @staticmethod
