@@ -85,7 +85,7 @@ Program finish(Graph& graph, Pipeline& pipeline, const PaddingReport& padding, C
   Program program;
   if (padding.batches.empty()) {
     std::vector<WeightNote> weight_notes = pipeline.run_late_passes();
-    program = generate(graph, options, {.sites = sites});
+    program = generate_program(graph, options, {.sites = sites});
     program.weight_notes = std::move(weight_notes);
   } else {
     // The cache takes the whole module.
@@ -118,7 +118,7 @@ void for_each_part(const Graph& graph, CompileOptions options,
     if (const auto* call = std::get_if<CallStep>(&step)) visit(split.graphs[call->part], options_for(*call, options));
 }
 
-Program generate(const Graph& graph, const CompileOptions& options, Planning planning) {
+Program generate_program(const Graph& graph, const CompileOptions& options, Planning planning) {
   planning.fuses_rows = is_enabled("fuse_rows", options.passes);
   planning.fuses_after_collectives = is_enabled("collective_fusion", options.passes);
   planning.allows_tf32 = options.allows_tf32;

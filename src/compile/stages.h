@@ -9,7 +9,7 @@ namespace fusee {
 /// Runs the passes as the options' target needs them. `sites` may be null. Returns what `quantize` did.
 std::vector<WeightNote> optimize(Graph& graph, const CompileOptions& options, Sites* sites);
 
-Program generate(const Graph& graph, const CompileOptions& options, Planning planning);
+Program generate_program(const Graph& graph, const CompileOptions& options, Planning planning);
 
 /// Visits the graphs that `optimize` would get: the parts of a module, or else the graph itself.
 void for_each_part(const Graph& graph, CompileOptions options,

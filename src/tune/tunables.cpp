@@ -42,7 +42,7 @@ Tunable algorithm_at(const std::string& key, int uses, CompileOptions options, i
     Graph graph = parse_graph(key);
     Sites sites = choosing(key, choices);
     optimize(graph, options, &sites);
-    Request request{.program = generate(graph, options, {.sites = &sites}),
+    Request request{.program = generate_program(graph, options, {.sites = &sites}),
                     .sizes = example_sizes(graph),
                     .cold_bytes = cold_bytes};
     for (size_t input = 1; input < request.program.inputs.size(); ++input) request.weights.push_back(input);
@@ -65,7 +65,7 @@ Tunable kernel_at(const std::shared_ptr<const Graph>& graph, const std::string& 
   const auto build = [=, node = site.node](const Choices& choices) {
     Sites sites = choosing(key, choices);
     Excerpt excerpt{node};
-    Program program = generate(*graph, options, {.sites = &sites, .excerpt = &excerpt});
+    Program program = generate_program(*graph, options, {.sites = &sites, .excerpt = &excerpt});
     return Candidate{{.program = std::move(program),
                       .sizes = example_sizes(*graph),
                       .weights = excerpt.weights,
@@ -88,7 +88,8 @@ void add_sites(const Graph& recorded, const CompileOptions& options, Tunables& f
   Sites operators{options.schedules.look_up};
   optimize(*graph, options, &operators);
   Sites kernels{options.schedules.look_up};
-  const std::vector<Note> notes = generate(*graph, options, {.sites = &kernels, .stops_before_code = true}).notes;
+  const std::vector<Note> notes =
+      generate_program(*graph, options, {.sites = &kernels, .stops_before_code = true}).notes;
 
   double weight_bytes = 0;
   for (const Note& note : notes) {
