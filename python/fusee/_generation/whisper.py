@@ -25,7 +25,8 @@ def transcribe(model: Any, features: Any, mask: Any, keywords: dict[str, Any], d
             raise ValueError(f"fusee.generate cannot honour {name} for Whisper. Use model.generate, or leave it out.")
     if not isinstance(features, torch.Tensor) or features.dim() != 3 or not features.is_floating_point():
         raise ValueError("fusee.generate: Whisper's input_features must be floats [batch, mel bins, frames].")
-    twin: Any = object.__new__(_with_engine(type(model)))
+    kind: Any = type(model)
+    twin: Any = object.__new__(_with_engine(kind))
     vars(twin).update(vars(model), _decode=decode)
     given = {name: value for name, value in keywords.items() if value is not None or name not in ("seed", "streamer")}
     return twin.generate(features, attention_mask=mask, **given)
@@ -42,7 +43,7 @@ class _PlainLoop(hf.GenerationMixin):
             keywords.pop(name, None)
         processors = list(keywords.get("logits_processor") or ())
         # The engine does what these do without a call into Python.
-        names = {hf.SuppressTokensLogitsProcessor: "suppress_tokens"}
+        names: dict[type, str | None] = {hf.SuppressTokensLogitsProcessor: "suppress_tokens"}
         names[hf.SuppressTokensAtBeginLogitsProcessor] = "begin_suppress_tokens"
         while processors and (name := names.pop(type(processors[0]), None)) and keywords.get(name) is None:
             if getattr(processors[0], "begin_index", None) not in (None, keywords["decoder_input_ids"].shape[1]):
@@ -57,7 +58,7 @@ def _detect_language(
     config = generation_config or self.generation_config
     languages = list(config.lang_to_id.values())
     # The likeliest language by the plain logits, whatever the model's settings are.
-    keywords = {name: None for name in vars(self.generation_config) if not name.startswith("_")}
+    keywords: dict[str, Any] = {name: None for name in vars(self.generation_config) if not name.startswith("_")}
     keywords |= {"max_new_tokens": 1, "decoder_start_token_id": config.decoder_start_token_id}
     keywords["prefix_allowed_tokens_fn"] = lambda *_: languages
     return self._decode(input_features[:, :, :num_segment_frames], keywords)[:, -1]
