@@ -86,7 +86,7 @@ fusee_layer(generate fusee_core Threads::Threads)
 set_source_files_properties(src/core/version.cpp PROPERTIES COMPILE_DEFINITIONS FUSEE_VERSION="${PROJECT_VERSION}")
 
 if(FUSEE_CACHE)
-  fusee_layer(format fusee_runtime)
+  fusee_layer(format fusee_runtime fusee_generate)
   find_program(FLATC flatc REQUIRED)
   set(tables ${PROJECT_BINARY_DIR}/generated/fusee_generated.h)
   add_custom_command(OUTPUT ${tables} DEPENDS src/format/fusee.fbs

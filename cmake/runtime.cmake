@@ -5,7 +5,7 @@ include(GNUInstallDirs)
 # The layers' objects are linked into one. So the static library needs no other, and only the C interface is in sight.
 add_library(fusee_own_fmt STATIC src/api/standalone/fmt.cpp)
 target_include_directories(fusee_own_fmt PRIVATE $<TARGET_PROPERTY:fmt::fmt,INTERFACE_INCLUDE_DIRECTORIES>)
-set(runtime_parts fusee_model fusee_format fusee_runtime fusee_core fusee_own_fmt)
+set(runtime_parts fusee_model fusee_format fusee_generate fusee_runtime fusee_core fusee_own_fmt)
 list(TRANSFORM runtime_parts REPLACE ".+" "$<TARGET_FILE:\\0>" OUTPUT_VARIABLE runtime_archives)
 set(runtime_object ${PROJECT_BINARY_DIR}/fusee_runtime.o)
 add_custom_command(

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stddef.h>
+#include <stdint.h>
 
 #include "dlpack/dlpack.h"
 #include "fusee/kernel.h"
@@ -82,6 +83,52 @@ void fusee_session_cancel(FuseeSession* session);
 FuseeStatus fusee_session_output(const FuseeSession* session, const char* name, DLTensor* tensor);
 /// Gives the model's buffers the contents that they were exported with.
 FuseeStatus fusee_session_reset(FuseeSession* session);
+
+/// Generates tokens with a file from `fusee.export(model, path=..., task="generate")`. Any number of threads may use it
+/// at once. It has no thread of its own: one that waits for a token makes the steps for all requests.
+typedef struct FuseeEngine FuseeEngine;
+
+/// `threads` is as for a session. `cache_bytes` bounds the keys and values. At 0 the budget is 1 GiB, which only a
+/// request that alone needs more may pass.
+FuseeStatus fusee_engine_create(const FuseeModel* model, int threads, size_t cache_bytes, FuseeEngine** engine);
+/// Its requests stay usable.
+void fusee_engine_free(FuseeEngine* engine);
+
+/// What a request changes of the settings that the file was exported with. Submitting keeps no reference to it.
+typedef struct FuseeSettings FuseeSettings;
+/// Is given a sequence so far, with its prompt, and clears the entries of the tokens that may not follow. It runs on
+/// the thread that makes the step, and must not wait for the engine.
+typedef void FuseeTokenMask(void* data, const int64_t* tokens, size_t count, uint8_t* allowed, size_t vocabulary);
+
+FuseeStatus fusee_settings_create(FuseeSettings** settings);
+void fusee_settings_free(FuseeSettings* settings);
+/// By transformers' names, such as "max_new_tokens", "do_sample" or "eos_token_id". Without values, the setting is off.
+FuseeStatus fusee_settings_set(FuseeSettings* settings, const char* name, const double* values, size_t count);
+/// `mask` may be null. `data` must last as long as the requests that get it.
+FuseeStatus fusee_settings_set_mask(FuseeSettings* settings, FuseeTokenMask* mask, void* data);
+
+/// One thread at a time may use it, but any may cancel it.
+typedef struct FuseeRequest FuseeRequest;
+/// The new tokens of one sequence. `log_probabilities` is null unless that setting is on.
+typedef struct FuseeReply {
+  const int64_t* tokens;
+  size_t count;
+  const float* log_probabilities;
+} FuseeReply;
+
+#define FUSEE_END (-1)
+
+/// `settings` may be null.
+FuseeStatus fusee_engine_submit(FuseeEngine* engine, const int64_t* tokens, size_t count, const FuseeSettings* settings,
+                                FuseeRequest** request);
+/// Waits for the first sequence's next token, which is FUSEE_END after the last.
+FuseeStatus fusee_request_next(FuseeRequest* request, int64_t* token);
+/// Waits for the request's end, and gives one of its "num_return_sequences". That lasts as long as the request.
+FuseeStatus fusee_request_reply(FuseeRequest* request, size_t index, FuseeReply* reply);
+/// The reply ends with the tokens that it has after the step that is under way.
+void fusee_request_cancel(FuseeRequest* request);
+/// Cancels it too.
+void fusee_request_free(FuseeRequest* request);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

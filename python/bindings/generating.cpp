@@ -6,10 +6,9 @@
 
 #include "bindings.h"
 #include "bound_call.h"
-#include "core/error.h"
 #include "generate/drafting.h"
-#include "generate/settings.h"
 #include "held_object.h"
+#include "named_settings.h"
 #include "pytorch.h"
 
 namespace nb = nanobind;
@@ -111,46 +110,6 @@ class PythonModel final : public Model {
   std::shared_ptr<void> model_;
 };
 
-Settings settings_from(const nb::dict& values) {
-  const auto read = [&](const char* name, auto& setting) {
-    require<BadInput>(nb::try_cast(values[name], setting), "fusee.generate: {} cannot be {}.", name,
-                      nb::repr(values[name]).c_str());
-  };
-  Settings settings{.do_sample = static_cast<bool>(nb::bool_(nb::object(values["do_sample"])))};
-  read("max_new_tokens", settings.max_new_tokens);
-  if (!settings.max_new_tokens) read("max_length", settings.max_length);
-  read("min_new_tokens", settings.min_new_tokens);
-  read("min_length", settings.min_length);
-  read("eos_token_id", settings.eos_token_id);
-  read("pad_token_id", settings.pad_token_id);
-  read("forced_bos_token_id", settings.forced_bos_token_id);
-  read("forced_eos_token_id", settings.forced_eos_token_id);
-  read("suppress_tokens", settings.suppress_tokens);
-  read("begin_suppress_tokens", settings.begin_suppress_tokens);
-  read("bad_words_ids", settings.bad_words_ids);
-  read("sequence_bias", settings.sequence_bias);
-  read("repetition_penalty", settings.repetition_penalty);
-  read("no_repeat_ngram_size", settings.no_repeat_ngram_size);
-  read("num_return_sequences", settings.num_return_sequences);
-  read("num_beams", settings.num_beams);
-  if (!values["prompt_lookup_num_tokens"].is_none())
-    read("prompt_lookup_num_tokens", settings.prompt_lookup_num_tokens);
-  if (settings.num_beams > 1) {
-    using enum BeamRules::Stopping;
-    read("length_penalty", settings.length_penalty);
-    bool stops = false;
-    const bool never = nb::str("never").equal(values["early_stopping"]);
-    if (!never) read("early_stopping", stops);
-    settings.early_stopping = never ? never_early : stops ? when_full : by_estimate;
-  }
-  if (!settings.do_sample) return settings;
-  read("temperature", settings.temperature);
-  read("top_k", settings.top_k);
-  read("top_p", settings.top_p);
-  read("min_p", settings.min_p);
-  return settings;
-}
-
 void bind_traits(nb::module_& module) {
   nb::enum_<PoolTraits::Kind>(module, "PoolKind")
       .value("KEYS", PoolTraits::Kind::keys)
@@ -177,17 +136,17 @@ void bind_jobs(nb::module_& module) {
            nb::arg("have_eos"));
   nb::class_<Job>(module, "Job")
       .def("__init__",
-           [](Job* self, const nb::dict& values, const StoppingCriteria& criteria, std::vector<Tokens> tokens,
+           [](Job* self, nb::handle settings, const StoppingCriteria& criteria, std::vector<Tokens> tokens,
               std::vector<std::vector<bool>> masks, int64_t most_positions) {
              std::vector<Prompt> prompts;
              for (size_t i = 0; i < tokens.size(); ++i)
                prompts.push_back({std::move(tokens[i]), std::move(masks.at(i))});
-             new (self) Job(job_for(settings_from(values), criteria, std::move(prompts), most_positions));
+             new (self)
+                 Job(job_for(settings_from(named_settings_in(settings)), criteria, std::move(prompts), most_positions));
            })
       .def_prop_ro("longest", [](const Job& job) { return job.rules.longest; })
       .def_rw("shares_prefixes", &Job::shares_prefixes)
       .def("set_seed", [](Job& job, uint64_t seed) { job.rules.seed = seed; })
-      .def("keep_log_probabilities", [](Job& job) { job.rules.keeps_log_probabilities = true; })
       .def("skip_padding_in_penalty", skip_padding_in_penalty)
       .def("set_hooks", set_hooks)
       .def("set_source",
@@ -201,7 +160,8 @@ void bind_jobs(nb::module_& module) {
       .def("fit_to_context", [](Job& job, const Engine& engine) { fit_to_context(job, engine.traits()); });
   nb::class_<SearchResult>(module, "SearchResult")
       .def_ro("tokens", &SearchResult::tokens)
-      .def_ro("length", &SearchResult::length)
+      .def_prop_ro("added",
+                   [](const SearchResult& result) { return Tokens(result.added().begin(), result.added().end()); })
       .def_ro("log_probabilities", &SearchResult::log_probabilities)
       .def_ro("score", &SearchResult::score)
       .def_ro("rows", &SearchResult::rows);

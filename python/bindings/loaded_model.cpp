@@ -8,7 +8,8 @@
 
 #include "bindings.h"
 #include "core/error.h"
-#include "model/model.h"
+#include "model/generator.h"
+#include "named_settings.h"
 #include "pytorch.h"
 #include "runtime/cpu/processor.h"
 #include "structure.h"
@@ -195,6 +196,17 @@ void bind_loaded_model(nb::module_& module) {
       .def_prop_ro("has_state", [](const LoadedModel& loaded) { return !loaded.state.empty(); })
       .def("reset", [](LoadedModel& loaded) { loaded.state = loaded.model.new_state(); })
       .def("call", &LoadedModel::call);
+  nb::class_<Generator>(module, "Generator")
+      .def("__init__",
+           [](Generator* self, const nb::bytes& path, std::string target, bool share, int threads,
+              const generate::EngineLimits& limits) {
+             const ModelOptions options{.target = std::move(target), .share = share};
+             new (self) Generator(std::make_shared<const Model>(path.c_str(), options), threads, limits);
+           })
+      .def_prop_ro("engine", &Generator::engine, nb::rv_policy::reference_internal)
+      .def("job_for", [](const Generator& generator, generate::Tokens prompt, nb::handle settings) {
+        return generator.job_for(std::move(prompt), named_settings_in(settings));
+      });
 }
 
 }  // namespace fusee

@@ -7,6 +7,7 @@
 
 #include "bindings.h"
 #include "core/error.h"
+#include "named_settings.h"
 #include "ops/composite/composites.h"
 #include "package/build.h"
 #include "structure.h"
@@ -44,7 +45,8 @@ std::vector<std::string> build(const nb::bytes& archive, const nb::bytes& output
                                bool freeze, std::string format, std::map<std::string, bool> passes,
                                std::vector<std::string> schemas, const tune::Settings* tuning,
                                std::vector<std::string> keep_exact, bool is_deterministic, bool allows_tf32,
-                               const nb::dict& calibration, bool skip_padding) {
+                               const nb::dict& calibration, bool skip_padding, std::optional<Generation> generation,
+                               std::optional<Calibration> calibrated) {
   std::vector<Example> examples;
   for (const auto& [name, read] : calibration) examples.push_back(example_from(nb::cast<std::string>(name), read));
   const auto hear = [&](const std::string& step) {
@@ -54,18 +56,25 @@ std::vector<std::string> build(const nb::bytes& archive, const nb::bytes& output
   const std::filesystem::path from = archive.c_str();
   const std::filesystem::path to = output.c_str();
   const nb::gil_scoped_release unlocked;
-  return build_model(from, to,
-                     {std::move(targets), freeze, std::move(format), std::move(passes), std::move(schemas), "the model",
-                      hear, tuning != nullptr ? std::optional(*tuning) : std::nullopt, std::move(keep_exact),
-                      is_deterministic, allows_tf32, std::move(examples), skip_padding})
+  return build_model(
+             from, to,
+             {std::move(targets), freeze, std::move(format), std::move(passes), std::move(schemas), "the model", hear,
+              tuning != nullptr ? std::optional(*tuning) : std::nullopt, std::move(keep_exact), is_deterministic,
+              allows_tf32, std::move(examples), skip_padding, std::move(generation), std::move(calibrated)})
       .notes;
 }
 
 }  // namespace
 
 void bind_model_files(nb::module_& module) {
+  nb::class_<Generation>(module, "Generation")
+      .def("__init__",
+           [](Generation* self, generate::ModelTraits traits, std::vector<uint32_t> counts, nb::handle settings) {
+             new (self) Generation{std::move(traits), std::move(counts), named_settings_in(settings)};
+           });
   module.def("build_model", build, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-             nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
+             nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+             nb::arg().none());
   module.def("composite_schemas", [] { return composites().schemas(); });
 }
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import fusee._native as _native  # noqa: F401 (mypy finds an extension module only through this)
 from fusee._files.loaded_model import load
+from fusee._generation.engine import Engine
 from fusee._native import Explanation, Node, counters, synchronize
 from fusee._profile.benchmark import benchmark
 
 if TYPE_CHECKING:
-    from fusee._generation.engine import Engine
     from fusee._library.library import Library
 
 __all__ = [
@@ -32,11 +32,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """These need PyTorch, which `import fusee` does not load."""
-    if name == "Engine":
-        from fusee._generation.engine import Engine
-
-        return Engine
+    """`Library` needs PyTorch, which `import fusee` does not load."""
     if name == "Library":
         from fusee._library.library import Library
 
@@ -97,12 +93,25 @@ def export(
     kwargs: dict[str, Any] | None = None,
     path: str | os.PathLike[str] | None = None,
     dynamic_shapes: Any = None,
+    *,
+    task: str | None = None,
     **options: Any,
 ) -> None:
-    """Compiles a module, or what `torch.export.export` has made of one, into a `.fusee` file."""
-    from fusee._files.export import export
+    """Compiles a module, or what `torch.export.export` has made of one, into a `.fusee` file.
 
-    export(model, args, kwargs, path, dynamic_shapes, options)
+    With `task="generate"`, the file is for `fusee.Engine`, and keywords may also be its default settings.
+    """
+    if task is None:
+        from fusee._files.export import export
+
+        return export(model, args, kwargs, path, dynamic_shapes, options)
+    if task != "generate":
+        raise ValueError(f'fusee.export has no task {task!r}. There is only "generate".')
+    if args or kwargs or dynamic_shapes:
+        raise TypeError('fusee.export takes no example inputs or dynamic_shapes with task="generate".')
+    from fusee._files.generation_export import export_for_generation
+
+    export_for_generation(model, path, options)
 
 
 def release_weights(model: Any) -> int:

@@ -1,5 +1,5 @@
+#include "api/calls.h"
 #include "api/dlpack_tensors.h"
-#include "api/status.h"
 #include "core/version.h"
 #include "model/arguments.h"
 #include "model/session.h"
@@ -8,12 +8,6 @@ using namespace fusee;
 
 struct FuseeOptions : ModelOptions {};
 
-struct FuseeModel {
-  std::shared_ptr<const Model> model;
-  /// Without data, and with -1 for a size that varies.
-  std::vector<TensorView> inputs, outputs;
-};
-
 struct FuseeSession : Session {
   using Session::Session;
 };
@@ -21,18 +15,6 @@ struct FuseeSession : Session {
 namespace {
 
 thread_local std::string last_error;
-
-FuseeStatus attempt(const char* function, std::initializer_list<const void*> needed, FunctionRef<void()> work) {
-  try {
-    for (const void* pointer : needed) require<Misuse>(pointer != nullptr, "{} was given a null pointer.", function);
-    work();
-    return FUSEE_OK;
-  } catch (const std::exception&) {
-    Outcome outcome = current_failure();
-    last_error = std::move(outcome.message);
-    return outcome.status;
-  }
-}
 
 std::vector<TensorView> types_of(const std::vector<Port>& ports) {
   std::vector<TensorView> types;
@@ -51,6 +33,18 @@ void describe(const std::vector<Port>& ports, const std::vector<TensorView>& typ
 }
 
 }  // namespace
+
+FuseeStatus fusee::attempt(const char* function, std::initializer_list<const void*> needed, FunctionRef<void()> work) {
+  try {
+    for (const void* pointer : needed) require<Misuse>(pointer != nullptr, "{} was given a null pointer.", function);
+    work();
+    return FUSEE_OK;
+  } catch (const std::exception&) {
+    Outcome outcome = current_failure();
+    last_error = std::move(outcome.message);
+    return outcome.status;
+  }
+}
 
 const char* fusee_last_error() { return last_error.c_str(); }
 const char* fusee_version() { return version; }

@@ -137,6 +137,9 @@ Report inspect(const std::string& path, bool lists_kernels) {
                 fmt::format("{}: {}, format version {}{}{}\n", path, describe_bytes(file.size()), file.version(),
                             format.empty() ? "" : ", quantised to ", format)};
   add_calibrated_error(description.calibrated_error, report);
+  report.json["task"] = description.generation ? Json("generate") : Json();
+  if (description.generation)
+    report.text += "It is a step of generation, which `fusee.Engine` or `fusee_engine_create` runs.\n";
   add_ports("inputs", description.interface.inputs, description.interface, report);
   add_ranges(description.interface, report);
   add_ports("outputs", description.interface.outputs, description.interface, report);

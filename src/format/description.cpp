@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "format/encoding.h"
-#include "format/tables.h"
+#include "format/generation_encoding.h"
 
 namespace fusee {
 namespace {
@@ -54,7 +54,8 @@ std::string describe_size(const Sym& size, const Interface& interface) {
 }
 
 std::string encode(const Description& description) {
-  const auto& [interface, states, custom_operators, targets, blobs, weight_format, calibrated_error] = description;
+  const auto& [interface, states, custom_operators, targets, blobs, weight_format, calibrated_error, generation] =
+      description;
   TableWriter to;
   const auto range = [&](const SizeRange& it) {
     return stored::CreateSizeRange(to.out, it.lowest, it.highest, it.example);
@@ -85,7 +86,8 @@ std::string encode(const Description& description) {
   return to.finish(stored::CreateDescription(to.out, to.expressions(), to.tables(interface.sizes, range), inputs,
                                              outputs, conditions, to.text(interface.structure), stored_states,
                                              to.out.CreateVectorOfStrings(custom_operators), to.tables(targets, target),
-                                             to.structs(blobs, blob), to.text(weight_format), calibrated_error));
+                                             to.structs(blobs, blob), to.text(weight_format), calibrated_error,
+                                             generation ? write_generation(*generation, to) : 0));
 }
 
 Description decode_description(std::string_view bytes) {
@@ -121,6 +123,8 @@ Description decode_description(std::string_view bytes) {
       from.list(root.blobs(), [](const stored::Blob* it) { return Blob{it->offset(), it->size(), it->checksum()}; }),
       from.text(root.weight_format()),
       root.calibrated_error()};
+  if (root.generation() != nullptr)
+    description.generation = read_generation(*root.generation(), description.interface, from);
   verify(description);
   return description;
 }

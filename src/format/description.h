@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/shape.h"
+#include "generate/named_settings.h"
 
 namespace fusee {
 
@@ -86,6 +87,18 @@ struct TargetCode {
 /// A kernel gets entries of nulls after its arguments, up to this many, in place of defaults that an archive left out.
 inline constexpr size_t most_custom_arguments = 64;
 
+/// What makes a file's model the step of an engine. Its inputs are the numbers, tokens and tables of a `BoundStep`, and
+/// then the tensors of each pool. Its output is the logits.
+struct Generation {
+  static constexpr size_t first_pool_input = 3;
+
+  generate::ModelTraits traits;
+  /// For each pool.
+  std::vector<uint32_t> tensor_counts;
+  /// What requests get unless they say otherwise.
+  std::vector<generate::NamedSetting> settings;
+};
+
 struct Description {
   Interface interface;
   std::vector<StateTensor> states;
@@ -97,6 +110,7 @@ struct Description {
   std::string weight_format;
   /// What quantising changes in the worst result of the calibration's calls, relative to its norm.
   std::optional<double> calibrated_error;
+  std::optional<Generation> generation;
 };
 
 /// A size with the inputs' dimensions in place of its symbols, as in "2*x.shape[0] + 1".

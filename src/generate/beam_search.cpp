@@ -17,7 +17,8 @@ class BeamSearch final : public Search {
   BeamSearch(const SearchRules& rules, std::span<const Tokens> prompts)
       : Search(rules, prompts, rules.beams.count), beams_(sequences_.size()), prompts_(prompts.size()) {
     for (size_t row = 0; row < beams_.size(); ++row)
-      beams_[row] = {.tokens = sequences_[row], .score = row % rows_per_prompt == 0 ? 0 : handicap};
+      beams_[row] = {
+          .tokens = sequences_[row], .start = prompt_length, .score = row % rows_per_prompt == 0 ? 0 : handicap};
   }
 
   std::vector<SearchResult> results() const override {

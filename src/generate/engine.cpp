@@ -40,6 +40,14 @@ void Engine::cancel(Request& request) {
   request.is_cancelled_ = true;
 }
 
+void Engine::abandon(Request& request) {
+  Lock lock(mutex_);
+  request.is_cancelled_ = true;
+  // The next turn ends it before it makes a step.
+  if (const uint64_t turn = turns_; driver_ != std::this_thread::get_id())
+    changed_.wait(lock, [&] { return request.has_ended_ || !driver_ || turns_ != turn; });
+}
+
 std::optional<int64_t> Engine::token(const Request& request, size_t index) {
   const Lock lock = wait_until([&] { return request.has_ended_ || index < request.reply_.size(); });
   if (index < request.reply_.size()) return request.reply_[index];
@@ -88,6 +96,7 @@ void Engine::drive(Lock& lock, FunctionRef<void()> work) {
   const AtExit done([&] {
     lock.lock();
     driver_.reset();
+    ++turns_;
     changed_.notify_all();
   });
   work();
@@ -124,12 +133,11 @@ void Engine::publish(Request& request) {
   const Search& search = *job.search;
   if (!job.has_ended && job.rows.size() > 1) return;
   std::vector<SearchResult> results = job.has_ended ? search.results() : std::vector<SearchResult>();
-  const Tokens& tokens = job.has_ended ? results[0].tokens : search.sequences()[0];
+  const auto reply =
+      job.has_ended ? results[0].added() : std::span(search.sequences()[0]).subspan(search.prompt_length);
   {
     const Lock lock(mutex_);
-    const auto added = std::span(tokens)
-                           .subspan(search.prompt_length, job.has_ended ? results[0].length : std::dynamic_extent)
-                           .subspan(request.reply_.size());
+    const auto added = reply.subspan(request.reply_.size());
     request.reply_.insert(request.reply_.end(), added.begin(), added.end());
     if (!job.has_ended) return;
     request.has_ended_ = true;

@@ -34,6 +34,8 @@ class Engine {
   std::shared_ptr<Request> submit(Job job);
   /// It ends after the turn that is being made, with the tokens that it has by then.
   void cancel(Request& request);
+  /// Cancels it, and waits until none of its hooks can be called any more.
+  void abandon(Request& request);
 
   /// Waits for the new token with this index. Empty if the reply has ended before it. Throws the request's error.
   std::optional<int64_t> token(const Request& request, size_t index);
@@ -63,6 +65,7 @@ class Engine {
   /// The thread that has the scheduler, and how many others want it for something other than a turn.
   std::optional<std::thread::id> driver_;
   int urgent_ = 0;
+  uint64_t turns_ = 0;
   /// Those that have not ended.
   std::vector<std::shared_ptr<Request>> requests_;
 };

@@ -20,7 +20,7 @@ class PlainSearch final : public Search {
   std::vector<SearchResult> results() const override {
     std::vector<SearchResult> all;
     for (size_t row = 0; row < sequences_.size(); ++row)
-      all.push_back({sequences_[row], lengths_[row], log_probabilities_[row]});
+      all.push_back({sequences_[row], prompt_length, lengths_[row], log_probabilities_[row]});
     return all;
   }
 

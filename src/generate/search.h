@@ -52,13 +52,16 @@ struct SearchRules {
 struct SearchResult {
   /// With the prompt.
   Tokens tokens;
-  /// How many of them are new, without those that follow its end.
+  /// Where the new tokens start, and how many there are, without those that follow its end.
+  size_t start = 0;
   size_t length = 0;
   /// Under the model's own distribution, of each new token, if the rules ask for them.
   std::vector<float> log_probabilities;
   /// With beams: the sum of its tokens' scores after the length penalty, and the row that each token extended.
   float score = 0;
   Tokens rows;
+
+  std::span<const int64_t> added() const { return std::span(tokens).subspan(start, length); }
 };
 
 class Search {

@@ -18,7 +18,7 @@ constexpr int64_t most_guesses = 64;
 
 template <class Number>
 Number checked(std::string_view name, Number value, bool is_valid) {
-  require<BadInput>(is_valid, "fusee.generate: {} cannot be {}.", name, value);
+  require<BadInput>(is_valid, "fusee: {} cannot be {}.", name, value);
   return value;
 }
 
@@ -39,7 +39,7 @@ Sampling sampling_for(const Settings& settings) {
 std::vector<SequenceBias> biases_for(const Settings& settings) {
   std::vector<SequenceBias> biases;
   const auto add = [&](const char* name, const Tokens& tokens, double bias) {
-    require<BadInput>(!tokens.empty(), "fusee.generate: {} cannot have an empty list of tokens.", name);
+    require<BadInput>(!tokens.empty(), "fusee: {} cannot have an empty list of tokens.", name);
     biases.push_back({tokens, static_cast<float>(checked(name, bias, !std::isnan(bias)))});
   };
   for (const auto& [tokens, bias] : settings.sequence_bias) add("sequence_bias", tokens, bias);
@@ -53,8 +53,7 @@ int64_t longest_for(const Settings& settings, int64_t length, int64_t most_posit
   const int64_t usual = most_positions > 0 ? std::min(default_new_tokens, most_positions - length) : default_new_tokens;
   const int64_t added = settings.max_new_tokens.value_or(
       settings.max_length ? std::max(*settings.max_length, -most_tokens) - length : usual);
-  require<BadInput>(added >= 1, "fusee.generate: max_new_tokens or max_length leaves {} tokens to add to {}.", added,
-                    length);
+  require<BadInput>(added >= 1, "fusee: max_new_tokens or max_length leaves {} tokens to add to {}.", added, length);
   return length + std::min(added, most_tokens);
 }
 
@@ -82,8 +81,7 @@ void set_rows(SearchRules& rules, const Settings& settings) {
   require<BadInput>(beams == 1 || !settings.do_sample,
                     "fusee.generate cannot honour num_beams={} with do_sample=True. Use model.generate.", beams);
   require<BadInput>(settings.do_sample || rules.results_per_prompt <= beams,
-                    "fusee.generate: num_return_sequences={} needs do_sample=True, or as many beams.",
-                    rules.results_per_prompt);
+                    "fusee: num_return_sequences={} needs do_sample=True, or as many beams.", rules.results_per_prompt);
   checked("length_penalty", settings.length_penalty, std::isfinite(settings.length_penalty));
 }
 
@@ -94,10 +92,13 @@ Job job_for(const Settings& settings, const StoppingCriteria& criteria, std::vec
   const int64_t length = std::ssize(prompts.at(0).tokens);
   const int64_t longest = longest_for(settings, length, most_positions);
   Job job{.prompts = std::move(prompts),
-          .most_guesses = within("prompt_lookup_num_tokens", settings.prompt_lookup_num_tokens, 0, most_guesses)};
+          .most_guesses = within("prompt_lookup_num_tokens", settings.prompt_lookup_num_tokens, 0, most_guesses),
+          .shares_prefixes = settings.share_prefixes};
   SearchRules& rules = job.rules;
   set_rows(rules, settings);
   rules.sampling = sampling_for(settings);
+  rules.seed = settings.seed.value_or(0);
+  rules.keeps_log_probabilities = settings.log_probabilities;
   rules.longest = std::max(criteria.max_length.value_or(longest), length + 1);
   rules.constraints = constraints_for(settings, length, longest, rules.longest);
   if (!criteria.replace_eos) rules.stop_tokens = settings.eos_token_id;

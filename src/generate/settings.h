@@ -36,6 +36,11 @@ struct Settings {
   double min_p = 0;
 
   int64_t prompt_lookup_num_tokens = 7;
+
+  /// Fusee's own.
+  std::optional<int64_t> seed;
+  bool share_prefixes = true;
+  bool log_probabilities = false;
 };
 
 /// What the caller's stopping criteria take over. In transformers, each replaces the one that the settings would make.

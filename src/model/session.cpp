@@ -16,12 +16,14 @@ Session::Session(std::shared_ptr<const Model> model)
       threads_(usable_cores()),
       inputs_(model_->interface().inputs.size()) {}
 
-void Session::set_threads(int threads) {
+int checked_threads(int threads) {
   require<BadInput>(threads >= 0 && threads <= most_threads,
                     "fusee: a model cannot run on {} threads. Give 1 to {}, or 0 for the default.", threads,
                     most_threads);
-  threads_ = threads > 0 ? threads : usable_cores();
+  return threads > 0 ? threads : usable_cores();
 }
+
+void Session::set_threads(int threads) { threads_ = checked_threads(threads); }
 
 void Session::set_input(std::string_view name, TensorView tensor) {
   inputs_[position_of(model_->interface().inputs, name, "input")] = std::move(tensor);

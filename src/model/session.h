@@ -9,6 +9,9 @@ namespace fusee {
 
 inline constexpr int most_threads = 1024;
 
+/// The number that a user asks for, where 0 is the default.
+int checked_threads(int threads);
+
 /// A run of calls of one model, with its state and the memory for its outputs. One thread at a time may use it.
 class Session {
  public:

@@ -35,6 +35,8 @@ gpu::DeviceTarget any_opencl_device(bool has_f64) {
                          .has_64_bit_atomics = has_f64});
 }
 
+bool is_gpu(const std::string& target) { return cuda_architecture(target) || target == "opencl"; }
+
 class Builder {
  public:
   Builder(const pt2::Archive& archive, const MappedFile& file, const std::filesystem::path& output,
@@ -47,14 +49,19 @@ class Builder {
 
   BuildReport run(pt2::CustomOperators custom) {
     options_.progress("recording");
-    variants_ = record_variants(archive_, custom);
-    description_ = {
-        .interface = variants_.interface, .custom_operators = custom.names, .weight_format = options_.weight_format};
+    variants_ = options_.generation ? record_steps(archive_, custom) : record_variants(archive_, custom);
+    description_ = {.interface = variants_.interface,
+                    .custom_operators = custom.names,
+                    .weight_format = options_.weight_format,
+                    .generation = options_.generation};
     find_states();
     BuildReport report{
         .targets = expand_targets(options_.targets, products_in(variants_.recordings[0].graph, options_.weight_format)),
         .notes = variants_.notes};
+    require<BadInput>(!options_.generation || std::ranges::none_of(report.targets, is_gpu),
+                      "fusee: a file for generation is for CPUs. Leave out the other targets.");
     find_exact_weights();
+    if (options_.calibrated) apply(*options_.calibrated);
     if (!options_.calibration.empty()) calibrate(report.targets);
     report.calibrated_error = description_.calibrated_error;
     if (options_.tuning) aim_tuning(report.targets);
@@ -103,21 +110,31 @@ class Builder {
   }
 
   void calibrate(const std::vector<std::string>& targets) {
-    const auto is_gpu = [](const std::string& target) { return cuda_architecture(target) || target == "opencl"; };
     require<BadInput>(!std::ranges::all_of(targets, is_gpu),
                       "fusee: calibration is for CPUs, and no target is one. Leave it out.");
     require<BadInput>(description_.custom_operators.empty(),
                       "fusee: calibration runs the model, and cannot run its custom operators ({}). Leave it out.",
                       join(description_.custom_operators));
     options_.progress("calibrating");
-    InputNames names;
-    for (const size_t input : freezing_.inputs) names[input] = {stored_at(input).name};
     std::vector<Weights::Elements> stored;
     for (size_t i = 0; i < archive_.program().stored.size(); ++i) stored.push_back(weights_.elements_of(i));
-    const Calibration calibration =
-        run_examples(options_.calibration, variants_, stored,
-                     {.passes = {.enabled = options_.passes, .freezing = freezing_}}, names);
-    freezing_.calibrated = by_input(calibration, names);
+    apply(run_examples(options_.calibration, variants_, stored,
+                       {.passes = {.enabled = options_.passes, .freezing = freezing_}}, weight_names()));
+  }
+
+  /// A tied weight has several.
+  InputNames weight_names() const {
+    InputNames names;
+    for (const size_t input : freezing_.inputs) {
+      names[input] = {stored_at(input).name};
+      std::ranges::remove_copy(stored_at(input).parameter_names, std::back_inserter(names[input]),
+                               stored_at(input).name);
+    }
+    return names;
+  }
+
+  void apply(const Calibration& calibration) {
+    freezing_.calibrated = by_input(calibration, weight_names());
     description_.calibrated_error = calibration.error;
   }
 

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "calibrate/calibration.h"
 #include "package/examples.h"
 #include "tune/tune.h"
 
@@ -36,6 +37,10 @@ struct BuildOptions {
   std::vector<Example> calibration;
   /// Results are zeros at the positions that attention's masks hide.
   bool skip_padding = false;
+  /// Set if the archive is a step of generation.
+  std::optional<Generation> generation;
+  /// What a calibration has found already, in place of calls.
+  std::optional<Calibration> calibrated;
 };
 
 struct BuildReport {

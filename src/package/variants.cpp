@@ -78,7 +78,29 @@ class Explorer {
                                          spell(refused_[0].first), refused_[0].second));
     record_for_other_data();
     add_empty_variants();
+    return finish();
+  }
 
+  Variants run_steps() {
+    found_.interface = signature_.interface;
+    // Of the tokens, [planes, rows, length].
+    const Shape& sizes = found_.interface.inputs.at(1).type.sizes;
+    const Atom* rows = lone_symbol(sizes.at(1));
+    const Atom* length = lone_symbol(sizes.at(2));
+    std::vector<std::vector<const Atom*>> kinds{{rows, length}, {length}};
+    if (length != nullptr) kinds.push_back({rows});
+    for (std::vector<const Atom*>& ones : kinds) {
+      std::erase(ones, nullptr);
+      Sizes own = example_;
+      for (const Atom* size : ones) own[size->id] = 1;
+      Graph& graph = found_.recordings.emplace_back(record(own)).graph;
+      for (const Atom* size : ones) graph.guards.push_back({graph.sizes[size->id] - 1, true});
+    }
+    return finish();
+  }
+
+ private:
+  Variants finish() {
     found_.interface.outputs = found_.recordings[0].outputs;
     for (pt2::Recorded& recording : found_.recordings) {
       for (size_t i = 0; i < found_.interface.inputs.size(); ++i)
@@ -90,7 +112,6 @@ class Explorer {
     return std::move(found_);
   }
 
- private:
   pt2::Recorded record(const Sizes& sizes, const Guesses& guesses = {}) {
     const auto read = [&](const pt2::StoredTensor& tensor) { return archive_.read(tensor); };
     // A size of 0 gets a recording of its own, so that all others can count on at least 1.
@@ -207,6 +228,10 @@ class Explorer {
 
 Variants record_variants(const pt2::Archive& archive, pt2::CustomOperators& custom) {
   return Explorer(archive, custom).run();
+}
+
+Variants record_steps(const pt2::Archive& archive, pt2::CustomOperators& custom) {
+  return Explorer(archive, custom).run_steps();
 }
 
 }  // namespace fusee

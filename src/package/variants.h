@@ -16,4 +16,7 @@ struct Variants {
 /// Records at the export's example, and then at each of some telling sizes that nothing accepts yet.
 Variants record_variants(const pt2::Archive& archive, pt2::CustomOperators& custom);
 
+/// For an archive of a `Generation`'s step: one for a single token, one for a prompt, and one for several rows.
+Variants record_steps(const pt2::Archive& archive, pt2::CustomOperators& custom);
+
 }  // namespace fusee

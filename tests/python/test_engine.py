@@ -64,7 +64,7 @@ def test_threads_submit_cancel_and_starve():
 
     with counting() as grown, concurrent.futures.ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
-    assert grown["generation.preemptions"] > 0 and engine._session.pool_bytes <= 512 * 160
+    assert grown["generation.preemptions"] > 0 and engine._door.session.pool_bytes <= 512 * 160
 
 
 @cpu_only

@@ -38,7 +38,8 @@ def users_project(folder, build, *definitions):
     output_of("cmake", "--install", build, "--component", "runtime", "--strip", "--prefix", folder / "first")
     (folder / "first").rename(folder / "installed")
     shutil.copytree(CHECKOUT / "tests" / "deploy", folder, dirs_exist_ok=True)
-    shutil.copy(CHECKOUT / "examples" / "embed.c", folder)
+    for name in ("embed.c", "generate.c"):
+        shutil.copy(CHECKOUT / "examples" / name, folder)
     output_of("cmake", "-S", folder, "-B", folder, "-GNinja", f"-DCMAKE_PREFIX_PATH={folder}/installed", *definitions)
     output_of("cmake", "--build", folder)
     return folder

@@ -95,7 +95,17 @@ def _inputs_of(
     return inputs
 
 
-def export(model: Any, args: Any, kwargs: Any, path: Any, dynamic_shapes: Any, given: dict[str, Any]) -> None:
+def export(
+    model: Any,
+    args: Any,
+    kwargs: Any,
+    path: Any,
+    dynamic_shapes: Any,
+    given: dict[str, Any],
+    generation: Any = None,
+    calibrated: _native.Calibration | None = None,
+) -> None:
+    """The last two are for a step of generation."""
     if not isinstance(path, str | os.PathLike) or not isinstance(args, tuple | list):
         raise TypeError("fusee: call it as fusee.export(model, (x, y), {'mask': mask}, 'model.fusee').")
     target = given.pop("target", None)
@@ -135,6 +145,8 @@ def export(model: Any, args: Any, kwargs: Any, path: Any, dynamic_shapes: Any, g
             *gpu_switches(),
             {name_of_example(number): partial(_inputs_of, call, number) for number, call in enumerate(examples)},
             options.skip_padding,
+            generation,
+            calibrated,
         )
     for note in notes:
         warnings.warn(f"fusee: {note}.", UserWarning, stacklevel=3)

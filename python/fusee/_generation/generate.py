@@ -11,7 +11,8 @@ from fusee._core.options import OPTION_NAMES, Options
 from fusee._generation.architecture import Architecture, base_model
 from fusee._generation.generator import Generator, unwrapped
 from fusee._generation.jobs import Job
-from fusee._generation.session import Session, refusing
+from fusee._generation.refusing import refusing
+from fusee._generation.session import Session
 from fusee._generation.whisper import is_whisper, transcribe
 
 # Reading live weights to see that they have not changed takes as long as a few steps. Shorter jobs do without.
@@ -21,6 +22,8 @@ _SHORTEST_TO_KEEP = 64
 def generate(model: Any, input_ids: Any, attention_mask: torch.Tensor | None, keywords: dict[str, Any]) -> Any:
     model, options = unwrapped(model, keywords)
     keywords = {name: value for name, value in keywords.items() if name not in OPTION_NAMES}
+    if "log_probabilities" in keywords:
+        raise TypeError("fusee.generate gives log-probabilities through return_dict_in_generate and output_logits.")
     if not is_whisper(model):
         return _generate(model, options, input_ids, attention_mask, keywords)
     features = keywords.pop("input_features", input_ids)

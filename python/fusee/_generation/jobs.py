@@ -32,8 +32,8 @@ class Job:
         keywords = dict(keywords)
         names = (*_EXTRAS, *(_EXTRAS_OF_ENCODERS if architecture.has_encoder else ()))
         extras = {name: keywords.pop(name, None) for name in names}
-        shares_prefixes, config = keywords.pop("share_prefixes", True), keywords.pop("generation_config", None)
-        settings = Settings.of(model.generation_config, config, keywords)
+        own = {name: keywords.pop(name, None) for name in ("share_prefixes", "log_probabilities")}
+        settings = Settings.of(model.generation_config, keywords.pop("generation_config", None), keywords)
         if architecture.audio_positions:
             prompts = input_ids
             mask = torch.ones(len(prompts), architecture.audio_positions, dtype=torch.bool, device="cpu")
@@ -45,8 +45,8 @@ class Job:
                 raise ValueError("fusee.generate: a prompt is all padding.")
             sources, (prompts, mask) = (prompts, mask), _decoder_prompts(len(prompts), architecture, settings, extras)
         criteria = [*(extras["stopping_criteria"] or ()), *_stop_strings(settings, extras["tokenizer"])]
-        native = settings.job(prompts, mask, getattr(model.config, "max_position_embeddings", None), criteria)
-        native.shares_prefixes = bool(shares_prefixes) and not architecture.has_encoder
+        native = settings.job(prompts, mask, getattr(model.config, "max_position_embeddings", None), criteria, **own)
+        native.shares_prefixes &= not architecture.has_encoder
         processors, allowed = extras["logits_processor"] or (), extras["prefix_allowed_tokens_fn"]
         hooks = Hooks(settings, input_ids.device, extras["streamer"], criteria, processors, allowed)
         native.set_hooks(hooks)

@@ -1,9 +1,7 @@
 """A native engine, with the pools that it indexes and the steps that it runs."""
 
-import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,14 +11,6 @@ from fusee._core.dtensors import is_dtensor
 from fusee._direct.compiled_function import CompiledFunction, Found, as_call
 from fusee._generation.layout import OtherShape, ReadsLength, slot_dim
 from fusee._generation.steps import Steps
-
-
-@contextlib.contextmanager
-def refusing() -> Iterator[None]:
-    try:
-        yield
-    except _native.Unsupported as reason:
-        raise RuntimeError(f"fusee.generate cannot compile this model: {reason}. Use model.generate.") from reason
 
 
 class Session:

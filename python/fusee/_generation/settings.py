@@ -7,6 +7,7 @@ import torch
 from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria, RepetitionPenaltyLogitsProcessor
 
 from fusee import _native
+from fusee._generation.named_settings import SEEDS, named
 
 # Each of these is a token or several.
 _TOKENS = [f"{kind}_token_id" for kind in ("eos", "pad", "bos", "decoder_start", "forced_bos", "forced_eos")]
@@ -30,6 +31,10 @@ _HONOURED: dict[str, Any] = {
     # These two change tokens only under long RoPE, which `Architecture.check_length` sees to.
     "use_cache": False,
     "prefill_chunk_size": None,
+}
+_ONLY_IN_PYTHON = {
+    *("bos_token_id", "decoder_start_token_id", "stop_strings", "renormalize_logits", "return_dict_in_generate"),
+    *("output_scores", "output_logits", "use_cache", "prefill_chunk_size"),
 }
 # transformers' defaults, where they do something.
 _DEFAULTS = {"top_k": 50, "use_cache": True}
@@ -91,8 +96,6 @@ class Settings:
             raise ValueError(f"fusee.generate: use_cache cannot be {merged['use_cache']!r}.")
         for name in _TOKENS:
             merged[name] = torch.as_tensor(merged.get(name, []), dtype=torch.int64, device="cpu").flatten().tolist()
-        if isinstance(biases := merged.get("sequence_bias"), dict):
-            merged["sequence_bias"] = list(biases.items())
         return Settings({name: merged.get(name, off) for name, off in _HONOURED.items()})
 
     @property
@@ -105,6 +108,10 @@ class Settings:
     def returns(self, name: str) -> bool:
         return bool(self.values["return_dict_in_generate"] and self.values[name])
 
+    def for_engine(self) -> dict[str, Any]:
+        """Without those that Python sees to."""
+        return {name: value for name, value in self.values.items() if name not in _ONLY_IN_PYTHON}
+
     def inferred_mask(self, prompts: torch.Tensor) -> torch.Tensor:
         """As in transformers, padding is inferred only if it cannot be taken for the end of a sequence."""
         padding = self.values["pad_token_id"]
@@ -116,15 +123,19 @@ class Settings:
         """None if nothing is drawn."""
         if not self.values["do_sample"]:
             return None
-        return int(torch.randint(2**62, (), device="cpu")) if given is None else given % 2**64
+        return int(torch.randint(SEEDS, (), device="cpu")) if given is None else given % SEEDS
 
-    def job(self, prompts: torch.Tensor, mask: torch.Tensor, most_positions: Any, criteria: Any) -> _native.Job:
+    def job(
+        self, prompts: torch.Tensor, mask: torch.Tensor, most_positions: Any, criteria: Any, **own: Any
+    ) -> _native.Job:
         stopping = _native.StoppingCriteria(
             max_length=min((each.max_length for each in criteria if type(each) is MaxLengthCriteria), default=None),
             replace_eos=any(type(each) is EosTokenCriteria for each in criteria),
             have_eos=any(hasattr(each, "eos_token_id") for each in criteria),
         )
-        job = _native.Job(self.values, stopping, prompts.tolist(), mask.tolist(), most_positions or 0)
+        job = _native.Job(
+            named(self.for_engine() | own), stopping, prompts.tolist(), mask.tolist(), most_positions or 0
+        )
         if _penalty_skips_padding():
             job.skip_padding_in_penalty()
         return job
