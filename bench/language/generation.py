@@ -9,6 +9,7 @@ from bench.files import CACHE
 from bench.language.models import CHECKPOINTS, TASKS
 from bench.process import Worker
 
+FORMATS = ("bf16", "int8", "int4")
 # llama.cpp is run with and without flash attention, and the faster counts.
 PEERS = ("llama.cpp", "llama.cpp-flash")
 _CASES_OF_CHECKPOINTS = {

@@ -27,7 +27,7 @@ LLAMA_1B = {
     "tie_word_embeddings": True,
 }
 
-_PASSAGE = (
+PASSAGE = (
     "The ferry to the island leaves the north pier at seven each morning, and returns before dark. In winter the "
     "crossing takes almost two hours, becuase the captain has to steer around the sandbanks that storms have moved. "
     "Most passengers are farmers who bring cheese and wool to the market, though a few visitors come to watch the "
@@ -37,8 +37,8 @@ _PASSAGE = (
     "picked up at the bakery or at the post office."
 )
 TASKS = {
-    "quoting": f"Repeat this text word for word.\n\n{_PASSAGE}",
-    "editing": f"Correct the spelling in this text, and change nothing else.\n\n{_PASSAGE}",
+    "quoting": f"Repeat this text word for word.\n\n{PASSAGE}",
+    "editing": f"Correct the spelling in this text, and change nothing else.\n\n{PASSAGE}",
     "chat": "Why is the sky blue, and why are sunsets red? Explain it in detail.",
 }
 
