@@ -260,20 +260,30 @@ class Inference {
     return type;
   }
 
+  Type grouped_matmul() const {
+    expect(in_[0].rank() == 2 && in_[1].rank() == 3 && is_float(in_[0].dtype) && in_[1].dtype == in_[0].dtype &&
+               in_[2].rank() == 1 && in_[2].dtype == DType::i64,
+           "needs rows, matrices of their dtype, and a number for each row");
+    expect(agree(in_[0].sizes[1], in_[1].sizes[1]) && agree(in_[0].sizes[0], in_[2].sizes[0]), "has sizes that differ");
+    return {compute_type(in_[0].dtype), {in_[0].sizes[0], in_[1].sizes[2]}};
+  }
+
   Type packed_matmul() const {
     const WeightFormat& format = weight_format(get<std::string>(0));
     const bool is_integer = format.is_integer();
     const bool is_exact = (format.name == "i8" || format.name == "u8") && get<Sym>(2) == 0;
     const bool rows_fit = is_exact ? in_[0].dtype == DType::i8 || in_[0].dtype == DType::u8
                                    : compute_type(in_[0].dtype) == (is_integer ? DType::i32 : DType::f32);
-    expect(in_.size() == ((is_integer ? format.has_cell_scales() : format.has_scales()) ? 3 : 2) &&
+    const bool has_runs = in_.back().dtype == DType::i64;
+    expect(in_.size() - (has_runs ? 2 : 0) == ((is_integer ? format.has_cell_scales() : format.has_scales()) ? 3 : 2) &&
                in_[0].rank() == 2 && in_[1].rank() == 3 && rows_fit && in_[1].dtype == DType::i32,
            "needs a matrix or its cells, words, and the scales that their format has");
     const Shape& words = in_[1].sizes;
     const Sym depth = is_integer && !is_exact ? values_in_cells(in_[0].sizes[1], checked_cell(2)) : in_[0].sizes[1];
-    expect(
-        words[1] == ceil_div(depth, WeightFormat::group) * format.bits && words[0] == ceil_div(get<Sym>(1), words[2]),
-        "has words for another matrix");
+    const Sym panels = ceil_div(get<Sym>(1), words[2]);
+    expect(words[1] == ceil_div(depth, WeightFormat::group) * format.bits &&
+               (has_runs ? words[0] % panels == 0 : words[0] == panels),
+           "has words for another matrix");
     return {is_exact ? DType::i32 : DType::f32, {in_[0].sizes[0], get<Sym>(1)}};
   }
 
@@ -315,6 +325,8 @@ class Inference {
         return fft();
       case Prim::convolution:
         return convolution();
+      case Prim::grouped_matmul:
+        return grouped_matmul();
       case Prim::packed_matmul:
         return packed_matmul();
       case Prim::winograd:

@@ -82,6 +82,7 @@ enum class Domain : uint8_t { any, numbers, floats, bits, comparison };
   X(rms_norm,      anchor,       1, floats,     false,  0, "int[] dims, float eps") \
   X(softmax,       anchor,       1, floats,     false,  0, "int[] dims, bool zero_masked_rows") \
   X(matmul,        anchor,       2, floats,     false,  0, "") \
+  X(grouped_matmul, anchor,      3, any,        false,  0, "") \
   X(packed_matmul, anchor,      -1, any,        false,  0, "str format, SymInt columns, int cell, bool in_order") \
   X(winograd,      anchor,       2, any,        false,  0, "int side, SymInt filters") \
   X(convolution,   anchor,       2, floats,     false,  0, "SymInt[] stride, SymInt[] dilation, SymInt groups") \

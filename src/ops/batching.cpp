@@ -105,6 +105,11 @@ Tensor Batching::batched(const Node& node) const {
       break;
     case Prim::convolution:
       return convolution(node);
+    case Prim::grouped_matmul: {
+      const Tensor numbers = operands[2] + unsqueeze(iota(size_), 1) * operands[1].size(1);
+      return reshape(call_primitive(node.op, {joined(operands[0], 0), joined(operands[1], 0), joined(numbers, 0)}),
+                     sizes);
+    }
     case Prim::segment_reduce: {
       // One more segment lies between each example's last and the next one's first.
       const Sym& rows = operands[0].size(1);

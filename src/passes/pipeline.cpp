@@ -18,6 +18,7 @@
 #include "passes/lower/choose_layouts.h"
 #include "passes/lower/lower_convolution.h"
 #include "passes/lower/lower_fft.h"
+#include "passes/lower/lower_grouped_matmul.h"
 #include "passes/lower/lower_repack.h"
 #include "passes/lower/lower_scatter.h"
 #include "passes/lower/lower_segment_reduce.h"
@@ -163,6 +164,7 @@ constexpr Pass late_passes[] = {
            {is_enabled(merging_projections, in.options), is_enabled(packing_convolutions, in.options)}, in.notes);
      },
      freezes},
+    {"lower_grouped_matmul", plain<lower_grouped_matmul>, nullptr, true, Prim::grouped_matmul},
     {"fold_weights", [](Graph& graph, Context& in) { return fold_weights(graph, in.options.freezing); }, freezes},
     {"approximate_activations", plain<approximate_activations>, freezes},
     {"narrow_activations", plain<narrow_activations>, rounds_activations},

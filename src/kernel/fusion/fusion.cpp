@@ -7,6 +7,7 @@
 
 #include "core/counters.h"
 #include "graph/cells.h"
+#include "graph/groups.h"
 #include "graph/index_values.h"
 #include "graph/pairs.h"
 #include "graph/spans.h"
@@ -291,7 +292,7 @@ class Planner {
             ? matmul.format() == "f32" || (matmul.cell_size() > 0 && !weight_format(matmul.format()).has_cell_scales())
             : matmul.op == Prim::matmul && matmul.rank() == 2 && matmul.type.dtype == DType::f32 &&
                   broadcast_operand(matmul) == 0;
-    if (for_gpu_ || !has_plain_panels || end.rank() != 4 || end.type.dtype != DType::f32 ||
+    if (for_gpu_ || !has_plain_panels || has_runs(matmul) || end.rank() != 4 || end.type.dtype != DType::f32 ||
         product(end.sizes()).hint() * byte_size(DType::f32) < target_.level2_bytes / 8 ||
         !proves_at_most(depth_of(matmul), deepest_expansion))
       return false;

@@ -194,13 +194,6 @@ void define_product_composites(Registry& ops) {
                   const Tensor result = einsum("...i,oij,...j->...o", {a, weight, b}, std::nullopt);
                   return bias.is_none() ? result : aten("add.Tensor", result, bias);
                 });
-  // What transformers exports for its experts in place of `_grouped_mm`. Rows past the last group are zeros.
-  ops.composite("transformers::grouped_mm_fallback(Tensor input, Tensor weight, Tensor offs) -> Tensor",
-                [](const Tensor& rows, const Tensor& matrices, const Tensor& ends) {
-                  const Tensor count = cast(aten("select.int", ends, 0, -1), DType::i64);
-                  return where(less(unsqueeze(iota(rows.size(0)), 1), count), aten("_grouped_mm", rows, matrices, ends),
-                               0);
-                });
 }
 
 }  // namespace fusee

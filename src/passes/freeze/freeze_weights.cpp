@@ -10,6 +10,8 @@
 #include "graph/rewrite.h"
 #include "graph/spans.h"
 #include "ops/arithmetic.h"
+#include "ops/experts.h"
+#include "ops/primitives.h"
 #include "ops/shapes.h"
 #include "passes/analysis/signs.h"
 #include "passes/freeze/cell_layout.h"
@@ -23,11 +25,14 @@ namespace {
 
 struct Projection {
   Node* matmul = nullptr;
-  /// [depth, columns].
+  /// [depth, columns], or [groups, depth, columns].
   const Node* weights = nullptr;
   /// The last node that the merged matmul stands for, and the row that is added on the way there.
   Node* end = matmul;
   const Node* bias = nullptr;
+
+  bool is_grouped() const { return matmul->op == Prim::grouped_matmul; }
+  const Sym& columns() const { return weights->sizes().back(); }
 };
 
 /// Projections of the same activations that become one matmul.
@@ -54,6 +59,20 @@ bool needs_sums_in_order(const Graph& graph, const Freezing& freezing, const Tar
   // AMX has an order of its own, and is too fast to give up.
   if (freezing.format == "bf16" && target.has_matrix_unit) return false;
   return freezing.format.starts_with("int") || encodes_sequences(graph) || fills_cache(graph);
+}
+
+/// [groups, depth, columns] as one matrix [columns, depth], in which each group starts a panel.
+Tensor stacked(const Tensor& matrices) {
+  const Sym columns = round_up(matrices.size(2), WeightFormat::panel_width);
+  return reshape(pad(transpose(matrices, 1, 2), 1, 0, columns - matrices.size(2), 0.0),
+                 {matrices.size(0) * columns, matrices.size(1)});
+}
+
+/// Of the runs of equal `numbers`. Those beyond the last are empty.
+Tensor bounds_of_runs(const Tensor& numbers, const Sym& groups) {
+  const Sym& count = numbers.size(0);
+  const Tensor starts = cast(less(take(numbers, 0, maximum(iota(count) - 1, 0)), numbers), DType::i64);
+  return count_below(call_primitive(Prim::scan, {starts}, {Shape{0}, std::string("sum")}), min(count, groups) + 1);
 }
 
 class Freezer {
@@ -117,10 +136,10 @@ class Freezer {
       const WeightFormat* format =
           note.format.empty() ? exact_format(projection)
                               : &stored_format(note.format, is_convolution && is_never_negative(*node->operands[0]));
-      if (format == nullptr && !target_.is_gpu()) continue;
+      if (target_.is_gpu() ? projection.is_grouped() : format == nullptr) continue;
       counter("rewrites.pack_convolutions") += is_convolution ? 1 : 0;
       // Each convolution has an epilogue of its own.
-      const bool merges = switches.merges_projections && !is_convolution;
+      const bool merges = switches.merges_projections && !is_convolution && !projection.is_grouped();
       const auto key = std::tuple(merges ? node->operands[0] : node.get(), format, projection.weights->type.dtype);
       const size_t number = numbers.try_emplace(key, bundles_.size()).first->second;
       if (number == bundles_.size()) bundles_.push_back({.format = format});
@@ -181,7 +200,7 @@ class Freezer {
       if (member.bias != nullptr) rows.push_back(member.bias);
     }
     bundle.packed = frozen_.add_packing(matrices, [&](Tensors parts) -> Tensors {
-      for (Tensor& part : parts) part = transpose(part, 0, 1);
+      for (Tensor& part : parts) part = part.rank() == 3 ? stacked(part) : transpose(part, 0, 1);
       const Tensor matrix = concat(parts, 0);
       if (!is_plain(bundle)) return pack_matrix(matrix, bundle);
       return {bundle.format != nullptr && bundle.format->name == "bf16" ? cast(matrix, DType::bf16) : matrix};
@@ -230,11 +249,18 @@ class Freezer {
     const bool scales_later = bundle.cells && !bundle.format->has_cell_scales();
     for (const Tensor& part : std::span(bundle.packed).first(scales_later ? 1 : bundle.packed.size()))
       operands.push_back(part.node);
+    const bool is_grouped = matmul.op == Prim::grouped_matmul;
+    const Sym groups = is_grouped ? matmul.operands[1]->sizes()[0] : 1;
+    if (is_grouped)
+      operands.insert(operands.end(),
+                      {matmul.operands[2], bounds_of_runs(traced_tensor(matmul.operands[2]), groups).node});
+    counter("rewrites.pack_experts") += is_grouped ? 1 : 0;
     const Attributes attributes{std::string(bundle.format->name), columns, Sym(bundle.cells ? bundle.cells->cell : 0),
                                 sums_in_order_};
     const Tensor sums = traced_tensor(graph_.add(Prim::packed_matmul, operands, attributes));
-    return scales_later ? sums * slice(reshape(bundle.packed[1], {product(bundle.packed[1].sizes())}), 0, 0, columns)
-                        : sums;
+    if (!scales_later) return sums;
+    const Tensor scales = slice(reshape(bundle.packed[1], {groups, bundle.packed[1].numel() / groups}), 1, 0, columns);
+    return sums * (is_grouped ? take(scales, 0, traced_tensor(matmul.operands[2])) : squeeze(scales, {0}));
   }
 
   void replace(Node& node, Replacements& replacements) {
@@ -244,14 +270,14 @@ class Freezer {
 
     const Bundle& bundle = *by_first_member_.at(&node);
     Sym columns = 0;
-    for (const Projection& member : bundle.members) columns = columns + member.weights->sizes()[1];
+    for (const Projection& member : bundle.members) columns = columns + member.columns();
     Tensor merged = product_with(bundle, node, columns);
     if (!bundle.bias.empty()) merged = merged + bundle.bias[0];
     merged = cast(merged, bundle.members[0].end->type.dtype);
     Sym start = 0;
     for (const Projection& member : bundle.members) {
-      replacements[member.end] = reshape(slice(merged, 1, start, member.weights->sizes()[1]), member.end->sizes()).node;
-      start = start + member.weights->sizes()[1];
+      replacements[member.end] = reshape(slice(merged, 1, start, member.columns()), member.end->sizes()).node;
+      start = start + member.columns();
     }
   }
 

@@ -4,6 +4,7 @@
 #include <ranges>
 #include <unordered_set>
 
+#include "graph/groups.h"
 #include "passes/freeze/cell_layout.h"
 
 namespace fusee {
@@ -51,7 +52,7 @@ std::unordered_set<const Node*> before_attention(const Graph& graph, const Froze
   const auto is_activation = [&](const Node* factor) { return !frozen.is_source_of(factor); };
   std::unordered_set<const Node*> found;
   for (const auto& node : std::views::reverse(graph.nodes)) {
-    const bool is_matmul = node->op == Prim::matmul;
+    const bool is_matmul = multiplies_matrices(*node);
     const bool attends =
         node->op == Prim::attention || (is_matmul && std::ranges::all_of(node->operands, is_activation));
     if (attends || (!is_matmul && found.contains(node.get())))

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "graph/groups.h"
 #include "graph/resemblance.h"
 #include "graph/weight_format.h"
 #include "passes/analysis/discrete_choices.h"
@@ -21,13 +22,13 @@ constexpr int64_t wide_ratio = 4;
 }  // namespace
 
 const Node* packable_weights(const Node& node, const FrozenInputs& frozen) {
-  if (node.op != Prim::matmul || frozen.determines(&node)) return nullptr;
-  const Node* weights = repeated_value(node.operands[1], 2);
+  if (!multiplies_matrices(node) || frozen.determines(&node)) return nullptr;
+  const Node* weights = node.op == Prim::matmul ? repeated_value(node.operands[1], 2) : node.operands[1];
   return frozen.holds(weights) ? weights : nullptr;
 }
 
 bool multiplies_by_weights(const Node& node, const FrozenInputs& frozen) {
-  return node.op == Prim::matmul &&
+  return multiplies_matrices(node) &&
          std::ranges::any_of(node.operands, [&](const Node* factor) { return frozen.is_source_of(factor); });
 }
 
@@ -50,7 +51,7 @@ WeightFormats::WeightFormats(const Graph& graph, const Freezing& freezing, const
 void WeightFormats::choose_narrow_formats(const Graph& graph) {
   std::unordered_set<const Node*> feeds_product;
   for (const auto& node : std::views::reverse(graph.nodes))
-    if (node->op == Prim::matmul || node->op == Prim::attention || feeds_product.contains(node.get()))
+    if (multiplies_matrices(*node) || node->op == Prim::attention || feeds_product.contains(node.get()))
       feeds_product.insert(node->operands.begin(), node->operands.end());
   std::vector<NarrowLayer> layers;
   for (const auto& node : graph.nodes) {
@@ -58,7 +59,7 @@ void WeightFormats::choose_narrow_formats(const Graph& graph) {
     if (weights == nullptr || !reason_to_keep(*node, *weights, frozen_.sources_of(weights)).empty()) continue;
     const Shape& sizes = weights->sizes();
     const bool is_wide_head =
-        !feeds_product.contains(node.get()) && sizes[1].constant() > wide_ratio * sizes[0].constant();
+        !feeds_product.contains(node.get()) && sizes.back().constant() > wide_ratio * sizes.end()[-2].constant();
     layers.push_back({node.get(), weights, is_wide_head ? 6 : 4});
   }
   if (!target_.is_gpu() && freezing_.spends_spare_bits) spend_spare_bits(layers, graph, freezing_, frozen_);
@@ -87,8 +88,10 @@ std::string WeightFormats::reason_to_keep(const Node& matmul, const Node& weight
   if (are_quantized ? reason == "keep_exact" : !reason.empty()) return reason;
   if (are_quantized && !freezing_.format.starts_with("int")) return "quantised already";
   // A sum of less than a group of products averages out no errors. Such a matrix is often a table of frequencies.
-  if (weights.sizes()[0].constant() < WeightFormat::group || product(weights.sizes()).constant() < fewest_elements)
+  if (weights.sizes().end()[-2].constant() < WeightFormat::group ||
+      product(weights.sizes()).constant() < fewest_elements)
     return "small";
+  if (matmul.op == Prim::grouped_matmul && target_.is_gpu()) return "experts on a GPU";
   if (feeds_choice_.contains(&matmul)) return "feeds a choice";
   if (const auto found = freezing_.calibrated.find(frozen_.largest_source_of(&weights));
       found != freezing_.calibrated.end() && found->second.stays_exact)

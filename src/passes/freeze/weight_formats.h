@@ -7,7 +7,8 @@
 
 namespace fusee {
 
-/// The frozen matrix [depth, columns] that a matmul multiplies activations by. Null for any other node.
+/// The frozen matrix [depth, columns] that a matmul multiplies activations by, or those of all its groups. Null for any
+/// other node.
 const Node* packable_weights(const Node& node, const FrozenInputs& frozen);
 bool multiplies_by_weights(const Node& node, const FrozenInputs& frozen);
 /// Why what is made from these inputs stays exact, however it is used. Empty if it need not.

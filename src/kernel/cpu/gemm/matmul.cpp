@@ -3,12 +3,14 @@
 #include <algorithm>
 
 #include "graph/cells.h"
+#include "graph/groups.h"
 #include "kernel/cpu/gemm/matrix_tiles.h"
 #include "kernel/cpu/gemm/panel_operand.h"
 #include "kernel/cpu/gemm/row_operand.h"
 #include "kernel/cpu/gemm/schedule.h"
 #include "kernel/cpu/templates.h"
 #include "kernel/fusion/placement.h"
+#include "kernel/ir/math.h"
 
 namespace fusee::kernel {
 namespace {
@@ -31,6 +33,8 @@ struct Task {
   /// Tasks with the same key have the same block of the resident operand.
   Sym key;
   Sym row_number;
+  /// Where the matrix starts among the stored panels.
+  Sym stored_column = 0;
 };
 
 Operands operands_of(const Node& anchor) {
@@ -40,6 +44,8 @@ Operands operands_of(const Node& anchor) {
           {anchor.operands[transposed ? 1 : 0], origin, transposed},
           {anchor.operands[transposed ? 0 : 1], origin, transposed}};
 }
+
+Sym run_count(const Node& anchor) { return anchor.operands.back()->sizes()[0] - 1; }
 
 MatmulProblem problem_of(Emitter& out, const Operands& operands) {
   const auto& [result, rows, columns] = operands;
@@ -60,6 +66,10 @@ MatmulProblem problem_of(Emitter& out, const Operands& operands) {
     problem.format = &weight_format(result.node->format());
     problem.sums_in_order = result.node->sums_in_order();
     problem.cell = result.node->cell_size();
+    problem.has_runs = has_runs(*result.node);
+    // A run's length is data. This size stands for it in the schedule alone.
+    if (problem.has_runs)
+      problem.rows = Sym::size(-1, 1, result.rows().hint() / std::max<int64_t>(run_count(*result.node).hint(), 1));
     return problem;
   }
   const auto memory = in_memory(out, columns);
@@ -95,6 +105,32 @@ Task take_task(Emitter& out, const MatmulSchedule& schedule, Operands& operands)
   place.pop_back();
   operands.result.batch = operands.rows.batch = operands.columns.batch = place;
   return task;
+}
+
+/// In a grouped product, a task is a block of columns for one run, whose blocks of rows it takes in turn. So a matrix
+/// that no row has chosen is never read.
+void for_each_block_of_run(Emitter& out, const MatmulSchedule& schedule, const Node& anchor,
+                           FunctionRef<void(const Task&)> body) {
+  const Sym& rows = anchor.sizes()[0];
+  const Sym& columns = anchor.sizes()[1];
+  const Index place = out.task_in({run_count(anchor), ceil_div(columns, schedule.column_block)});
+  // Tuning runs kernels on any data.
+  const auto read = [&](int from_end, const Sym& at, const Sym& extent) {
+    const Value number = out.evaluate(anchor.operands.end()[-from_end], {at});
+    return out.bind(minimum(maximum(number, out.value_of(0)), out.value_of(extent - 1)), extent);
+  };
+  const Sym begin = read(1, place[0], rows + 1);
+  const Sym end = read(1, place[0] + 1, rows + 1);
+  const Sym stored_columns = round_up(columns, WeightFormat::panel_width);
+  const Sym groups = anchor.operands[1]->sizes()[0] * WeightFormat::panel_width / stored_columns;
+  out.repeat(out.value_of(0), out.value_of(ceil_div(max(end - begin, 0), schedule.row_block)), [&](Value block) {
+    const Sym first = out.bind(out.value_of(begin) + block * schedule.row_block, rows);
+    const Sym last = out.bind(out.value_of(min(first + schedule.row_block, end) - 1), rows);
+    body({.rows = {first, last + 1, rows},
+          .columns = piece(place[1], schedule.column_block, columns),
+          .key = first,
+          .stored_column = read(2, first, groups) * stored_columns});
+  });
 }
 
 class MatmulTask {
@@ -196,9 +232,9 @@ class MatmulTask {
 
   void prepare_resident_rows() {
     if (tiling_.largest.bursts > 0)
-      prefetcher_.start_stream(stored_->base(), stored_->byte_offset(0, task_.columns.begin),
+      prefetcher_.start_stream(stored_->base(), stored_->byte_offset(0, task_.stored_column + task_.columns.begin),
                                lead_for(min(depth_, schedule_.depth_block)));
-    if (stored_) stored_->fetch_first_scales(task_.columns.begin);
+    if (stored_) stored_->fetch_first_scales(task_.stored_column + task_.columns.begin);
     rows_.pack(task_.rows, whole(depth_));
   }
 
@@ -260,11 +296,11 @@ class MatmulTask {
       const Sym column = task_.columns.begin + distance;
       if (tiling_.streams_panels && tiling_.largest.bursts > 0) {
         const Sym columns = tiling_.widths.size() == 1 ? tiling_.width : min(task_.columns.end - column, tiling_.width);
-        prefetcher_.stream(stored_->base(), stored_->byte_offset(depth.begin, column), lead_for(depth.size()),
-                           stored_->bytes(depth.size(), tiling_.width),
+        prefetcher_.stream(stored_->base(), stored_->byte_offset(depth.begin, task_.stored_column + column),
+                           lead_for(depth.size()), stored_->bytes(depth.size(), tiling_.width),
                            tiling_.work(task_.rows.size(), columns, depth.size()));
       }
-      if (stored_) return stored_->from(tiling_, depth.begin, column);
+      if (stored_) return stored_->from(tiling_, depth.begin, task_.stored_column + column);
       if (packed_) return packed_->from(depth.begin, distance, task_.columns.size());
       return {in_memory(out_, operands_.columns, depth.begin, column)->matrix};
     };
@@ -319,6 +355,35 @@ class MatmulTask {
   Matrix sums_;
 };
 
+/// Fewer rows than `fewest` do not suit the schedule.
+void emit_task(Emitter& out, const MatmulProblem& problem, const MatmulSchedule& schedule, const Operands& operands,
+               const Task& task, int64_t fewest) {
+  const auto multiply = [&] { MatmulTask(out, schedule, operands, task).emit(); };
+  const auto run = [&] { problem.uses_matrix_unit ? with_matrix_unit(out, multiply) : multiply(); };
+  if (const int lanes = out.target.lanes(problem.dtype);
+      problem.format == nullptr && !schedule.packs_panels && problem.columns % lanes != 0) {
+    // In place, a last vector would be read beyond the matrix.
+    MatmulSchedule packing = schedule;
+    packing.packs_panels = true;
+    packing.tiling.largest.panel_dtype = problem.dtype;
+    return out.branch(
+        out.is_less(0, task.columns.size() % lanes), [&] { MatmulTask(out, packing, operands, task).emit(); }, run);
+  }
+  if (fewest == 0) return run();
+
+  // A call with few rows does the same tasks with vector tiles that read the weights as they are.
+  MatmulProblem small = problem;
+  small.rows = min(problem.rows, fewest - 1);
+  small.uses_matrix_unit = small.widens = false;
+  MatmulSchedule for_few = choose_schedule(small, out.target, {});
+  for_few.column_block = schedule.column_block;
+  Task with_few = task;
+  if (!problem.has_runs) with_few.rows = whole(small.rows);
+  out.branch(
+      out.is_less(problem.has_runs ? task.rows.size() : problem.rows, fewest),
+      [&] { MatmulTask(out, for_few, operands, with_few).emit(); }, run);
+}
+
 }  // namespace
 
 void emit_matmul(Emitter& out) {
@@ -334,29 +399,12 @@ void emit_matmul(Emitter& out) {
   problem.uses_matrix_unit = may_use_unit && may_have_many;
   problem.widens = may_widen && may_have_many;
   const MatmulSchedule schedule = choose_schedule(problem, out.target, out.group.knobs);
-  const Task task = take_task(out, schedule, operands);
-  const auto multiply = [&] { MatmulTask(out, schedule, operands, task).emit(); };
-  const auto run = [&] { problem.uses_matrix_unit ? with_matrix_unit(out, multiply) : multiply(); };
-  if (const int lanes = out.target.lanes(problem.dtype);
-      format == nullptr && !schedule.packs_panels && problem.columns % lanes != 0) {
-    // In place, a last vector would be read beyond the matrix.
-    MatmulSchedule packing = schedule;
-    packing.packs_panels = true;
-    packing.tiling.largest.panel_dtype = problem.dtype;
-    return out.branch(
-        out.is_less(0, task.columns.size() % lanes), [&] { MatmulTask(out, packing, operands, task).emit(); }, run);
-  }
-  if (!may_have_many || proves_at_most(fewest, problem.rows)) return run();
-
-  // A call with few rows does the same tasks with vector tiles that read the weights as they are.
-  MatmulProblem small = problem;
-  small.rows = min(problem.rows, fewest - 1);
-  small.uses_matrix_unit = small.widens = false;
-  MatmulSchedule for_few = choose_schedule(small, out.target, {});
-  for_few.column_block = schedule.column_block;
-  Task with_few = task;
-  with_few.rows = whole(small.rows);
-  out.branch(out.is_less(problem.rows, fewest), [&] { MatmulTask(out, for_few, operands, with_few).emit(); }, run);
+  const auto run = [&](const Task& task) {
+    emit_task(out, problem, schedule, operands, task,
+              may_have_many && !proves_at_most(fewest, problem.rows) ? fewest : 0);
+  };
+  problem.has_runs ? for_each_block_of_run(out, schedule, *out.group.anchor, run)
+                   : run(take_task(out, schedule, operands));
 }
 
 }  // namespace fusee::kernel

@@ -1,6 +1,7 @@
 #include "kernel/cpu/gemm/panel_operand.h"
 
 #include "core/error.h"
+#include "graph/groups.h"
 #include "graph/windows.h"
 #include "kernel/cpu/gemm/integer_tiles.h"
 #include "kernel/fusion/placement.h"
@@ -178,9 +179,7 @@ StoredPanels::StoredPanels(Emitter& out, const Node& words, const Node* scales, 
 }
 
 StoredPanels::StoredPanels(Emitter& out, const Node& packed_matmul)
-    : StoredPanels(out, *packed_matmul.operands[1],
-                   packed_matmul.operands.size() > 2 ? packed_matmul.operands[2] : nullptr,
-                   weight_format(packed_matmul.format())) {}
+    : StoredPanels(out, *packed_matmul.operands[1], scales_of(packed_matmul), weight_format(packed_matmul.format())) {}
 
 Sym StoredPanels::byte_offset(const Sym& k, const Sym& column) const {
   return (column / sizes_[2] * sizes_[1] + k * format_.bits / WeightFormat::group) * sizes_[2] * word_bytes;

@@ -81,7 +81,8 @@ class Scheduler {
   /// resident weights, so they must be few.
   bool streams_weights() const {
     const bool are_few = depth_ * columns_ * problem_.format->bits / 8 <= target_.level2_bytes / 4;
-    const bool has_choice = are_few && !problem_.uses_matrix_unit && !problem_.widens && rows_ >= fewest_resident_rows;
+    const bool has_choice = are_few && !problem_.has_runs && !problem_.uses_matrix_unit && !problem_.widens &&
+                            rows_ >= fewest_resident_rows;
     return !has_choice || knobs_.pick_switch("stream_weights", 4 * rows_ < columns_);
   }
 

@@ -28,6 +28,8 @@ struct MatmulProblem {
   /// Both operands are bf16 in plain memory.
   bool is_plain_bf16 = false;
   bool sums_in_order = false;
+  /// Whether `rows` are one run of a grouped product.
+  bool has_runs = false;
   bool uses_matrix_unit = false;
   /// Whether there are so many rows that it pays to widen narrow integers once for all of them.
   bool widens = false;
