@@ -4,6 +4,8 @@ import collections
 import contextlib
 import copy
 import functools
+import linecache
+import re
 import warnings
 
 import pytest
@@ -417,3 +419,20 @@ def test_the_example_engine(name):
 def test_the_example_engine_refuses(make, message):
     with pytest.raises(ValueError, match=message):
         Engine(make())
+
+
+def test_a_refusal_has_the_models_source_line():
+    class CachesTwice(hf.LlamaForCausalLM):
+        def forward(self, past_key_values, **inputs):
+            super().forward(past_key_values=past_key_values, **inputs)
+            return super().forward(past_key_values=past_key_values, **inputs)
+
+    class PreparesInputs(hf.LlamaForCausalLM):
+        def prepare_inputs_for_generation(self, *args, **kwargs):
+            return super().prepare_inputs_for_generation(*args, **kwargs)
+
+    for kind, code in {CachesTwice: ".update(key_states", PreparesInputs: "def prepare_inputs_for"}.items():
+        with pytest.raises(RuntimeError, match=r"cannot compile this model: .*, at \S+\.py:\d+") as refusal:
+            generate(kind(llama().config).eval(), prompts(1, 4), 2)
+        path, line = re.search(r"at (\S+\.py):(\d+)", str(refusal.value)).groups()
+        assert code in linecache.getline(path, int(line))

@@ -14,6 +14,7 @@ from transformers import GenerationMixin
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from fusee import _native
+from fusee._generation.refusing import defined_at
 from fusee._generation.rope import kinds_of_rope
 
 # transformers marks the models that work with a cache of a fixed size. These lack the mark, but have been compared.
@@ -94,7 +95,7 @@ class Architecture:
         self.has_encoder: bool = getattr(self._model.config, "is_encoder_decoder", False)
         self.has_states = any(_LAYER_TYPES.get(name, (False, False))[1] for name in self._types)
         if problem := self._problem() or _adapter_problem(model):
-            raise _native.Unsupported(problem)
+            raise _native.Unsupported(problem if ".py:" in problem else problem + defined_at(type(self._model)))
         self.layers = self._layers()
         self.logit_count: int = config.vocab_size
         embedding = (self._model.get_decoder() if self.has_encoder else self._model).get_input_embeddings()
@@ -117,6 +118,12 @@ class Architecture:
         layers = [layer[1:] for layer in self.layers]
         rope = self.rope_limit, self.has_dynamic_rope, self.rereads_at
         return layers, rope, self.vocabulary, self.context, self._model.dtype, self._model.device
+
+    def embedding_type(self) -> tuple[int, torch.dtype]:
+        """The width and the dtype of `inputs_embeds`."""
+        if self.audio_positions or "inputs_embeds" not in inspect.signature(type(self._model).forward).parameters:
+            raise ValueError(f"fusee.generate: {type(self._model).__name__} takes no inputs_embeds.")
+        return self._model.get_input_embeddings().weight.shape[1], self._model.dtype
 
     def check_length(self, longest: int, settings: dict[str, Any]) -> None:
         """Refuses what only some calls run into. `longest` is the length that the sequences may reach."""
@@ -170,7 +177,7 @@ class Architecture:
         self.context = int(self.context * min((rope["factor"] for rope in dynamic), default=1))
         # The length of a sequence at which all of it is read again.
         self.rereads_at = 0
-        if limits and self._overrides & _REREADING:
+        if limits and self._overrides.keys() & _REREADING:
             self.rereads_at = getattr(self._model.config, "original_max_position_embeddings", min(limits)) + 1
 
     def _layer_types(self) -> list[str]:
@@ -223,8 +230,10 @@ class Architecture:
             return f"this {name} is not known to work with a cache of a fixed size"
         if has_keys and config._attn_implementation not in ALL_MASK_ATTENTION_FUNCTIONS:
             return f"its attention, {config._attn_implementation!r}, gets no mask to hide the cache's empty slots"
-        if unknown := self._overrides - _REREADING - _HARMLESS - {"WhisperGenerationMixin.generate"}:
-            return f"it generates in a way of its own, through {min(unknown)}"
+        if unknown := self._overrides.keys() - _REREADING - _HARMLESS - {"WhisperGenerationMixin.generate"}:
+            return (
+                f"it generates in a way of its own, through {min(unknown)}{defined_at(self._overrides[min(unknown)])}"
+            )
         if unknown := {kind for rope in self._ropes() if "dynamic" in (kind := rope.get("rope_type", ""))} - {
             "dynamic"
         }:
@@ -266,9 +275,9 @@ def _is_long(rope: dict[str, Any]) -> bool:
     return rope.get("rope_type") == "longrope"
 
 
-def _overridden_methods(model: Any) -> set[str]:
-    """The qualified names of what the model has in place of transformers' steps of generation."""
-    found = set()
+def _overridden_methods(model: Any) -> dict[str, Any]:
+    """What the model has in place of transformers' steps of generation, by qualified name."""
+    found = {}
     for name in _GENERATION_METHODS:
         method = getattr(model, name)
         # A user may point `generate` at `fusee.generate`. A checkpoint's own `generate` is bound by a keyword.
@@ -277,7 +286,7 @@ def _overridden_methods(model: Any) -> set[str]:
         plain = getattr(GenerationMixin, name)
         if getattr(method, "__func__", method) is not getattr(plain, "__func__", plain):
             is_known = str(getattr(method, "__module__", None)).startswith("transformers.models.")
-            found.add(method.__qualname__ if is_known else f"its own {name}")
+            found[method.__qualname__ if is_known else f"its own {name}"] = method
     return found
 
 
