@@ -73,8 +73,8 @@ class PythonModel final : public Model {
   BoundStep bind(const StepSizes& sizes) override {
     BoundStep step;
     call(
-        "bind", [&](nb::handle bound) { step = step_from(bound); }, sizes.rows, sizes.length, sizes.keys,
-        sizes.sources);
+        "bind", [&](nb::handle bound) { step = step_from(bound); }, sizes.rows, sizes.length, sizes.keys, sizes.sources,
+        sizes.is_embedded);
     return step;
   }
 
@@ -154,6 +154,10 @@ void bind_jobs(nb::module_& module) {
              const auto run = calling<void, const Tokens&>(encode);
              job.prompts.at(prompt).source = {std::move(mask),
                                               [run](auto slots) { run({slots.begin(), slots.end()}); }};
+           })
+      .def("set_embeddings",
+           [](Job& job, size_t prompt, nb::handle embed) {
+             job.prompts.at(prompt).embed = calling<void, size_t, size_t>(embed);
            })
       .def("draft_with",
            [](Job& job, std::shared_ptr<Engine> assistant) { job.draft = drafts_of(std::move(assistant)); })

@@ -40,7 +40,7 @@ void ban_repeats(std::span<const int64_t> sequence, size_t size, Scores scores) 
 void apply_early_constraints(const Constraints& constraints, const Tokens& sequence, size_t padding, Scores scores) {
   for (const SequenceBias& bias : constraints.biases) add_bias(bias, sequence, scores);
   if (constraints.repetition_penalty != 1)
-    penalize(std::span(sequence).subspan(padding), constraints.repetition_penalty, scores);
+    penalize(std::span(sequence).subspan(std::min(padding, sequence.size())), constraints.repetition_penalty, scores);
   if (constraints.unique_ngram > 0) ban_repeats(sequence, constraints.unique_ngram, scores);
   apply_rules(constraints.early_rules, std::ssize(sequence), scores);
 }

@@ -6,9 +6,9 @@
 
 namespace fusee::generate {
 
-void skip_padding_in_penalty(Job& job) {
+void skip_padding_in_penalty(Job& job, size_t placeholders) {
   for (const Prompt& prompt : job.prompts)
-    job.rules.paddings.push_back(std::ranges::find(prompt.mask, true) - prompt.mask.begin());
+    job.rules.paddings.push_back(placeholders + (std::ranges::find(prompt.mask, true) - prompt.mask.begin()));
 }
 
 void check_prompts(const Job& job, const ModelTraits& traits) {
@@ -22,7 +22,7 @@ void check_prompts(const Job& job, const ModelTraits& traits) {
     require<BadInput>(has_encoder == (prompt.source && !prompt.source->mask.empty()), "fusee: the model {}.",
                       has_encoder ? "needs an input for its encoder" : "has no encoder");
     for (const int64_t token : prompt.tokens)
-      require<IndexOutOfRange>(token >= 0 && token < traits.vocabulary,
+      require<IndexOutOfRange>(prompt.embed || (token >= 0 && token < traits.vocabulary),
                                "fusee: index out of range: the prompt has the token {}, but the vocabulary has {}.",
                                token, traits.vocabulary);
   }

@@ -18,6 +18,9 @@ struct Prompt {
   /// False for padding. Empty if there is none.
   std::vector<bool> mask;
   std::optional<Source> source;
+  /// If set, the model reads embeddings in place of the tokens, which may then be negative. It is called before each
+  /// step that reads some of them.
+  std::function<void(size_t first, size_t count)> embed;
 };
 
 /// What a request asks for: replies to prompts of one length, under the same rules.
@@ -32,8 +35,9 @@ struct Job {
   bool shares_prefixes = true;
 };
 
-/// Has the repetition penalty pass over the prompts' left padding.
-void skip_padding_in_penalty(Job& job);
+/// Has the repetition penalty pass over the prompts' left padding. As in transformers, that is counted from
+/// the first token after the `placeholders` for embeddings.
+void skip_padding_in_penalty(Job& job, size_t placeholders);
 
 /// Throws if the model cannot read the job's prompts.
 void check_prompts(const Job& job, const ModelTraits& traits);

@@ -61,6 +61,8 @@ struct StepSizes {
   int64_t keys = 0;
   /// The encoder's positions, or 0.
   int64_t sources = 0;
+  /// Whether its one row is embeddings.
+  bool is_embedded = false;
 
   auto operator<=>(const StepSizes&) const = default;
 };

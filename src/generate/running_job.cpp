@@ -65,7 +65,7 @@ int64_t RunningJob::reach_at(size_t row, size_t index) const {
 }
 
 bool RunningJob::can_share(size_t row) const {
-  return job.shares_prefixes && !hides_any(row) && !prompt_of(row).source &&
+  return job.shares_prefixes && !hides_any(row) && !prompt_of(row).source && !prompt_of(row).embed &&
          reach_at(row, std::max<size_t>(rows[row].cached.size(), 1) - 1) == traits_.rope.limit;
 }
 

@@ -34,6 +34,10 @@ class RunningJob {
   std::span<const int64_t> tokens_of(size_t row) const;
   /// Tokens up to here are read in chunks. Later ones are read singly, also the second time, so that no bit changes.
   size_t prefill_end(size_t row) const { return prefill_length_ - layout_of(row).skipped; }
+  /// Those before this index are read as embeddings.
+  size_t embedded_end(size_t row) const {
+    return prompt_of(row).embed ? search->prompt_length - layout_of(row).skipped : 0;
+  }
   bool needs_step(size_t row) const { return search->needs_logits(row) && rows[row].logits.empty(); }
 
   bool is_shown(size_t row, size_t index) const;

@@ -128,9 +128,11 @@ bool Scheduler::prefill(RunningJob& job) {
     if (!job.needs_step(row)) continue;
     if (!start_row(job, row)) return false;
     const size_t first = job.rows[row].read;
-    const size_t end = std::min<size_t>(job.prefill_end(row), first + traits.chunk);
+    const bool is_embedded = first < job.embedded_end(row);
+    const size_t end =
+        std::min<size_t>(is_embedded ? job.embedded_end(row) : job.prefill_end(row), first + traits.chunk);
     // A single token joins the other rows' step.
-    if (end <= first + 1) continue;
+    if (end <= first + 1 && !is_embedded) continue;
     for (size_t index = first; index < end; ++index)
       if (!append(job, row, job.tokens_of(row)[index], index + 1 == end)) return false;
     const StepRow chunk{&job, row, first, end - first};
@@ -146,7 +148,8 @@ void Scheduler::add_decoding_rows(RunningJob& job, bool may_guess, std::vector<S
   std::vector<StepRow> own;
   for (size_t row = 0; row < job.rows.size(); ++row) {
     const RunningJob::Row& state = job.rows[row];
-    const bool has_chunk_left = traits.chunk > 1 && state.read + 1 < job.prefill_end(row);
+    const bool has_chunk_left =
+        (traits.chunk > 1 && state.read + 1 < job.prefill_end(row)) || state.read < job.embedded_end(row);
     if (!job.needs_step(row) || has_chunk_left || (job.prompt_of(row).source && !state.source)) continue;
     const std::span<const int64_t> tokens = job.tokens_of(row);
     const size_t end = std::min(tokens.size(), state.read + (has_state_ ? 1 : most_tokens_to_repeat));

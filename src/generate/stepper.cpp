@@ -70,7 +70,11 @@ void Stepper::run(std::span<const StepRow> rows) {
   if (traits_.most_keys > 0) sizes.keys = std::max(std::min(sizes.keys, traits_.most_keys), end);
   if (traits_.ends_with_queries) end = sizes.keys;
 
+  const StepRow& lone = rows[0];
+  sizes.is_embedded = lone.first < lone.job->embedded_end(lone.row);
   const BoundStep& step = bound_for(sizes);
+  if (const Prompt& prompt = lone.job->prompt_of(lone.row); sizes.is_embedded)
+    prompt.embed(prompt.tokens.size() - lone.job->embedded_end(lone.row) + lone.first, lone.length);
   step.numbers[0] = end - sizes.length;
   step.numbers[1] = rows[0].job->reach_at(rows[0].row, rows[0].first);
   for (int64_t number = 0; number < sizes.rows; ++number) write_row(rows[number], number, sizes, end, step);

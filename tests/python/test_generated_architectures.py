@@ -102,3 +102,22 @@ def test_t5_small(beams):
     texts = ["translate English to German: The ferry leaves at seven.", "translate English to French: Good morning."]
     inputs = dict(tokenizer(texts, return_tensors="pt", padding=True), num_beams=beams, max_new_tokens=30)
     assert generate(model, **inputs).tolist() == model.generate(**inputs).tolist()
+
+
+@pytest.mark.parametrize(
+    "kind", ["t5", pytest.param("mamba", marks=pytest.mark.slow), pytest.param("lfm2", marks=pytest.mark.slow)]
+)
+def test_inputs_embeds(kind):
+    model = (
+        build(kind, hf.AutoModelForSeq2SeqLM, decoder_start_token_id=1)
+        if kind == "t5"
+        else build(kind, **DECODERS[kind])
+    )
+    embeddings = torch.randn(2, 9, model.config.hidden_size)
+    given = {
+        "inputs_embeds": embeddings,
+        "attention_mask": left_padded(2, 9) != 0,
+        "max_new_tokens": 9,
+        "eos_token_id": None,
+    }
+    assert generate(model, **given).tolist() == model.generate(**given).tolist()

@@ -145,3 +145,15 @@ def test_wrong_settings():
     }.items():
         with pytest.raises(ValueError, match=message):
             run(**settings)
+
+
+@pytest.mark.parametrize("length", [1, 7, 600])
+def test_inputs_embeds(length):
+    model, tokens = llama(), left_padded(3, length) if length > 1 else prompts(3, 1)
+    given = {"inputs_embeds": torch.randn(3, length, model.config.hidden_size), "attention_mask": tokens != 0} | FREE
+    by_length = {"prefix_allowed_tokens_fn": lambda _, ids: list(range(3 + len(ids), 40))}
+    for settings in ({}, {"num_beams": 3, "no_repeat_ngram_size": 2, "repetition_penalty": 1.5}, by_length):
+        assert generate(model, **given, **settings).tolist() == model.generate(**given, **settings).tolist()
+    assert generate(model, tokens, **given).tolist() == model.generate(tokens, **given).tolist()
+    with pytest.raises(ValueError, match=r"inputs_embeds must be torch.float32\[batch, tokens, "):
+        generate(model, inputs_embeds=given["inputs_embeds"][..., 1:])

@@ -143,6 +143,7 @@ class Step(torch.nn.Module):
         windowed: list[torch.Tensor],
         states: list[torch.Tensor],
         encoded: list[torch.Tensor],
+        embeddings: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """All but the pools are in the host's memory, and so are the logits."""
         device = (full or windowed or states)[0].device
@@ -157,7 +158,8 @@ class Step(torch.nn.Module):
         optional["decoder_position_ids" if self._has_encoder else "position_ids"] = tokens[1]
         inputs = {name: optional[name] for name in self._takes if name in optional}
         if sources is None:
-            inputs |= {"input_ids": tokens[0], "attention_mask": mask}
+            inputs |= {"input_ids": tokens[0]} if embeddings is None else {"inputs_embeds": embeddings.to(device)}
+            inputs["attention_mask"] = mask
         else:
             inputs |= {"decoder_input_ids": tokens[0], "decoder_attention_mask": mask}
             cache = self._with_sources(cache, sources.to(device), encoded, inputs)
@@ -205,12 +207,15 @@ class EncoderStep(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model, self._cache_name = model, cache_argument(model)
+        self._main_input = base_model(model).main_input_name
 
     def forward(self, source: torch.Tensor, mask: torch.Tensor, slots: torch.Tensor, encoded: list[Any]) -> None:
         device, cache = encoded[0].device, EncoderDecoderCache(DynamicCache(), DynamicCache())
         source, mask, slots = source.to(device), mask.to(device), slots.to(device)
         start = torch.zeros(1, 1, dtype=torch.int64, device=device)
-        self.model(source, attention_mask=mask, decoder_input_ids=start, use_cache=True, **{self._cache_name: cache})
+        name = "inputs_embeds" if self._main_input == "input_ids" and source.dim() == 3 else self._main_input
+        inputs = {name: source, self._cache_name: cache}
+        self.model(attention_mask=mask, decoder_input_ids=start, use_cache=True, **inputs)
         if 2 * len(cache.cross_attention_cache.layers) != len(encoded):
             raise _native.Unsupported("not all layers of its decoder cache the encoder's keys")
         for number, layer in enumerate(cache.cross_attention_cache.layers):

@@ -43,14 +43,14 @@ def _generate(model: Any, options: Options, input_ids: Any, attention_mask: Any,
         architecture.check_length(job.native.longest, job.settings.values)
         job.native.shares_prefixes &= options.freezes or job.native.longest >= _SHORTEST_TO_KEEP
         rows, length = job.prompts.shape
-        sizes = (1, length) if length > 1 else (rows, 1)
+        sizes = (1, length) if length > 1 and job.embeddings is None else (rows, 1)
         session = stack.enter_context(_session(model, architecture, options, sizes, job.native.shares_prefixes))
         if assistant is not None:
             job.native.draft_with(stack.enter_context(_assistants_session(assistant, options, length)).engine)
         if streamer is not None:
-            streamer.put(job.prompts)
+            streamer.put(job.prompts[:, job.hooks.placeholders :])
         results = session.engine.results(job.submit_to(session))
-    return _output(results, job, input_ids.device)
+    return _output(results, job)
 
 
 @contextlib.contextmanager
@@ -76,11 +76,11 @@ def _padded(rows: list[list[int]], filler: int, device: Any) -> torch.Tensor:
     return torch.tensor([row + [filler] * (longest - len(row)) for row in rows], dtype=torch.int64, device=device)
 
 
-def _output(results: list[_native.SearchResult], job: Job, device: Any) -> Any:
-    values, hooks = job.settings.values, job.hooks
+def _output(results: list[_native.SearchResult], job: Job) -> Any:
+    values, hooks, device = job.settings.values, job.hooks, job.hooks.device
     # Only beams differ in length. transformers takes a pad_token_id of 0 for none there.
     filler = next(filter(None, values["pad_token_id"]), values["eos_token_id"][0]) if values["eos_token_id"] else -1
-    sequences = _padded([result.tokens for result in results], filler, device)
+    sequences = _padded([result.tokens[hooks.placeholders :] for result in results], filler, device)
     if not values["return_dict_in_generate"]:
         return sequences
     fields = {"sequences": sequences, "scores": hooks.scores and tuple(hooks.scores)}

@@ -29,6 +29,7 @@ class Hooks:
         self,
         settings: Settings,
         device: Any,
+        placeholders: int,
         streamer: Any = None,
         criteria: Sequence[Callable[..., Any]] = (),
         processors: Sequence[Callable[..., Any]] = (),
@@ -41,7 +42,9 @@ class Hooks:
                 )
         if streamer is not None and settings.has_beams:
             raise ValueError("fusee.generate: a streamer cannot follow beams, whose tokens may still change.")
-        self._device, self._streamer, self._criteria, self._allowed = device, streamer, criteria, allowed
+        self.device, self._streamer, self._criteria, self._allowed = device, streamer, criteria, allowed
+        # So many tokens at the start of each sequence only stand for embeddings.
+        self.placeholders = placeholders
         normalization = [hf.LogitNormalization()] if settings.values["renormalize_logits"] else []
         self._processors = [*processors, *(normalization if settings.has_beams else [])]
         # The engine samples without these, but the scores in a result show them.
@@ -70,7 +73,10 @@ class Hooks:
         return self._ends if self._criteria else None
 
     def _matrix(self, rows: int, memory: Any, dtype: torch.dtype) -> torch.Tensor:
-        return torch.frombuffer(memory, dtype=dtype).view(rows, -1).to(self._device, copy=True)
+        return torch.frombuffer(memory, dtype=dtype).view(rows, -1).to(self.device, copy=True)
+
+    def _sequences(self, rows: int, tokens: bytearray) -> torch.Tensor:
+        return self._matrix(rows, tokens, torch.int64)[:, self.placeholders :]
 
     def _see_logits(self, rows: int, _: bytearray, memory: memoryview) -> None:
         assert self.logits is not None
@@ -78,7 +84,7 @@ class Hooks:
 
     @torch.no_grad()
     def _process_scores(self, rows: int, tokens: bytearray, memory: memoryview) -> None:
-        sequences, scores = self._matrix(rows, tokens, torch.int64), self._matrix(rows, memory, torch.float32)
+        sequences, scores = self._sequences(rows, tokens), self._matrix(rows, memory, torch.float32)
         shape = scores.shape
         for processor in self._processors:
             scores = processor(sequences, scores)
@@ -92,11 +98,12 @@ class Hooks:
 
     def _allowed_tokens(self, prompt: int, sequence: list[int]) -> list[int]:
         assert self._allowed
-        allowed = torch.as_tensor(self._allowed(prompt, torch.tensor(sequence, device=self._device)), device="cpu")
+        tokens = torch.tensor(sequence, device=self.device)[self.placeholders :]
+        allowed = torch.as_tensor(self._allowed(prompt, tokens), device="cpu")
         return (allowed.nonzero() if allowed.dtype == torch.bool else allowed).flatten().tolist()
 
     def _ends(self, rows: int, tokens: bytearray) -> list[bool]:
-        sequences, ends = self._matrix(rows, tokens, torch.int64), torch.zeros(rows, dtype=torch.bool, device="cpu")
+        sequences, ends = self._sequences(rows, tokens), torch.zeros(rows, dtype=torch.bool, device="cpu")
         for criterion in self._criteria:
             ends |= torch.as_tensor(criterion(sequences, self.scores and tuple(self.scores)), device="cpu")
         return ends.tolist()

@@ -13,8 +13,18 @@ from fusee._generation.session import Session
 from fusee._generation.settings import Settings
 
 # The keywords that are no part of a GenerationConfig.
-_EXTRAS = ("logits_processor", "prefix_allowed_tokens_fn", "stopping_criteria", "streamer", "tokenizer", "seed")
+_EXTRAS = (
+    "logits_processor",
+    "prefix_allowed_tokens_fn",
+    "stopping_criteria",
+    "streamer",
+    "tokenizer",
+    "seed",
+    "inputs_embeds",
+)
 _EXTRAS_OF_ENCODERS = ("decoder_input_ids", "decoder_attention_mask")
+# Stands for an embedding that has no token. No constraint matches it, and users never see it.
+_PLACEHOLDER = -1
 
 
 @dataclass
@@ -26,6 +36,8 @@ class Job:
     prompts: torch.Tensor
     sources: tuple[torch.Tensor, torch.Tensor] | None
     seed: int | None
+    # What a causal model reads in place of the prompts.
+    embeddings: torch.Tensor | None
 
     @staticmethod
     def of(model: Any, architecture: Architecture, input_ids: Any, mask: Any, keywords: dict[str, Any]) -> "Job":
@@ -34,6 +46,12 @@ class Job:
         extras = {name: keywords.pop(name, None) for name in names}
         own = {name: keywords.pop(name, None) for name in ("share_prefixes", "log_probabilities")}
         settings = Settings.of(model.generation_config, keywords.pop("generation_config", None), keywords)
+        embeddings, placeholders = extras["inputs_embeds"], 0
+        if embeddings is not None:
+            embeddings = _checked_embeddings(embeddings, input_ids, architecture, settings)
+            if input_ids is None:
+                input_ids = torch.full(embeddings.shape[:2], _PLACEHOLDER, device=embeddings.device)
+                placeholders = 0 if architecture.has_encoder else embeddings.shape[1]
         if architecture.audio_positions:
             prompts = input_ids
             mask = torch.ones(len(prompts), architecture.audio_positions, dtype=torch.bool, device="cpu")
@@ -43,21 +61,26 @@ class Job:
         if architecture.has_encoder:
             if not mask.any(1).all():
                 raise ValueError("fusee.generate: a prompt is all padding.")
-            sources, (prompts, mask) = (prompts, mask), _decoder_prompts(len(prompts), architecture, settings, extras)
+            sources, embeddings = (prompts if embeddings is None else embeddings, mask), None
+            prompts, mask = _decoder_prompts(len(prompts), architecture, settings, extras)
         criteria = [*(extras["stopping_criteria"] or ()), *_stop_strings(settings, extras["tokenizer"])]
-        native = settings.job(prompts, mask, getattr(model.config, "max_position_embeddings", None), criteria, **own)
+        native = settings.job(
+            prompts, mask, getattr(model.config, "max_position_embeddings", None), criteria, placeholders, **own
+        )
         native.shares_prefixes &= not architecture.has_encoder
         processors, allowed = extras["logits_processor"] or (), extras["prefix_allowed_tokens_fn"]
-        hooks = Hooks(settings, input_ids.device, extras["streamer"], criteria, processors, allowed)
+        hooks = Hooks(settings, input_ids.device, placeholders, extras["streamer"], criteria, processors, allowed)
         native.set_hooks(hooks)
         architecture.check_prompts(mask)
-        return Job(native, settings, hooks, prompts, sources, settings.seed(extras["seed"]))
+        return Job(native, settings, hooks, prompts, sources, settings.seed(extras["seed"]), embeddings)
 
     def submit_to(self, session: Session) -> _native.EngineRequest:
         if self.seed is not None:
             self.native.set_seed(session.steps.first_ranks(self.seed))
         if self.sources:
             session.add_sources(self.native, *self.sources)
+        if self.embeddings is not None:
+            session.add_embeddings(self.native, self.embeddings)
         return session.engine.submit(self.native)
 
 
@@ -75,6 +98,19 @@ def _checked(ids: Any, mask: Any, settings: Settings | None, name: str = "input_
     if ((mask != 0) & (mask != 1)).any():
         raise ValueError("fusee.generate: attention_mask must hold only zeros and ones.")
     return prompts, mask.to("cpu", torch.bool)
+
+
+def _checked_embeddings(embeddings: Any, ids: Any, architecture: Architecture, settings: Settings) -> torch.Tensor:
+    width, dtype = architecture.embedding_type()
+    is_tensor = isinstance(embeddings, torch.Tensor)
+    if not is_tensor or embeddings.shape[2:] != (width,) or embeddings.dtype != dtype or 0 in embeddings.shape:
+        found = f"{embeddings.dtype}{list(embeddings.shape)}" if is_tensor else f"a {type(embeddings).__name__}"
+        raise ValueError(f"fusee.generate: inputs_embeds must be {dtype}[batch, tokens, {width}], not {found}.")
+    if ids is not None and (architecture.has_encoder or getattr(ids, "shape", None) != embeddings.shape[:2]):
+        raise ValueError("fusee.generate: beside inputs_embeds, only a causal model takes input_ids, of their sizes.")
+    if ids is None and not architecture.has_encoder and settings.is_set("forced_bos_token_id"):
+        raise ValueError("fusee.generate cannot honour forced_bos_token_id with inputs_embeds alone. Pass it as None.")
+    return embeddings.detach()
 
 
 def _decoder_prompts(

@@ -15,7 +15,7 @@ from fusee._generation.steps import BATCH, PREFILL, SINGLE
 from fusee._generation.whisper import is_whisper
 
 # A request gives tokens, and has no result in transformers' form.
-_ONLY_FOR_GENERATE = ("return_dict_in_generate", "assistant_model", "attention_mask")
+_ONLY_FOR_GENERATE = ("return_dict_in_generate", "assistant_model", "attention_mask", "inputs_embeds")
 
 
 class ModelDoor:

@@ -5,6 +5,7 @@ import weakref
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 from fusee import _native
 from fusee._core.dtensors import is_dtensor
@@ -19,6 +20,8 @@ class Session:
         self._pools = steps.new_pools(0)
         # For each step that has written to the pools: its last arguments, and its plan and weights then.
         self._used: dict[CompiledFunction, tuple[tuple[Any, ...], Any]] = {}
+        # What the next step reads in place of tokens, from its start.
+        self._embeddings: torch.Tensor | None = None
         self._contents: list[Any] | None = None
         # The collector cannot see through the native engine, so nothing there may keep the model alive.
         self.engine = _native.Engine(weakref.proxy(self), steps.traits(), limits)
@@ -52,12 +55,21 @@ class Session:
 
     def add_sources(self, job: _native.Job, inputs: torch.Tensor, masks: torch.Tensor) -> None:
         for number, (source, mask) in enumerate(zip(inputs.split(1), masks.split(1), strict=True)):
-            if not source.is_floating_point():
+            if not self.steps.architecture.audio_positions:
                 # Padding at the end changes nothing. But a length of 1 would need a program of its own.
                 length = max(int(mask.nonzero()[-1, 1]) + 1, 2)
-                source, mask = (torch.nn.functional.pad(x, (0, length - x.shape[1])) for x in (source, mask))
+                source, mask = (pad(x, (0, 0) * (x.dim() - 2) + (0, length - x.shape[1])) for x in (source, mask))
             encode = functools.partial(Session._encode, weakref.proxy(self), source.contiguous(), mask.contiguous())
             job.set_source(number, mask[0].tolist(), encode)
+
+    def add_embeddings(self, job: _native.Job, embeddings: torch.Tensor) -> None:
+        if self._embeddings is None:
+            with torch.inference_mode(False):
+                self._embeddings = torch.empty(
+                    self.steps.traits().chunk, embeddings.shape[2], dtype=embeddings.dtype, device="cpu"
+                )
+        for number, prompt in enumerate(embeddings):
+            job.set_embeddings(number, functools.partial(_copy_rows, prompt, self._embeddings))
 
     # The engine calls these.
 
@@ -73,9 +85,11 @@ class Session:
                 new.narrow(dim, 0, min(old.shape[dim], slots)).copy_(old.narrow(dim, 0, min(old.shape[dim], slots)))
                 tensors[number] = new
 
-    def bind(self, rows: int, length: int, keys: int, sources: int) -> tuple[Any, ...]:
+    def bind(self, rows: int, length: int, keys: int, sources: int, is_embedded: bool) -> tuple[Any, ...]:
         arguments = self.steps.arguments(rows, length, keys, sources, self._pools)
-        loaded, flat = self._prepare(self.steps.for_sizes(rows, length), arguments)
+        if is_embedded and self._embeddings is not None:
+            arguments += (self._embeddings[:length].view(1, length, -1),)
+        loaded, flat = self._prepare(self.steps.for_sizes(rows, length, is_embedded), arguments)
         bound = None if self.steps.options.is_observed else loaded.variant.bind(flat)
         if bound is not None:
             run, (logits, *_) = bound
@@ -106,6 +120,10 @@ class Session:
             raise _native.Unsupported("its steps differ in how they use the cache") from finding
         self._used[step] = arguments, self._used[step][1] if step in self._used else _identity(found)
         return found
+
+
+def _copy_rows(source: torch.Tensor, to: torch.Tensor, first: int, count: int) -> None:
+    to[:count] = source[first : first + count]
 
 
 def _identity(found: Any) -> Any:

@@ -126,10 +126,18 @@ class Settings:
         return int(torch.randint(SEEDS, (), device="cpu")) if given is None else given % SEEDS
 
     def job(
-        self, prompts: torch.Tensor, mask: torch.Tensor, most_positions: Any, criteria: Any, **own: Any
+        self,
+        prompts: torch.Tensor,
+        mask: torch.Tensor,
+        most_positions: Any,
+        criteria: Any,
+        placeholders: int,
+        **own: Any,
     ) -> _native.Job:
         stopping = _native.StoppingCriteria(
-            max_length=min((each.max_length for each in criteria if type(each) is MaxLengthCriteria), default=None),
+            max_length=min(
+                (each.max_length + placeholders for each in criteria if type(each) is MaxLengthCriteria), default=None
+            ),
             replace_eos=any(type(each) is EosTokenCriteria for each in criteria),
             have_eos=any(hasattr(each, "eos_token_id") for each in criteria),
         )
@@ -137,7 +145,7 @@ class Settings:
             named(self.for_engine() | own), stopping, prompts.tolist(), mask.tolist(), most_positions or 0
         )
         if _penalty_skips_padding():
-            job.skip_padding_in_penalty()
+            job.skip_padding_in_penalty(placeholders)
         return job
 
 

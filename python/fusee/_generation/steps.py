@@ -1,5 +1,6 @@
 """The compiled steps of one model under one set of options."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ class Steps:
         self.pool_names = layout.pools
         self._variant: Any = None
         step = Step(model, architecture, layout)
-        self._traced = {kind: self._trace(step, kind) for kind in ((False, True), (False, False), (True, False))}
+        self._traced = {kind: self._trace(step, *kind) for kind in itertools.product((False, True), repeat=3)}
         if layout.has_encoder:
             encoder, length = EncoderStep(model), {} if architecture.audio_positions else {1: "length"}
             dims = {"source": length, "mask": length, "slots": length, "encoded": {1: "slots"}}
@@ -60,9 +61,9 @@ class Steps:
         with torch.inference_mode(False):
             return {name: [x.zero_() for x in self.layout.tensors(name, slots, self.model.device)] for name in POOLS}
 
-    def for_sizes(self, rows: int, length: int) -> CompiledFunction:
+    def for_sizes(self, rows: int, length: int, is_embedded: bool = False) -> CompiledFunction:
         """One row, and one token, get kernels of their own."""
-        return self._traced[rows > 1, length > 1]
+        return self._traced[rows > 1, length > 1, is_embedded]
 
     def arguments(self, rows: int, length: int, keys: int, sources: int, pools: Pools) -> tuple[Any, ...]:
         """For `Step.forward`. All that the engine writes is zero, which names valid tokens and slots."""
@@ -87,10 +88,12 @@ class Steps:
         traits.chunk = min(traits.chunk, architecture.longest_chunk or traits.chunk)
         return traits
 
-    def _trace(self, step: Step, varying: tuple[bool, bool]) -> CompiledFunction:
-        rows, length = ({1: "rows"} if varying[0] else {}), ({2: "length"} if varying[1] else {})
+    def _trace(self, step: Step, has_rows: bool, has_length: bool, is_embedded: bool) -> CompiledFunction:
+        rows, length = ({1: "rows"} if has_rows else {}), ({2: "length"} if has_length else {})
         dims: dict[str, Any] = {"numbers": {}, "tokens": rows | length, "tables": rows | {2: "keys"}}
         dims |= {name: {slot_dim(name): f"{name}_slots"} for name in self.pool_names}
         if self.layout.has_encoder:
-            dims["sources"] = ({0: "rows"} if varying[0] else {}) | {1: "sources"}
+            dims["sources"] = ({0: "rows"} if has_rows else {}) | {1: "sources"}
+        if is_embedded:
+            dims["embeddings"] = {1: "length"} if has_length else {}
         return CompiledFunction(step, DynamicDims(step.forward, dims), self.options, serves_one=False)
