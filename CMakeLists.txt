@@ -83,6 +83,9 @@ fusee_layer(core fmt::fmt)
 set(parts_of_runtime cpu cuda opencl)
 fusee_layer(runtime fusee_core Threads::Threads ${CMAKE_DL_LIBS})
 fusee_layer(generate fusee_core Threads::Threads)
+# These go over the whole vocabulary for each token.
+set_source_files_properties(src/generate/log_softmax.cpp src/generate/sampling.cpp
+                            PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
 set_source_files_properties(src/core/version.cpp PROPERTIES COMPILE_DEFINITIONS FUSEE_VERSION="${PROJECT_VERSION}")
 
 if(FUSEE_CACHE)

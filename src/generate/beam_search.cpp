@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "generate/log_softmax.h"
+
 namespace fusee::generate {
 namespace {
 

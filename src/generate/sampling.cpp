@@ -62,6 +62,7 @@ std::vector<Candidate> candidates_in(std::span<const float> logits, float floor,
   };
   size_t next_pruning = 0;
   for_each_above(logits, floor, [&](int64_t token) {
+    require(!std::isnan(logits[token]), "fusee: cannot rank the tokens, since a score is NaN");
     candidates.push_back({logits[token], token});
     if (candidates.size() < next_pruning) return;
     prune();
@@ -92,20 +93,11 @@ void keep_nucleus(std::vector<Candidate>& candidates, float top_p) {
 
 Tokens likeliest_tokens(std::span<const float> scores, size_t count) {
   if (scores.empty()) return {};
-  require(!std::isnan(scores[likeliest(scores)]), "fusee: cannot rank the tokens, since a score is NaN");
   std::vector<Candidate> candidates = candidates_in(scores, -INFINITY, static_cast<int64_t>(count));
   std::sort(candidates.begin(), candidates.end());
   Tokens tokens;
   for (size_t i = 0; i < std::min(count, candidates.size()); ++i) tokens.push_back(candidates[i].token);
   return tokens;
-}
-
-void log_softmax(Scores logits) {
-  const float highest = logits[likeliest(logits)];
-  double total = 0;
-  for_each_above(logits, highest - negligible_gap, [&](int64_t token) { total += std::exp(logits[token] - highest); });
-  const auto log_total = static_cast<float>(std::log(total));
-  for (float& logit : logits) logit = logit - highest - log_total;
 }
 
 int64_t choose_token(std::span<const float> logits, const Sampling& sampling, std::mt19937_64& random) {

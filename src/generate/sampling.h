@@ -24,6 +24,4 @@ int64_t choose_token(std::span<const float> logits, const Sampling& sampling, st
 /// At most `count` of those whose scores are above minus infinity, the best first. Throws at a NaN.
 Tokens likeliest_tokens(std::span<const float> scores, size_t count);
 
-void log_softmax(Scores logits);
-
 }  // namespace fusee::generate

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "generate/beam_search.h"
+#include "generate/log_softmax.h"
 
 namespace fusee::generate {
 namespace {
