@@ -225,6 +225,19 @@ def test_one_query_over_a_growing_cache(size, dtype, instruction_set):
 
 
 @needs_fusee
+@cpu_only
+def test_one_query_skips_keys_behind_the_lowest_float_unless_all_are():
+    q, k, v = operands(1, 300, 32)
+    bias, run = torch.randn(1, 300), compiled(masked)
+    for shown in (0, 40):
+        mask = bias.where(torch.arange(300) < shown, torch.finfo().min)
+        want = masked(q, k, v, mask)
+        if shown:
+            v[:, :, 64:] = torch.nan
+        assert_matches(run(q, k, v, mask), want, within=OPERATOR_BOUND)
+
+
+@needs_fusee
 @pytest.mark.parametrize("queries", [1, 20])
 def test_the_empty_end_of_a_cache_is_not_read(queries):
     (q, k, v), filled = operands(queries, 1024, 32), (torch.arange(1024) < 100)[None]

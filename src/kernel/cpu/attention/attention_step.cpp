@@ -15,6 +15,9 @@ namespace {
 /// Memory delivers about this much to one core while it answers one request.
 constexpr int64_t streaming_distance = 4096;
 constexpr int64_t cache_line = 64;
+/// Masks often hide keys with the lowest float in place of minus infinity. Beside a score above half of this, those
+/// get a weight of exactly 0.
+constexpr double hiding_entry = -1e38;
 
 class AttentionStep {
  public:
@@ -125,6 +128,21 @@ class AttentionStep {
 
   /// Lists the blocks that have a visible key, stores their scores, and returns the highest.
   Value score() {
+    const Node* mask = anchor_.operands.size() == 4 ? anchor_.operands[3] : nullptr;
+    if (mask == nullptr || (mask->type.dtype == DType::boolean && anchor_.fill() == -INFINITY))
+      return score_above(number(-INFINITY));
+    const Variable highest(number(-INFINITY));
+    out_.repeat(out_.integer(0), out_.integer(2), [&](Value attempt) {
+      out_.branch(highest.get() < number(hiding_entry / 2), [&] {
+        count_.set(out_.integer(0));
+        highest.set(score_above(select(attempt < out_.integer(1), number(hiding_entry), number(-INFINITY))));
+      });
+    });
+    return highest.get();
+  }
+
+  /// The same, where the mask hides a key with an entry up to `floor`.
+  Value score_above(Value floor) {
     const std::vector<Value> query = this->query();
     const Node* mask = anchor_.operands.size() == 4 ? anchor_.operands[3] : nullptr;
     const bool is_boolean = mask != nullptr && mask->type.dtype == DType::boolean;
@@ -139,10 +157,8 @@ class AttentionStep {
       entry = entries.get();
       const Value left = cast(out_.value_of(min(keys_.end - block * lanes_, lanes_)), DType::i32);
       const Value exists = out_.lane_numbers(lanes_, DType::i32) < left;
-      Value counts = exists;
-      if (!is_boolean) counts = exists & !equal(entry, number(-INFINITY));
-      if (is_boolean && anchor_.fill() == -INFINITY) counts = exists & entry;
-      out_.branch(any(counts), [&] {
+      const Value added = is_boolean ? select(entry, number(0), number(anchor_.fill())) : entry;
+      out_.branch(any(exists & !(added <= floor)), [&] {
         const Value plain = products(query, block);
         const Value masked = is_boolean ? select(entry, plain, number(anchor_.fill())) : plain + entry;
         const Value scores = select(exists, masked, number(-INFINITY));
