@@ -101,6 +101,9 @@ class Fusee:
         self._generate(models.prompts(batch, context), steps + 1, clock)
         return batch * steps / (clock.times[-1] - clock.times[1])
 
+    def export(self, path: str) -> None:
+        self._fusee.export(self._model, path=path, task="generate", quantize=self._options["quantize"])
+
     def memory(self) -> dict[str, float]:
         self._generate(models.prompts(1, 16), 2)
         before = resident_megabytes()
