@@ -43,10 +43,10 @@ test-ways: setup-test build ## All tests of operators and the random programs, t
 conformance: setup-test build ## Sort PyTorch's OpInfo entries as native, fallback or wrong; writes docs/coverage.md
 	@$(PY) -m conformance $(ARGS)
 
-sanitize: ## The C++ tests under ASan and UBSan, or under TSan (WITH=thread)
+sanitize: ## The C++ tests under ASan and UBSan
 	@scripts/setup.sh --system-only
 	cmake -S . -B build/sanitize -G Ninja -DCMAKE_BUILD_TYPE=RelWithDebInfo \
-	  -DFUSEE_PYTHON=OFF -DFUSEE_TESTS=ON -DFUSEE_SANITIZE=$(or $(WITH),ON)
+	  -DFUSEE_PYTHON=OFF -DFUSEE_TESTS=ON -DFUSEE_SANITIZE=ON
 	cmake --build build/sanitize --target fusee_tests
 	UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 build/sanitize/tests/cpp/fusee_tests --gtest_brief=1
 
@@ -67,7 +67,7 @@ bench-operators: setup build ## Time over 250 operators and fusions beside eager
 bench-scaling: setup-bench build ## Predict a frozen model's speed-up on 16 and 64 threads from its tasks' times (ARGS=--help)
 	@$(PY) -m bench.scaling $(ARGS)
 
-bench-language: setup-bench setup-bench-language build ## Time generation beside llama.cpp and CTranslate2, warm starts and fusions (ARGS=--help)
+bench-language: setup-bench setup-bench-language build ## Time generation beside llama.cpp, warm starts and fusions (ARGS=--help)
 	@$(PY) -m bench.language $(ARGS)
 
 bench-quality: setup-bench build ## Compare real checkpoints' answers in int8 and int4 with those in fp32 (ARGS=--help)
