@@ -40,7 +40,7 @@ def started(engine: str, model: str, form: str, threads: int) -> Iterator[Worker
 
 
 def speculation_gain(worker: Worker, task: str, rounds: int) -> float:
-    runs = [[worker.ask("reply", task=task, speculates=on) for on in (True, False)] for _ in range(rounds + 1)][1:]
+    runs = [[worker.ask("reply", task=task, speculates=on) for on in (True, False)] for _ in range(3 * rounds + 1)][1:]
     return statistics.median(guessing / plain for guessing, plain in runs)
 
 

@@ -228,6 +228,15 @@ def test_threads_are_clean_under_tsan(tmp_path, layers):
     assert len(output_of("setarch", "-R", project / "load", layers, 8, 1000).split()) == 2
 
 
+@pytest.mark.slow
+def test_the_engine_is_clean_under_tsan(tmp_path):
+    core = [f"src/core/{name}.cpp" for name in ("counters", "interrupts", "fork_safety")]
+    sources = ["tests/cpp/generation_test.cpp", *core, *(CHECKOUT / "src" / "generate").glob("*.cpp")]
+    flags = ["-std=c++20", "-O1", "-fsanitize=thread", "-Isrc", "-lfmt", "-lgtest", "-lgtest_main"]
+    subprocess.check_call(["c++", *sources, *flags, "-o", tmp_path / "tests"], cwd=CHECKOUT)
+    assert "OK ] Generation.ServesThreads" in output_of("setarch", "-R", tmp_path / "tests")
+
+
 @pytest.fixture(scope="module")
 def on_arm(tmp_path_factory):
     """The start of a command that embeds tokens on such a processor."""
