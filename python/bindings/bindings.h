@@ -4,6 +4,8 @@
 
 #include <memory>
 
+#include "gil.h"
+
 namespace fusee {
 
 struct Graph;
@@ -15,7 +17,7 @@ struct FinishedGraph {
 
 /// Raises what a signal's handler raises, as on Ctrl-C. The caller need not hold the interpreter's lock.
 inline void heed_signals() {
-  const nanobind::gil_scoped_acquire locked;
+  const WithGil locked;
   if (PyErr_CheckSignals() != 0) throw nanobind::python_error();
 }
 

@@ -38,19 +38,19 @@ void observe(Calibrator& calibrator, size_t graph, std::vector<int64_t> sizes, c
                  .team = {launch_on_openmp, PyTorch(nb::borrow<nb::list>(dtypes), -1).threads()}};
   for (const nb::handle tensor : inputs) call.inputs.push_back(PyTorch::address(tensor));
   call.call_out = [call_out, dtypes](const CallOut& step) {
-    const nb::gil_scoped_acquire locked;
+    const WithGil locked;
     const PyTorch torch(nb::borrow<nb::list>(dtypes), -1);
     call_out(step.id, torch.describe(step.operands), torch.describe(step.results), step.integers,
              static_cast<int>(step.phase));
   };
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   calibrator.observe(graph, std::move(call));
 }
 
 }  // namespace
 
 void bind_calibrating(nb::module_& module) {
-  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+  using Unlocked = nb::call_guard<WithoutGil>;
   nb::class_<Calibration>(module, "Calibration")
       .def(nb::init<>())
       .def_ro("error", &Calibration::error)

@@ -66,7 +66,7 @@ void restore(FinishedGraph* place, const GraphState& state) {
 }  // namespace
 
 void bind_compiling(nb::module_& module) {
-  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+  using Unlocked = nb::call_guard<WithoutGil>;
   nb::class_<CompileOptions>(module, "CompileOptions")
       .def("__init__", make_options, nb::arg("passes"), nb::arg("target").none(), nb::arg("e4m3_saturates") = true,
            nb::arg("host_version").none() = nb::none(), nb::arg("frozen") = std::vector<size_t>(),

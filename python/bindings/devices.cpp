@@ -16,7 +16,7 @@ namespace {
 
 Device& open_named_device(const std::string& kind, int index) {
   require(kind == "cuda" || kind == "opencl", "fusee: there is no kind of device '{}'", kind);
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   return open_device(kind == "cuda" ? DeviceKind::cuda : DeviceKind::opencl, index);
 }
 
@@ -28,12 +28,12 @@ void synchronize() {
     cuda.attr("synchronize")();
     return;
   }
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   device->synchronize();
 }
 
 std::pair<std::string, std::string> inspect_cuda(const std::string& source, int architecture) {
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   gpu::CudaCode code = gpu::inspect_cuda(source, architecture);
   return {std::move(code.ptx), std::move(code.log)};
 }

@@ -29,10 +29,10 @@ void finish(Explanation& explanation, const std::vector<Measurement>& measuremen
             std::optional<double> calibrated_error) {
   require(threads >= 1, "a measurement needs at least one thread");
   explanation.calibrated_error = calibrated_error;
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   add_graphs(explanation, measurements, {launch_on_openmp, threads}, [](const std::string& file, int line) {
     // It also has the cells of a notebook.
-    const nb::gil_scoped_acquire locked;
+    const WithGil locked;
     return nb::cast<std::string>(nb::module_::import_("linecache").attr("getline")(file, line).attr("strip")());
   });
 }

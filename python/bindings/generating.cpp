@@ -21,7 +21,7 @@ template <class Result, class... Arguments>
 std::function<Result(Arguments...)> calling(nb::handle function) {
   if (function.is_none()) return nullptr;
   return [owner = hold(nb::borrow(function))](Arguments... arguments) {
-    const nb::gil_scoped_acquire locked;
+    const WithGil locked;
     const nb::object result = held(owner)(arguments...);
     if constexpr (!std::is_void_v<Result>) return nb::cast<Result>(result);
   };
@@ -37,7 +37,7 @@ nb::bytearray as_matrix(Hooks::Sequences sequences) {
 std::function<void(Hooks::Sequences, Scores)> hook_on_scores(nb::handle function) {
   if (function.is_none()) return nullptr;
   return [owner = hold(nb::borrow(function))](Hooks::Sequences sequences, Scores scores) {
-    const nb::gil_scoped_acquire locked;
+    const WithGil locked;
     const nb::object view = nb::steal(PyMemoryView_FromMemory(
         reinterpret_cast<char*>(scores.data()), static_cast<Py_ssize_t>(scores.size_bytes()), PyBUF_WRITE));
     held(owner)(sequences.size(), as_matrix(sequences), view);
@@ -57,7 +57,7 @@ void set_hooks(Job& job, nb::handle given) {
     };
   if (const nb::object ends = given.attr("ends"); !ends.is_none())
     hooks.ends = [owner = hold(ends)](Hooks::Sequences sequences) {
-      const nb::gil_scoped_acquire locked;
+      const WithGil locked;
       return nb::cast<std::vector<bool>>(held(owner)(sequences.size(), as_matrix(sequences)));
     };
 }
@@ -98,7 +98,7 @@ class PythonModel final : public Model {
   /// Ctrl-C during a compile is no fault of the requests in the step.
   template <class... Arguments>
   void call(const char* method, FunctionRef<void(nb::handle)> take, Arguments... arguments) {
-    const nb::gil_scoped_acquire locked;
+    const WithGil locked;
     try {
       take(held(model_).attr(method)(arguments...));
     } catch (const nb::python_error& error) {
@@ -172,7 +172,7 @@ void bind_jobs(nb::module_& module) {
 }
 
 void bind_engine(nb::module_& module) {
-  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+  using Unlocked = nb::call_guard<WithoutGil>;
   const nb::class_<Engine::Request> request_class(module, "EngineRequest");
   nb::class_<Engine>(module, "Engine")
       .def("__init__",
@@ -186,7 +186,7 @@ void bind_engine(nb::module_& module) {
       .def("pages_in_use", &Engine::pages_in_use, Unlocked())
       .def("refresh", [](Engine& engine, nb::handle change) {
         const auto has_changed = calling<bool, bool>(change);
-        const nb::gil_scoped_release unlocked;
+        const WithoutGil unlocked;
         engine.refresh(has_changed);
       });
 }

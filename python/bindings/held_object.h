@@ -4,13 +4,15 @@
 
 #include <memory>
 
+#include "gil.h"
+
 namespace fusee {
 
 /// A reference to a Python object that any thread may copy and drop, without the GIL.
 inline std::shared_ptr<void> hold(nanobind::object object) {
   return {object.release().ptr(), [](PyObject* held) {
             if (!nanobind::is_alive()) return;
-            const nanobind::gil_scoped_acquire locked;
+            const WithGil locked;
             Py_DECREF(held);
           }};
 }

@@ -69,7 +69,7 @@ std::vector<LinkedKernel::Buffer> buffers_at(const std::vector<Memory>& memory) 
 }
 
 void run(const LinkedKernel& kernel, const std::vector<Memory>& operands, const std::vector<Memory>& results) {
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   kernel.run(buffers_at(operands), buffers_at(results), {});
 }
 

@@ -68,12 +68,12 @@ class LoadedModel {
     const PlannedCall planned = model.plan(inputs);
     nb::list outputs;
     const auto allocate = [&](std::vector<TensorView>& views) {
-      const nb::gil_scoped_acquire locked;
+      const WithGil locked;
       for (TensorView& output : views) outputs.append(gives_tensors ? new_tensor(output) : new_array(output));
     };
     const int threads = threads_ != 0 ? threads_ : gives_tensors ? torch_->threads() : cores_;
     {
-      const nb::gil_scoped_release unlocked;
+      const WithoutGil unlocked;
       model.run(planned, state, {gives_tensors ? launch_on_openmp : launch_on_own_threads, threads}, allocate);
     }
     for (size_t i = 0; i < ports.size(); ++i)

@@ -30,7 +30,7 @@ nb::dict inputs_by_name(const Interface& interface, const nb::tuple& args, const
 Example example_from(const std::string& name, nb::handle read) {
   using Given = std::vector<std::tuple<std::string, int, std::vector<int64_t>, nb::bytes>>;
   return {name, [read](const Interface& interface) {
-            const nb::gil_scoped_acquire locked;
+            const WithGil locked;
             const nb::object by_name = nb::cpp_function([interface](const nb::tuple& args, const nb::dict& kwargs) {
               return inputs_by_name(interface, args, kwargs);
             });
@@ -55,7 +55,7 @@ std::vector<std::string> build(const nb::bytes& archive, const nb::bytes& output
   };
   const std::filesystem::path from = archive.c_str();
   const std::filesystem::path to = output.c_str();
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   return build_model(
              from, to,
              {std::move(targets), freeze, std::move(format), std::move(passes), std::move(schemas), "the model", hear,

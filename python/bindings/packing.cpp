@@ -72,7 +72,7 @@ nb::object pack(const std::vector<Job>& jobs, const CompileOptions& options, con
     if (std::ranges::count(texts, text) == 0) texts.push_back(text);
   std::vector<Recipe> compiled;
   {
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     compiled = compile_recipes(texts, options);
   }
   std::vector<const Recipe*> recipes;

@@ -4,6 +4,8 @@
 
 #include <array>
 
+#include "gil.h"
+
 namespace nb = nanobind;
 
 namespace fusee {
@@ -102,7 +104,7 @@ DeviceMemory PyTorch::allocate(size_t bytes) const {
   nb::object tensor = empty(layout(DType::u8, {static_cast<int64_t>(bytes)}, {1}), false);
   void* data = address(tensor);
   return {data, [owner = tensor.release()](void*) {
-            const nb::gil_scoped_acquire locked;
+            const WithGil locked;
             owner.dec_ref();
           }};
 }

@@ -212,7 +212,7 @@ void bind_rewrites(nb::module_& module) {
   module.def("add_pass", [](const std::string& name, nb::object function, nb::object dtypes) {
     return add_pass(name, [name, function = hold(std::move(function)), dtypes = hold(std::move(dtypes))](Graph& graph) {
       const Edits edits = [&] {
-        const nb::gil_scoped_acquire locked;
+        const WithGil locked;
         return PassCall(name, held(dtypes)).run(held(function), graph);
       }();
       return apply(edits, graph);

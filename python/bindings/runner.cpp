@@ -86,11 +86,11 @@ class Runner {
                         signature_.host_inputs,
                         signature_.host_outputs,
                         [this](size_t bytes) {
-                          const nb::gil_scoped_acquire locked;
+                          const WithGil locked;
                           return torch_.allocate(bytes);
                         },
                         torch_.stream()};
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     executable_ = std::make_unique<Executable>(std::move(program), std::move(options));
   }
 
@@ -108,7 +108,7 @@ class Runner {
     const std::optional<Prepared> call = prepare(arguments, std::move(outputs));
     require(call.has_value(), "fusee: the program does not fit these arguments");
     const nb::callable no_call_out;
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     execute(*call, arguments, no_call_out, {}, capture_by_sizes);
   }
 
@@ -134,7 +134,7 @@ class Runner {
     require(call.has_value(), "fusee: the program does not fit these arguments");
     call->task_profile = &profile;
     {
-      const nb::gil_scoped_release unlocked;
+      const WithoutGil unlocked;
       execute(*call, arguments, call_out, {}, capture_by_sizes);
     }
     std::vector<std::vector<std::pair<double, int64_t>>> kernels;
@@ -252,13 +252,13 @@ class Runner {
   void execute(const Prepared& call, const nb::tuple& arguments, const nb::callable& call_out,
                std::span<double> step_seconds, int64_t capture) const {
     const auto run_call_out = [&](const CallOut& step) {
-      const nb::gil_scoped_acquire locked;
+      const WithGil locked;
       call_out(arguments, step.id, torch_.describe(step.operands), torch_.describe(step.results), step.integers,
                static_cast<int>(step.phase));
     };
     std::vector<void*> late_outputs;
     const auto allocate_late = [&](std::span<const int64_t> sizes) {
-      const nb::gil_scoped_acquire locked;
+      const WithGil locked;
       Layouts layouts{{sizes.begin(), sizes.end()}};
       lay_out_outputs(layouts);
       allocate_outputs(layouts, late_outputs, call.results);
@@ -275,7 +275,7 @@ class Runner {
     const std::optional<Prepared> call = prepare(arguments);
     if (!call) return nb::none();
     {
-      const nb::gil_scoped_release unlocked;
+      const WithoutGil unlocked;
       execute(*call, arguments, call_out, step_seconds, capture);
     }
     return call->results;

@@ -35,7 +35,7 @@ void bind_tuning(nb::module_& module) {
       [](const FinishedGraph& finished, CompileOptions& options, const tune::Settings& settings) {
         options.schedules = tune::tune(specialize(*finished.graph, {}), options, settings);
       },
-      nb::call_guard<nb::gil_scoped_release>());
+      nb::call_guard<WithoutGil>());
 }
 
 }  // namespace fusee
