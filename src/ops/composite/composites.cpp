@@ -60,7 +60,8 @@ const Registry& composites() {
 
 const Operator* find_exported_operator(std::string_view name) {
   constexpr std::string_view space = "aten::";
-  if (name.starts_with("quantized_decomposed::") || name.starts_with("torchvision::")) return operators().find(name);
+  for (const std::string_view library : {"quantized_decomposed::", "torchvision::", "transformers::"})
+    if (name.starts_with(library)) return operators().find(name);
   if (!name.starts_with(space)) return composites().find(name);
   if (const Operator* op = find_exactly(name)) return op;
   const std::string_view whole = name.substr(space.size());
