@@ -2,6 +2,8 @@
 
 #include "generate/engine.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "core/error.h"
@@ -31,20 +33,33 @@ std::shared_ptr<Engine::Request> Engine::submit(Job job) {
   auto request = std::make_shared<Request>();
   request->waiting_ = std::move(job);
   const Lock lock(mutex_);
-  requests_.push_back(request);
+  request->place_ = queue_.insert(queue_.end(), request);
   return request;
 }
 
 void Engine::cancel(Request& request) {
-  const Lock lock(mutex_);
+  // It outlives the lock.
+  std::optional<Job> dropped;
+  Lock lock(mutex_);
   request.is_cancelled_ = true;
+  if (request.waiting_) {
+    dropped.swap(request.waiting_);
+    for (const Prompt& prompt : dropped->prompts)
+      request.results_.insert(request.results_.end(), dropped->rules.results_per_prompt,
+                              {prompt.tokens, prompt.tokens.size()});
+    request.has_ended_ = true;
+    queue_.erase(request.place_);
+    changed_.notify_all();
+  } else if (!request.has_ended_ && !driver_) {
+    drive(lock, [&] { end_cancelled(); });
+  }
 }
 
 void Engine::abandon(Request& request) {
+  cancel(request);
   Lock lock(mutex_);
-  request.is_cancelled_ = true;
   // The next turn ends it before it makes a step.
-  if (const uint64_t turn = turns_; driver_ != std::this_thread::get_id())
+  if (const uint64_t turn = turns_; driver_ != std::this_thread::get_id() && drivers_process_ == getpid())
     changed_.wait(lock, [&] { return request.has_ended_ || !driver_ || turns_ != turn; });
 }
 
@@ -71,7 +86,7 @@ void Engine::refresh(FunctionRef<bool(bool)> change) {
     });
     while (driver_) await_change(lock);
   }
-  const bool is_busy = !requests_.empty();
+  const bool is_busy = !queue_.empty() || !std::ranges::all_of(requests_, &Request::is_cancelled_);
   drive(lock, [&] { change(is_busy) ? scheduler_.forget() : scheduler_.unbind(); });
 }
 
@@ -92,6 +107,7 @@ Engine::Lock Engine::wait_until(FunctionRef<bool()> is_done) {
 
 void Engine::drive(Lock& lock, FunctionRef<void()> work) {
   driver_ = std::this_thread::get_id();
+  drivers_process_ = getpid();
   lock.unlock();
   const AtExit done([&] {
     lock.lock();
@@ -104,28 +120,53 @@ void Engine::drive(Lock& lock, FunctionRef<void()> work) {
 
 void Engine::await_change(Lock& lock) {
   require(driver_ != std::this_thread::get_id(), "fusee: a request's own callback cannot wait for its engine.");
+  require(drivers_process_ == getpid() || !driver_,
+          "fusee: this process was forked while another thread made a step of this engine. Make a new one here.");
   if (changed_.wait_for(lock, InterruptPoller::interval) == std::cv_status::no_timeout) return;
   lock.unlock();
   const AtExit done([&] { lock.lock(); });
   poll_interrupts();
 }
 
-void Engine::take_turn() {
-  poll_interrupts();
-  std::vector<std::pair<std::shared_ptr<Request>, bool>> requests;
+std::vector<std::shared_ptr<Engine::Request>> Engine::running() {
+  const Lock lock(mutex_);
+  return requests_;
+}
+
+bool Engine::end_cancelled() {
+  std::vector<std::shared_ptr<Request>> cancelled;
   {
     const Lock lock(mutex_);
-    for (const auto& request : requests_) requests.emplace_back(request, request->is_cancelled_);
+    std::ranges::copy_if(requests_, std::back_inserter(cancelled), &Request::is_cancelled_);
   }
-  bool has_cancelled = false;
-  for (const auto& [request, is_cancelled] : requests) {
-    if (request->waiting_) request->running_ = &scheduler_.add(*std::exchange(request->waiting_, std::nullopt));
-    if (is_cancelled && !request->running_->has_ended) request->running_->end();
-    has_cancelled |= is_cancelled;
+  for (const auto& request : cancelled) {
+    if (!request->running_->has_ended) request->running_->end();
+    publish(*request);
   }
+  return !cancelled.empty();
+}
+
+void Engine::admit() {
+  while (scheduler_.has_room()) {
+    std::optional<Job> job;
+    Lock lock(mutex_);
+    if (queue_.empty()) return;
+    const std::shared_ptr<Request> request = requests_.emplace_back(std::move(queue_.front()));
+    queue_.pop_front();
+    job.swap(request->waiting_);
+    lock.unlock();
+    request->running_ = &scheduler_.add(std::move(*job));
+  }
+}
+
+void Engine::take_turn() {
+  poll_interrupts();
   // Whoever waits for a cancelled request need not wait for a step.
-  if (!has_cancelled) scheduler_.take_turn();
-  for (const auto& [request, is_cancelled] : requests) publish(*request);
+  if (end_cancelled()) return;
+  admit();
+  scheduler_.take_turn();
+  for (const auto& request : running()) publish(*request);
+  end_cancelled();
 }
 
 void Engine::publish(Request& request) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <condition_variable>
 #include <mutex>
 #include <thread>
@@ -16,7 +18,9 @@ class Engine {
   class Request {
     friend Engine;
 
+    /// Until the scheduler has room for it, and its place in the queue.
     std::optional<Job> waiting_;
+    std::list<std::shared_ptr<Request>>::iterator place_;
     RunningJob* running_ = nullptr;
     bool is_cancelled_ = false;
     bool has_ended_ = false;
@@ -32,7 +36,7 @@ class Engine {
 
   /// Throws if the model cannot read the prompts.
   std::shared_ptr<Request> submit(Job job);
-  /// It ends after the turn that is being made, with the tokens that it has by then.
+  /// It ends at once, or after the turn that is being made, with the tokens that it has by then.
   void cancel(Request& request);
   /// Cancels it, and waits until none of its hooks can be called any more.
   void abandon(Request& request);
@@ -56,6 +60,10 @@ class Engine {
   void drive(Lock& lock, FunctionRef<void()> work);
   void await_change(Lock& lock);
   void take_turn();
+  void admit();
+  /// Returns whether there were any.
+  bool end_cancelled();
+  std::vector<std::shared_ptr<Request>> running();
   void publish(Request& request);
 
   const std::unique_ptr<Model> model_;
@@ -66,7 +74,10 @@ class Engine {
   std::optional<std::thread::id> driver_;
   int urgent_ = 0;
   uint64_t turns_ = 0;
-  /// Those that have not ended.
+  /// A forked child lacks the driver's thread.
+  pid_t drivers_process_ = 0;
+  /// Only the few that the scheduler has cost anything in a turn.
+  std::list<std::shared_ptr<Request>> queue_;
   std::vector<std::shared_ptr<Request>> requests_;
 };
 

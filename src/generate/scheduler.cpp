@@ -26,6 +26,12 @@ Scheduler::Scheduler(Model& model, ModelTraits given, const EngineLimits& limits
       cache_(traits, limits.cache_bytes, limits.most_kept),
       stepper_(model, traits, cache_) {}
 
+bool Scheduler::has_room() const {
+  size_t rows = 0;
+  for (const Entry& entry : entries_) rows += entry.job.rows.size();
+  return rows < limits_.most_rows;
+}
+
 RunningJob& Scheduler::add(Job job) { return entries_.emplace_back(std::move(job), traits, cache_).job; }
 
 void Scheduler::remove(const RunningJob& job) {
@@ -42,13 +48,11 @@ void Scheduler::forget() {
 
 std::vector<RunningJob*> Scheduler::admitted() {
   std::vector<RunningJob*> jobs;
-  size_t rows = 0;
   for (Entry& entry : entries_) {
-    if (rows >= limits_.most_rows || (entry.is_starved && !jobs.empty())) break;
+    if (entry.is_starved && !jobs.empty()) break;
     if (entry.job.has_ended) continue;
     entry.is_starved = false;
     jobs.push_back(&entry.job);
-    rows += entry.job.rows.size();
   }
   return jobs;
 }

@@ -23,6 +23,8 @@ class Scheduler {
 
   const ModelTraits traits;
 
+  /// Whether one more job would run at once.
+  bool has_room() const;
   /// It stays until `remove`.
   RunningJob& add(Job job);
   void remove(const RunningJob& job);
