@@ -60,20 +60,20 @@ class Fusee(Engine):
         torch.set_num_threads(threads)
         auto = hf.AutoModelForSpeechSeq2Seq if name.startswith("whisper") else hf.AutoModelForSeq2SeqLM
         self._model = auto.from_pretrained(CHECKPOINTS[name], dtype=torch.float32).eval()
-        self._options = {"fallback": False} | ({"freeze": True} if form == "fp32" else {"quantize": form})
+        self._options: Any = {"fallback": False} | ({"freeze": True} if form == "fp32" else {"quantize": form})
 
     def call_for(self, source: str, batch: int, beams: int, tokens: int) -> Callable[[], list[Any]]:
         import fusee
 
         # A reply that is forced to go on repeats itself, and speculation would gain from that.
-        settings = {
+        settings: dict[str, Any] = {
             "num_beams": beams,
             "max_new_tokens": tokens,
             "min_new_tokens": tokens,
             "prompt_lookup_num_tokens": 0,
         }
         if source == "audio":
-            inputs = {"input_features": torch.from_numpy(features(self.name, batch)), "language": "en"}
+            inputs: Any = {"input_features": torch.from_numpy(features(self.name, batch)), "language": "en"}
             settings["force_unique_generate_call"] = True
         else:
             inputs = self.tokenizer(texts(source, batch), padding=True, return_tensors="pt")
@@ -107,14 +107,18 @@ class CTranslate2(Engine):
             clips = features(self.name, batch)
             return lambda: self._transcribe([clips[i : i + share] for i in range(0, batch, share)], beams, tokens)
         rows = [self.tokenizer.convert_ids_to_tokens(ids) for ids in self.tokenizer(texts(source, batch)).input_ids]
-        settings = {"beam_size": beams, "max_batch_size": share, "min_decoding_length": tokens}
+        settings: dict[str, Any] = {"beam_size": beams, "max_batch_size": share, "min_decoding_length": tokens}
         return lambda: [
             x.hypotheses[0] for x in self._model.translate_batch(rows, max_decoding_length=tokens, **settings)
         ]
 
     def _transcribe(self, parts: list[Any], beams: int, tokens: int) -> list[Any]:
         # It gives the reply half of `max_length`.
-        settings = {"beam_size": beams, "max_length": 2 * tokens, "suppress_tokens": [-1, self.tokenizer.eos_token_id]}
+        settings: dict[str, Any] = {
+            "beam_size": beams,
+            "max_length": 2 * tokens,
+            "suppress_tokens": [-1, self.tokenizer.eos_token_id],
+        }
         pending = [
             self._model.generate(self._as_storage(part), [_WHISPER_PROMPT] * len(part), asynchronous=True, **settings)
             for part in parts

@@ -197,3 +197,43 @@ def test_nothing_keeps_a_model_alive():
     del model, engine
     gc.collect()
     assert weight() is None
+
+
+def test_a_dropped_request_holds_nothing_and_hides_no_write():
+    class Owner:
+        def process(self, _, scores):
+            return scores
+
+    model, tokens, owner = load("llama"), prompt(70), Owner()
+    owner.engine = engine_for(model)
+    next(iter(owner.engine.submit(tokens, max_new_tokens=30, logits_processor=[owner.process], **ENDLESS)))
+    model.model.layers[0].self_attn.v_proj.weight.data.neg_()
+    if DEVICE == "cpu":
+        assert list(owner.engine.submit(tokens, max_new_tokens=6, **ENDLESS)) == eager_reply(model, tokens, 6)
+    gone = weakref.ref(owner)
+    del owner
+    assert gone() is None
+
+
+def test_keys_of_a_model_that_changed_under_a_request_are_not_kept():
+    model, tokens = load("llama"), prompt(70)
+    engine, layer = engine_for(model), model.model.layers[0].self_attn
+    list(engine.submit(prompt(70), max_new_tokens=2))
+    request, scaling = engine.submit(tokens, max_new_tokens=2), layer.scaling
+    layer.scaling = -scaling
+    list(request)
+    layer.scaling = scaling
+    assert list(engine.submit(tokens, max_new_tokens=6, **ENDLESS)) == eager_reply(model, tokens, 6)
+    model.config.max_position_embeddings += 1
+    with pytest.raises(RuntimeError, match="Make a new Engine"):
+        engine.submit(tokens)
+
+
+@cpu_only
+def test_a_write_to_a_tensor_that_a_hook_has_captured():
+    model, tokens = load("llama"), prompts(1, 70)
+    steering = torch.zeros(model.config.hidden_size)
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, result: result + steering)
+    before = same_tokens(model, tokens, max_new_tokens=6, **ENDLESS)
+    steering.data.normal_(0, 3)
+    assert same_tokens(model, tokens, max_new_tokens=6, **ENDLESS).tolist() != before.tolist()

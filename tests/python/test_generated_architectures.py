@@ -121,3 +121,11 @@ def test_inputs_embeds(kind):
         "eos_token_id": None,
     }
     assert generate(model, **given).tolist() == model.generate(**given).tolist()
+
+
+def test_an_encoder_gets_no_mask_unless_it_is_given_one():
+    model, tokens = build("t5", hf.AutoModelForSeq2SeqLM, decoder_start_token_id=1), left_padded(3, 12)
+    settings = {"max_new_tokens": 9, "eos_token_id": 2}
+    assert generate(model, tokens, **settings).tolist() == model.generate(tokens, **settings).tolist()
+    with pytest.raises(IndexError, match="has the token -1"):
+        generate(model, tokens - 1)

@@ -111,3 +111,18 @@ def test_what_it_refuses(windowed, tmp_path):
     }.items():
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+
+
+def test_a_daemon_thread_at_the_exit():
+    code = f"""
+import fusee, threading
+engine = fusee.Engine({str(FORMATS / "version-2-generate.fusee")!r}, threads=1)
+started = threading.Event()
+def serve():
+    while True:
+        for _ in engine.submit([3], max_new_tokens=400):
+            started.set()
+threading.Thread(target=serve, daemon=True).start()
+started.wait()
+"""
+    assert output_of(sys.executable, "-c", code + "print('ended')").strip() == "ended"

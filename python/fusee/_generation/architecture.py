@@ -100,6 +100,8 @@ class Architecture:
         self.logit_count: int = config.vocab_size
         embedding = (self._model.get_decoder() if self.has_encoder else self._model).get_input_embeddings()
         self.vocabulary: int = getattr(embedding, "num_embeddings", config.vocab_size)
+        source = self._model.get_input_embeddings() if self.has_encoder else None
+        self.source_vocabulary: int | None = getattr(source, "num_embeddings", None)
         self.context: int = max(getattr(config, "max_position_embeddings", None) or 0, 0)
         # Whisper's encoder takes features, and always gives so many positions.
         self.audio_positions = self._model.config.max_source_positions if kind == "whisper" and self.has_encoder else 0
@@ -111,13 +113,9 @@ class Architecture:
         self.has_harmless_length = kind in _HARMLESS_LENGTH or self.ends_with_queries
         takes_positions = "position_ids" in inspect.signature(type(self._model).forward).parameters
         self.may_ignore_padding = self.has_harmless_length or (takes_positions and not self.has_encoder)
-
-    @property
-    def facts(self) -> Any:
-        """All that compiled steps and their pools are made for, besides what their traces watch."""
-        layers = [layer[1:] for layer in self.layers]
-        rope = self.rope_limit, self.has_dynamic_rope, self.rereads_at
-        return layers, rope, self.vocabulary, self.context, self._model.dtype, self._model.device
+        # All that compiled steps and their pools are made for, besides what their traces watch.
+        layers, rope = [layer[1:] for layer in self.layers], (self.rope_limit, self.has_dynamic_rope, self.rereads_at)
+        self.facts = layers, rope, self.vocabulary, self.context, self._model.dtype, self._model.device
 
     def embedding_type(self) -> tuple[int, torch.dtype]:
         """The width and the dtype of `inputs_embeds`."""

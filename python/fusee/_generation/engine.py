@@ -9,6 +9,8 @@ from fusee import _native
 from fusee._generation.named_settings import named
 from fusee._generation.refusing import refusing
 
+_NOT_FOR_FILES = ("stop_strings", "streamer", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
+
 
 class Request:
     """Iterating gives the new tokens as they come. A request that nothing refers to is cancelled."""
@@ -55,6 +57,8 @@ class _FileDoor:
         self.engine = self._generator.engine
 
     def submit(self, tokens: list[int], settings: dict[str, Any]) -> _native.EngineRequest:
+        if refused := [name for name in _NOT_FOR_FILES if settings.get(name)]:
+            raise ValueError(f"fusee: an engine over a file cannot honour {refused[0]}. Its settings are numbers.")
         return self.engine.submit(self._generator.job_for(tokens, named(settings)))
 
 

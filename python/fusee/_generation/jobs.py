@@ -1,5 +1,6 @@
 """From a call's prompts and keywords to a job for the engine."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,13 +57,19 @@ class Job:
             prompts = input_ids
             mask = torch.ones(len(prompts), architecture.audio_positions, dtype=torch.bool, device="cpu")
         else:
-            prompts, mask = _checked(input_ids, mask, settings)
+            # transformers infers no mask for an encoder.
+            prompts, mask = _checked(input_ids, mask, None if architecture.has_encoder else settings)
         sources = None
         if architecture.has_encoder:
             if not mask.any(1).all():
                 raise ValueError("fusee.generate: a prompt is all padding.")
+            if embeddings is None and not architecture.audio_positions:
+                _check_range(prompts, architecture.source_vocabulary)
             sources, embeddings = (prompts if embeddings is None else embeddings, mask), None
             prompts, mask = _decoder_prompts(len(prompts), architecture, settings, extras)
+        for name in ("stopping_criteria", "logits_processor"):
+            if not isinstance(extras[name] or (), Iterable):
+                raise TypeError(f"fusee.generate: {name} must be a list, not a {type(extras[name]).__name__}.")
         criteria = [*(extras["stopping_criteria"] or ()), *_stop_strings(settings, extras["tokenizer"])]
         native = settings.job(
             prompts, mask, getattr(model.config, "max_position_embeddings", None), criteria, placeholders, **own
@@ -98,6 +105,14 @@ def _checked(ids: Any, mask: Any, settings: Settings | None, name: str = "input_
     if ((mask != 0) & (mask != 1)).any():
         raise ValueError("fusee.generate: attention_mask must hold only zeros and ones.")
     return prompts, mask.to("cpu", torch.bool)
+
+
+def _check_range(tokens: torch.Tensor, vocabulary: int | None) -> None:
+    for token in map(int, tokens.aminmax()):
+        if vocabulary is not None and not 0 <= token < vocabulary:
+            raise IndexError(
+                f"fusee: index out of range: the prompt has the token {token}, but the vocabulary has {vocabulary}."
+            )
 
 
 def _checked_embeddings(embeddings: Any, ids: Any, architecture: Architecture, settings: Settings) -> torch.Tensor:

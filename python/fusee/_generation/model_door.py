@@ -15,7 +15,7 @@ from fusee._generation.steps import BATCH, PREFILL, SINGLE
 from fusee._generation.whisper import is_whisper
 
 # A request gives tokens, and has no result in transformers' form.
-_ONLY_FOR_GENERATE = ("return_dict_in_generate", "assistant_model", "attention_mask", "inputs_embeds")
+_ONLY_FOR_GENERATE = ("return_dict_in_generate", "assistant_model", "attention_mask", "inputs_embeds", "streamer")
 
 
 class ModelDoor:
@@ -37,6 +37,8 @@ class ModelDoor:
             raise TypeError(f"fusee: a request cannot have {min(refused)!r}.")
         tokens, architecture = torch.tensor([token_ids], device="cpu"), self.session.steps.architecture
         with refusing():
+            if Architecture(self._model).facts != architecture.facts:
+                raise RuntimeError("fusee: the model's config, dtype or device has changed. Make a new Engine.")
             job = Job.of(self._model, architecture, tokens, torch.ones_like(tokens), settings)
             job.native.fit_to_context(self.engine)
             architecture.check_length(job.native.longest, job.settings.values)

@@ -72,8 +72,8 @@ def _sample(steps: Steps, count: int) -> None:
         return scores
 
     settings = Settings.of(None, None, {"max_new_tokens": count, "do_sample": True, "top_k": 0})
-    job = settings.job(prompts, torch.ones_like(prompts, dtype=torch.bool), None, ())
-    job.set_hooks(Hooks(settings, "cpu", processors=[process]))
+    job = settings.job(prompts, torch.ones_like(prompts, dtype=torch.bool), None, (), 0)
+    job.set_hooks(Hooks(settings, "cpu", 0, processors=[process]))
     session = Session(steps, _native.EngineLimits())
     session.engine.results(session.engine.submit(job))
 

@@ -22,6 +22,8 @@ class Session:
         self._used: dict[CompiledFunction, tuple[tuple[Any, ...], Any]] = {}
         # What the next step reads in place of tokens, from its start.
         self._embeddings: torch.Tensor | None = None
+        # For each plan, the positions among its weights of those that the model does not own.
+        self._captured: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
         self._contents: list[Any] | None = None
         # The collector cannot see through the native engine, so nothing there may keep the model alive.
         self.engine = _native.Engine(weakref.proxy(self), steps.traits(), limits)
@@ -40,7 +42,8 @@ class Session:
         def has_changed(is_busy: bool) -> bool:
             with torch.no_grad():
                 found = {step: step.find(as_call(arguments, {})) for step, (arguments, _) in self._used.items()}
-            differs = any(not found[step] or _identity(found[step]) != was for step, (_, was) in self._used.items())
+            now = {step: each and self._identity(each) for step, each in found.items()}
+            differs = any(not now[step] or now[step] != was for step, (_, was) in self._used.items())
             if reads_contents and not is_busy and not self.steps.options.freezes:
                 before, self._contents = self._contents, _digests(self.steps.model)
                 differs |= self._contents is None or self._contents != before
@@ -118,23 +121,38 @@ class Session:
                 found = step.prepare(as_call(arguments, {}))
         except (OtherShape, ReadsLength) as finding:
             raise _native.Unsupported("its steps differ in how they use the cache") from finding
-        self._used[step] = arguments, self._used[step][1] if step in self._used else _identity(found)
+        identity = self._identity(found)
+        # Keys that two states of the model have made belong to neither.
+        self._used[step] = arguments, identity if self._used.get(step, (None, identity))[1] == identity else None
         return found
+
+    def _identity(self, found: Found) -> Any:
+        """With the contents of tensors that the model reads but does not own, such as those that a hook captured."""
+        loaded, flat = found
+        weights = [x for x in flat[len(flat) - len(loaded.plan.weights) :] if isinstance(x, torch.Tensor)]
+        if loaded not in self._captured:
+            owned = {*map(id, self.steps.model.parameters()), *map(id, self.steps.model.buffers())}
+            self._captured[loaded] = [n for n, x in enumerate(weights) if id(x) not in owned and _can_be_hashed(x)]
+        return (
+            weakref.ref(loaded),
+            _native.stamp(weights, range(len(weights))),
+            [_digest(weights[n]) for n in self._captured[loaded]],
+        )
 
 
 def _copy_rows(source: torch.Tensor, to: torch.Tensor, first: int, count: int) -> None:
     to[:count] = source[first : first + count]
 
 
-def _identity(found: Any) -> Any:
-    loaded, flat = found
-    weights = [x for x in flat[len(flat) - len(loaded.plan.weights) :] if isinstance(x, torch.Tensor)]
-    return weakref.ref(loaded), _native.stamp(weights, range(len(weights)))
-
-
 def _digests(model: Any) -> list[Any] | None:
     """None where reading them would take longer than a prompt."""
     tensors = [*model.parameters(), *model.buffers()]
-    if not all(x.is_cpu and not is_dtensor(x) and type(x.data) is torch.Tensor for x in tensors):
-        return None
-    return [_native.digest_of(x.detach().contiguous(), x.nbytes) for x in tensors]
+    return [*map(_digest, tensors)] if all(map(_can_be_hashed, tensors)) else None
+
+
+def _can_be_hashed(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and not is_dtensor(tensor) and type(tensor.data) is torch.Tensor
+
+
+def _digest(tensor: torch.Tensor) -> Any:
+    return _native.digest_of(tensor.detach().contiguous(), tensor.nbytes)

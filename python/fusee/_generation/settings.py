@@ -95,7 +95,7 @@ class Settings:
         if not isinstance(merged.get("use_cache", True), bool):
             raise ValueError(f"fusee.generate: use_cache cannot be {merged['use_cache']!r}.")
         for name in _TOKENS:
-            merged[name] = torch.as_tensor(merged.get(name, []), dtype=torch.int64, device="cpu").flatten().tolist()
+            merged[name] = torch.as_tensor(merged.get(name, []), device="cpu").flatten().tolist()
         return Settings({name: merged.get(name, off) for name, off in _HONOURED.items()})
 
     @property
@@ -123,6 +123,8 @@ class Settings:
         """None if nothing is drawn."""
         if not self.values["do_sample"]:
             return None
+        if given is not None and not hasattr(given, "__index__"):
+            raise ValueError(f"fusee: seed cannot be {given!r}.")
         return int(torch.randint(SEEDS, (), device="cpu")) if given is None else given % SEEDS
 
     def job(

@@ -45,10 +45,10 @@ class _PlainLoop(hf.GenerationMixin):
         # The engine does what these do without a call into Python.
         names: dict[type, str | None] = {hf.SuppressTokensLogitsProcessor: "suppress_tokens"}
         names[hf.SuppressTokensAtBeginLogitsProcessor] = "begin_suppress_tokens"
-        while processors and (name := names.pop(type(processors[0]), None)) and keywords.get(name) is None:
+        while processors and (setting := names.pop(type(processors[0]), None)) and keywords.get(setting) is None:
             if getattr(processors[0], "begin_index", None) not in (None, keywords["decoder_input_ids"].shape[1]):
                 break
-            keywords[name] = getattr(processors.pop(0), name).tolist()
+            keywords[setting] = getattr(processors.pop(0), setting).tolist()
         return self._decode(features, keywords | {"logits_processor": processors})
 
 
