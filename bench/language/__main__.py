@@ -1,4 +1,4 @@
-"""Times generation beside llama.cpp and CTranslate2, warm starts and overhead beside Inductor, and each fusion on and off."""
+"""Times generation beside llama.cpp and CTranslate2, warm starts and overhead beside Inductor, and each fusion."""
 
 import argparse
 import json
