@@ -102,7 +102,8 @@ class Fusee:
         return batch * steps / (clock.times[-1] - clock.times[1])
 
     def export(self, path: str) -> None:
-        self._fusee.export(self._model, path=path, task="generate", quantize=self._options["quantize"])
+        # A fresh model, as this one may have released its weights.
+        self._fusee.export(models.load(self._name), path=path, task="generate", quantize=self._options["quantize"])
 
     def memory(self) -> dict[str, float]:
         self._generate(models.prompts(1, 16), 2)
