@@ -181,7 +181,8 @@ def test_a_mixture_of_experts_keeps_only_its_routers():
     assert [name for name, outcome in found.items() if outcome == CHOICE] == [
         f"model.layers.{number}.mlp.gate.weight" for number in range(2)
     ]
-    assert list(found.values()).count("int8") == 2 * 4 + 1
+    assert [outcome for name, outcome in found.items() if ".experts." in name] == ["int8"] * 2 * 2
+    assert list(found.values()).count("int8") == 2 * (4 + 2) + 1
 
 
 def tied():
