@@ -3,7 +3,8 @@
 #include <fusee/fusee.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
+
+#include "callers.h"
 
 enum { most_tensors = 256 };
 
@@ -15,18 +16,6 @@ typedef struct {
 static FuseeSession* session;
 static Named inputs[most_tensors], outputs[most_tensors];
 static size_t input_count, output_count;
-
-static void check(FuseeStatus status) {
-  if (status == FUSEE_OK) return;
-  fprintf(stderr, "%s\n", fusee_last_error());
-  exit(status);
-}
-
-static double now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
 
 /// `data` has each input's elements, in the model's order. Returns the number of outputs.
 int load(const char* path, int threads, void** data) {

@@ -4,19 +4,8 @@
 #include <fusee/fusee.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
 
-static void check(FuseeStatus status) {
-  if (status == FUSEE_OK) return;
-  fprintf(stderr, "%s\n", fusee_last_error());
-  exit(status);
-}
-
-static double now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
+#include "../callers.h"
 
 // `getrusage` would count the parent's memory from before the exec.
 static long peak_kibibytes(void) {
