@@ -10,8 +10,8 @@
 #include "core/join.h"
 #include "core/log.h"
 #include "measure/report.h"
+#include "measure/tensor_contents.h"
 #include "runtime/strided.h"
-#include "tune/tensor_contents.h"
 
 namespace fusee::cli {
 namespace {

@@ -1,8 +1,7 @@
 #pragma once
 
 #include <nlohmann/json.hpp>
-
-#include "package/build.h"
+#include <optional>
 
 namespace fusee::cli {
 
@@ -10,15 +9,6 @@ namespace fusee::cli {
 struct Report {
   nlohmann::ordered_json json;
   std::string text;
-};
-
-struct BuildArguments {
-  std::string archive;
-  std::string output;
-  BuildOptions options;
-  bool is_quiet = false;
-  /// A file of tensors for each call.
-  std::vector<std::string> calibration;
 };
 
 struct RunArguments {
@@ -48,10 +38,8 @@ struct BenchArguments {
 };
 
 Report bench(const BenchArguments& arguments);
-Report build(BuildArguments arguments);
 Report run(const RunArguments& arguments);
 Report inspect(const std::string& path, bool lists_kernels);
-Report cache(bool clears);
 
 /// As in "90.3 MB".
 std::string describe_bytes(uint64_t bytes);

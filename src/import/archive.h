@@ -1,7 +1,7 @@
 #pragma once
 
 #include "import/exported.h"
-#include "import/zip_archive.h"
+#include "tensor_files/zip_archive.h"
 
 namespace fusee::pt2 {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "import/exported.h"
-#include "import/json.h"
+#include "tensor_files/json.h"
 
 namespace fusee::pt2 {
 

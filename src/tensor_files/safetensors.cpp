@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cstring>
 
-#include "import/json.h"
 #include "runtime/places.h"
 #include "runtime/strided.h"
 #include "tensor_files/formats.h"
+#include "tensor_files/json.h"
 
 namespace fusee {
 namespace {

@@ -4,9 +4,9 @@
 
 #include "core/error.h"
 #include "format/files.h"
-#include "import/zip_archive.h"
 #include "runtime/strided.h"
 #include "tensor_files/formats.h"
+#include "tensor_files/zip_archive.h"
 
 namespace fusee {
 namespace {

@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "measure/tensor_contents.h"
 #include "runtime/places.h"
-#include "tune/tensor_contents.h"
 
 namespace fusee::tune {
 namespace {

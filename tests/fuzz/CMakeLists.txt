@@ -9,5 +9,5 @@ foreach(source ${sources})
     # Only so that clang-tidy knows its flags.
     add_library(fuzz_${name} OBJECT EXCLUDE_FROM_ALL ${source})
   endif()
-  target_link_libraries(fuzz_${name} PRIVATE fusee_tensor_files fusee_model)
+  target_link_libraries(fuzz_${name} PRIVATE fusee_import fusee_model)
 endforeach()

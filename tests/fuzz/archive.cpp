@@ -3,7 +3,7 @@
 #include <random>
 
 #include "import/importer.h"
-#include "import/json.h"
+#include "tensor_files/json.h"
 
 using namespace fusee;
 

@@ -2,8 +2,8 @@
 #include <csignal>
 
 #include "api/status.h"
-#include "cli/commands.h"
-#include "cli/site_packages.h"
+#include "cli/compiling/commands.h"
+#include "cli/compiling/site_packages.h"
 #include "core/version.h"
 #include "format/files.h"
 #include "model/session.h"

@@ -1,6 +1,6 @@
 #include "compile/cache.h"
 
-#include "cli/commands.h"
+#include "cli/compiling/commands.h"
 #include "core/environment.h"
 #include "core/error.h"
 

@@ -1,4 +1,4 @@
-#include "cli/site_packages.h"
+#include "cli/compiling/site_packages.h"
 
 #include <glob.h>
 

@@ -1,4 +1,4 @@
-#include "tune/tensor_contents.h"
+#include "measure/tensor_contents.h"
 
 #include <algorithm>
 #include <bit>

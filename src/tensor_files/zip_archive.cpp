@@ -1,4 +1,4 @@
-#include "import/zip_archive.h"
+#include "tensor_files/zip_archive.h"
 
 #include <unistd.h>
 #include <zip.h>
