@@ -44,7 +44,7 @@ def test_a_slice_from_files():
 
 
 @pytest.mark.slow
-@not_in_2_11("some results have other strides than eager's: see the limits in docs/usage.md")
+@not_in_2_11("some results have other strides than eager's: see docs/operators.md")
 def test_every_entry_with_other_samples():
     totals = totals_of("--seed", "1")
     assert totals["wrong"] == [0, 0, 0] and totals["native"][0] >= 560
