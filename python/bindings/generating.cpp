@@ -62,6 +62,17 @@ void set_hooks(Job& job, nb::handle given) {
     };
 }
 
+/// `mask` gets a sequence's last token, or None at the start, and gives a byte for each token of the vocabulary.
+void set_mask(Job& job, nb::object mask) {
+  job.rules.hooks.allowed_tokens = [owner = hold(std::move(mask)), start = job.prompts.at(0).tokens.size()](
+                                       size_t, const Tokens& sequence) {
+    const WithGil locked;
+    const auto bytes =
+        nb::cast<nb::bytes>(held(owner)(sequence.size() > start ? std::optional(sequence.back()) : std::nullopt));
+    return tokens_in_mask({static_cast<const uint8_t*>(bytes.data()), bytes.size()});
+  };
+}
+
 class PythonModel final : public Model {
  public:
   explicit PythonModel(nb::object model) : model_(hold(std::move(model))) {}
@@ -159,6 +170,7 @@ void bind_jobs(nb::module_& module) {
            [](Job& job, size_t prompt, nb::handle embed) {
              job.prompts.at(prompt).embed = calling<void, size_t, size_t>(embed);
            })
+      .def("set_mask", set_mask)
       .def("draft_with",
            [](Job& job, std::shared_ptr<Engine> assistant) { job.draft = drafts_of(std::move(assistant)); })
       .def("fit_to_context", [](Job& job, const Engine& engine) { fit_to_context(job, engine.traits()); });
@@ -167,6 +179,7 @@ void bind_jobs(nb::module_& module) {
       .def_prop_ro("added",
                    [](const SearchResult& result) { return Tokens(result.added().begin(), result.added().end()); })
       .def_ro("log_probabilities", &SearchResult::log_probabilities)
+      .def_ro("alternatives", &SearchResult::alternatives)
       .def_ro("score", &SearchResult::score)
       .def_ro("rows", &SearchResult::rows);
 }
@@ -183,6 +196,8 @@ void bind_engine(nb::module_& module) {
       .def("cancel", &Engine::cancel)
       .def("token", &Engine::token, Unlocked())
       .def("results", &Engine::results, Unlocked())
+      .def("advance", &Engine::advance, Unlocked())
+      .def("progress", &Engine::progress)
       .def("pages_in_use", &Engine::pages_in_use, Unlocked())
       .def("refresh", [](Engine& engine, nb::handle change) {
         const auto has_changed = calling<bool, bool>(change);

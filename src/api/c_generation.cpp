@@ -28,10 +28,7 @@ namespace {
 generate::Tokens allowed_by(FuseeTokenMask* mask, void* data, const generate::Tokens& sequence, size_t vocabulary) {
   std::vector<uint8_t> is_allowed(vocabulary, 1);
   mask(data, sequence.data(), sequence.size(), is_allowed.data(), vocabulary);
-  generate::Tokens allowed;
-  for (size_t token = 0; token < vocabulary; ++token)
-    if (is_allowed[token] != 0) allowed.push_back(static_cast<int64_t>(token));
-  return allowed;
+  return generate::tokens_in_mask(is_allowed);
 }
 
 }  // namespace

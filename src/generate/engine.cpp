@@ -64,8 +64,8 @@ void Engine::abandon(Request& request) {
 }
 
 std::optional<int64_t> Engine::token(const Request& request, size_t index) {
-  const Lock lock = wait_until([&] { return request.has_ended_ || index < request.reply_.size(); });
-  if (index < request.reply_.size()) return request.reply_[index];
+  const Lock lock = wait_until([&] { return request.has_ended_ || index < request.reply_.length; });
+  if (index < request.reply_.length) return request.reply_.tokens[index];
   if (request.error_) std::rethrow_exception(request.error_);
   return std::nullopt;
 }
@@ -74,6 +74,22 @@ std::vector<SearchResult> Engine::results(const Request& request) {
   const Lock lock = wait_until([&] { return request.has_ended_; });
   if (request.error_) std::rethrow_exception(request.error_);
   return request.results_;
+}
+
+void Engine::advance() {
+  std::optional<uint64_t> first;
+  wait_until([&] {
+    if (!first) first = turns_;
+    return (requests_.empty() && queue_.empty()) || turns_ != first;
+  });
+}
+
+std::pair<SearchResult, bool> Engine::progress(const Request& request, size_t index) {
+  const Lock lock(mutex_);
+  if (request.error_) std::rethrow_exception(request.error_);
+  SearchResult rest;
+  rest.append(request.reply_, index);
+  return {std::move(rest), request.has_ended_};
 }
 
 void Engine::refresh(FunctionRef<bool(bool)> change) {
@@ -172,14 +188,11 @@ void Engine::take_turn() {
 void Engine::publish(Request& request) {
   const RunningJob& job = *request.running_;
   const Search& search = *job.search;
-  if (!job.has_ended && job.rows.size() > 1) return;
+  if (!job.has_ended && search.first_so_far() == nullptr) return;
   std::vector<SearchResult> results = job.has_ended ? search.results() : std::vector<SearchResult>();
-  const auto reply =
-      job.has_ended ? results[0].added() : std::span(search.sequences()[0]).subspan(search.prompt_length);
   {
     const Lock lock(mutex_);
-    const auto added = reply.subspan(request.reply_.size());
-    request.reply_.insert(request.reply_.end(), added.begin(), added.end());
+    request.reply_.append(job.has_ended ? results[0] : *search.first_so_far(), request.reply_.length);
     if (!job.has_ended) return;
     request.has_ended_ = true;
     request.results_ = std::move(results);

@@ -25,7 +25,7 @@ class Engine {
     bool is_cancelled_ = false;
     bool has_ended_ = false;
     /// The new tokens of the first result, as far as they are certain.
-    Tokens reply_;
+    SearchResult reply_;
     std::vector<SearchResult> results_;
     std::exception_ptr error_;
   };
@@ -45,6 +45,12 @@ class Engine {
   std::optional<int64_t> token(const Request& request, size_t index);
   /// Waits for the request's end.
   std::vector<SearchResult> results(const Request& request);
+
+  /// For a caller that serves many requests from one thread: waits for one turn, if there are any.
+  void advance();
+  /// Without waiting: the first result from its new token with this index on, and whether it has ended. Throws the
+  /// request's error.
+  std::pair<SearchResult, bool> progress(const Request& request, size_t index);
 
   /// Runs `change` between two turns, and has later steps look up the model's weights again. If it returns true, they
   /// have changed, and all keys and values are dropped. It is told whether any request is under way.

@@ -42,7 +42,8 @@ constexpr std::pair<std::string_view, Member> members[] = {FUSEE_SETTING(max_new
                                                            FUSEE_SETTING(seed),
                                                            FUSEE_SETTING(prompt_lookup_num_tokens),
                                                            FUSEE_SETTING(share_prefixes),
-                                                           FUSEE_SETTING(log_probabilities)};
+                                                           FUSEE_SETTING(log_probabilities),
+                                                           FUSEE_SETTING(alternatives)};
 #undef FUSEE_SETTING
 
 /// Reads the values of one setting from the first to the last.

@@ -12,18 +12,12 @@ namespace {
 class PlainSearch final : public Search {
  public:
   PlainSearch(const SearchRules& rules, std::span<const Tokens> prompts)
-      : Search(rules, prompts, rules.results_per_prompt),
-        random_(rules.seed),
-        has_ended_(sequences_.size()),
-        lengths_(sequences_.size()),
-        log_probabilities_(sequences_.size()) {}
-
-  std::vector<SearchResult> results() const override {
-    std::vector<SearchResult> all;
-    for (size_t row = 0; row < sequences_.size(); ++row)
-      all.push_back({sequences_[row], prompt_length, lengths_[row], log_probabilities_[row]});
-    return all;
+      : Search(rules, prompts, rules.results_per_prompt), random_(rules.seed), has_ended_(sequences_.size()) {
+    for (const Tokens& sequence : sequences_) results_.push_back({sequence, prompt_length});
   }
+
+  std::vector<SearchResult> results() const override { return results_; }
+  const SearchResult* first_so_far() const override { return results_.size() == 1 ? results_.data() : nullptr; }
 
  private:
   bool has_ended(size_t row) const override { return has_ended_[row] && rules.padding; }
@@ -37,10 +31,11 @@ class PlainSearch final : public Search {
     constrain(logits);
     for (size_t row = 0; row < sequences_.size(); ++row) {
       const bool is_padding = has_ended(row);
-      lengths_[row] += has_ended_[row] ? 0 : 1;
+      results_[row].length += has_ended_[row] ? 0 : 1;
       const int64_t token = is_padding ? *rules.padding : choose_token(logits[row], rules.sampling, random_);
       sequences_[row].push_back(token);
-      if (!unconstrained.empty() && !has_ended_[row]) log_probabilities_[row].push_back(unconstrained[row][token]);
+      results_[row].tokens.push_back(token);
+      if (!unconstrained.empty() && !has_ended_[row]) note_log_probabilities(results_[row], unconstrained[row]);
       if (std::ranges::count(rules.stop_tokens, token) > 0) has_ended_[row] = true;
     }
     if (rules.hooks.see_tokens) rules.hooks.see_tokens(sequences_);
@@ -49,13 +44,35 @@ class PlainSearch final : public Search {
     return std::ssize(sequences_[0]) < rules.longest && std::ranges::count(has_ended_, false) > 0;
   }
 
+  void note_log_probabilities(SearchResult& result, std::span<const float> all) const {
+    result.log_probabilities.push_back(all[result.tokens.back()]);
+    auto& alternatives = result.alternatives.emplace_back();
+    if (rules.alternatives == 0) return;
+    for (const int64_t token : likeliest_tokens(all, rules.alternatives)) alternatives.emplace_back(token, all[token]);
+  }
+
   std::mt19937_64 random_;
   std::vector<bool> has_ended_;
-  std::vector<size_t> lengths_;
-  std::vector<std::vector<float>> log_probabilities_;
+  std::vector<SearchResult> results_;
 };
 
 }  // namespace
+
+Tokens tokens_in_mask(std::span<const uint8_t> mask) {
+  Tokens tokens;
+  for (size_t token = 0; token < mask.size(); ++token)
+    if (mask[token] != 0) tokens.push_back(static_cast<int64_t>(token));
+  return tokens;
+}
+
+void SearchResult::append(const SearchResult& other, size_t index) {
+  for (; index < other.length; ++index, ++length) {
+    tokens.push_back(other.added()[index]);
+    if (other.log_probabilities.empty()) continue;
+    log_probabilities.push_back(other.log_probabilities[index]);
+    alternatives.push_back(other.alternatives[index]);
+  }
+}
 
 Search::Search(SearchRules rules, std::span<const Tokens> prompts, size_t rows_per_prompt)
     : rules(std::move(rules)), rows_per_prompt(rows_per_prompt), prompt_length(prompts[0].size()) {

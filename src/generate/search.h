@@ -24,6 +24,9 @@ struct Hooks {
   std::function<std::vector<bool>(Sequences)> ends;
 };
 
+/// The tokens whose entries are not 0, for `Hooks::allowed_tokens`.
+Tokens tokens_in_mask(std::span<const uint8_t> mask);
+
 struct BeamRules {
   enum class Stopping : uint8_t { when_full, by_estimate, never_early };
 
@@ -45,6 +48,7 @@ struct SearchRules {
   int64_t longest = 0;
   uint64_t seed = 0;
   bool keeps_log_probabilities = false;
+  size_t alternatives = 0;
   /// For each prompt, the length of its left padding, which the repetition penalty skips. It may be empty.
   std::vector<size_t> paddings;
 };
@@ -57,11 +61,15 @@ struct SearchResult {
   size_t length = 0;
   /// Under the model's own distribution, of each new token, if the rules ask for them.
   std::vector<float> log_probabilities;
+  /// In the place of each of those, the likeliest tokens with theirs.
+  std::vector<std::vector<std::pair<int64_t, float>>> alternatives;
   /// With beams: the sum of its tokens' scores after the length penalty, and the row that each token extended.
   float score = 0;
   Tokens rows;
 
   std::span<const int64_t> added() const { return std::span(tokens).subspan(start, length); }
+  /// Adds what `other` has from its new token with this index on.
+  void append(const SearchResult& other, size_t index);
 };
 
 class Search {
@@ -84,6 +92,8 @@ class Search {
   /// that need none.
   bool extend(std::span<const Scores> logits);
   virtual std::vector<SearchResult> results() const = 0;
+  /// The first result as far as it is certain, or null.
+  virtual const SearchResult* first_so_far() const { return nullptr; }
 
  protected:
   virtual bool has_ended(size_t row) const = 0;

@@ -15,6 +15,7 @@ constexpr int64_t most_tokens = int64_t{1} << 60;
 /// Each row has logits of its own, and each guess is a row.
 constexpr int64_t most_rows_per_prompt = 4096;
 constexpr int64_t most_guesses = 64;
+constexpr int64_t most_alternatives = 64;
 
 template <class Number>
 Number checked(std::string_view name, Number value, bool is_valid) {
@@ -99,6 +100,7 @@ Job job_for(const Settings& settings, const StoppingCriteria& criteria, std::vec
   rules.sampling = sampling_for(settings);
   rules.seed = settings.seed.value_or(0);
   rules.keeps_log_probabilities = settings.log_probabilities;
+  rules.alternatives = within("alternatives", settings.alternatives, 0, most_alternatives);
   rules.longest = std::max(criteria.max_length.value_or(longest), length + 1);
   rules.constraints = constraints_for(settings, length, longest, rules.longest);
   if (!criteria.replace_eos) rules.stop_tokens = settings.eos_token_id;

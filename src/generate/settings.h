@@ -41,6 +41,7 @@ struct Settings {
   std::optional<int64_t> seed;
   bool share_prefixes = true;
   bool log_probabilities = false;
+  int64_t alternatives = 0;
 };
 
 /// What the caller's stopping criteria take over. In transformers, each replaces the one that the settings would make.
