@@ -57,6 +57,8 @@ FuseeStatus fusee_model_load(const char* path, const FuseeOptions* options, Fuse
 void fusee_model_free(FuseeModel* model);
 /// The target that was chosen. Like the names and shapes below, it lives as long as the model.
 const char* fusee_model_target(const FuseeModel* model);
+/// The bytes of "tokenizer.json", "chat_template.jinja" or "task.json", without a final 0. Null if the file has none.
+const char* fusee_model_attachment(const FuseeModel* model, const char* name, size_t* size);
 size_t fusee_model_input_count(const FuseeModel* model);
 size_t fusee_model_output_count(const FuseeModel* model);
 /// Gives a name, and a tensor without data in which a size that varies is -1. Either pointer may be null.

@@ -76,6 +76,11 @@ Structure::Tree Structure::parse(nb::handle node, std::string path, const std::v
 }
 
 nb::tuple Structure::inputs_of(const nb::tuple& args, const nb::dict& kwargs) const {
+  // A tokeniser's result stands for keywords.
+  const bool takes_tensor_first = !arguments_.items.empty() && arguments_.items[0].kind == Tree::Kind::tensor;
+  if (takes_tensor_first && args.size() == 1 && kwargs.size() == 0 &&
+      PyType_HasFeature(Py_TYPE(args[0].ptr()), Py_TPFLAGS_MAPPING) != 0)
+    return inputs_of(nb::tuple(), nb::cast<nb::dict>(nb::handle(reinterpret_cast<PyObject*>(&PyDict_Type))(args[0])));
   if (is_flat_ && args.size() == input_count_ && kwargs.size() == 0) return args;
   if (args.size() > positional_)
     refuse("fusee: the model was exported with {} arguments by position, but got {}. Its arguments are {}.",

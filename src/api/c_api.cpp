@@ -83,6 +83,16 @@ void fusee_model_free(FuseeModel* model) { delete model; }
 const char* fusee_model_target(const FuseeModel* model) {
   return model != nullptr ? model->model->target().c_str() : "";
 }
+
+const char* fusee_model_attachment(const FuseeModel* model, const char* name, size_t* size) {
+  if (model == nullptr || name == nullptr || size == nullptr) return nullptr;
+  const auto& all = model->model->attachments().bytes;
+  const auto found = all.find(name);
+  const std::string_view bytes = found != all.end() ? found->second : std::string_view();
+  *size = bytes.size();
+  return bytes.data();
+}
+
 size_t fusee_model_input_count(const FuseeModel* model) { return model != nullptr ? model->inputs.size() : 0; }
 size_t fusee_model_output_count(const FuseeModel* model) { return model != nullptr ? model->outputs.size() : 0; }
 

@@ -1,8 +1,10 @@
 #include <fmt/core.h>
 
+#include <cmath>
 #include <set>
 
 #include "cli/commands.h"
+#include "core/error.h"
 #include "core/join.h"
 #include "format/model_file.h"
 #include "model/arguments.h"
@@ -55,6 +57,33 @@ void add_state(const std::vector<StateTensor>& states, Report& report) {
   report.json["state_bytes"] = bytes;
   if (!states.empty())
     report.text += fmt::format("\nstate: {} in {} buffers, for each session\n", describe_bytes(bytes), states.size());
+}
+
+void add_task(const ModelFile& file, Report& report) {
+  const Attachments attachments = file.attachments();
+  const std::optional<Generation>& generation = file.description().generation;
+  Json task = generation ? Json{{"name", "generate"}} : Json();
+  if (const auto found = attachments.bytes.find("task.json"); found != attachments.bytes.end()) {
+    const auto is_shallow = [](int depth, Json::parse_event_t, Json&) { return depth < 8; };
+    task = Json::parse(found->second, is_shallow, false);
+    require<BadFile>(task.is_object(), "fusee: {} has a task.json that is no JSON object.", file.name());
+  }
+  for (const auto& [name, values] : generation ? generation->settings : std::vector<generate::NamedSetting>()) {
+    Json shown = Json::array();
+    for (const double value : values)
+      shown.push_back(std::abs(value) < 0x1p53 && value == std::trunc(value) ? Json(std::llround(value)) : Json(value));
+    if (!shown.empty()) task["settings"][name] = shown.size() == 1 ? shown[0] : shown;
+  }
+  if (!task.is_null()) report.text += "\ntask:\n";
+  for (const auto& [name, value] : task.items())
+    report.text += fmt::format("  {}: {}\n", name, value.dump(-1, ' ', false, Json::error_handler_t::replace));
+  report.json["task"] = task;
+  Json& sizes = report.json["attachments"] = Json::object();
+  if (!attachments.bytes.empty()) report.text += "\nattachments:\n";
+  for (const auto& [name, bytes] : attachments.bytes) {
+    sizes[name] = bytes.size();
+    report.text += fmt::format("  {}: {}\n", name, describe_bytes(bytes.size()));
+  }
 }
 
 /// Lists what any of the file's programs has quantised or kept exact.
@@ -137,9 +166,7 @@ Report inspect(const std::string& path, bool lists_kernels) {
                 fmt::format("{}: {}, format version {}{}{}\n", path, describe_bytes(file.size()), file.version(),
                             format.empty() ? "" : ", quantised to ", format)};
   add_calibrated_error(description.calibrated_error, report);
-  report.json["task"] = description.generation ? Json("generate") : Json();
-  if (description.generation)
-    report.text += "It is a step of generation, which `fusee.Engine` or `fusee_engine_create` runs.\n";
+  add_task(file, report);
   add_ports("inputs", description.interface.inputs, description.interface, report);
   add_ranges(description.interface, report);
   add_ports("outputs", description.interface.outputs, description.interface, report);

@@ -26,6 +26,8 @@ void verify(const Description& description) {
   for (const StateTensor& state : description.states)
     require_intact((!state.blob || *state.blob < blobs) && std::ranges::all_of(state.type.sizes, &Sym::is_constant),
                    "a state tensor is malformed");
+  for (const Attachment& attachment : description.attachments)
+    require_intact(attachment.blob < blobs, "an attachment is missing");
   for (const Port& input : description.interface.inputs)
     require_intact(!input.value || input.type == Type{DType::i64, {}}, "an integer input is malformed");
   const size_t counts[] = {SIZE_MAX, description.interface.inputs.size(), blobs, description.states.size()};
@@ -54,8 +56,8 @@ std::string describe_size(const Sym& size, const Interface& interface) {
 }
 
 std::string encode(const Description& description) {
-  const auto& [interface, states, custom_operators, targets, blobs, weight_format, calibrated_error, generation] =
-      description;
+  const auto& [interface, states, custom_operators, targets, blobs, weight_format, calibrated_error, generation,
+               attachments] = description;
   TableWriter to;
   const auto range = [&](const SizeRange& it) {
     return stored::CreateSizeRange(to.out, it.lowest, it.highest, it.example);
@@ -78,16 +80,19 @@ std::string encode(const Description& description) {
     return stored::CreateTargetCode(to.out, to.text(it.name), to.tables(it.variants, variant), it.needs_f64);
   };
   const auto blob = [](const Blob& it) { return stored::Blob(it.offset, it.size, it.checksum); };
+  const auto attachment = [&](const Attachment& it) {
+    return stored::CreateAttachment(to.out, to.text(it.name), it.blob);
+  };
 
   const auto inputs = to.tables(interface.inputs, port);
   const auto outputs = to.tables(interface.outputs, port);
   const auto conditions = to.tables(interface.conditions, condition);
   const auto stored_states = to.tables(states, state);
-  return to.finish(stored::CreateDescription(to.out, to.expressions(), to.tables(interface.sizes, range), inputs,
-                                             outputs, conditions, to.text(interface.structure), stored_states,
-                                             to.out.CreateVectorOfStrings(custom_operators), to.tables(targets, target),
-                                             to.structs(blobs, blob), to.text(weight_format), calibrated_error,
-                                             generation ? write_generation(*generation, to) : 0));
+  return to.finish(stored::CreateDescription(
+      to.out, to.expressions(), to.tables(interface.sizes, range), inputs, outputs, conditions,
+      to.text(interface.structure), stored_states, to.out.CreateVectorOfStrings(custom_operators),
+      to.tables(targets, target), to.structs(blobs, blob), to.text(weight_format), calibrated_error,
+      generation ? write_generation(*generation, to) : 0, to.tables(attachments, attachment)));
 }
 
 Description decode_description(std::string_view bytes) {
@@ -125,6 +130,8 @@ Description decode_description(std::string_view bytes) {
       root.calibrated_error()};
   if (root.generation() != nullptr)
     description.generation = read_generation(*root.generation(), description.interface, from);
+  description.attachments = from.list(
+      root.attachments(), [&](const stored::Attachment* it) { return Attachment{from.text(it->name()), it->blob()}; });
   verify(description);
   return description;
 }

@@ -99,6 +99,12 @@ struct Generation {
   std::vector<generate::NamedSetting> settings;
 };
 
+/// A file within the file, such as a tokeniser. The runtime only hands it out.
+struct Attachment {
+  std::string name;
+  uint32_t blob = 0;
+};
+
 struct Description {
   Interface interface;
   std::vector<StateTensor> states;
@@ -111,6 +117,7 @@ struct Description {
   /// What quantising changes in the worst result of the calibration's calls, relative to its norm.
   std::optional<double> calibrated_error;
   std::optional<Generation> generation;
+  std::vector<Attachment> attachments;
 };
 
 /// A size with the inputs' dimensions in place of its symbols, as in "2*x.shape[0] + 1".

@@ -111,6 +111,15 @@ Blobs ModelFile::initial_state(Placement placement) const {
   return read(description_.blobs, numbers, placement);
 }
 
+Attachments ModelFile::attachments() const {
+  std::set<uint32_t> numbers;
+  for (const Attachment& attachment : description_.attachments) numbers.insert(attachment.blob);
+  const Blobs blobs = read(description_.blobs, numbers, Placement::copied);
+  Attachments attachments{.memory = blobs.memory};
+  for (const auto& [name, blob] : description_.attachments) attachments.bytes[name] = blobs.bytes.at(blob);
+  return attachments;
+}
+
 Program ModelFile::program(const Variant& variant) const {
   const Blobs encoded = read(description_.blobs, {variant.program}, Placement::copied);
   Program program;

@@ -10,6 +10,12 @@ namespace fusee {
 
 inline constexpr uint32_t format_version = 2;
 
+/// By name. They share their memory.
+struct Attachments {
+  std::map<std::string, std::string_view, std::less<>> bytes;
+  std::shared_ptr<const void> memory;
+};
+
 /// Errors name the file. They are BadFile, or Unsupported for a later version.
 class ModelFile {
  public:
@@ -26,6 +32,7 @@ class ModelFile {
   Blobs weights(const TargetCode& target, Placement placement) const;
   /// The first contents of the state tensors.
   Blobs initial_state(Placement placement) const;
+  Attachments attachments() const;
   /// Decodes a program, and checks that it fits the description.
   Program program(const Variant& variant) const;
 

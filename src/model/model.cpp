@@ -6,6 +6,7 @@
 #include "core/join.h"
 #include "core/log.h"
 #include "model/arguments.h"
+#include "model/conversion.h"
 #include "runtime/module.h"
 #include "runtime/strided.h"
 
@@ -46,6 +47,7 @@ Model::Model(const std::filesystem::path& path, const ModelOptions& options) {
   Stopwatch watch;
   const ModelFile file(path);
   description_ = file.description();
+  attachments_ = file.attachments();
   choose_target(description_.targets, options.target, [&](const ChosenTarget& target) {
     variants_.clear();
     target_ = target;
@@ -96,7 +98,15 @@ State Model::new_state() const {
 }
 
 PlannedCall Model::plan(std::span<const std::optional<TensorView>> inputs) const {
-  PlannedCall call{.sizes = sizes_for(interface(), inputs)};
+  PlannedCall call;
+  std::vector<std::optional<TensorView>> changed;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!inputs[i] || inputs[i]->dtype == interface().inputs[i].type.dtype) continue;
+    if (changed.empty()) changed.assign(inputs.begin(), inputs.end());
+    call.converted.push_back(convert_integers(interface().inputs[i], *changed[i]));
+  }
+  if (!changed.empty()) inputs = changed;
+  call.sizes = sizes_for(interface(), inputs);
   for (const std::optional<TensorView>& input : inputs) call.inputs.push_back(*input);
   check_written(interface().inputs, call.inputs);
   const auto fitting =

@@ -25,6 +25,8 @@ struct PlannedCall {
   size_t variant = 0;
   std::vector<int64_t> sizes;
   std::vector<TensorView> inputs;
+  /// Copies of those that came in another dtype.
+  std::vector<std::shared_ptr<void>> converted;
 };
 
 /// Gives a call's row-major outputs their `data`, once their sizes are known.
@@ -38,6 +40,7 @@ class Model {
 
   const Description& description() const { return description_; }
   const Interface& interface() const { return description().interface; }
+  const Attachments& attachments() const { return attachments_; }
   const std::string& target() const { return target_.code->name; }
   /// Null for the CPU.
   const Device* device() const { return target_.device; }
@@ -65,6 +68,7 @@ class Model {
   void* address_of_blob(uint32_t number);
 
   Description description_;
+  Attachments attachments_;
   ChosenTarget target_;
   std::vector<FuseeKernel*> kernels_;
   std::function<DeviceMemory(size_t)> allocate_;

@@ -71,6 +71,8 @@ class Builder {
       for (size_t i = 0; i < report.targets.size(); ++i)
         if (is_tuned == (report.targets[i] == tuned_target_)) description_.targets[i] = code_for(report.targets[i]);
     options_.progress("writing");
+    for (const auto& [name, bytes] : options_.attachments)
+      description_.attachments.push_back({name, writer_.add(bytes)});
     report.bytes = writer_.finish(description_);
     return report;
   }

@@ -41,6 +41,8 @@ struct BuildOptions {
   std::optional<Generation> generation;
   /// What a calibration has found already, in place of calls.
   std::optional<Calibration> calibrated;
+  /// Bytes to store as they are, by name.
+  std::map<std::string, std::string> attachments;
 };
 
 struct BuildReport {

@@ -20,9 +20,11 @@ int main(int count, char** words) {
   FuseeReply reply;
   const int64_t prompt[] = {7, 45, 3, 1 << 20};
   const double three = 3, half = 0.5, on = 1;
-  size_t offset = 10;
+  size_t offset = 10, size;
   int64_t token;
   if (count != 2 || fusee_model_load(words[1], NULL, &model) != FUSEE_OK) return 1;
+  const char* task = fusee_model_attachment(model, "task.json", &size);
+  if (task != NULL) printf("task: %.*s\n", (int)size, task);
   show("threads", fusee_engine_create(model, -1, 0, &engine));
   show("create", fusee_engine_create(model, 1, 0, &engine));
   fusee_model_free(model);
