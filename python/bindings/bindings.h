@@ -28,6 +28,7 @@ void bind_assumptions(nanobind::module_& module);
 void bind_watching(nanobind::module_& module);
 void bind_calibrating(nanobind::module_& module);
 void bind_control_flow(nanobind::module_& module);
+void bind_compiler(nanobind::module_& module, nanobind::handle unsupported);
 void bind_compiling(nanobind::module_& module);
 void bind_devices(nanobind::module_& module);
 void bind_explaining(nanobind::module_& module);

@@ -44,18 +44,18 @@ std::vector<int64_t> integers_in(const nb::object& tuple) {
 /// The GIL guards its members.
 class LoadedModel {
  public:
-  /// `threads` is 0 for the default. `arrays` is the module `_arrays`.
-  LoadedModel(const nb::bytes& path, std::string target, const std::vector<nb::bytes>& plugins, bool share, int threads,
+  /// `arrays` is the module `_arrays`.
+  LoadedModel(const nb::bytes& path, std::string target, const std::vector<nb::bytes>& plugins, bool share,
               nb::object arrays)
       : model(path.c_str(), options_for(std::move(target), plugins, share)),
         state(model.new_state()),
         structure_(model.interface()),
-        threads_(threads),
         arrays_(std::move(arrays)),
         usual_(model.interface().inputs.size()) {}
 
   /// Takes `forward`'s arguments and gives its results: tensors if it is given any, and else arrays.
-  nb::object call(const nb::tuple& args, const nb::dict& kwargs) {
+  /// `threads` is 0 for the default.
+  nb::object call(const nb::tuple& args, const nb::dict& kwargs, int threads) {
     const nb::tuple values = structure_.inputs_of(args, kwargs);
     const std::vector<Port>& ports = model.interface().inputs;
     std::vector<std::optional<TensorView>> inputs(ports.size());
@@ -71,7 +71,7 @@ class LoadedModel {
       const WithGil locked;
       for (TensorView& output : views) outputs.append(gives_tensors ? new_tensor(output) : new_array(output));
     };
-    const int threads = threads_ != 0 ? threads_ : gives_tensors ? torch_->threads() : cores_;
+    if (threads == 0) threads = gives_tensors ? torch_->threads() : cores_;
     {
       const WithoutGil unlocked;
       model.run(planned, state, {gives_tensors ? launch_on_openmp : launch_on_own_threads, threads}, allocate);
@@ -175,7 +175,6 @@ class LoadedModel {
   }
 
   const Structure structure_;
-  const int threads_;
   const int cores_ = usable_cores();
   nb::object arrays_;
   std::vector<Usual> usual_;
@@ -191,11 +190,18 @@ class LoadedModel {
 
 void bind_loaded_model(nb::module_& module) {
   nb::class_<LoadedModel>(module, "LoadedModel")
-      .def(nb::init<const nb::bytes&, std::string, const std::vector<nb::bytes>&, bool, int, nb::object>())
+      .def(nb::init<const nb::bytes&, std::string, const std::vector<nb::bytes>&, bool, nb::object>())
       .def_prop_ro("target", [](const LoadedModel& loaded) { return loaded.model.target(); })
       .def_prop_ro("has_state", [](const LoadedModel& loaded) { return !loaded.state.empty(); })
       .def("reset", [](LoadedModel& loaded) { loaded.state = loaded.model.new_state(); })
       .def("call", &LoadedModel::call);
+  module.def("usable_cores", usable_cores);
+  module.def("attachments_of", [](const nb::bytes& path) {
+    const Attachments attachments = ModelFile(path.c_str()).attachments();
+    nb::dict all;
+    for (const auto& [name, bytes] : attachments.bytes) all[name.c_str()] = nb::bytes(bytes.data(), bytes.size());
+    return all;
+  });
   nb::class_<Generator>(module, "Generator")
       .def("__init__",
            [](Generator* self, const nb::bytes& path, std::string target, bool share, int threads,

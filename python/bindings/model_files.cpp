@@ -41,27 +41,21 @@ Example example_from(const std::string& name, nb::handle read) {
           }};
 }
 
-std::vector<std::string> build(const nb::bytes& archive, const nb::bytes& output, std::vector<std::string> targets,
-                               bool freeze, std::string format, std::map<std::string, bool> passes,
-                               std::vector<std::string> schemas, const tune::Settings* tuning,
-                               std::vector<std::string> keep_exact, bool is_deterministic, bool allows_tf32,
-                               const nb::dict& calibration, bool skip_padding, std::optional<Generation> generation,
-                               std::optional<Calibration> calibrated) {
-  std::vector<Example> examples;
-  for (const auto& [name, read] : calibration) examples.push_back(example_from(nb::cast<std::string>(name), read));
-  const auto hear = [&](const std::string& step) {
-    if (tuning != nullptr) tuning->progress(step);
+std::vector<std::string> build(const nb::bytes& archive, const nb::bytes& output, BuildOptions options,
+                               const nb::dict& calibration, nb::handle progress) {
+  for (const auto& [name, read] : calibration)
+    options.calibration.push_back(example_from(nb::cast<std::string>(name), read));
+  options.archive_name = "the model";
+  options.progress = [&](const std::string& step) {
+    if (options.tuning) options.tuning->progress(step);
     heed_signals();
+    const WithGil locked;
+    progress(step);
   };
   const std::filesystem::path from = archive.c_str();
   const std::filesystem::path to = output.c_str();
   const WithoutGil unlocked;
-  return build_model(
-             from, to,
-             {std::move(targets), freeze, std::move(format), std::move(passes), std::move(schemas), "the model", hear,
-              tuning != nullptr ? std::optional(*tuning) : std::nullopt, std::move(keep_exact), is_deterministic,
-              allows_tf32, std::move(examples), skip_padding, std::move(generation), std::move(calibrated)})
-      .notes;
+  return build_model(from, to, options).notes;
 }
 
 }  // namespace
@@ -72,9 +66,22 @@ void bind_model_files(nb::module_& module) {
            [](Generation* self, generate::ModelTraits traits, std::vector<uint32_t> counts, nb::handle settings) {
              new (self) Generation{std::move(traits), std::move(counts), named_settings_in(settings)};
            });
-  module.def("build_model", build, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-             nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-             nb::arg().none());
+  nb::class_<BuildOptions>(module, "BuildOptions")
+      .def(nb::init<>())
+      .def_rw("targets", &BuildOptions::targets)
+      .def_rw("freeze", &BuildOptions::freeze)
+      .def_rw("weight_format", &BuildOptions::weight_format)
+      .def_rw("passes", &BuildOptions::passes)
+      .def_rw("schemas", &BuildOptions::schemas)
+      .def_rw("tuning", &BuildOptions::tuning)
+      .def_rw("keep_exact", &BuildOptions::keep_exact)
+      .def_rw("is_deterministic", &BuildOptions::is_deterministic)
+      .def_rw("allows_tf32", &BuildOptions::allows_tf32)
+      .def_rw("skip_padding", &BuildOptions::skip_padding)
+      .def_rw("generation", &BuildOptions::generation)
+      .def_rw("calibrated", &BuildOptions::calibrated)
+      .def_rw("attachments", &BuildOptions::attachments);
+  module.def("build_model", build);
   module.def("composite_schemas", [] { return composites().schemas(); });
 }
 

@@ -1,14 +1,9 @@
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "compile/compile.h"
-#include "compile/cpu/dispatch_key.h"
 #include "core/counters.h"
+#include "core/error.h"
 #include "core/log.h"
-#include "ops/operators.h"
-#include "trees.h"
-#include "watch.h"
 
 namespace nb = nanobind;
 using namespace fusee;
@@ -22,68 +17,54 @@ nb::dict counters() {
   return totals;
 }
 
+void translate_error(const std::exception_ptr& thrown, void* bad_file) {
+  const auto raise = [](void* type, std::string_view message) {
+    const nb::object text = nb::steal(PyUnicode_DecodeFSDefaultAndSize(message.data(), std::ssize(message)));
+    PyErr_SetObject(static_cast<PyObject*>(type), text.ptr());
+  };
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const IndexOutOfRange& error) {
+    raise(PyExc_IndexError, error.what());
+  } catch (const BadFile& error) {
+    raise(bad_file, error.what());
+  } catch (const BadInput& error) {
+    raise(PyExc_ValueError, error.what());
+  }
+}
+
+[[maybe_unused]] void explain_missing_names(nb::module_& module, const char* reason) {
+  module.def("__getattr__", [reason](const std::string& name) {
+    throw nb::attribute_error(fmt::format("fusee: this build lacks {}. {}", name, reason).c_str());
+  });
+}
+
 }  // namespace
 
 NB_MODULE(_native, module) {
   // Dynamo's caches keep compiled graphs alive until the interpreter is gone.
   nb::set_leak_warnings(false);
-  register_cpu_key();
 
   // Translators are tried newest first, so a derived exception comes after its base.
   const nb::exception<Unsupported> unsupported(module, "Unsupported", PyExc_RuntimeError);
-  const nb::exception<NeedsNumber> needs_number(module, "NeedsNumber", unsupported);
-  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
-    const auto raise_as_value_error = [](std::string_view message) {
-      const nb::object text = nb::steal(PyUnicode_DecodeFSDefaultAndSize(message.data(), std::ssize(message)));
-      PyErr_SetObject(PyExc_ValueError, text.ptr());
-    };
-    try {
-      std::rethrow_exception(thrown);
-    } catch (const IndexOutOfRange& error) {
-      PyErr_SetString(PyExc_IndexError, error.what());
-    } catch (const BadFile& error) {
-      raise_as_value_error(error.what());
-    } catch (const BadInput& error) {
-      raise_as_value_error(error.what());
-    }
-  });
+  PyObject* bad_file = PyErr_NewException("fusee._native.BadFile", PyExc_ValueError, nullptr);
+  module.attr("BadFile") = nb::handle(bad_file);
+  nb::register_exception_translator(translate_error, bad_file);
 
-  module.def("instruction_sets", instruction_sets);
-  module.def("schemas", [] { return operators().schemas(); });
   module.def("counters", counters, "This process's running totals.");
   module.def("count", [](const std::string& name, double amount) { counter(name) += amount; });
   module.def("log", [](const std::string& message) { log_line(message); });
   bind_signals();
-  bind_devices(module);
-  bind_recording(module);
-  bind_compiling(module);
-  bind_calibrating(module);
-  bind_assumptions(module);
-  bind_watching(module);
-  bind_watch(module);
-  bind_snapshot(module);
-  bind_trees(module);
-  bind_transcript(module);
   bind_generating(module);
-  bind_library(module);
-  bind_rewrites(module);
-  bind_runner(module);
-  bind_options(module);
-  bind_outputs(module);
-  bind_packing(module);
-  bind_strategies(module);
-  bind_explaining(module);
 #ifdef FUSEE_WITHOUT_FILES
-  module.def("__getattr__", [](const std::string& name) {
-    throw nb::attribute_error(("fusee: this build lacks " + name +
-                               ". With FUSEE_FILES=OFF or FUSEE_CACHE=OFF there are no files, tuning or measuring.")
-                                  .c_str());
-  });
+  explain_missing_names(module, "With FUSEE_FILES=OFF or FUSEE_CACHE=OFF there are no files, tuning or measuring.");
 #else
   bind_measuring(module);
-  bind_tuning(module);
-  bind_model_files(module);
   bind_loaded_model(module);
 #endif
-  bind_control_flow(module);
+#ifdef FUSEE_WITHOUT_COMPILER
+  explain_missing_names(module, "fusee-runtime only runs files. To compile, install fusee in its place.");
+#else
+  bind_compiler(module, unsupported);
+#endif
 }

@@ -6,6 +6,7 @@ import pathlib
 import tempfile
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -21,9 +22,10 @@ from fusee._core.dtypes import TORCH_DTYPES
 from fusee._core.gpu_switches import gpu_switches
 from fusee._core.internals import OpOverload, schema_of
 from fusee._core.internals.exporting import saving_arithmetic, traced_by
-from fusee._core.options import parse_options
+from fusee._core.options import Options, parse_options
 from fusee._direct.compiled_module import CompiledModule
 from fusee._execute.tuning import tuning_settings
+from fusee._files.examples import as_call, with_varying_sizes, without_ones
 
 
 def _nodes_of(program: torch.export.ExportedProgram) -> list[torch.fx.Node]:
@@ -95,6 +97,38 @@ def _inputs_of(
     return inputs
 
 
+@dataclass
+class Extras:
+    """What an export for a task adds."""
+
+    attachments: dict[str, str] = field(default_factory=dict)
+    # Hears of each step before it begins.
+    show: Callable[[str], None] = lambda _: None
+    generation: Any = None
+    calibrated: _native.Calibration | None = None
+
+
+def checked_destination(path: Any) -> pathlib.Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError("fusee: call it as fusee.export(model, (x, y), {'mask': mask}, 'model.fusee').")
+    if not (folder := pathlib.Path(path).parent).is_dir():
+        raise FileNotFoundError(f"fusee: cannot write {path}: there is no folder {folder}.")
+    if os.path.isdir(path):
+        raise IsADirectoryError(f"fusee: cannot write {path}, which is a folder.")
+    return pathlib.Path(path)
+
+
+def _build_options(options: Options, targets: list[str], program: Any, extras: Extras) -> _native.BuildOptions:
+    built = _native.BuildOptions()
+    built.targets, built.schemas = targets, _custom_schemas(program)
+    built.freeze, built.weight_format, built.keep_exact = options.freeze, options.quantize or "", options.keep_exact
+    built.passes, built.skip_padding = options.passes, options.skip_padding
+    built.is_deterministic, built.allows_tf32 = gpu_switches()
+    built.tuning = tuning_settings(options, None) if options.tunes else None
+    built.attachments, built.generation, built.calibrated = extras.attachments, extras.generation, extras.calibrated
+    return built
+
+
 def export(
     model: Any,
     args: Any,
@@ -102,21 +136,21 @@ def export(
     path: Any,
     dynamic_shapes: Any,
     given: dict[str, Any],
-    generation: Any = None,
-    calibrated: _native.Calibration | None = None,
+    extras: Extras | None = None,
 ) -> None:
-    """The last two are for a step of generation."""
-    if not isinstance(path, str | os.PathLike) or not isinstance(args, tuple | list):
-        raise TypeError("fusee: call it as fusee.export(model, (x, y), {'mask': mask}, 'model.fusee').")
+    folder, call, extras = checked_destination(path).parent, as_call(args, kwargs), extras or Extras()
+    if (others := given.pop("examples", None)) is not None:
+        if dynamic_shapes is not None or not isinstance(others, list | tuple) or not others:
+            raise TypeError("fusee: 'examples' must be a list of calls, and takes the place of dynamic_shapes.")
+        call, dynamic_shapes = with_varying_sizes([call] * any(call) + [as_call(other, None) for other in others])
+    if "tokenizer" in given:
+        raise TypeError('fusee: a tokenizer goes with task="generate".')
     target = given.pop("target", None)
     options = parse_options(None, given)
     targets = _targets(target, options.device)
     if options.needs_pieces:
         raise ValueError("fusee: a .fusee file is one program, so fusee.export takes no option about pieces or sizes.")
     examples = options.calibration.examples if options.calibration else []
-    folder = pathlib.Path(path).parent
-    if not folder.is_dir():
-        raise FileNotFoundError(f"fusee: cannot write {path}: there is no folder {folder}.")
     if not isinstance(model, torch.export.ExportedProgram):
         model = model.module if isinstance(model, CompiledModule) else model
         with torch.no_grad(), with_eager_padding(), contextlib.ExitStack() as stack:
@@ -125,7 +159,10 @@ def export(
                 stack.enter_context(traced_by(layer.input, OBLIVIOUS_FAKES[layer.input]))
             # PyTorch's own way asks whether the batch is empty, which it cannot know of one that depends on data.
             stack.enter_context(traced_by(torch.ops.aten.batch_norm.default, lambda x, *_: torch.empty_like(x)))
-            model = torch.export.export(model, tuple(args), kwargs, dynamic_shapes=dynamic_shapes)
+            extras.show("tracing")
+            model = torch.export.export(
+                model, *without_ones(model, call, dynamic_shapes), dynamic_shapes=dynamic_shapes
+            )
     model = _portable(model)
     # The folder that takes the result has room for the weights, which that for temporary files may not.
     with tempfile.TemporaryDirectory(prefix=".fusee-", dir=folder) as scratch:
@@ -135,18 +172,9 @@ def export(
         notes = _native.build_model(
             os.fsencode(archive),
             os.fsencode(path),
-            targets,
-            options.freeze,
-            options.quantize or "",
-            options.passes,
-            _custom_schemas(model),
-            tuning_settings(options, None) if options.tunes else None,
-            options.keep_exact,
-            *gpu_switches(),
+            _build_options(options, targets, model, extras),
             {name_of_example(number): partial(_inputs_of, call, number) for number, call in enumerate(examples)},
-            options.skip_padding,
-            generation,
-            calibrated,
+            extras.show,
         )
     for note in notes:
         warnings.warn(f"fusee: {note}.", UserWarning, stacklevel=3)

@@ -6,7 +6,7 @@ import torch
 
 from fusee import _native
 from fusee._core.options import OPTION_NAMES
-from fusee._files.export import export
+from fusee._files.export import Extras, export
 from fusee._generation.architecture import Architecture
 from fusee._generation.decoding_step import Step
 from fusee._generation.generator import Generator, unwrapped
@@ -19,12 +19,17 @@ from fusee._generation.steps import BATCH, PREFILL, SINGLE, Steps
 _EXAMPLE_KEYS = 128
 
 
-def export_for_generation(model: Any, path: Any, given: dict[str, Any]) -> None:
-    model, options = unwrapped(model, given)
+def settings_for_file(model: Any, given: dict[str, Any]) -> Settings:
     keywords = {name: value for name, value in given.items() if name not in (*OPTION_NAMES, "target")}
     settings = Settings.of(model.generation_config, keywords.pop("generation_config", None), keywords)
     if needs_python := [name for name in ("stop_strings", "renormalize_logits") if settings.is_set(name)]:
-        raise ValueError(f"fusee: a file cannot honour {needs_python[0]}. Pass {needs_python[0]}=None.")
+        raise ValueError(f"fusee: a file cannot honour {needs_python[0]}. Unset it in the generation config.")
+    return settings
+
+
+def export_for_generation(model: Any, path: Any, given: dict[str, Any], extras: Extras) -> None:
+    model, options = unwrapped(model, given)
+    settings = settings_for_file(model, given)
     if options.device not in (None, "cpu") or model.device.type != "cpu":
         raise ValueError('fusee: task="generate" is for CPUs. Move the model there, and leave out `device`.')
     with refusing():
@@ -32,6 +37,7 @@ def export_for_generation(model: Any, path: Any, given: dict[str, Any]) -> None:
         if architecture.has_encoder:
             raise ValueError('fusee: task="generate" takes causal models. For this one, use fusee.Engine(model).')
         architecture.check_length((architecture.context or 2**62) + 1, settings.values)
+        extras.show("calibrating" if options.quantize == "int4" else "finding the cache's layout")
         steps = Generator.of(model, options).steps(architecture, SINGLE)
     traits = steps.traits()
     # One trace serves all steps, and recurrent layers have other code for one token than for several.
@@ -40,13 +46,13 @@ def export_for_generation(model: Any, path: Any, given: dict[str, Any]) -> None:
     keys = min(_EXAMPLE_KEYS, architecture.most_keys or _EXAMPLE_KEYS)
     arguments = steps.arguments(BATCH[0], min(PREFILL[1], traits.chunk, keys - 1), keys, 0, pools)
     counts = [len(pools[name]) for name in steps.pool_names]
-    generation = _native.Generation(traits, counts, named(settings.for_engine()))
+    extras.generation = _native.Generation(traits, counts, named(settings.for_engine()))
     own = {name: getattr(options, name) for name in ("freeze", "quantize", "passes", "mode", "tuning_seconds")}
     own["keep_exact"] = [f"model.{pattern}" for pattern in options.keep_exact]
     own["target"] = given.get("target")
-    calibration = steps.options.calibration and steps.options.calibration.result
+    extras.calibrated = steps.options.calibration and steps.options.calibration.result
     step = Step(model, architecture, steps.layout)
-    export(step, arguments, None, path, _dynamic_shapes(steps, pools, traits.chunk), own, generation, calibration)
+    export(step, arguments, None, path, _dynamic_shapes(steps, pools, traits.chunk), own, extras)
 
 
 def _dynamic_shapes(steps: Steps, pools: dict[str, Any], chunk: int) -> tuple[Any, ...]:

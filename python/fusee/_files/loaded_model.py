@@ -1,6 +1,7 @@
 """What `fusee.load` gives."""
 
 import contextlib
+import copy
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -15,8 +16,8 @@ _MOST_THREADS = 1024
 class LoadedModel:
     """Takes `forward`'s arguments, and gives its results: tensors if it is given any, and else NumPy's arrays."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, threads: int) -> None:
+        self._model, self._threads = model, threads
         self.target: str = self._model.target
         self._lock = new_lock() if self._model.has_state else None
 
@@ -27,9 +28,15 @@ class LoadedModel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._lock is None:
-            return self._model.call(args, kwargs)
+            return self._model.call(args, kwargs, self._threads)
         with self._state_lock():
-            return self._model.call(args, kwargs)
+            return self._model.call(args, kwargs, self._threads)
+
+    def _with_threads(self, threads: int) -> "LoadedModel":
+        """The same model and state."""
+        other = copy.copy(self)
+        other._threads = threads
+        return other
 
     def _state_lock(self) -> Any:
         if self._lock is None:
@@ -60,4 +67,4 @@ def load(
         raise ValueError(f"fusee: 'share' must be True or False, not {share!r}.")
     os.stat(path)  # For Python's own errors.
     paths = [*map(os.fsencode, [plugins] if isinstance(plugins, str | os.PathLike) else plugins)]
-    return LoadedModel(_native.LoadedModel(os.fsencode(path), target or "", paths, share, threads or 0, arrays))
+    return LoadedModel(_native.LoadedModel(os.fsencode(path), target or "", paths, share, arrays), threads or 0)
