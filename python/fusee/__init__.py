@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
-import fusee._native as _native  # noqa: F401 (mypy finds an extension module only through this)
+import fusee._native as _native  # mypy finds an extension module only in this form.
 from fusee._files.loaded_model import load
 from fusee._generation.engine import Engine
-from fusee._native import Explanation, Node, counters, synchronize
+from fusee._native import counters
 from fusee._profile.benchmark import benchmark
 
 if TYPE_CHECKING:
     from fusee._library.library import Library
+    from fusee._native import Explanation, Node, synchronize
 
 __all__ = [
     "Engine",
@@ -32,12 +33,20 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """`Library` needs PyTorch, which `import fusee` does not load."""
+    """`Library` needs PyTorch, which `import fusee` does not load. The others need the compiler."""
+    if name in ("Explanation", "Node", "synchronize"):
+        return getattr(_native, name)
     if name == "Library":
+        _require_compiler(name)
         from fusee._library.library import Library
 
         return Library
     raise AttributeError(f"module 'fusee' has no attribute {name!r}")
+
+
+def _require_compiler(name: str) -> None:
+    if not hasattr(_native, "Node"):
+        raise RuntimeError(f"fusee.{name} needs the compiler, which fusee-runtime lacks. Install fusee in its place.")
 
 
 def compile(model_or_class: Any = None, /, dynamic_dims: dict[Any, Any] | None = None, **options: Any) -> Any:
@@ -45,6 +54,7 @@ def compile(model_or_class: Any = None, /, dynamic_dims: dict[Any, Any] | None =
 
     Dimension 0 of each tensor argument may vary, and so may any size that is seen to, unless `dynamic_dims` says which.
     """
+    _require_compiler("compile")
     from fusee._core.options import parse_options
     from fusee._direct.compiled_module import compile_anything
 
@@ -55,6 +65,7 @@ def compile(model_or_class: Any = None, /, dynamic_dims: dict[Any, Any] | None =
 
 def warm_up(compiled: Any, /, *args: Any, **kwargs: Any) -> None:
     """Builds all that `fusee.compile` needs for calls like this one, without making it. Later calls never compile."""
+    _require_compiler("warm_up")
     from fusee._direct.compiled_module import traced_in
 
     traced = traced_in(compiled)
@@ -76,6 +87,7 @@ def generate(
     **settings_and_options: Any,
 ) -> Any:
     """The prompts with the tokens that one of transformers' models adds, as `model.generate` returns them."""
+    _require_compiler("generate")
     from fusee._generation.generate import generate
 
     # As in transformers, None unsets what the config says.
@@ -99,23 +111,24 @@ def export(
 ) -> None:
     """Compiles a module, or what `torch.export.export` has made of one, into a `.fusee` file.
 
-    With `task="generate"`, the file is for `fusee.Engine`, and keywords may also be its default settings.
+    `examples=[...]` gives further calls, from which it finds the sizes that vary. With a `task` ("generate", "embed" or
+    "rerank") it needs no examples, and the file carries the tokeniser for `fusee serve`.
     """
+    _require_compiler("export")
     if task is None:
         from fusee._files.export import export
 
         return export(model, args, kwargs, path, dynamic_shapes, options)
-    if task != "generate":
-        raise ValueError(f'fusee.export has no task {task!r}. There is only "generate".')
     if args or kwargs or dynamic_shapes:
-        raise TypeError('fusee.export takes no example inputs or dynamic_shapes with task="generate".')
-    from fusee._files.generation_export import export_for_generation
+        raise TypeError("fusee.export takes no example inputs or dynamic_shapes with a task.")
+    from fusee._tasks.export import export_task
 
-    export_for_generation(model, path, options)
+    export_task(model, options.pop("tokenizer", None), task, path, options)
 
 
 def release_weights(model: Any) -> int:
     """Frees the weights that compiled code reads only in packed form, and returns their bytes. Eager then fails."""
+    _require_compiler("release_weights")
     from fusee._core.frozen import release_weights
 
     return release_weights(model)
@@ -123,8 +136,9 @@ def release_weights(model: Any) -> int:
 
 def explain(
     model: Callable[..., Any], /, *args: Any, fusee_options: dict[str, Any] | None = None, **kwargs: Any
-) -> Explanation:
+) -> "Explanation":
     """Compiles `model`, calls it once without gradients, and tells what became of it: print that, or `save` it."""
+    _require_compiler("explain")
     from fusee._profile.explain import explain
 
     return explain(model, args, kwargs, {} if fusee_options is None else fusee_options)
