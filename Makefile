@@ -16,8 +16,8 @@ CPP_FILES = $(shell find src include python tests/cpp tests/deploy tests/fuzz be
 # It lives in the environment, so that a new environment gets a new install.
 INSTALLED := .venv/fusee-installed
 
-.PHONY: help build demo test test-slow test-ways conformance sanitize fuzz install bench bench-text bench-operators bench-scaling bench-language bench-quality bench-deploy bench-serving bench-distributed gpu-check gpu-bundle lint format wheel install-check clean
-.PHONY: setup setup-demo setup-test setup-bench setup-bench-language setup-lint setup-wheel
+.PHONY: help build demo test test-slow soak test-ways conformance sanitize fuzz install bench bench-text bench-operators bench-scaling bench-language bench-quality bench-deploy bench-serving bench-distributed gpu-check gpu-bundle lint format wheel install-check clean
+.PHONY: setup setup-serve setup-soak setup-demo setup-test setup-bench setup-bench-language setup-lint setup-wheel
 # Set-up must come before the build; the builds are parallel within themselves.
 .NOTPARALLEL:
 
@@ -28,14 +28,17 @@ demo: setup-demo build ## Embed sentences with MiniLM beside eager, and stream a
 	@$(PY) examples/demo.py
 	@$(PY) examples/chat.py
 
-test: setup-test build ## The C++ tests, then the Python tests (ARGS go to pytest)
+test: setup-test setup-serve build ## The C++ tests, then the Python tests (ARGS go to pytest)
 	seq 0 $$(($(JOBS) - 1)) | GTEST_TOTAL_SHARDS=$(JOBS) xargs -P $(JOBS) -I{} \
 	  env GTEST_SHARD_INDEX={} $(DEV)/tests/cpp/fusee_tests --gtest_brief=1
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: setup-test build ## The Python tests that `make test` leaves out
+test-slow: setup-test setup-serve build ## The Python tests that `make test` leaves out
 	@scripts/setup.sh --system-only emulation
 	$(PYTEST) -m slow $(ARGS)
+
+soak: setup-test setup-serve setup-soak build ## Load the server for ten minutes, and run schemathesis against it
+	SOAK_SECONDS=600 $(PY) -m pytest -s tests/python/test_server_under_load.py $(ARGS)
 
 test-ways: setup-test build ## All tests of operators and the random programs, through fusee.compile and through files
 	$(PYTEST) -m "not slow" --way fusee.compile --way file $(ARGS)
@@ -76,7 +79,7 @@ bench-quality: setup-bench build ## Compare real checkpoints' answers in int8 an
 bench-deploy: setup-bench build ## Time a .fusee file's start-up beside ONNX Runtime, and its calls (ARGS=--help)
 	@$(PY) -m bench.deploy $(ARGS)
 
-bench-serving: setup-bench build ## Serve MiniLM requests of mixed lengths beside ONNX Runtime and OpenVINO
+bench-serving: setup-bench setup-bench-language setup-serve build ## Time the server beside ONNX Runtime and llama.cpp's server (ARGS=--help)
 	@$(PY) -m bench.serving $(ARGS)
 
 bench-distributed: setup-bench build ## Time a model on two ranks beside eager and Inductor, and each pass across a link (ARGS=--help)
@@ -88,7 +91,7 @@ gpu-check: ## Test and time Fusee on an NVIDIA GPU with PYTHON's PyTorch; instal
 gpu-bundle: setup-test ## Build ahead what gpu-check unpacks, for the Python version of GPU_PYTHON
 	@$(PY) scripts/gpu_site.py $(or $(GPU_PYTHON),python3.12)
 
-lint: setup-lint $(INSTALLED) ## Check formatting, lints, types and the order of imports
+lint: setup-lint setup-serve $(INSTALLED) ## Check formatting, lints, types and the order of imports
 	@echo "clang-format-19 --dry-run" && clang-format-19 --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff format --check --quiet
 	$(BIN)/ruff check --quiet
@@ -110,12 +113,13 @@ build: setup $(INSTALLED) ## Build in build/dev, and install into .venv as an ed
 install: build ## Install the fusee command, libfusee_runtime and its headers in PREFIX (/usr/local)
 	cmake --install $(DEV) --strip --prefix "$(or $(PREFIX),/usr/local)"
 
-wheel: setup-wheel ## Build a self-contained wheel in dist/
-	rm -rf build/unrepaired dist/fusee-*.whl
+wheel: setup-wheel ## Build self-contained wheels of fusee and fusee-runtime in dist/
+	rm -rf build/unrepaired dist/fusee*.whl
 	$(PY) -m pip wheel --no-deps --no-build-isolation -Cbuild-dir=build/wheel --wheel-dir build/unrepaired .
+	$(PY) -m pip wheel --no-deps --no-build-isolation -Cbuild-dir=../build/runtime-wheel --wheel-dir build/unrepaired ./runtime
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/auditwheel repair --wheel-dir dist build/unrepaired/*.whl
 
-install-check: setup-demo wheel ## Run the demo outside the checkout, installed from the wheel and from git
+install-check: setup-test setup-serve build wheel ## Run the demo and the server outside the checkout, installed from the wheels and from git
 	@scripts/install_check.sh
 
 clean: ## Remove what was built, but keep .venv
@@ -124,7 +128,7 @@ clean: ## Remove what was built, but keep .venv
 setup:
 	@scripts/setup.sh
 
-setup-demo setup-test setup-bench setup-bench-language setup-lint setup-wheel:
+setup-demo setup-serve setup-soak setup-test setup-bench setup-bench-language setup-lint setup-wheel:
 	@scripts/setup.sh $(@:setup-%=%)
 
 # Done again when the metadata changes or the build folder is gone.

@@ -41,7 +41,7 @@ def test_no_private_name_is_used_outside_the_seam():
     trees = {path: ast.parse(path.read_text()) for path in paths}
     own = set(NOT_PYTORCH)
     for node in (node for tree in trees.values() for node in ast.walk(tree)):
-        if isinstance(node, ast.FunctionDef):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             own.add(node.name)
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             own.add(node.id)

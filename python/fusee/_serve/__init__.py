@@ -1,0 +1,1 @@
+"""`fusee serve`: OpenAI's HTTP interface over files."""
