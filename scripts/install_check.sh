@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs Fusee outside the checkout, from the wheel in dist/ and then from the last commit, and runs the demo on each.
+# Installs each distribution outside the checkout, from its wheel in dist/ and from the last commit.
+# fusee runs the demo, and fusee-runtime serves two files.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -34,8 +35,26 @@ check() {
   PATH=/nonexistent "$environment/bin/fusee" --version
 }
 
+# This environment has only what pip installs for the requirement.
+check_runtime() {
+  local environment=$scratch/$1
+  echo "==> Installing $2"
+  "$checkout/.venv/bin/python" -m venv "$environment"
+  "$environment/bin/python" -m pip install --quiet "$2"
+  [[ ! -e $(site_packages "$environment")/torch ]]
+  "$checkout/.venv/bin/python" "$checkout/scripts/serve_check.py" "$environment/bin/fusee" "$scratch"
+}
+
 cp examples/demo.py "$scratch"
 cd "$scratch"
 check wheel "$checkout"/dist/fusee-*.whl
 check git "git+file://$checkout"
-echo "==> Both installs run the demo"
+
+runtime_wheel=$(echo "$checkout"/dist/fusee_runtime-*.whl)
+(($(stat -c %s "$runtime_wheel") <= 5000000))
+"$checkout/.venv/bin/fusee" build HuggingFaceTB/SmolLM2-135M-Instruct -o chat.fusee
+"$checkout/.venv/bin/fusee" build sentence-transformers/all-MiniLM-L6-v2 -o minilm.fusee
+check_runtime runtime-wheel "${runtime_wheel}[serve]"
+# After a name, pip before 24.1 takes no URL without a host.
+check_runtime runtime-git "fusee-runtime[serve] @ git+file://localhost$checkout#subdirectory=runtime"
+echo "==> All four installs work"
