@@ -75,19 +75,23 @@ def chat_prompt(name: str, task: str) -> torch.Tensor:
 
 def gguf_file(name: str, form: str) -> Path:
     """Quantised by llama.cpp itself, with its own choice for each tensor, from the same weights."""
-    import llama_cpp
-
     source, path = FOLDER / f"{name}-F32.gguf", FOLDER / f"{name}-{PEER_FORMATS[form]}.gguf"
     if not path.exists():
         if not source.exists():
             with completed(source) as part:
                 write_gguf(load(name), part)
-        settings = llama_cpp.llama_model_quantize_default_params()
-        settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{PEER_FORMATS[form]}")
-        with completed(path) as part:
-            if llama_cpp.llama_model_quantize(bytes(source), bytes(part), ctypes.byref(settings)) != 0:
-                raise RuntimeError(f"llama.cpp could not quantise {source}")
+        quantize_gguf(source, path, form)
     return path
+
+
+def quantize_gguf(source: Path, path: Path, form: str) -> None:
+    import llama_cpp
+
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{PEER_FORMATS[form]}")
+    with completed(path) as part:
+        if llama_cpp.llama_model_quantize(bytes(source), bytes(part), ctypes.byref(settings)) != 0:
+            raise RuntimeError(f"llama.cpp could not quantise {source}")
 
 
 def write_gguf(model: Any, path: Path, tokenizer: Any = None) -> None:
@@ -111,6 +115,9 @@ def write_gguf(model: Any, path: Path, tokenizer: Any = None) -> None:
         writer.add_tokenizer_pre("smollm")
         writer.add_token_list(tokenizer.convert_ids_to_tokens(list(range(config.vocab_size))))
         merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+        specials = set(tokenizer.all_special_ids)
+        kinds = [gguf.TokenType.CONTROL if x in specials else gguf.TokenType.NORMAL for x in range(config.vocab_size)]
+        writer.add_token_types(kinds)
         writer.add_token_merges([" ".join(pair) for pair in merges])
         writer.add_bos_token_id(tokenizer.bos_token_id)
         writer.add_eos_token_id(tokenizer.eos_token_id)

@@ -1,4 +1,4 @@
-"""One engine that serves MiniLM to some callers: `python -m bench.serving.worker ENGINE CALLERS CORES`."""
+"""One engine that serves MiniLM to some callers: `python -m bench.serving.calls_worker ENGINE CALLERS CORES`."""
 
 import sys
 import time
